@@ -1,0 +1,82 @@
+"""The one seam to streams, events and pinned memory. The tests put a simulated device behind it."""
+
+from typing import Any
+
+import torch
+
+from fastpipe.device.choice import resolve_device
+from fastpipe.stage import Allocate
+
+Stream = Any
+Event = Any
+
+
+class Streams:
+    """One CUDA device. Every method may be called from any thread."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def new_stream(self) -> Stream:
+        """A stream that does not wait for the default one."""
+        return torch.cuda.Stream(self.device)
+
+    def current_stream(self) -> Stream:
+        """The calling thread's stream on this device."""
+        return torch.cuda.current_stream(self.device)
+
+    def adopt(self, stream: Stream) -> None:
+        """Make the device and the stream current for the rest of the calling thread's life."""
+        # Not `torch.cuda.stream`: on leaving, it makes GPU 0 current, which wakes that GPU.
+        torch.cuda.set_device(self.device)
+        torch.cuda.set_stream(stream)
+
+    def record_event(self, stream: Stream) -> Event:
+        """An event that completes with all that is queued on the stream so far."""
+        event = torch.cuda.Event(blocking=True)  # a thread that waits for it sleeps, not spins
+        event.record(stream)
+        return event
+
+    def wait_event(self, stream: Stream, event: Event) -> None:
+        """Hold back the stream's later work until the event. The host goes on at once."""
+        stream.wait_event(event)
+
+    def synchronize(self, event: Event) -> None:
+        """Block the calling thread, without the GIL, until the event."""
+        event.synchronize()
+
+    def record_stream(self, tensor: torch.Tensor, stream: Stream) -> None:
+        """Once freed, the tensor's memory is not reused until this stream has caught up."""
+        tensor.record_stream(stream)
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor is on this device."""
+        return tensor.device == self.device
+
+    def empty_pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """A tensor from torch's host allocator, which reuses none that a copy still reads."""
+        with torch.cuda.device(self.device):  # a new thread would create a context on GPU 0
+            return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+    def pin(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A pinned copy from that allocator, in the same memory format."""
+        return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+
+    def is_pinned(self, tensor: torch.Tensor) -> bool:
+        """Whether a copy from this host tensor goes on after the call that starts it."""
+        return tensor.is_pinned()
+
+    def copy_async(self, pinned: torch.Tensor) -> torch.Tensor:
+        """Queue a copy to the device on the current stream, into that stream's memory."""
+        return pinned.to(self.device, non_blocking=True)
+
+
+def streams_for(device: torch.device) -> Streams | None:
+    """The seam for a resolved device, or None where copies must block."""
+    return Streams(device) if device.type == "cuda" else None
+
+
+def pinned_allocator() -> Allocate | None:
+    """Makes pinned tensors on any thread, for the caller's device. None where pinning is no use."""
+    streams = streams_for(resolve_device())
+    return None if streams is None else streams.empty_pinned

@@ -1,0 +1,109 @@
+"""Moves batches to a device ahead of their use, and hands them from one stream to another."""
+
+from typing import Any
+
+import torch
+
+from fastpipe.device.nested import map_leaves
+from fastpipe.device.streams import Event, Stream, Streams
+from fastpipe.device.tensors import as_tensor, move_blocking, move_leaf, tensors_in
+
+_HOST = torch.device("cpu")
+
+
+class Transfer:
+    """One pass's way to a device without streams: the CPU, or one that needs blocking copies.
+
+    The background thread calls `start`, then `move`, `seal` and `settle` for each batch. The
+    consumer's thread makes the object and calls `hand_over`.
+    """
+
+    def __init__(self, target: torch.device) -> None:
+        self.target = target
+        # Where the background thread works. MPS is not safe to drive from two threads at once.
+        self.device = _HOST
+
+    def start(self) -> None:
+        """Prepare the calling thread."""
+
+    def move(self, batch: Any) -> Any:
+        """A batch, or any part of one, on `self.device`. What is there already is not copied."""
+        return map_leaves(as_tensor, batch) if self.target != _HOST else move_blocking(batch, _HOST)
+
+    def receive(self, batch: Any) -> None:
+        """Note a batch from the wrapped loader, before any work on it."""
+
+    def seal(self, batch: Any) -> Any:
+        """End the work on a batch. The result is for `hand_over`."""
+        return batch
+
+    def settle(self) -> None:
+        """Return once the wrapped loader may overwrite the host buffers that it has yielded."""
+
+    def hand_over(self, sealed: Any) -> Any:
+        """The batch, ready for use on the calling thread's current stream."""
+        return sealed if self.target == _HOST else move_blocking(sealed, self.target)
+
+
+class StreamTransfer(Transfer):
+    """One pass's way to a CUDA device, through pinned memory and a side stream."""
+
+    def __init__(self, streams: Streams, side: Stream) -> None:
+        self.device = self.target = streams.device
+        self._streams = streams
+        self._side = side
+        self._borrowed: list[torch.Tensor] = []  # others' pinned tensors that a copy may be reading
+        # The wrapped loader will run on the side stream, and may read what the user queued earlier.
+        streams.wait_event(side, streams.record_event(streams.current_stream()))
+
+    def start(self) -> None:
+        self._streams.adopt(self._side)
+
+    def move(self, batch: Any) -> Any:
+        return map_leaves(self._move_leaf, batch)
+
+    def receive(self, batch: Any) -> None:
+        self._claim(self._on_device(batch), self._side)
+
+    def seal(self, batch: Any) -> tuple[Any, list[torch.Tensor], Event]:
+        return batch, self._on_device(batch), self._streams.record_event(self._side)
+
+    def settle(self) -> None:
+        if self._borrowed:
+            self._streams.synchronize(self._streams.record_event(self._side))
+            self._borrowed.clear()
+
+    def hand_over(self, sealed: tuple[Any, list[torch.Tensor], Event]) -> Any:
+        batch, tensors, ready = sealed
+        consumer = self._streams.current_stream()
+        self._streams.wait_event(consumer, ready)
+        self._claim(tensors, consumer)
+        return batch
+
+    def _move_leaf(self, leaf: Any) -> Any:
+        streams = self._streams
+        leaf = as_tensor(leaf)
+        if type(leaf) is torch.Tensor and streams.holds(leaf):
+            return leaf
+        if not _is_plain_host_tensor(leaf):
+            return move_leaf(leaf, self.device)  # blocks this thread alone
+        if streams.is_pinned(leaf):
+            self._borrowed.append(leaf)
+            return streams.copy_async(leaf)
+        return streams.copy_async(streams.pin(leaf))
+
+    def _on_device(self, batch: Any) -> list[torch.Tensor]:
+        return [tensor for tensor in tensors_in(batch) if self._streams.holds(tensor)]
+
+    def _claim(self, tensors: list[torch.Tensor], stream: Stream) -> None:
+        for tensor in tensors:
+            self._streams.record_stream(tensor, stream)
+
+
+def _is_plain_host_tensor(leaf: Any) -> bool:
+    return (
+        type(leaf) is torch.Tensor
+        and leaf.is_cpu
+        and leaf.layout is torch.strided
+        and not (leaf.is_nested or leaf.is_quantized or leaf.requires_grad)
+    )

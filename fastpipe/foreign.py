@@ -1,0 +1,249 @@
+"""Makes a stage of an iterable that is not ours: a DataLoader, a list, a generator."""
+
+import copy
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+
+from fastpipe.errors import warn
+from fastpipe.stage import Allocate, Mark, Pass, Stage
+from fastpipe.support.arguments import whole_number
+
+STATE_FORMAT = "fastpipe.wrapper"
+STATE_VERSION = 1
+_UNREPEATABLE = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+
+
+@dataclass
+class _Position:
+    """What a checkpoint would hold."""
+
+    epoch: int = 0
+    batch: int = 0
+    loader_state: Any = None  # the loader's own state after that many batches, if it has one
+    begun: bool = False  # a pass has used this position, so the next one starts the next epoch
+    sampler_epoch: int | None = None  # the sampler's epoch when last seen
+    follows_sampler: bool = False  # someone calls the sampler's `set_epoch`
+
+
+class ForeignLoader(Stage):
+    """Counts epochs and batches for a loader that has no marks of its own."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        _check_is_loader(loader)
+        self._loader: Any = loader
+        self._stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        self._position = _Position(sampler_epoch=0)
+        self._latest: _Progress | None = None
+        # An abandoned pass may still be inside the loader when the next one starts.
+        self._turn = threading.RLock()
+
+    @property
+    def sampler(self) -> Any:
+        """The loader's sampler, or else a stand-in that only takes `set_epoch`."""
+        sampler = getattr(self._loader, "sampler", None)
+        return _EpochSetter(self) if sampler is None else sampler
+
+    def open_pass(self, allocate: Allocate | None = None) -> Pass:
+        self._follow_sampler()
+        if self._position.begun:
+            epoch = self._position.epoch + (not self._position.follows_sampler)
+            self._start_of(epoch)
+        position = self._position
+        position.begun = True
+        self._latest = progress = _Progress()
+        with self._turn:
+            batches = self._batches(iter(self._loader), replace(position), progress)
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        rank = torch.distributed.get_rank() if distributed else 0
+        return _ForeignPass(self, batches, Mark(position.epoch, rank, position.batch))
+
+    def record_delivery(self, mark: Mark) -> None:
+        position = self._position
+        if position.begun and mark.epoch == position.epoch:
+            position.batch, position.loader_state = mark.batch + 1, mark.progress
+
+    @contextmanager
+    def keeping_position(self) -> Iterator[None]:
+        position, latest = replace(self._position), self._latest
+        loader_state = self._snapshot()
+        try:
+            yield
+        finally:
+            self._position, self._latest = position, latest
+            if self._stateful and not position.begun:
+                self._loader.load_state_dict(position.loader_state or loader_state)
+
+    def set_epoch(self, epoch: int) -> None:
+        epoch = whole_number(epoch, "epoch")
+        if hasattr(self._loader, "set_epoch"):
+            self._loader.set_epoch(epoch)
+        elif (sampler := self._epoch_sampler()) is not None:
+            sampler.set_epoch(epoch)
+        if self._position.begun or epoch != self._position.epoch:  # else keep a resumed position
+            self._start_of(epoch)
+        self._position.sampler_epoch = self._sampler_epoch()
+        self._position.follows_sampler = False
+
+    def state_dict(self) -> dict[str, Any]:
+        self._follow_sampler()
+        position = self._position
+        ended = position.begun and position.batch == self._epoch_length()
+        state = {
+            "format": STATE_FORMAT,
+            "version": STATE_VERSION,
+            "epoch": position.epoch + ended,
+            "batch": 0 if ended else position.batch,
+            "sampler_epoch": position.sampler_epoch,
+        }
+        if self._stateful:
+            unread = position.loader_state is None and not position.begun
+            state["loader"] = self._snapshot() if unread else position.loader_state
+        return state
+
+    def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
+        if not isinstance(state, Mapping) or state.get("format") != STATE_FORMAT:
+            if not self._stateful:
+                raise ValueError(
+                    "this state was not saved by a wrapper around such a loader: load it into the "
+                    "same chain of loaders that saved it"
+                )
+            self._loader.load_state_dict(state)  # saved before the loader was wrapped
+            self._start_of(self._position.epoch)
+            return
+        if whole_number(state.get("version"), "the state's version") > STATE_VERSION:
+            raise ValueError(
+                f"this state has version {state['version']}, and this fastpipe reads up to "
+                f"{STATE_VERSION}: upgrade fastpipe"
+            )
+        epoch, batch = (whole_number(state.get(k), f"the state's {k}") for k in ("epoch", "batch"))
+        loader_state = state.get("loader") if self._stateful else None
+        if (
+            state.get("sampler_epoch") is not None
+            and (sampler := self._epoch_sampler()) is not None
+        ):
+            sampler.set_epoch(state["sampler_epoch"])
+        if loader_state is not None:
+            self._loader.load_state_dict(loader_state)
+        elif batch and isinstance(getattr(self._loader, "sampler", None), _UNREPEATABLE):
+            warn(
+                f"resuming after batch {batch} of a loader that cannot repeat its shuffle: the "
+                "rest of this epoch has the right length, but other samples. For an exact resume "
+                "use ZarrChunkLoader, PreloadedLoader or torchdata's StatefulDataLoader."
+            )
+        self._position = _Position(epoch, batch, loader_state, sampler_epoch=self._sampler_epoch())
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_turn"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _turn=threading.RLock())
+
+    def _batches(
+        self, iterator: Iterator[Any], start: _Position, progress: "_Progress"
+    ) -> Iterator[tuple[Any, Any]]:
+        """Each batch with the loader's state just after it, since the loader will run ahead."""
+        count = start.batch
+        if start.loader_state is None:
+            iterator = islice(iterator, count, None)  # no way to seek but to read
+        for batch in iterator:
+            count += 1
+            yield batch, self._snapshot()
+        if count == 0 and start.loader_state is not None:
+            # Saved after an epoch's last batch, the loader had yet to notice that epoch's end.
+            yield from self._batches(iter(self._loader), _Position(), progress)
+        else:
+            progress.length = count
+
+    def _snapshot(self) -> Any:
+        return copy.deepcopy(self._loader.state_dict()) if self._stateful else None
+
+    def _start_of(self, epoch: int) -> None:
+        self._position = replace(self._position, epoch=epoch, batch=0, begun=False)
+        self._position.loader_state = None
+
+    def _epoch_length(self) -> int | None:
+        if self._latest is not None and self._latest.length is not None:
+            return self._latest.length
+        try:
+            return len(self._loader)
+        except (TypeError, NotImplementedError):
+            return None
+
+    def _epoch_sampler(self) -> Any:
+        batch_sampler = getattr(self._loader, "batch_sampler", None)
+        samplers = (
+            getattr(self._loader, "sampler", None),
+            getattr(batch_sampler, "sampler", None),
+            batch_sampler,
+        )
+        return next((sampler for sampler in samplers if hasattr(sampler, "set_epoch")), None)
+
+    def _sampler_epoch(self) -> int | None:
+        epoch = getattr(self._epoch_sampler(), "epoch", None)
+        return epoch if isinstance(epoch, int) else None
+
+    def _follow_sampler(self) -> None:
+        """Users and Lightning call `set_epoch` on the sampler itself, which tells nobody."""
+        epoch = self._sampler_epoch()
+        if epoch is not None and epoch != self._position.sampler_epoch:
+            if epoch != self._position.epoch or self._position.begun:
+                self._start_of(epoch)
+            self._position.follows_sampler = True
+        self._position.sampler_epoch = epoch
+
+
+@dataclass
+class _Progress:
+    length: int | None = None  # known once the pass has run out
+
+
+class _ForeignPass:
+    """May be closed from any thread, even while another is inside the loader."""
+
+    def __init__(
+        self, stage: ForeignLoader, batches: Iterator[tuple[Any, Any]], first: Mark
+    ) -> None:
+        self._turn = stage._turn
+        self._batches: Iterator[tuple[Any, Any]] = batches
+        self._epoch, self._rank, self._count = first.epoch, first.rank, first.batch
+
+    def __next__(self) -> tuple[Mark, Any]:
+        with self._turn:
+            batch, loader_state = next(self._batches)
+        self._count += 1
+        return Mark(self._epoch, self._rank, self._count - 1, loader_state), batch
+
+    def close(self) -> None:
+        # Dropped and not closed: the iterator may be the user's own generator, or a DataLoader's
+        # persistent one. Any other ends with its last reference.
+        self._batches = iter(())
+
+
+class _EpochSetter:
+    def __init__(self, stage: Stage) -> None:
+        self.set_epoch = stage.set_epoch
+
+
+def _check_is_loader(loader: Any) -> None:
+    is_dataset = isinstance(loader, torch.utils.data.Dataset) and not isinstance(loader, Iterable)
+    is_batch = isinstance(loader, Mapping | str | bytes | torch.Tensor | np.ndarray)
+    if (
+        is_dataset
+        or is_batch
+        or not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__"))
+    ):
+        raise TypeError(
+            f"expected a loader, that is, an iterable of batches; got {type(loader).__name__}. "
+            "Give data to ZarrChunkLoader, PreloadedLoader or a DataLoader first, and wrap that."
+        )
