@@ -1,0 +1,90 @@
+"""ResNet18 without its classifier (He et al. 2016, "Deep Residual Learning")."""
+
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fastpipe.support.extras import require
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+HUB_REPOSITORY = "timm/resnet18.a1_in1k"
+
+
+class ResNet18(nn.Module):
+    """Maps normalised (N, 3, H, W) images to (N, 8 * width) pooled features.
+
+    The attributes are named as in published weight files.
+    """
+
+    def __init__(self, width: int = 64) -> None:
+        super().__init__()
+        self.out_features = 8 * width
+        self.conv1 = _convolution(3, width, 7, stride=2)
+        self.bn1 = nn.BatchNorm2d(width)
+        self.layer1 = _stage(width, width, stride=1)
+        self.layer2 = _stage(width, 2 * width, stride=2)
+        self.layer3 = _stage(2 * width, 4 * width, stride=2)
+        self.layer4 = _stage(4 * width, 8 * width, stride=2)
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps: Tensor = functional.max_pool2d(self.bn1(self.conv1(images)).relu_(), 3, 2, padding=1)
+        maps = self.layer4(self.layer3(self.layer2(self.layer1(maps))))
+        return maps.mean((2, 3))
+
+    def load_weights(self, source: str | os.PathLike[str]) -> None:
+        """Load "imagenet" from the Hugging Face hub, or a safetensors or PyTorch file."""
+        purpose = "Loading ResNet18 weights"
+        if source == "imagenet":
+            hub = require("huggingface_hub", extra="reference", purpose=purpose)
+            source = hub.hf_hub_download(HUB_REPOSITORY, "model.safetensors")
+        path = Path(source).expanduser()
+        if not path.is_file():
+            raise FileNotFoundError(f'Encoder weights must be "imagenet" or a file; got {path}')
+        if path.suffix == ".safetensors":
+            safetensors = require("safetensors.torch", extra="reference", purpose=purpose)
+            weights = safetensors.load_file(path)
+        else:
+            weights = torch.load(path, map_location="cpu", weights_only=True)
+        own = self.state_dict()
+        for name, tensor in own.items():
+            found = weights.get(name) if isinstance(weights, dict) else None
+            if getattr(found, "shape", None) != tensor.shape and "num_batches" not in name:
+                raise ValueError(
+                    f"{path} does not hold this ResNet18's weights: it has no {name!r} of shape "
+                    f"{tuple(tensor.shape)}. Published weights need encoder_width=64."
+                )
+        self.load_state_dict({name: value for name, value in weights.items() if name[:3] != "fc."})
+
+
+class _ResidualBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.conv1 = _convolution(inputs, outputs, 3, stride)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = _convolution(outputs, outputs, 3, stride=1)
+        self.bn2 = nn.BatchNorm2d(outputs)
+        self.downsample = (
+            nn.Sequential(_convolution(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
+            if stride > 1
+            else nn.Identity()
+        )
+
+    def forward(self, maps: Tensor) -> Tensor:
+        residual: Tensor = self.bn2(self.conv2(self.bn1(self.conv1(maps)).relu_()))
+        return residual.add_(self.downsample(maps)).relu_()
+
+
+def _stage(inputs: int, outputs: int, stride: int) -> nn.Sequential:
+    return nn.Sequential(
+        _ResidualBlock(inputs, outputs, stride), _ResidualBlock(outputs, outputs, stride=1)
+    )
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Conv2d:
+    layer = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+    nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+    return layer
