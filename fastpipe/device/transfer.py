@@ -14,8 +14,8 @@ _HOST = torch.device("cpu")
 class Transfer:
     """One pass's way to a device without streams: the CPU, or one that needs blocking copies.
 
-    The background thread calls `start`, then `move`, `seal` and `settle` for each batch. The
-    consumer's thread makes the object and calls `hand_over`.
+    The background thread calls `start`, then `receive`, `move`, `seal` and `settle` for each
+    batch. The consumer's thread makes the object and calls `hand_over`.
     """
 
     def __init__(self, target: torch.device) -> None:
@@ -36,6 +36,9 @@ class Transfer:
     def seal(self, batch: Any) -> Any:
         """End the work on a batch. The result is for `hand_over`."""
         return batch
+
+    def drain(self) -> None:
+        """Block the background thread until all that it has queued on the device is done."""
 
     def settle(self) -> None:
         """Return once the wrapped loader may overwrite the host buffers that it has yielded."""
@@ -68,10 +71,13 @@ class StreamTransfer(Transfer):
     def seal(self, batch: Any) -> tuple[Any, list[torch.Tensor], Event]:
         return batch, self._on_device(batch), self._streams.record_event(self._side)
 
+    def drain(self) -> None:
+        self._streams.synchronize(self._streams.record_event(self._side))
+        self._borrowed.clear()
+
     def settle(self) -> None:
         if self._borrowed:
-            self._streams.synchronize(self._streams.record_event(self._side))
-            self._borrowed.clear()
+            self.drain()
 
     def hand_over(self, sealed: tuple[Any, list[torch.Tensor], Event]) -> Any:
         batch, tensors, ready = sealed
