@@ -1,0 +1,86 @@
+"""What the arguments of a line copied from DataLoader mean to our loaders."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import BatchSampler, DistributedSampler, default_collate
+
+from fastpipe.support.arguments import whole_number
+
+# These tune worker processes, and we have none.
+_WITHOUT_EFFECT = (
+    "num_workers",
+    "persistent_workers",
+    "prefetch_factor",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "pin_memory",
+    "pin_memory_device",
+    "in_order",
+)
+DATALOADER_ARGUMENTS = (*_WITHOUT_EFFECT, "sampler", "batch_sampler", "generator", "collate_fn")
+
+
+@dataclass
+class OrderSettings:
+    """Every argument that bears on which samples a rank gets, and when."""
+
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    seed: int
+    rank: int | None
+    world_size: int | None
+    distributed_sampler: "DistributedSampler[Any] | None" = None  # stands for its settings
+    batches: Iterable[Any] | None = None  # from any other sampler: followed as it is
+
+    def __post_init__(self) -> None:
+        self.batch_size = whole_number(self.batch_size, "batch_size", least=1)
+        self.seed = whole_number(self.seed, "seed", least=None)
+        self.shuffle, self.drop_last = bool(self.shuffle), bool(self.drop_last)
+        if self.rank is not None:
+            self.rank = whole_number(self.rank, "rank")
+        if self.world_size is not None:
+            self.world_size = whole_number(self.world_size, "world_size", least=1)
+            if self.rank is not None and self.rank >= self.world_size:
+                raise ValueError(f"rank={self.rank} must be below world_size={self.world_size}")
+
+    @property
+    def pads_ranks(self) -> bool:
+        return self.distributed_sampler is None or not self.distributed_sampler.drop_last
+
+    def adopt(self, arguments: dict[str, Any], dataset_size: int) -> None:
+        """Take in DataLoader's own arguments."""
+        if arguments.get("collate_fn") not in (None, default_collate):
+            raise TypeError(
+                "collate_fn is not supported, since batches are never built sample by sample. "
+                "Pass transform=, which maps a whole batch to a batch."
+            )
+        if arguments.get("generator") is not None and self.seed == 0:
+            self.seed = arguments["generator"].initial_seed()
+        sampler, batch_sampler = arguments.get("sampler"), arguments.get("batch_sampler")
+        if sampler is None and batch_sampler is None:
+            return
+        if self.shuffle or self.rank is not None or self.world_size is not None:
+            raise ValueError(
+                "A sampler chooses the order and each rank's share: leave out shuffle, rank and "
+                "world_size, or leave out the sampler"
+            )
+        if batch_sampler is not None:
+            if sampler is not None or self.batch_size != 1 or self.drop_last:
+                raise ValueError("With batch_sampler, leave out sampler, batch_size and drop_last")
+            self.batches = batch_sampler
+            self.batch_size = getattr(batch_sampler, "batch_size", None) or 1
+        elif type(sampler) is DistributedSampler and _covers(sampler, dataset_size):
+            self.distributed_sampler = sampler
+            self.shuffle, self.seed = bool(sampler.shuffle), sampler.seed
+            self.rank, self.world_size = sampler.rank, sampler.num_replicas
+        else:
+            assert sampler is not None
+            self.batches = BatchSampler(sampler, self.batch_size, self.drop_last)
+
+
+def _covers(sampler: Any, dataset_size: int) -> bool:
+    return len(sampler.dataset) == dataset_size

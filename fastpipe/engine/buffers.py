@@ -1,0 +1,44 @@
+"""Batch memory that is used again once the user has let go of it."""
+
+import math
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+# Below this the allocator reuses memory well. Above it, fresh pages cost more than the copy does.
+_SMALLEST_POOLED = 128 * 1024
+_ALIGNMENT = 64
+
+
+class BufferPool:
+    """Hands out ordinary, unpinned tensors. Safe on many threads."""
+
+    def __init__(self, most_idle: int = 16) -> None:
+        self._most_idle = most_idle
+        self._idle: dict[int, deque[NDArray[Any]]] = {}
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALLEST_POOLED:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        idle = self._idle.get(size)
+        if idle is None:
+            if len(self._idle) >= self._most_idle:  # batches of ever new sizes
+                self._idle.clear()
+            idle = self._idle.setdefault(size, deque(maxlen=self._most_idle))
+        try:
+            memory = idle.pop()
+        except IndexError:
+            memory = np.empty(size + _ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % _ALIGNMENT
+        # The tensor's storage alone holds this view, so it dies with the last alias of the tensor.
+        view = memory[start : start + size]
+        weakref.finalize(view, idle.append, memory).atexit = False
+        return torch.from_numpy(view).view(dtype).view(shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BufferPool, (self._most_idle,)

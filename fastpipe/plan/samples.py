@@ -1,0 +1,83 @@
+"""Sample numbers to anchor rows, and back."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastpipe.plan import Integers, offsets_of, segment_of
+
+
+class Episodes(NamedTuple):
+    """Ascending, disjoint row ranges, each with its number in the whole source."""
+
+    starts: Integers
+    ends: Integers
+    numbers: Integers
+
+    @classmethod
+    def from_ends(cls, ends: Integers) -> "Episodes":
+        return cls(np.r_[0, ends[:-1]].astype(np.int64), ends, np.arange(len(ends), dtype=np.int64))
+
+    def select(self, chosen: Integers) -> "Episodes":
+        return Episodes(self.starts[chosen], self.ends[chosen], self.numbers[chosen])
+
+    def packed(self) -> "Episodes":
+        """The same episodes laid end to end from row 0, as they are once copied out."""
+        offsets = offsets_of(self.ends - self.starts)
+        return Episodes(offsets[:-1], offsets[1:], self.numbers)
+
+
+class Anchors(NamedTuple):
+    """For each sample: its anchor row, which padding may put outside its episode's rows."""
+
+    rows: Integers
+    first_rows: Integers
+    last_rows: Integers
+    episodes: Integers
+
+    def inside(self) -> Integers:
+        """The row of its episode nearest to each anchor."""
+        return np.minimum(np.maximum(self.rows, self.first_rows), self.last_rows)
+
+
+class SampleIndex:
+    """In an episode of n rows, the anchors t with `lead <= t <= n - 1 - trail` are samples."""
+
+    def __init__(self, episodes: Episodes, lead: int = 0, trail: int = 0) -> None:
+        self.episodes, self.lead, self.trail = episodes, lead, trail
+        lengths = episodes.ends - episodes.starts
+        self.counts = np.where(lengths > 0, np.maximum(0, lengths - lead - trail), 0)
+        self.offsets = offsets_of(self.counts)
+
+    def __len__(self) -> int:
+        return int(self.offsets[-1])
+
+    def packed(self) -> "SampleIndex":
+        """The same samples, over the rows of `Episodes.packed`."""
+        return SampleIndex(self.episodes.packed(), self.lead, self.trail)
+
+    def locate(self, samples: Integers) -> Anchors:
+        episode = segment_of(self.offsets, samples)
+        first = self.episodes.starts[episode]
+        rows = first + self.lead + (samples - self.offsets[episode])
+        return Anchors(rows, first, self.episodes.ends[episode] - 1, self.episodes.numbers[episode])
+
+    def samples_before(self, rows: Integers) -> Integers:
+        """How many samples have their `Anchors.inside` row before each of `rows`."""
+        episode = np.maximum(0, segment_of(self.episodes.starts, rows))
+        start, count = self.episodes.starts[episode], self.counts[episode]
+        within = np.clip(rows - start - self.lead, 0, count)
+        within = np.where(rows >= self.episodes.ends[episode], count, within)
+        return self.offsets[episode] + np.where(rows <= start, 0, within)
+
+
+def check_sample_numbers(numbers: object, size: int) -> Integers:
+    """Sample numbers from a user, with negative ones counted from the end."""
+    samples = np.asarray(numbers)
+    if samples.ndim != 1 or (samples.size and samples.dtype.kind not in "iu"):
+        raise TypeError(f"Sample numbers must be integers; got {numbers!r:.80}")
+    outside = (samples < -size) | (samples >= size)
+    if outside.any():
+        raise IndexError(f"There is no sample {samples[outside][0]}: the dataset has {size}")
+    samples = samples.astype(np.int64)
+    return np.where(samples < 0, samples + size, samples)

@@ -1,0 +1,110 @@
+"""One rank's batches for the rest of an epoch."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from fastpipe.plan import Integers
+from fastpipe.plan.deck import Deck
+from fastpipe.plan.hashing import derive_key
+from fastpipe.plan.intervals import Intervals
+from fastpipe.plan.lanes import Holds, Lanes
+from fastpipe.plan.recipe import Population, Recipe
+
+# Planning costs mostly per call, so it is done for many batches at once.
+SPAN_SAMPLES = 8192
+
+
+class Span(NamedTuple):
+    """Some consecutive batches. Batch i is `samples[cuts[i] : cuts[i + 1]]`."""
+
+    samples: Integers
+    cuts: list[int]
+    holds: Holds | None = None
+
+
+class Progress(NamedTuple):
+    """A place in an epoch. It is the same on every rank."""
+
+    epoch: int
+    batches: int = 0
+    # (world size, samples taken by each rank) for every stretch run on one world size.
+    legs: tuple[tuple[int, int], ...] = ()
+    recipe: Recipe | None = None
+    digest: tuple[int, int] | None = None  # under a user's sampler: a rank, and its draws' CRC
+
+
+def samples_per_rank(
+    size: int, world_size: int, batch_size: int, drop_last: bool, pad_ranks: bool = True
+) -> int:
+    """Ranks are evened out by repeating samples, or by dropping them if any may be dropped."""
+    if drop_last:
+        return size // world_size // batch_size * batch_size
+    return -(-size // world_size) if pad_ranks else size // world_size
+
+
+class Schedule:
+    """Ranks take equal, contiguous shares of the deck, and so read different chunks.
+
+    When the world size changes, what all the old ranks had left is shared out afresh.
+    """
+
+    def __init__(
+        self,
+        population: Population,
+        recipe: Recipe,
+        start: Progress,
+        *,
+        seed: int,
+        rank: int,
+        world_size: int,
+        batch_size: int,
+        drop_last: bool,
+        pad_ranks: bool = True,
+    ) -> None:
+        self._recipe = recipe = start.recipe or recipe
+        self._deck = Deck(population, recipe, seed, start.epoch)
+        self._start, self._world_size, self._batch_size = start, world_size, batch_size
+        self._old_legs, self._begin = start.legs, 0
+        if start.legs and start.legs[-1][0] == world_size:
+            self._old_legs, self._begin = start.legs[:-1], start.legs[-1][1]
+        cards = Intervals([0], [len(self._deck)])
+        for ranks, taken in self._old_legs:
+            shares = (self._share(cards, old_rank, ranks) for old_rank in range(ranks))
+            cards = Intervals.join([lanes.left_after(taken) for lanes, _ in shares])
+        self._lanes, self._own = self._share(cards, rank, world_size)
+        unread = max(0, len(cards) - self._begin * world_size)
+        self._end = self._begin + samples_per_rank(
+            unread, world_size, batch_size, drop_last, pad_ranks
+        )
+        # A rank one sample short repeats one as its very last, where no resume can inherit it.
+        self._spare = np.zeros(0, np.int64)
+        if self._end > self._own:
+            place = np.array([rank * len(cards) // world_size], np.int64)
+            self._spare = self._deck.samples(cards.locate(place)[0])
+
+    def spans(self) -> Iterator[Span]:
+        step = self._batch_size * max(1, SPAN_SAMPLES // self._batch_size)
+        for begin in range(self._begin, self._end, step):
+            end = min(begin + step, self._end)
+            if begin < self._own:
+                samples, holds = self._lanes.take(begin, min(end, self._own))
+                if end > self._own:
+                    samples = np.r_[samples, self._spare]
+            else:
+                samples, holds = self._spare, None
+            yield Span(samples, [*range(0, end - begin, self._batch_size), end - begin], holds)
+
+    def progress_after(self, batches: int) -> Progress:
+        """Where the epoch stands once this pass has delivered so many batches."""
+        taken = self._begin + batches * self._batch_size
+        if taken >= self._end:
+            return Progress(self._start.epoch + 1)
+        legs = (*self._old_legs, (self._world_size, taken))
+        return Progress(self._start.epoch, self._start.batches + batches, legs, self._recipe)
+
+    def _share(self, cards: Intervals, rank: int, world_size: int) -> tuple[Lanes, int]:
+        begin, end = rank * len(cards) // world_size, (rank + 1) * len(cards) // world_size
+        key = derive_key(self._deck.key, rank)
+        return Lanes(self._deck, cards.cut([begin], [end]), self._recipe.lanes, key), end - begin

@@ -1,0 +1,114 @@
+"""A loader's position as JSON, and back."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fastpipe.plan import Integers
+from fastpipe.plan.recipe import ALGORITHM_VERSION, Population, Recipe
+from fastpipe.plan.schedule import Progress
+from fastpipe.support.arguments import one_of, whole_number
+
+FORMAT = "fastpipe-loader-state"
+FORMAT_VERSION = 1
+# With strict=False these may differ: the saved recipe and legs fix the rest of the epoch.
+_NEGOTIABLE = ("batch_size", "drop_last", "memory")
+_LONGEST_FACT = 120
+_MOST_RANKS = 2**20
+
+
+def digest(*arrays: Integers) -> str:
+    """Stands for arrays too long for a small state."""
+    hasher = hashlib.blake2b(digest_size=8)
+    for array in arrays:
+        hasher.update(np.ascontiguousarray(array, "<i8").tobytes() + b"|")
+    return hasher.hexdigest()
+
+
+def write_state(progress: Progress, facts: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": FORMAT_VERSION,
+        "algorithm": ALGORITHM_VERSION,
+        "epoch": progress.epoch,
+        "batches": progress.batches,
+        "legs": [list(leg) for leg in progress.legs],
+        "recipe": progress.recipe._asdict() if progress.recipe else None,
+        "sampler_digest": list(progress.digest) if progress.digest else None,
+        "fingerprint": {name: _brief(value) for name, value in facts.items()},
+    }
+
+
+def read_state(
+    state: Any, facts: Mapping[str, Any], population: Population, strict: bool
+) -> Progress:
+    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+        raise ValueError("This is not a fastpipe loader's state: pass what state_dict() returned")
+    for name, known in (("version", FORMAT_VERSION), ("algorithm", ALGORITHM_VERSION)):
+        if state.get(name) != known:
+            raise ValueError(
+                f"This loader state has {name} {state.get(name)!r}, and this fastpipe reads "
+                f"{known}. Upgrade fastpipe, or skip the state and call set_epoch()."
+            )
+    try:
+        differences = _differences(state["fingerprint"], facts, strict)
+        progress = None if differences else _parse(state, population)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ValueError(
+            f"This loader state is damaged ({error!r}). Skip it and call set_epoch()."
+        ) from error
+    if progress is None:
+        advice = "Restore those, or skip the state and call set_epoch()."
+        if set(differences) <= set(_NEGOTIABLE):
+            advice = "Restore those, or pass strict=False to finish the epoch with the new ones."
+        raise ValueError(
+            f"This state was saved by a different loader. {' '.join(differences.values())} {advice}"
+        )
+    return progress
+
+
+def _differences(saved: Any, facts: Mapping[str, Any], strict: bool) -> dict[str, str]:
+    # Only what was saved is compared, so a later release may record more.
+    return {
+        name: f"{name}: saved {value!r}, now {_brief(facts.get(name))!r}."
+        for name, value in saved.items()
+        if value != _brief(facts.get(name)) and (strict or name not in _NEGOTIABLE)
+    }
+
+
+def _parse(state: Mapping[str, Any], population: Population) -> Progress:
+    legs = tuple(
+        (whole_number(ranks, "a world size", least=1), whole_number(taken, "a position"))
+        for ranks, taken in state["legs"]
+    )
+    if any(ranks > _MOST_RANKS for ranks, _ in legs):
+        raise ValueError(f"it has more than {_MOST_RANKS} ranks")
+    if sum(ranks * taken for ranks, taken in legs) >= len(population):
+        raise ValueError("its position is past the end of the epoch")
+    recipe = None
+    if legs:
+        recipe = Recipe(**state["recipe"])
+        one_of(recipe.kind, "kind", ("sequential", "exact", "lanes"))
+        whole_number(recipe.lanes, "lanes", least=1)
+        whole_number(recipe.run_blocks, "run_blocks", least=1)
+        if recipe.kind == "lanes":
+            one_of(recipe.lead, "lead", tuple(population.grids))
+    saved_digest = state["sampler_digest"]
+    return Progress(
+        whole_number(state["epoch"], "epoch"),
+        whole_number(state["batches"], "batches"),
+        legs,
+        recipe,
+        (int(saved_digest[0]), int(saved_digest[1])) if saved_digest else None,
+    )
+
+
+def _brief(value: Any) -> Any:
+    """The value as JSON would give it back; a long one as its beginning and a hash."""
+    text = json.dumps(value)
+    if len(text) <= _LONGEST_FACT:
+        return json.loads(text)
+    return f"{text[:60]}... #{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
