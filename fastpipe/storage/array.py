@@ -1,0 +1,128 @@
+"""An array, read in bands of chunks."""
+
+import math
+import operator
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastpipe.errors import StoreError
+from fastpipe.storage import limits
+from fastpipe.storage.chunks import Chunks, Position
+from fastpipe.storage.codecs.chunk import ChunkDecoder, ChunkSpec
+from fastpipe.storage.direct import DirectReader
+from fastpipe.storage.failures import located
+from fastpipe.storage.metadata import ArrayMetadata
+from fastpipe.storage.scratch import DECODED
+from fastpipe.storage.stores.base import FileStore, Store, join
+
+Fetched = dict[Position, memoryview]  # a band's chunks, less the absent ones
+
+
+class Array:
+    """See `StoredArray`."""
+
+    def __init__(self, store: Store, path: str, metadata: ArrayMetadata, missing: str) -> None:
+        self._store, self._path, self.metadata, self._missing = store, path, metadata, missing
+        self.name = join(store.name, path)
+        self.shape, self.dtype, self.is_remote = metadata.shape, metadata.dtype, store.is_remote
+        self.chunks = Chunks(store, path, metadata)
+        if (count := math.prod(self.chunks.grid[1:])) > limits.CHUNKS_PER_BAND:
+            raise StoreError(
+                f"a row spans {count:,} chunks; the limit is {limits.CHUNKS_PER_BAND:,}"
+            )
+        self.band_rows = self.chunks.shape[0] if self.shape else 1
+        self._fill = metadata.fill if missing == "fill" else None
+        spec = ChunkSpec(self.chunks.shape, self.dtype, self._fill, int(bool(self.chunks.shards)))
+        self.decoder = ChunkDecoder(self.chunks.codecs, spec)
+        self._direct = None
+        if isinstance(store, FileStore) and self.decoder.is_plain:
+            self._direct = DirectReader(store, self.decoder)
+        self._band_is_chunk = bool(self.shape) and self.chunks.shape[1:] == self.shape[1:]
+        self._other_axes = (0,) * (len(self.shape) - 1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Array, (self._store, self._path, self.metadata, self._missing)
+
+    def __repr__(self) -> str:
+        return f"<array {self.name}: {self.shape} {self.dtype}>"
+
+    def read_band(self, band: int, out: NDArray[Any], fetched: Fetched | None = None) -> None:
+        band = operator.index(band)
+        if self._band_is_chunk:
+            self._read_chunk((band, *self._other_axes), out, fetched)
+            return
+        if fetched is None and self.is_remote:
+            [fetched] = self.fetch([band])
+        for position in self.chunks.in_band(band):
+            self._read_chunk(position, self._part(out, position), fetched)
+
+    def fetch(self, bands: Sequence[int]) -> list[Fetched]:
+        wanted = [list(self.chunks.in_band(int(band))) for band in bands]
+        found = self.chunks.fetch([p for band in wanted for p in band], self.decoder.stored.most)
+        return [{p: found[p] for p in band if p in found} for band in wanted]
+
+    def request_of(self, band: int) -> int:
+        return band // self.chunks.shards.grid[0] if self.chunks.shards and self.shape else band
+
+    def with_cache_dir(self, cache_dir: str | os.PathLike[str], limit: int) -> "Array":
+        store = self._store.with_cache_dir(cache_dir, limit)
+        return (
+            self if store is self._store else Array(store, self._path, self.metadata, self._missing)
+        )
+
+    def damage(self, band: int) -> Iterator[Exception]:
+        """Decode each chunk of a band, and yield the error of each that fails."""
+        out = np.empty(self.chunks.shape, self.dtype)
+        for position in self.chunks.in_band(band):
+            try:
+                self._read_chunk(position, out, None)
+            except (OSError, StoreError) as error:
+                yield error
+
+    def _part(self, out: NDArray[Any], position: Position) -> NDArray[Any]:
+        """The part of a band that one chunk fills."""
+        if not position:
+            return out.reshape(())
+        cuts = (slice(i * n, i * n + n) for i, n in zip(position, self.chunks.shape, strict=True))
+        return out[(slice(None), *tuple(cuts)[1:])]
+
+    def _read_chunk(self, position: Position, out: NDArray[Any], fetched: Fetched | None) -> None:
+        """Fill `out` from the chunk's first corner."""
+        decoder, room = self.decoder, None
+        in_place = decoder.is_plain and out.nbytes == decoder.nbytes and out.flags.c_contiguous
+        if in_place:
+            room = out.data.cast("B")
+        elif decoder.steps or self._direct:
+            room = DECODED.take(decoder.nbytes)
+        try:
+            if fetched is not None:
+                data = fetched.get(position)
+            elif (place := self.chunks.locate(position)) is None:
+                data = None
+            elif self._direct and room and self._direct.read(room, *place):
+                if not in_place:
+                    _copy_corner(np.frombuffer(room, self.dtype).reshape(self.chunks.shape), out)
+                return
+            else:
+                data = self.chunks.read(place, decoder.stored.most)
+            if data is None:
+                out[...] = self._absent()
+            else:
+                # numpy skips this copy where the values were decoded in place.
+                _copy_corner(decoder.decode(data, room), out)
+        except (OSError, StoreError) as error:
+            raise located(error, self.chunks.describe(position)) from error
+
+    def _absent(self) -> NDArray[Any]:
+        if self._fill is None:
+            raise StoreError('it is absent, and missing="raise"')
+        self._store.check_present(join(self._path, self.metadata.file_name))
+        return self._fill
+
+
+def _copy_corner(values: NDArray[Any], out: NDArray[Any]) -> None:
+    out[...] = values[(*map(slice, out.shape), ...)]

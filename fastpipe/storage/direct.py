@@ -1,0 +1,57 @@
+"""The hot path: a chunk in a local file goes to its destination with no copy between."""
+
+from fastpipe.errors import StoreError
+from fastpipe.storage.codecs import blosc
+from fastpipe.storage.codecs.chunk import ChunkDecoder
+from fastpipe.storage.scratch import MOST_KEPT, STORED, copy_bytes
+from fastpipe.storage.stores.base import FileStore
+
+_SPARE = memoryview(bytearray(1))  # catches the byte after the last; nobody reads it
+
+
+class DirectReader:
+    """Makes three system calls a chunk, and never asks for a file's size.
+
+    It explains nothing: at any surprise it declines, and the careful path reads the chunk again.
+    """
+
+    def __init__(self, store: FileStore, decoder: ChunkDecoder) -> None:
+        self._read_into, self._limit = store.read_into, decoder.stored.most
+        self._size, self._decode = decoder.nbytes, decoder.decode_bytes
+        self._is_raw = not decoder.steps
+        self._is_blosc = [step.name for step in decoder.steps] == ["blosc"]
+        # Noisy frames are stored as they are, one after another. A wrong guess costs a read.
+        self._expect_as_is = False
+
+    def read(self, out: memoryview, key: str, start: int = 0, length: int | None = None) -> bool:
+        """Whether `out` now holds the chunk at `key`, or at that range of it."""
+        if self._is_raw:
+            if length is None:
+                return self._read_into(key, (out, _SPARE)) == self._size
+            return length == self._size == self._read_into(key, (out,), start)
+        wanted = self._limit + 1 if length is None else length
+        if wanted > self._limit + 1:
+            return False
+        header_bytes = blosc.HEADER.size
+        if self._expect_as_is and length in (None, header_bytes + self._size):
+            header = STORED.take(header_bytes)
+            buffers = (header, out, _SPARE) if length is None else (header, out)
+            count = self._read_into(key, buffers, start)
+            if count == header_bytes + self._size and blosc.is_stored_as_is(header, self._size):
+                return True
+            self._expect_as_is = False
+        if wanted > MOST_KEPT:
+            return False
+        buffer = STORED.take(wanted)
+        count = self._read_into(key, (buffer,), start)
+        if not count or (length is not None and count != length):
+            return False
+        try:
+            decoded = self._decode(buffer[:count], out)
+        except StoreError:
+            return False
+        if decoded is not out:
+            copy_bytes(decoded, out)
+        if self._is_blosc:
+            self._expect_as_is = count == header_bytes + self._size
+        return True

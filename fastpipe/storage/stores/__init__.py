@@ -1,0 +1,1 @@
+"""Places that hold bytes under keys. They know nothing of Zarr's formats."""

@@ -1,0 +1,72 @@
+"""A store that is a folder of files."""
+
+import errno
+import os
+from collections.abc import Sequence
+
+from fastpipe.storage.stores.base import FileStore, too_long
+from fastpipe.storage.stores.files import READ_FLAGS, read_fully, scatter
+
+
+class FolderStore(FileStore):
+    def __init__(self, folder: str) -> None:
+        self.name = os.path.realpath(folder)  # so that a later chdir changes nothing
+        self._prefix = os.path.join(self.name, "")
+
+    def read_into(self, key: str, buffers: Sequence[memoryview], start: int = 0) -> int | None:
+        try:
+            descriptor = os.open(self._prefix + key, READ_FLAGS)
+        except FileNotFoundError:
+            return None
+        try:
+            return scatter(descriptor, buffers, start)
+        finally:
+            os.close(descriptor)
+
+    def read(self, key: str, limit: int) -> memoryview | None:
+        descriptor = self._open(key)
+        if descriptor is None:
+            return None
+        try:
+            size = os.fstat(descriptor).st_size
+            if size > limit:
+                raise too_long(limit)
+            return read_fully(descriptor, 0, size)
+        finally:
+            os.close(descriptor)
+
+    def read_range(self, key: str, start: int, length: int) -> memoryview | None:
+        descriptor = self._open(key)
+        if descriptor is None:
+            return None
+        try:
+            return read_fully(descriptor, start, min(length, os.fstat(descriptor).st_size))
+        finally:
+            os.close(descriptor)
+
+    def read_end(self, key: str, length: int) -> tuple[memoryview, int] | None:
+        descriptor = self._open(key)
+        if descriptor is None:
+            return None
+        try:
+            size = os.fstat(descriptor).st_size
+            return read_fully(descriptor, max(0, size - length), min(length, size)), size
+        finally:
+            os.close(descriptor)
+
+    def children(self, path: str) -> list[str]:
+        return os.listdir(self._prefix + path)
+
+    def check_present(self, key: str) -> None:
+        os.stat(self._prefix + key)
+
+    def _open(self, key: str) -> int | None:
+        path = self._prefix + key
+        try:
+            return os.open(path, READ_FLAGS)
+        except FileNotFoundError:
+            while path.startswith(self._prefix) and not os.path.lexists(path):
+                path = os.path.dirname(path)
+            if os.path.islink(path) and not os.path.exists(path):
+                raise OSError(errno.EIO, "a symbolic link leads nowhere", path) from None
+            return None
