@@ -12,6 +12,7 @@ import torch
 
 from fastpipe.device import streams as seam
 from fastpipe.device.choice import DeviceLike, parse_device, resolve_device
+from fastpipe.device.overwrites import OverwriteWatch
 from fastpipe.device.transfer import StreamTransfer, Transfer
 from fastpipe.stage import Allocate, Mark, Pass, Stage
 
@@ -79,7 +80,10 @@ class _AheadPass:
     def __next__(self) -> tuple[Mark, Any]:
         mark, sealed = self._worker.take()
         batch = self._transfer.hand_over(sealed)
-        return mark, batch if self._finish is None else self._finish(mark, batch)
+        try:
+            return mark, batch if self._finish is None else self._finish(mark, batch)
+        except StopIteration as error:  # it would pass for the end of the epoch
+            raise RuntimeError("the transform raised StopIteration") from error
 
     def close(self) -> None:
         self._stop()
@@ -150,7 +154,7 @@ class _Worker:
                 self._results.put(error)
 
     def _produce(self) -> None:
-        room = self._depth
+        room, watch = self._depth, OverwriteWatch(self._depth)
         while True:
             if room:
                 room -= 1
@@ -158,11 +162,13 @@ class _Worker:
                 self._taken.get()
             if self._stopped:
                 return
-            self._produce_one()
+            self._produce_one(watch)
             self._transfer.settle()
 
-    def _produce_one(self) -> None:
+    def _produce_one(self, watch: OverwriteWatch) -> None:
+        watch.before_fetch()
         mark, batch = next(self._source)
+        watch.after_fetch()
         if self._stopped:
             return
         self._transfer.receive(batch)
@@ -170,4 +176,5 @@ class _Worker:
             batch = self._work(mark, batch, self._transfer)
         except StopIteration as error:  # it would pass for the end of the epoch
             raise RuntimeError("the work on a batch raised StopIteration") from error
+        watch.check(batch)
         self._results.put((mark, self._transfer.seal(batch)))

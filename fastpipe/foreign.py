@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
+from fastpipe.epochs import SamplerView, epoch_sampler, sampler_epoch
 from fastpipe.errors import warn
 from fastpipe.stage import Allocate, Mark, Pass, Stage
 from fastpipe.support.arguments import whole_number
@@ -49,7 +50,16 @@ class ForeignLoader(Stage):
     def sampler(self) -> Any:
         """The loader's sampler, or else a stand-in that only takes `set_epoch`."""
         sampler = getattr(self._loader, "sampler", None)
-        return _EpochSetter(self) if sampler is None else sampler
+        return SamplerView(None, set_epoch=self.set_epoch) if sampler is None else sampler
+
+    @property
+    def batch_sampler(self) -> Any:
+        """Lightning calls `batch_sampler.sampler.set_epoch` too, so we hear of every epoch here."""
+        real = getattr(self._loader, "batch_sampler", None)
+        if real is None:
+            return None
+        listener = SamplerView(getattr(real, "sampler", None), set_epoch=self.set_epoch)
+        return SamplerView(real, sampler=listener)
 
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
         self._follow_sampler()
@@ -67,7 +77,8 @@ class ForeignLoader(Stage):
 
     def record_delivery(self, mark: Mark) -> None:
         position = self._position
-        if position.begun and mark.epoch == position.epoch:
+        if mark.epoch == position.epoch:
+            position.begun = True  # Lightning may name an epoch after fetching its first batch
             position.batch, position.loader_state = mark.batch + 1, mark.progress
 
     @contextmanager
@@ -85,11 +96,11 @@ class ForeignLoader(Stage):
         epoch = whole_number(epoch, "epoch")
         if hasattr(self._loader, "set_epoch"):
             self._loader.set_epoch(epoch)
-        elif (sampler := self._epoch_sampler()) is not None:
+        elif (sampler := epoch_sampler(self._loader)) is not None:
             sampler.set_epoch(epoch)
         if self._position.begun or epoch != self._position.epoch:  # else keep a resumed position
             self._start_of(epoch)
-        self._position.sampler_epoch = self._sampler_epoch()
+        self._position.sampler_epoch = sampler_epoch(self._loader)
         self._position.follows_sampler = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -127,7 +138,7 @@ class ForeignLoader(Stage):
         loader_state = state.get("loader") if self._stateful else None
         if (
             state.get("sampler_epoch") is not None
-            and (sampler := self._epoch_sampler()) is not None
+            and (sampler := epoch_sampler(self._loader)) is not None
         ):
             sampler.set_epoch(state["sampler_epoch"])
         if loader_state is not None:
@@ -138,7 +149,9 @@ class ForeignLoader(Stage):
                 "rest of this epoch has the right length, but other samples. For an exact resume "
                 "use ZarrChunkLoader, PreloadedLoader or torchdata's StatefulDataLoader."
             )
-        self._position = _Position(epoch, batch, loader_state, sampler_epoch=self._sampler_epoch())
+        self._position = _Position(
+            epoch, batch, loader_state, sampler_epoch=sampler_epoch(self._loader)
+        )
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -180,22 +193,9 @@ class ForeignLoader(Stage):
         except (TypeError, NotImplementedError):
             return None
 
-    def _epoch_sampler(self) -> Any:
-        batch_sampler = getattr(self._loader, "batch_sampler", None)
-        samplers = (
-            getattr(self._loader, "sampler", None),
-            getattr(batch_sampler, "sampler", None),
-            batch_sampler,
-        )
-        return next((sampler for sampler in samplers if hasattr(sampler, "set_epoch")), None)
-
-    def _sampler_epoch(self) -> int | None:
-        epoch = getattr(self._epoch_sampler(), "epoch", None)
-        return epoch if isinstance(epoch, int) else None
-
     def _follow_sampler(self) -> None:
         """Users and Lightning call `set_epoch` on the sampler itself, which tells nobody."""
-        epoch = self._sampler_epoch()
+        epoch = sampler_epoch(self._loader)
         if epoch is not None and epoch != self._position.sampler_epoch:
             if epoch != self._position.epoch or self._position.begun:
                 self._start_of(epoch)
@@ -228,11 +228,6 @@ class _ForeignPass:
         # Dropped and not closed: the iterator may be the user's own generator, or a DataLoader's
         # persistent one. Any other ends with its last reference.
         self._batches = iter(())
-
-
-class _EpochSetter:
-    def __init__(self, stage: Stage) -> None:
-        self.set_epoch = stage.set_epoch
 
 
 def _check_is_loader(loader: Any) -> None:

@@ -34,6 +34,11 @@ class Wrapper(Stage):
         inner: Any = self.inner
         return inner.sampler
 
+    @property
+    def batch_sampler(self) -> Any:
+        """The wrapped loader's batch sampler, or None."""
+        return getattr(self.inner, "batch_sampler", None)
+
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
         return self.inner.open_pass(allocate)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from fastpipe.device.nested import map_leaves
@@ -28,7 +29,7 @@ class Transfer:
 
     def move(self, batch: Any) -> Any:
         """A batch, or any part of one, on `self.device`. What is there already is not copied."""
-        return map_leaves(as_tensor, batch) if self.target != _HOST else move_blocking(batch, _HOST)
+        return map_leaves(self._move_leaf, batch)
 
     def receive(self, batch: Any) -> None:
         """Note a batch from the wrapped loader, before any work on it."""
@@ -41,11 +42,16 @@ class Transfer:
         """Block the background thread until all that it has queued on the device is done."""
 
     def settle(self) -> None:
-        """Return once the wrapped loader may overwrite the host buffers that it has yielded."""
+        """Return once the wrapped loader may overwrite or free what the last batch came from."""
 
     def hand_over(self, sealed: Any) -> Any:
         """The batch, ready for use on the calling thread's current stream."""
         return sealed if self.target == _HOST else move_blocking(sealed, self.target)
+
+    def _move_leaf(self, leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):  # copied, since nothing would show the loader refilling it
+            return as_tensor(np.array(leaf))
+        return move_leaf(leaf, _HOST) if self.target == _HOST else leaf
 
 
 class StreamTransfer(Transfer):
@@ -55,18 +61,16 @@ class StreamTransfer(Transfer):
         self.device = self.target = streams.device
         self._streams = streams
         self._side = side
-        self._borrowed: list[torch.Tensor] = []  # others' pinned tensors that a copy may be reading
+        self._borrowed: list[torch.Tensor] = []  # the loader's, and in use on the side stream
         # The wrapped loader will run on the side stream, and may read what the user queued earlier.
         streams.wait_event(side, streams.record_event(streams.current_stream()))
 
     def start(self) -> None:
         self._streams.adopt(self._side)
 
-    def move(self, batch: Any) -> Any:
-        return map_leaves(self._move_leaf, batch)
-
     def receive(self, batch: Any) -> None:
-        self._claim(self._on_device(batch), self._side)
+        # These, and whatever the loader made them from, may belong to another stream's pool.
+        self._borrowed.extend(self._on_device(batch))
 
     def seal(self, batch: Any) -> tuple[Any, list[torch.Tensor], Event]:
         return batch, self._on_device(batch), self._streams.record_event(self._side)
@@ -83,7 +87,8 @@ class StreamTransfer(Transfer):
         batch, tensors, ready = sealed
         consumer = self._streams.current_stream()
         self._streams.wait_event(consumer, ready)
-        self._claim(tensors, consumer)
+        for tensor in tensors:
+            self._streams.record_stream(tensor, consumer)
         return batch
 
     def _move_leaf(self, leaf: Any) -> Any:
@@ -100,10 +105,6 @@ class StreamTransfer(Transfer):
 
     def _on_device(self, batch: Any) -> list[torch.Tensor]:
         return [tensor for tensor in tensors_in(batch) if self._streams.holds(tensor)]
-
-    def _claim(self, tensors: list[torch.Tensor], stream: Stream) -> None:
-        for tensor in tensors:
-            self._streams.record_stream(tensor, stream)
 
 
 def _is_plain_host_tensor(leaf: Any) -> bool:

@@ -76,7 +76,8 @@ def _with_array_lists(node: Any) -> Any:
     if isinstance(node, tuple):
         return getattr(type(node), "_make", tuple)(map(_with_array_lists, node))
     if isinstance(node, list | range):
-        return torch.stack(list(node)) if node and torch.is_tensor(node[0]) else np.asarray(node)
+        rows: list[Any] = list(node)
+        return torch.stack(rows) if rows and torch.is_tensor(rows[0]) else np.asarray(rows)
     return node
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -64,7 +64,6 @@ class SampleReader:
 
     @cached_property
     def _layout(self) -> Layout:
-        layout: Layout
         try:
             (layout,) = self._run(_layout_of, [0])
         except (RuntimeError, AssertionError) as error:
@@ -72,7 +71,7 @@ class SampleReader:
                 raise
             self._forking = False  # the dataset uses a GPU, which a forked process cannot
             (layout,) = self._run(_layout_of, [0])
-        return layout
+        return cast(Layout, layout)
 
     def _run(self, read: workers.Read, tasks: Sequence[Any]) -> Generator[Any, None, None]:
         # With workers, even one read goes to a worker: a file that the dataset opened here, on
