@@ -1,0 +1,83 @@
+"""Is `diagnose` right about loops with a planted bottleneck, and what does `watch` cost?"""
+
+import time
+from itertools import chain, cycle, islice, repeat
+
+import pytest
+
+import fastpipe
+from benchmarks.planted_loops import VERDICTS
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+WORKER_TURN = 4  # every planted loader's workers deliver a whole number of times in 4 batches
+
+
+def seconds_per_step(batches, step, seconds):
+    steps, start = 0, time.perf_counter()
+    while time.perf_counter() - start < seconds:
+        for batch in islice(batches, WORKER_TURN):
+            step(batch)
+        steps += WORKER_TURN
+    return (time.perf_counter() - start) / steps
+
+
+def gain_without_loader(loop, seconds):
+    """Plain training with the loader, between two runs on a list. Shares no code with diagnose."""
+    step = loop.plain_step or loop.step
+    ready = cycle(list(islice(loop.loader, WORKER_TURN)))
+    before = seconds_per_step(ready, step, seconds / 4)
+    epochs = chain.from_iterable(repeat(loop.loader))
+    seconds_per_step(epochs, step, seconds / 10)
+    real = seconds_per_step(epochs, step, seconds / 2)
+    del epochs
+    return real / ((before + seconds_per_step(ready, step, seconds / 4)) / 2)
+
+
+@pytest.fixture(scope="module")
+def tally():
+    """The targets are over all loops and runs, so they are checked after the last."""
+    runs = []
+    yield runs
+    right = sum(verdict_is_right for verdict_is_right, _ in runs)
+    print(f"\n{right} of {len(runs)} verdicts right")
+    assert right >= 0.95 * len(runs)
+
+
+@pytest.mark.parametrize("plant", VERDICTS, ids=lambda plant: plant.__name__)
+def test_planted_bottleneck(benchmark, plant, tmp_path, full_size, tally):
+    rounds, seconds = (5, 10) if full_size else (3, 2)
+    loop = plant(tmp_path)
+    reports, measured = [], []
+
+    def diagnose():
+        reports.append(fastpipe.diagnose(loop.loader, loop.step, seconds=seconds, **loop.arguments))
+
+    def measure_gain():
+        measured.append(gain_without_loader(loop, seconds * 0.6))
+
+    benchmark.group = f"diagnose(seconds={seconds}) on planted bottlenecks"
+    benchmark.pedantic(diagnose, teardown=measure_gain, rounds=rounds)
+    predicted = [report.parts["loader"].gain for report in reports]
+    errors = [abs(guess / gain - 1) for guess, gain in zip(predicted, measured, strict=True)]
+    verdicts = [report.verdict for report in reports]
+    tally += zip((verdict == VERDICTS[plant] for verdict in verdicts), errors, strict=True)
+    benchmark.extra_info["label"] = plant.__name__.replace("_", " ")
+    benchmark.extra_info["columns"] = {
+        "Planted": VERDICTS[plant],
+        "Verdicts": " ".join(verdicts),
+        "Predicted gain": " ".join(f"{gain:.2f}" for gain in predicted),
+        "Measured gain": " ".join(f"{gain:.2f}" for gain in measured),
+        "Within 20%": f"{sum(error <= 0.2 for error in errors)} of {rounds}",
+    }
+
+
+@pytest.mark.parametrize("watched", [False, True], ids=["a list", "watch(a list)"])
+def test_watch(benchmark, watched):
+    batches = [None] * 20_000
+    loader = fastpipe.watch(batches, log=None) if watched else batches
+    benchmark.group = "watch, over batches that cost nothing"
+    benchmark.pedantic(lambda: sum(1 for _ in loader), rounds=10)
+    per_batch = benchmark.stats.stats.median / len(batches)
+    benchmark.extra_info["label"] = "watch(a list)" if watched else "a list"
+    benchmark.extra_info["columns"] = {"Per batch": f"{per_batch * 1e6:.2f} us"}
+    assert per_batch < 20e-6

@@ -1,0 +1,100 @@
+"""Times blocks of steps within a budget, in the same way on every rank.
+
+A step under DDP waits for the other ranks, so a rank that took one step more would hang. Steps
+therefore run in chunks of a count fixed beforehand. After each chunk the ranks exchange what they
+saw, and every decision is drawn from those shared figures, never from a rank's own clock.
+"""
+
+import math
+from collections.abc import Callable
+from time import perf_counter
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from fastpipe.device import resolve_device
+
+_LONGEST_BLOCK = 0.12  # of the budget
+_MOST_GROWTH = 3  # a queue can make the first steps look free
+
+
+class Chunk(NamedTuple):
+    seconds: float
+    waited: float = 0.0  # the part of `seconds` spent inside the loader
+    spoiled: bool = False  # the loader ended or failed, so the time means nothing
+
+
+class Block(NamedTuple):
+    seconds: float
+    steps: int
+    waited: float
+
+
+Run = Callable[[int], Chunk]
+
+
+class Clock:
+    def __init__(self, budget: float, *, distributed: bool) -> None:
+        self.budget = budget
+        self.device = torch.device("cpu")
+        self.spent = 0.0  # as of the last exchange
+        self.shared = (
+            distributed
+            and dist.is_available()
+            and dist.is_initialized()
+            and dist.get_world_size() > 1
+        )
+        self._start = perf_counter()
+
+    def restart(self) -> None:
+        self.synchronize()
+        self.agree()
+        self._start, self.spent = perf_counter(), 0.0
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            backend = getattr(torch, self.device.type)
+            backend.synchronize(*([] if self.device.type == "mps" else [self.device]))
+
+    def time(self, work: Callable[[], object]) -> float:
+        """Seconds until the device has finished `work`."""
+        self.synchronize()
+        start = perf_counter()
+        work()
+        self.synchronize()
+        return perf_counter() - start
+
+    def agree(self, *values: float) -> list[float]:
+        """The greatest of each value over the ranks, since the slowest sets the pace."""
+        shared = [perf_counter() - self._start, *values]
+        if self.shared:
+            device = "cpu" if "cpu:" in dist.get_backend_config() else resolve_device()
+            tensor = torch.tensor(shared, dtype=torch.float64, device=device)
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+            shared = tensor.tolist()
+        self.spent = shared[0]
+        return shared[1:]
+
+    def has_left(self, seconds: float) -> bool:
+        return self.spent + seconds <= self.budget
+
+    def block(
+        self, run: Run, seconds: float, *, multiple: int = 1, most: float = math.inf
+    ) -> Block:
+        """Run for about `seconds`, and on to a multiple of `multiple` steps if time allows."""
+        began, longest = self.spent, _LONGEST_BLOCK * self.budget
+        total = Block(0.0, 0, 0.0)
+        count = 1
+        while count > 0:
+            took, waited, spoiled = self.agree(*run(count))
+            if spoiled:
+                break
+            total = Block(total.seconds + took, total.steps + count, total.waited + waited)
+            passed = max(self.spent - began, 1e-9)
+            pace = total.steps / passed
+            wanted = total.steps if passed > 0.8 * seconds else math.ceil(seconds * pace)
+            wanted = multiple * math.ceil(wanted / multiple)
+            goal = min(wanted, longest * pace, most, (1 + _MOST_GROWTH) * total.steps)
+            count = int(goal) - total.steps
+        return total

@@ -1,0 +1,76 @@
+"""What can be told of a loader by looking at it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from fastpipe.diagnosis.measurements import Setting
+from fastpipe.wrapper import Wrapper
+
+_ASSUMED_QUEUE = 4
+_DATALOADER_SETTINGS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
+_SETTINGS = ("batch_size", "shuffle", "drop_last", "threads", "memory", "depth")
+
+
+@dataclass(frozen=True)
+class LoaderFacts:
+    source: Any  # the innermost loader
+    one_pass: bool
+    batches: int | None
+    workers: int
+    queue: int  # about how many batches it makes ahead
+    settings: dict[str, Setting]
+
+
+def inspect_loader(loader: Any) -> LoaderFacts:
+    chain = [loader]
+    while isinstance(chain[-1], Wrapper):
+        chain.append(chain[-1].loader)
+    source = chain[-1]
+    settings: dict[str, Setting] = {"kind": " around ".join(type(it).__name__ for it in chain)}
+    for stage in chain:
+        settings |= _plain_attributes(stage, _SETTINGS)
+    workers, queue = 0, 0 if isinstance(source, list | tuple) else _ASSUMED_QUEUE
+    if isinstance(source, DataLoader):
+        settings |= _plain_attributes(source, _DATALOADER_SETTINGS)
+        settings["sampler"] = type(source.sampler).__name__
+        workers = source.num_workers
+        queue = workers * (source.prefetch_factor or 0)
+    if (dataset := getattr(source, "dataset", None)) is not None:
+        settings["dataset"] = type(dataset).__name__
+        if not isinstance(dataset, IterableDataset):
+            settings["samples"] = _length(dataset)
+    settings["batches"] = batches = _length(loader)
+    queue += _ASSUMED_QUEUE * (len(chain) - 1)
+    return LoaderFacts(source, isinstance(source, Iterator), batches, workers, queue, settings)
+
+
+@contextmanager
+def left_as_found(loader: Any, facts: LoaderFacts) -> Iterator[None]:
+    """Passes made inside leave the loader's position, and any pass under way, alone."""
+    source = facts.source
+    with Wrapper(loader).keeping_position():
+        if not isinstance(source, DataLoader):
+            yield
+            return
+        # Persistent workers serve one iterator, which `iter()` rewinds. Ours get their own.
+        theirs, source._iterator = getattr(source, "_iterator", None), None
+        try:
+            yield
+        finally:
+            source._iterator = theirs
+
+
+def _plain_attributes(holder: Any, names: tuple[str, ...]) -> dict[str, Setting]:
+    values = {name: getattr(holder, name, None) for name in names}
+    return {name: value for name, value in values.items() if type(value) in (bool, int)}
+
+
+def _length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError, OverflowError):
+        return None

@@ -1,0 +1,103 @@
+"""Closer looks at the replayed step. They disturb it, so they come after the timed loops."""
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+from fastpipe.diagnosis.clock import Clock
+from fastpipe.diagnosis.experiments import BLOCK, brief
+from fastpipe.diagnosis.measurements import LargerBatch, Measurements, Timing
+from fastpipe.diagnosis.modules import time_modules
+from fastpipe.diagnosis.replay import MOST_BYTES, Replay, Step, bytes_of, repeated
+from fastpipe.diagnosis.synchronisations import find_synchronisations
+from fastpipe.diagnosis.tracing import trace
+
+_FACTORS = (2, 4)
+_MOST_STEPS = 16
+
+
+def probe(
+    measured: Measurements,
+    replay: Replay,
+    step: Step,
+    model: nn.Module | None,
+    clock: Clock,
+    notes: list[str],
+) -> Measurements:
+    def batches(share: float) -> list[Any]:
+        count = replay.steps_in(share * clock.budget, measured.step.seconds, _MOST_STEPS)
+        return replay.prepare(int(-clock.agree(-count)[0]))
+
+    compiled = _is_compiled(replay, clock)
+    if compiled:
+        notes.append("Larger batches were not tried, since they would make the step compile again.")
+    elif not clock.shared:  # a rank that ran out of memory would leave the others waiting
+        measured = replace(measured, larger_batches=_larger(measured, replay, step, clock, notes))
+    if (eager := _forced_eager() if compiled else nullcontext()) is None:
+        notes.append("Modules and synchronisations of compiled code need PyTorch 2.6 or later.")
+    else:
+        with eager:
+            some = batches(BLOCK / 2)
+            calls = find_synchronisations(lambda: replay.feed(some), len(some), clock.device)
+            modules = (
+                time_modules(model, step, batches(BLOCK / 2), clock) if model is not None else []
+            )
+        measured = replace(measured, synchronisations=calls, modules=modules)
+    # Last, since the profiler's overhead can linger.
+    last = batches(BLOCK)
+    traced = trace(lambda: replay.feed(last), len(last), clock)
+    if traced is None:
+        notes.append("Another profiler is running, so the step was not profiled.")
+    return replace(measured, trace=traced)
+
+
+def _is_compiled(replay: Replay, clock: Clock) -> bool:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    if not clock.agree(bool(dynamo and dynamo.counters["stats"]["unique_graphs"]))[0]:
+        return False
+    traced = trace(lambda: replay.run(1), 1, clock, kernels=False)
+    return bool(clock.agree(traced is None or traced.compiled)[0])
+
+
+def _forced_eager() -> AbstractContextManager[object] | None:
+    """Hooks and modes would make compiled code compile again, or give up for good."""
+    set_stance = getattr(torch.compiler, "set_stance", None)
+    return set_stance("force_eager") if set_stance else None
+
+
+def _larger(
+    measured: Measurements, replay: Replay, step: Step, clock: Clock, notes: list[str]
+) -> list[LargerBatch]:
+    found: list[LargerBatch] = []
+    size, batch = measured.batch_size, replay.batches[0]
+    for factor in _FACTORS:
+        clock.agree()
+        if not size or not clock.has_left((3 * factor + 4) * measured.step.seconds):
+            break
+        if not _fits(factor * bytes_of(batch), factor, clock.device):
+            break
+        if (larger := repeated(batch, size, factor)) is None:
+            break
+        run = Replay(step, [larger], clock).run
+        try:
+            run(1)
+            blocks = [clock.block(run, BLOCK * clock.budget / 2) for _ in range(2)]
+        except Exception as error:
+            notes.append(f"On a batch of {size * factor}, the step raised {brief(error)}")
+            break
+        found.append(LargerBatch(factor, Timing.of_blocks([block[:2] for block in blocks])))
+    return found
+
+
+def _fits(batch_bytes: int, factor: int, device: torch.device) -> bool:
+    """A GPU that runs out of memory raises. A host kills the process, so stay well clear."""
+    if batch_bytes > 4 * MOST_BYTES:
+        return False
+    if device.type == "cuda":
+        return True
+    return bool(2 * factor * psutil.Process().memory_info().rss < psutil.virtual_memory().available)

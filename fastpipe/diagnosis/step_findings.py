@@ -1,0 +1,189 @@
+"""Advice on the step and on the machine."""
+
+from collections.abc import Iterator
+
+from fastpipe.diagnosis.finding import WORTHWHILE, Finding
+from fastpipe.diagnosis.measurements import Measurements
+from fastpipe.diagnosis.verdict import Part, gain_from_step
+from fastpipe.diagnosis.wording import duration, times
+
+_FUSABLE = ("Adam", "AdamW", "SGD", "Adagrad")
+_MOST_SYNCHRONISATIONS_LISTED = 5
+_NOTABLE_LAUNCH_SHARE = 0.2
+_SYNCHRONISATION_REMEDIES = {
+    "mask indexing": "torch.where(mask, x, 0), or x * mask, keeps shapes fixed",
+    "bool()": "torch.where(condition, a, b) in place of the if",
+}
+
+
+def step_findings(measured: Measurements, parts: dict[str, Part]) -> Iterator[Finding]:
+    launch = parts.get("launch")
+    yield from _debugging(measured, launch)
+    yield from _placement(measured)
+    yield from _larger_batch(measured)
+    yield from _frozen(measured)
+    if launch:
+        yield from _operations(measured, launch)
+        yield from _optimizer(measured, launch)
+    yield from _synchronisations(measured, launch)
+    if (compute := parts.get("compute")) and compute.share >= 0.5:
+        yield from _arithmetic(measured, compute)
+
+
+def _debugging(measured: Measurements, launch: Part | None) -> Iterator[Finding]:
+    if measured.setup.flags.get("anomaly_detection"):
+        # Its cost is Python's, outside any operation, so all but the arithmetic may be due to it.
+        busy = (measured.trace.busy if measured.trace else None) or 0.0
+        yield Finding(
+            "anomaly-detection",
+            "Anomaly detection is on",
+            "It records a traceback for every operation and checks every gradient.",
+            "torch.autograd.set_detect_anomaly(False)",
+            gain_from_step(measured, measured.step.seconds - busy) if busy else None,
+        )
+    blocking = measured.setup.environment.get("CUDA_LAUNCH_BLOCKING")
+    if blocking not in (None, "", "0") and measured.device.startswith("cuda"):
+        yield Finding(
+            "launch-blocking",
+            "CUDA_LAUNCH_BLOCKING is set",
+            "The host waits for each kernel to end before it launches the next.",
+            "unset CUDA_LAUNCH_BLOCKING",
+            launch.gain if launch else None,
+        )
+
+
+def _placement(measured: Measurements) -> Iterator[Finding]:
+    accelerator = measured.setup.machine.get("accelerator")
+    model_devices = str(measured.setup.model.get("devices")).split(", ")
+    if accelerator and (measured.on_cpu or "cpu" in model_devices):
+        what = "The step runs" if measured.on_cpu else "Part of the model is"
+        yield Finding(
+            "model-on-cpu",
+            f"{what} on the CPU, though this machine has {accelerator}",
+            "Move the model before making its optimiser, and each batch in the step. A very "
+            "small model may be no faster there.",
+            f'model.to("{accelerator}")',
+        )
+    if measured.batch_refused_on_device:
+        yield Finding(
+            "batch-on-cpu",
+            "The step uses part of its batch on the CPU",
+            f"It failed on a batch moved to {measured.device}, so the copy was not timed. Work "
+            "on a large tensor is faster after the move than before it.",
+            "batch = batch.to(device, non_blocking=True)  # first in the step",
+        )
+    if measured.other_gpu_processes:
+        yield Finding(
+            "shared-gpu",
+            f"Other processes on this GPU: {measured.other_gpu_processes}",
+            "Processes take turns on a GPU, so every timing here may include their work.",
+            "nvidia-smi  # then stop them, or choose a free GPU with CUDA_VISIBLE_DEVICES",
+        )
+
+
+def _larger_batch(measured: Measurements) -> Iterator[Finding]:
+    step, size = measured.step, measured.batch_size
+    if not measured.larger_batches or not size:
+        return
+    best = min(measured.larger_batches, key=lambda larger: larger.timing.seconds / larger.factor)
+    saved = step.seconds - best.timing.seconds / best.factor
+    gain = gain_from_step(measured, saved)
+    if gain >= WORTHWHILE and saved > step.noise + best.timing.noise / best.factor:
+        rates = ", ".join(
+            f"{times(step.seconds * larger.factor / larger.timing.seconds)} at "
+            f"{size * larger.factor}"
+            for larger in measured.larger_batches
+        )
+        yield Finding(
+            "larger-batch",
+            f"Batches larger than {size} train on more samples a second",
+            f"The step's throughput was {rates}. The learning rate may need to change with it.",
+            f"batch_size={size * best.factor}",
+            gain,
+        )
+
+
+def _frozen(measured: Measurements) -> Iterator[Finding]:
+    reported: list[str] = []
+    for module in sorted(measured.modules, key=lambda module: len(module.name)):
+        gain = gain_from_step(measured, min(module.forward, measured.step.seconds))
+        inside = any(module.name.startswith(outer + ".") for outer in reported)
+        if module.frozen and not inside and gain >= WORTHWHILE:
+            reported.append(module.name)
+            yield Finding(
+                "frozen-module",
+                f"{module.name} is frozen, yet runs in every step",
+                f"It takes {duration(module.forward)}. If a sample always gives it the same "
+                "input, with no random augmentation, compute its output once and train on that.",
+                'dataset = fastpipe.to_zarr(dataset, "features.zarr", transform=encode)',
+                gain,
+            )
+
+
+def _operations(measured: Measurements, launch: Part) -> Iterator[Finding]:
+    trace = measured.trace
+    if not trace or launch.share < _NOTABLE_LAUNCH_SHARE or launch.gain < WORTHWHILE:
+        return
+    remedy = "Compiling merges operations."
+    change = "model = torch.compile(model)"
+    if not measured.on_cpu:
+        remedy = "CUDA graphs launch them all at once. A faster GPU will not help."
+        change = 'model = torch.compile(model, mode="reduce-overhead")'
+    yield Finding(
+        "many-operations",
+        f"The step issues {trace.operations:,.0f} operations",
+        f"Overhead takes {duration(launch.seconds)} a step, whatever their size. {remedy} Replace "
+        "Python loops over samples or time steps with batched operations.",
+        change,
+        launch.gain,
+    )
+
+
+def _optimizer(measured: Measurements, launch: Part) -> Iterator[Finding]:
+    trace = measured.trace
+    if not trace or trace.optimizer not in _FUSABLE or trace.optimizer_fused:
+        return
+    share = trace.optimizer_seconds / trace.seconds
+    saved = share * measured.step.seconds
+    # On a GPU these are the host's seconds, which count only while the device idles.
+    gain = gain_from_step(measured, saved if measured.on_cpu else min(saved, launch.seconds))
+    if gain >= WORTHWHILE:
+        yield Finding(
+            "unfused-optimizer",
+            f"{trace.optimizer} is not fused",
+            f"It issues {trace.optimizer_operations:,.0f} operations, and takes {share:.0%} of "
+            "the host's time in the step, forward and backward not included.",
+            f"torch.optim.{trace.optimizer}(..., fused=True)",
+            gain,
+        )
+
+
+def _synchronisations(measured: Measurements, launch: Part | None) -> Iterator[Finding]:
+    if measured.on_cpu:
+        effect, gain = "It costs little on a CPU. On a GPU the host would wait there.", None
+    else:
+        effect = "The host waits there, and then the device waits for the host."
+        gain = launch.gain if launch else None
+    calls = sorted(measured.synchronisations, key=lambda call: -call.per_step)
+    for call in calls[:_MOST_SYNCHRONISATIONS_LISTED]:
+        yield Finding(
+            "synchronisation",
+            f"{call.call} at {call.file}:{call.line}, {call.per_step:.3g} a step",
+            f"{effect} The line: {call.source}" if call.source else effect,
+            _SYNCHRONISATION_REMEDIES.get(
+                call.call, "total += value.detach()  # and read it every 100 steps"
+            ),
+            gain,
+        )
+
+
+def _arithmetic(measured: Measurements, compute: Part) -> Iterator[Finding]:
+    if measured.device.startswith("cuda"):
+        yield Finding(
+            "busy-device",
+            "The GPU is busy, so only less arithmetic helps",
+            "If the step runs in float32, recent GPUs multiply 16-bit matrices several times as "
+            "fast. torch.compile also merges small kernels.",
+            'with torch.autocast("cuda", dtype=torch.bfloat16):',
+            compute.gain,
+        )

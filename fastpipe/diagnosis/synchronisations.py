@@ -1,0 +1,100 @@
+"""Finds the calls that make the host wait for the device, and the user's lines that make them."""
+
+import linecache
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fastpipe.diagnosis.measurements import Synchronisation
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OPTIMIZERS = _TORCH + "optim" + os.sep
+_OURS = os.path.dirname(__file__) + os.sep
+_METHODS = ("item", "tolist", "cpu", "numpy", "nonzero", "masked_select", "unique", "equal")
+_CALLS = {name: f".{name}()" for name in (*_METHODS, "allclose", "argwhere", "bincount")} | {
+    "__bool__": "bool()",
+    "__float__": "float()",
+    "__int__": "int()",
+    "__index__": "a tensor as an index",
+    "__array__": "numpy.asarray()",
+    "__repr__": "printing a tensor",
+    "__format__": "printing a tensor",
+}
+
+
+def find_synchronisations(
+    work: Callable[[], None], steps: int, device: torch.device
+) -> list[Synchronisation]:
+    """On a CPU, these are the calls that would wait on a GPU."""
+    with _Listener(device) as listener:
+        work()
+    return [
+        Synchronisation(call, _short(file), line, _source(file, line), count / steps)
+        for (call, file, line), count in listener.calls.items()
+    ]
+
+
+class _Listener(TorchFunctionMode):
+    """Unlike a dispatch mode, this also sees `.tolist()`, `.cpu()` and `.numpy()`."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self._after_cpu: tuple[str, int] | None = None
+        self.calls: Counter[tuple[str, str, int]] = Counter()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        call = self._waiting_call(getattr(func, "__name__", ""), args, kwargs or {})
+        if call and (place := _users_line(sys._getframe(1), self._device)):
+            if place != self._after_cpu or call == ".cpu()":  # `.cpu().numpy()` waits once
+                self.calls[(call, *place)] += 1
+            self._after_cpu = place if call == ".cpu()" else None
+        return func(*args, **(kwargs or {}))
+
+    def _waiting_call(self, name: str, args: tuple[Any, ...], kwargs: Any) -> str | None:
+        if not args or not self._holds(args[0]):
+            return None
+        if name == "__getitem__":
+            index = args[1] if isinstance(args[1], tuple) else args[1:]
+            masked = any(self._holds(part) and part.dtype == torch.bool for part in index)
+            return "mask indexing" if masked else None
+        if name == "to" and self._device.type != "cpu" and not kwargs.get("non_blocking"):
+            targets = (*args[1:2], kwargs.get("device"))
+            to_host = any(isinstance(it, str | torch.device) and str(it) == "cpu" for it in targets)
+            return ".cpu()" if to_host else None
+        return _CALLS.get(name)
+
+    def _holds(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.device.type == self._device.type
+
+
+def _users_line(frame: FrameType | None, device: torch.device) -> tuple[str, int] | None:
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if device.type == "cpu" and file.startswith(_OPTIMIZERS):
+            return None  # its step counts would stay on the host
+        if not file.startswith(_TORCH):
+            return None if file.startswith(_OURS) else (file, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+def _short(file: str) -> str:
+    """Reports get shared, so they name no home folder."""
+    path = Path(file)
+    if path.is_relative_to(Path.cwd()):
+        return path.relative_to(Path.cwd()).as_posix()
+    return Path(*path.parts[-2:]).as_posix()
+
+
+def _source(file: str, line: int) -> str:
+    return linecache.getline(file, line).strip()[:200]

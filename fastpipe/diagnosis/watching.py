@@ -1,0 +1,108 @@
+"""`watch`: the share of a real run that is spent waiting for data."""
+
+import sys
+from collections.abc import Callable, Iterable
+from time import perf_counter
+from typing import Any
+
+from fastpipe.diagnosis.wording import duration
+from fastpipe.stage import Allocate, Mark, Pass
+from fastpipe.support.arguments import whole_number
+from fastpipe.wrapper import Wrapper
+
+_NOTABLE_SHARE = 0.1
+
+
+def _to_stderr(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
+def watch(
+    loader: Iterable[Any],
+    *,
+    every: int | None = None,
+    log: Callable[[str], object] | None = _to_stderr,
+) -> "Watched":
+    """The same batches, and a line at the end of each pass on the time spent waiting for them.
+
+    Args:
+        loader: any iterable of batches. Wrap the outermost one, outside any prefetcher.
+        every: also report after every so many batches.
+        log: takes each line. None is silent: read `.waiting_share` or `str()` instead.
+    """
+    return Watched(loader, every, log)
+
+
+class Watched(Wrapper):
+    """Its figures describe the pass under way, or else the last one."""
+
+    def __init__(
+        self, loader: Iterable[Any], every: int | None, log: Callable[[str], object] | None
+    ) -> None:
+        super().__init__(loader)
+        if log is not None and not callable(log):
+            raise TypeError(f"log must take a line of text, as print does; got {log!r}")
+        self._every = None if every is None else whole_number(every, "every", least=1)
+        self._log = log
+        self.batches = 0
+        self.waited = 0.0  # seconds inside the loader
+        self.elapsed = 0.0  # seconds in all
+
+    @property
+    def waiting_share(self) -> float:
+        """The share of the time spent inside the loader, from 0 to 1."""
+        return self.waited / self.elapsed if self.elapsed else 0.0
+
+    def open_pass(self, allocate: Allocate | None = None) -> Pass:
+        began = perf_counter()
+        return _WatchedPass(self, self.inner.open_pass(allocate), began)
+
+    def __repr__(self) -> str:
+        if not self.batches:
+            return "fastpipe.watch: no batch yet"
+        advice = " fastpipe.diagnose can tell why." if self.waiting_share >= _NOTABLE_SHARE else ""
+        return (
+            f"fastpipe.watch: {self.waiting_share:.0%} of {duration(self.elapsed)} spent waiting "
+            f"for data, {duration(self.waited / self.batches)} a batch over "
+            f"{self.batches:,} batches.{advice}"
+        )
+
+
+class _WatchedPass:
+    def __init__(self, owner: Watched, source: Pass, began: float) -> None:
+        self._owner, self._source, self._began = owner, source, began
+        self._reported = 0
+        self._running = True
+        try:
+            self._last: int | None = len(owner) - 1
+        except (TypeError, NotImplementedError):
+            self._last = None
+        owner.batches = 0
+        owner.waited = owner.elapsed = perf_counter() - began
+
+    def __next__(self) -> tuple[Mark, Any]:
+        owner = self._owner
+        asked = perf_counter()
+        try:
+            marked = next(self._source)
+        finally:
+            answered = perf_counter()
+            owner.waited += answered - asked
+            owner.elapsed = answered - self._began
+        owner.batches += 1
+        # Lightning stops at the last batch, and keeps the iterator open until the next epoch.
+        if marked[0].batch == self._last or (owner._every and owner.batches % owner._every == 0):
+            self._report()
+        return marked
+
+    def close(self) -> None:
+        self._source.close()
+        if self._running:
+            self._running = False
+            self._report()
+
+    def _report(self) -> None:
+        owner = self._owner
+        if owner._log is not None and owner.batches > self._reported:
+            self._reported = owner.batches
+            owner._log(repr(owner))

@@ -1,0 +1,25 @@
+"""Figures as people read them."""
+
+_LARGEST_GAIN_SHOWN = 20  # beyond it, the remainder is smaller than the noise
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= scale:
+            return f"{_three_digits(seconds / scale)} {unit}"
+    return f"{_three_digits(seconds * 1e6)} us" if seconds else "0"
+
+
+def _three_digits(number: float) -> str:
+    return f"{number:.{0 if number >= 100 else 1 if number >= 10 else 2}f}"
+
+
+def times(gain: float) -> str:
+    if gain > _LARGEST_GAIN_SHOWN:
+        return f"over {_LARGEST_GAIN_SHOWN}x"
+    return f"{gain:.2f}x" if gain < 2 else f"{gain:.1f}x"
+
+
+def printable(text: object) -> str:
+    """Users' text with nothing in it that a terminal would obey."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
