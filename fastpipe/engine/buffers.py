@@ -25,6 +25,13 @@ class BufferPool:
         size = math.prod(shape) * dtype.itemsize
         if size < _SMALLEST_POOLED:
             return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.from_numpy(self.empty_array((size,), np.dtype("u1"))).view(dtype).view(shape)
+
+    def empty_array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """For `torch.from_numpy`. The memory is reused once this very array is gone."""
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALLEST_POOLED:
+            return np.empty(shape, dtype)
         idle = self._idle.get(size)
         if idle is None:
             if len(self._idle) >= self._most_idle:  # batches of ever new sizes
@@ -34,11 +41,12 @@ class BufferPool:
             memory = idle.pop()
         except IndexError:
             memory = np.empty(size + _ALIGNMENT, np.uint8)
-        start = -memory.ctypes.data % _ALIGNMENT
-        # The tensor's storage alone holds this view, so it dies with the last alias of the tensor.
-        view = memory[start : start + size]
-        weakref.finalize(view, idle.append, memory).atexit = False
-        return torch.from_numpy(view).view(dtype).view(shape)
+            start = -memory.ctypes.data % _ALIGNMENT
+            memory = memory[start : start + size]
+        # A tensor's storage holds the array, which so dies with the last alias of that tensor.
+        array = memory.view(dtype).reshape(shape)
+        weakref.finalize(array, idle.append, memory).atexit = False
+        return array
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BufferPool, (self._most_idle,)

@@ -23,6 +23,11 @@ class Holds(NamedTuple):
     lanes: Integers
     first_rows: Integers
     end_rows: Integers  # equal to first_rows once the lane is finished
+    lane_count: int
+
+    def between(self, start: int, stop: int) -> "Holds":
+        part = slice(start, stop)
+        return Holds(self.lanes[part], self.first_rows[part], self.end_rows[part], self.lane_count)
 
 
 class Lanes:
@@ -65,7 +70,7 @@ class Lanes:
         upcoming = self._deck.blocks(self._cards.locate(places + ~finished)[0])
         end_rows = np.where(finished, upcoming.first_rows, upcoming.end_rows)
         samples = self._deck.samples(self._cards.locate(places)[0])
-        return samples, Holds(lanes, upcoming.first_rows, end_rows)
+        return samples, Holds(lanes, upcoming.first_rows, end_rows, len(self._edges) - 1)
 
     def left_after(self, position: int) -> Intervals:
         """The cards not yet taken at this position."""

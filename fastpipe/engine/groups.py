@@ -1,0 +1,112 @@
+"""Columns that are cached together, and the arithmetic of what they need."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastpipe.engine.fields import Column, Field
+from fastpipe.plan import Integers
+from fastpipe.plan.grid import Grid
+from fastpipe.plan.samples import SampleIndex
+from fastpipe.plan.windows import Window
+
+_MOST_PAGES_PER_BAND = 64
+
+
+class Group:
+    """Columns with the same bands and windows, which are therefore always needed together."""
+
+    def __init__(self, columns: list[Column], windows: list[Window], index: SampleIndex) -> None:
+        self.columns, self.windows, self.index = columns, windows, index
+        self.grid = columns[0].grid
+        self.row_bytes = sum(column.row_bytes for column in columns)
+        self.reach = min(w.reach[0] for w in windows), max(w.reach[1] for w in windows)
+
+    @property
+    def name(self) -> str:
+        return max(self.columns, key=lambda column: column.row_bytes).name
+
+    @cached_property
+    def stretches(self) -> tuple[Integers, Integers]:
+        """The first and last bands of each stretch that some sample may read."""
+        used = self.index.counts > 0
+        return self.grid.cover(self.index.episodes.starts[used], self.index.episodes.ends[used])
+
+    @cached_property
+    def total_bytes(self) -> int:
+        first, last = self.stretches
+        return int((self.grid.bounds(last)[1] - self.grid.bounds(first)[0]).sum()) * self.row_bytes
+
+    @cached_property
+    def page_rows(self) -> int:
+        """The unit of cache memory: a whole band, unless sources have bands of unlike lengths."""
+        lengths, longest = self.grid.band_rows[self.grid.source_rows > 0], self.grid.longest_band
+        if 5 * int(lengths.sum()) >= 4 * longest * len(lengths):
+            return longest
+        return max(int(lengths.sum()) // (8 * len(lengths)), -(-longest // _MOST_PAGES_PER_BAND))
+
+    @property
+    def page_bytes(self) -> int:
+        return self.page_rows * self.row_bytes
+
+    def pages_for(self, rows: Integers) -> Integers:
+        return -(-rows // self.page_rows)
+
+    @cached_property
+    def least_bytes(self) -> int:
+        """Enough for the worst-placed single sample."""
+        offsets = np.unique(np.concatenate([window.steps for window in self.windows]))
+        span = self.reach[1] - self.reach[0]
+        if any(window.pad_mode == "stride" for window in self.windows) and len(self.windows) > 1:
+            rows = sum(len(window.steps) for window in self.windows)
+            span += 2 * max(span, *map(abs, self.reach))  # each steps back on a grid of its own
+        else:
+            rows = len(offsets)
+        used = self.grid.source_rows > 0
+        bands = np.minimum(rows, -(-span // self.grid.band_rows[used]) + 1)
+        pages = int((bands * self.pages_for(self.grid.band_rows[used])).max())
+        if self._episodes_cross_sources():  # then a window may meet many short bands
+            pages = rows * int(self.pages_for(self.grid.band_rows).max())
+        return min(pages * self.page_bytes, self.total_bytes)
+
+    def rows_read(self, lead: Grid, blocks: int) -> NDArray[np.float64]:
+        """By source: the mean rows decoded for the anchors of so many neighbouring blocks."""
+        band = self.grid.band_rows
+        step = np.gcd(band, lead.band_rows)  # blocks start at multiples of this within a band
+        before, after = -(self.reach[0] // step), -(-self.reach[1] // step)
+        contiguous = blocks * lead.band_rows + (before + after - 1) * step + band
+        scattered = sum(len(w.steps) for w in self.windows) * (blocks * lead.band_rows + band)
+        rows = np.minimum(np.minimum(contiguous, scattered), self.grid.source_rows)
+        return rows.astype(np.float64)
+
+    def bytes_held(self, lead: Grid) -> NDArray[np.float64]:
+        """By source: the mean cache memory that one open block takes."""
+        band = self.grid.band_rows
+        bands = np.maximum(self.rows_read(lead, 1) / band, 1)
+        held: NDArray[np.float64] = bands * self.pages_for(band) * self.page_bytes
+        return held
+
+    def _episodes_cross_sources(self) -> bool:
+        episodes, edges = self.index.episodes, self.grid.row_offsets
+        inside = edges.searchsorted(episodes.ends) - edges.searchsorted(episodes.starts, "right")
+        return bool((inside > 0).any())
+
+
+def one_group_per_column(fields: Sequence[Field], index: SampleIndex) -> list[Group]:
+    windows: dict[Column, dict[Window, None]] = {}
+    for field in fields:
+        if field.column is not None:
+            windows.setdefault(field.column, {})[field.window] = None
+    return [Group([column], list(seen), index) for column, seen in windows.items()]
+
+
+def merge_alike(groups: Sequence[Group]) -> list[Group]:
+    alike: dict[object, list[Group]] = {}
+    for group in groups:
+        alike.setdefault((group.grid.band_rows.tobytes(), *group.windows), []).append(group)
+    return [
+        Group([c for group in same for c in group.columns], same[0].windows, same[0].index)
+        for same in alike.values()
+    ]

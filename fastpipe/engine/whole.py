@@ -1,0 +1,54 @@
+"""The cache for arrays that fit: each band is decoded on first use, and kept."""
+
+import numpy as np
+
+from fastpipe.engine.groups import Group
+from fastpipe.engine.loads import Job, make_jobs
+from fastpipe.plan import Integers, offsets_of, segment_of
+
+
+class WholeCache:
+    """Bands under no episode of this dataset take no room."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        first, last = group.stretches
+        self._first_bands, self._first_rows = first, group.grid.bounds(first)[0]
+        row_offsets = offsets_of(group.grid.bounds(last)[1] - self._first_rows)
+        band_offsets = offsets_of(last - first + 1)
+        self._row_shifts = row_offsets[:-1] - self._first_rows
+        self._band_shifts = band_offsets[:-1] - first
+        self._is_shifted = bool(self._row_shifts.any())
+        rows = int(row_offsets[-1])
+        self.arenas = [np.empty((rows, *c.row_shape), c.dtype) for c in group.columns]
+        self._present = np.zeros(int(band_offsets[-1]), np.bool_)
+        self._absent = len(self._present)
+
+    @property
+    def is_complete(self) -> bool:
+        return self._absent == 0
+
+    def arena_rows(self, rows: Integers) -> Integers:
+        if not self._is_shifted:
+            return rows
+        return rows + self._row_shifts[segment_of(self._first_rows, rows)]
+
+    def admit(self, bands: Integers) -> tuple[Integers, list[Job]]:
+        """Count these bands as present. Returns those that were not, and the jobs to load them."""
+        present = self._present[self._flags(bands)]
+        if present.all():
+            return bands[:0], []
+        fresh = np.unique(bands[~present])
+        self._present[self._flags(fresh)] = True
+        self._absent -= len(fresh)
+        places = self.arena_rows(self.group.grid.bounds(fresh)[0]).tolist()
+        return fresh, make_jobs(self.group.columns, self.arenas, fresh, places)
+
+    def forget(self, bands: Integers) -> None:
+        self._present[self._flags(bands)] = False
+        self._absent += len(bands)
+
+    def _flags(self, bands: Integers) -> Integers:
+        if not self._is_shifted:
+            return bands
+        return bands + self._band_shifts[segment_of(self._first_bands, bands)]

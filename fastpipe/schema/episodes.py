@@ -1,0 +1,107 @@
+"""Where episodes end, and choosing among them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastpipe.engine.fields import Column
+from fastpipe.errors import StoreError
+from fastpipe.plan import Integers, offsets_of
+from fastpipe.plan.samples import Episodes
+from fastpipe.schema.discovery import find_array
+from fastpipe.storage import Source
+
+USUAL_PATH = "meta/episode_ends"
+_MOST_EPISODES = 10**8
+
+
+def stored_ends(source: Source, episodes: Any) -> Integers | None:
+    """The ends that this source itself holds, if `episodes` refers to any."""
+    if not isinstance(episodes, str) or (episodes == "auto" and not source.has_array(USUAL_PATH)):
+        return None
+    path = USUAL_PATH if episodes == "auto" else find_array(source, episodes)
+    array = source.open_array(path)
+    if len(array.shape) != 1 or array.shape[0] > _MOST_EPISODES:
+        raise StoreError(
+            f"{array.name} must list episode ends, at most {_MOST_EPISODES:,}; "
+            f"its shape is {array.shape}"
+        )
+    column = Column(path, [array], np.array(array.shape, np.int64))
+    bands = [column.read_band(band) for band in range(column.grid.band_count)]
+    return checked_ends(np.concatenate(bands) if bands else [], array.name)
+
+
+def checked_ends(values: Any, where: str) -> Integers:
+    ends = np.asarray(values)
+    if ends.ndim != 1 or ends.dtype.kind not in "iuf" or not np.array_equal(ends, np.floor(ends)):
+        raise StoreError(f"{where} must be a list of whole numbers, each episode's exclusive end")
+    ends = ends.astype(np.int64)
+    falls = np.flatnonzero(np.diff(ends, prepend=0) < 0)
+    if len(falls):
+        at = int(falls[0])
+        raise StoreError(
+            f"{where} must not fall, but entry {at} is {ends[at]} after "
+            f"{ends[at - 1] if at else 0}. If these are lengths, pass episodes=np.cumsum(lengths)."
+        )
+    return ends
+
+
+def join_episodes(
+    sources: Sequence[Source], source_rows: Integers, stored: Sequence[Integers | None], given: Any
+) -> Episodes:
+    offsets = offsets_of(source_rows)
+    if given is None:
+        return Episodes.from_ends(offsets[-1:])
+    if not isinstance(given, str):
+        ends = checked_ends(given, "episodes")
+        _check_last(ends, int(offsets[-1]), "episodes")
+        return Episodes.from_ends(ends)
+    parts = []
+    for source, rows, offset, own in zip(sources, source_rows, offsets, stored, strict=False):
+        if own is not None:
+            _check_last(own, int(rows), f"The episode ends of {source.name}")
+        parts.append(offset + (np.array([rows]) if own is None else own))
+    return Episodes.from_ends(np.concatenate(parts))
+
+
+def choose(episodes: Episodes, numbers: Any) -> Episodes:
+    wanted = np.asarray(numbers if hasattr(numbers, "shape") else list(numbers))
+    if wanted.ndim != 1 or not len(wanted) or wanted.dtype.kind not in "iu":
+        raise TypeError(f"Give one or more episode numbers, such as [0, 3, 4]; got {numbers!r:.80}")
+    unknown = wanted[~np.isin(wanted, episodes.numbers)]
+    if len(unknown):
+        raise ValueError(
+            f"There is no episode {unknown[0]} here: this dataset has {len(episodes.numbers)}, "
+            f"numbered from {episodes.numbers[0]} to {episodes.numbers[-1]}"
+        )
+    return episodes.select(np.flatnonzero(np.isin(episodes.numbers, wanted)))
+
+
+def split(episodes: Episodes, ratio: float, seed: int | None) -> tuple[Episodes, Episodes]:
+    if not 0 < ratio < 1:
+        raise ValueError(f"The validation share must lie between 0 and 1; got {ratio!r}")
+    count = len(episodes.numbers)
+    if count == 1:
+        rows = int(episodes.ends[0] - episodes.starts[0])
+        cut = episodes.ends - _held_out(rows, ratio)
+        return episodes._replace(ends=cut), episodes._replace(starts=cut)
+    held = np.arange(count) >= count - _held_out(count, ratio)
+    if seed is not None:
+        # numpy's generator, for once: Diffusion Policy draws its validation episodes this way.
+        drawn = np.random.default_rng(seed).choice(count, _held_out(count, ratio), replace=False)
+        held = np.isin(np.arange(count), drawn)
+    return episodes.select(np.flatnonzero(~held)), episodes.select(np.flatnonzero(held))
+
+
+def _held_out(count: int, ratio: float) -> int:
+    return min(max(1, round(count * ratio)), count - 1)
+
+
+def _check_last(ends: Integers, rows: int, what: str) -> None:
+    last = int(ends[-1]) if len(ends) else 0
+    if last != rows:
+        raise StoreError(
+            f"{what} finish at {last}, but the arrays have {rows} rows. Pass the true ends as "
+            "episodes=, or length_attribute= if the arrays are padded."
+        )

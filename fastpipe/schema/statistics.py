@@ -1,0 +1,52 @@
+"""Statistics of one column over some episodes, in one pass and bounded memory."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fastpipe.plan.hashing import mix
+
+# Quantiles need the values themselves. Past this many bytes, a fixed random subset of rows serves.
+QUANTILE_BYTES = 256 * 2**20
+
+
+def summarize(
+    batches: Iterable[NDArray[Any]], total_bytes: int, last_axes: int | None
+) -> dict[str, torch.Tensor]:
+    """One figure for each element of a row, or of its `last_axes` last axes."""
+    kept_share = min(1.0, QUANTILE_BYTES / total_bytes)
+    rows = count = 0
+    mean: Any = 0.0
+    squares: Any = 0.0  # of the distances from the mean
+    least: Any = np.inf
+    greatest: Any = -np.inf
+    kept = []
+    for batch in batches:
+        lots = mix(np.arange(rows, rows + len(batch), dtype=np.int64), 0) / 2.0**64
+        lots[0] *= rows > 0  # so that at least one row is kept
+        rows += len(batch)
+        shape = batch.shape[1 if last_axes is None else max(1, batch.ndim - last_axes) :]
+        kept.append(batch[lots <= kept_share].reshape(-1, *shape))
+        values = batch.reshape(-1, *shape).astype(np.float64)
+        least, greatest = np.minimum(least, values.min(0)), np.maximum(greatest, values.max(0))
+        # Chan's update: a plain sum of squares loses timestamps to cancellation.
+        own_mean = values.mean(0)
+        shift, share = own_mean - mean, len(values) / (count + len(values))
+        squares = squares + ((values - own_mean) ** 2).sum(0) + shift**2 * count * share
+        mean, count = mean + shift * share, count + len(values)
+    sample = np.concatenate(kept)
+    dtype = np.result_type(sample.dtype, np.float32)
+    low, high = np.quantile(sample.view("u1") if sample.dtype == bool else sample, [0.01, 0.99], 0)
+    constant = least == greatest
+    figures = {
+        "mean": np.where(constant, least, mean),
+        "std": np.where(constant, 0.0, np.sqrt(squares / count)),
+        "min": least,
+        "max": greatest,
+        "q01": low,
+        "q99": high,
+    }
+    return {name: torch.from_numpy(np.array(value, dtype)) for name, value in figures.items()}
