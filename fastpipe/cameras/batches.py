@@ -1,0 +1,135 @@
+"""The work of one pass: from a loader's batch to the batch that the model sees."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fastpipe.cameras.frames import Frames
+from fastpipe.cameras.jobs import Backend, Job, plan_job
+from fastpipe.cameras.layouts import as_tensor_or_bytes, holds_bytes, infer_layout, read_frames
+from fastpipe.cameras.names import mask_path, name_of, put_stack, select
+from fastpipe.cameras.settings import Settings, SettingsTable
+from fastpipe.device import Path, leaves_with_paths, replace_leaves
+from fastpipe.device.transfer import Transfer
+from fastpipe.errors import warn
+from fastpipe.stage import Allocate, Mark
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a pass is to do."""
+
+    patterns: list[str]
+    settings: SettingsTable
+    seed: int | None  # None: nothing is random
+    stack: str | None
+    dtype: torch.dtype
+    time_first: bool  # the loader collates windows of byte strings as [T][B]
+
+
+class BatchWork:
+    """Called for each batch of one pass, on that pass's background thread."""
+
+    def __init__(
+        self, recipe: Recipe, make_backend: Callable[[Transfer], Backend], empty_host: Allocate
+    ) -> None:
+        self._recipe = recipe
+        self._make_backend = make_backend
+        self._empty_host = empty_host
+        self._backend: Backend | None = None
+        self._paths: list[Path] | None = None
+        self._cameras: dict[Path, Settings] = {}
+        self._layouts: dict[tuple[Path, int], str] = {}
+
+    def __call__(self, mark: Mark, batch: Any, transfer: Transfer) -> Any:
+        values = dict(leaves_with_paths(batch))
+        if list(values) != self._paths:
+            self._find_cameras(batch, list(values))
+        jobs = [
+            plan_job(self._read(path, values, mark), settings, self._recipe.seed)
+            for path, settings in self._cameras.items()
+        ]
+        _require_equal("numbers of samples", {job.frames.camera: job.shape[0] for job in jobs})
+
+        stack = self._recipe.stack
+        if stack is None:
+            results = [self._empty(job.shape, transfer.device) for job in jobs]
+        else:
+            _require_equal(
+                "shapes, so they cannot be stacked (see resize, crop and channels)",
+                {job.frames.camera: job.shape for job in jobs},
+            )
+            samples, *rest = jobs[0].shape
+            stacked = self._empty((samples, len(jobs), *rest), transfer.device)
+            results = list(stacked.unbind(1))
+        self._run(jobs, results, transfer)
+
+        done = dict(zip(self._cameras, results, strict=True))
+        moved = [done[path] if path in done else transfer.move(values[path]) for path in values]
+        batch = replace_leaves(batch, moved)
+        return batch if stack is None else put_stack(batch, list(done), stack, stacked)
+
+    def _run(self, jobs: list[Job], results: list[torch.Tensor], transfer: Transfer) -> None:
+        if self._backend is None:
+            self._backend = self._make_backend(transfer)
+        self._backend.run(jobs, [each if each.ndim == 5 else each[:, None] for each in results])
+
+    def _empty(self, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+        if device.type == "cpu":
+            return self._empty_host(shape, self._recipe.dtype)
+        return torch.empty(shape, dtype=self._recipe.dtype, device=device)
+
+    def _find_cameras(self, batch: Any, paths: list[Path]) -> None:
+        chosen = select(self._recipe.patterns, paths)
+        rows = type(batch) is list and all(type(row) is list and holds_bytes(row) for row in batch)
+        if rows and len(chosen) < len(paths):
+            raise ValueError(
+                "The batch is a list of lists of bytes, which may be one camera's windows or "
+                'several cameras. Make it a dict; for a Zarr store, with keys=["name"].'
+            )
+        settings = self._recipe.settings.resolve([name_of(path) for path in chosen])
+        self._cameras = {path: settings[name_of(path)] for path in chosen}
+        self._paths = paths
+
+    def _read(self, path: Path, values: dict[Any, Any], mark: Mark) -> Frames:
+        camera, settings = name_of(path), self._cameras[path]
+        value = as_tensor_or_bytes(camera, values[path])
+        if holds_bytes(value) and self._is_time_first(value, values):
+            value = list(zip(*value, strict=True))
+        is_pad = values.get(mask_path(path))
+        # Settled once, so that a batch of damaged or blank rows is never taken for pixels.
+        form = path, getattr(value, "ndim", 0)
+        if form not in self._layouts:
+            given = settings.layout
+            self._layouts[form] = infer_layout(camera, value, is_pad) if given == "auto" else given
+            if settings.max_value is None:
+                _check_range(camera, value)
+        return read_frames(camera, value, self._layouts[form], mark, is_pad)
+
+    def _is_time_first(self, rows: Any, values: dict[Any, Any]) -> bool:
+        """`default_collate` turns each sample's list of frames into a list of tuples of samples."""
+        if isinstance(rows[0], bytes):
+            return False
+        if self._recipe.time_first:
+            return True
+        lengths = {len(value) for value in values.values() if getattr(value, "ndim", 0)}
+        if (len(rows) in lengths) != (len(rows[0]) in lengths):
+            return len(rows[0]) in lengths
+        return isinstance(rows, list) and isinstance(rows[0], tuple)
+
+
+def _require_equal(what: str, by_camera: dict[str, Any]) -> None:
+    if len(set(by_camera.values())) > 1:
+        raise ValueError(f"The cameras have different {what}: {by_camera}")
+
+
+def _check_range(camera: str, value: Any) -> None:
+    if isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel():
+        least, most = float(value.min()), float(value.max())
+        if least < -1 or 0 < most <= 1:
+            warn(
+                f"Camera {camera!r} holds values from {least:.3g} to {most:.3g}, but is read as 0 "
+                "to 255. Give frames that are not yet normalised; if white is 1, set max_value=1."
+            )

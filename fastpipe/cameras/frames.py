@@ -1,0 +1,47 @@
+"""One camera's share of a batch, in the one form that the backends take."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from fastpipe.errors import StoreError
+from fastpipe.stage import Mark
+
+
+@dataclass
+class Frames:
+    """`samples * steps` frames, sample by sample: either `pixels` or `encoded`."""
+
+    camera: str
+    mark: Mark
+    lead: tuple[int, ...]  # (B,) or (B, T)
+    sizes: list[tuple[int, int]]  # each frame's (height, width)
+    pixels: torch.Tensor | None = None  # (N, H, W, C), with any strides
+    encoded: list[bytes] = field(default_factory=list)
+    blank: list[int] = field(default_factory=list)  # stand-ins for padding, to come out black
+
+    @property
+    def samples(self) -> int:
+        return self.lead[0]
+
+    @property
+    def steps(self) -> int:
+        return self.lead[1] if len(self.lead) == 2 else 1
+
+    @property
+    def channels(self) -> int:
+        return 3 if self.pixels is None else self.pixels.shape[3]
+
+    def locate(self, index: int) -> str:
+        """Where a frame is, in the user's terms."""
+        sample, step = divmod(index, self.steps)
+        frame = f", frame {step}" if len(self.lead) == 2 else ""
+        epoch, rank, batch = self.mark[:3]
+        return (
+            f"camera {self.camera!r}, sample {sample}{frame} "
+            f"(batch {batch} of epoch {epoch}, rank {rank})"
+        )
+
+    def undecodable(self, index: int, reason: object) -> StoreError:
+        """The error for a damaged frame."""
+        return StoreError(f"Cannot decode {self.locate(index)}: {reason}")

@@ -1,0 +1,107 @@
+"""Everything that a backend needs to know about one camera in one batch."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fastpipe.cameras.colour import colour_map, to_rgb
+from fastpipe.cameras.draws import central, draw
+from fastpipe.cameras.frames import Frames
+from fastpipe.cameras.settings import Settings, Size
+
+
+@dataclass
+class Job:
+    """Resize to `size`, pad, crop, flip, map the colours, clip if jittered, and normalise."""
+
+    frames: Frames
+    settings: Settings
+    size: Size
+    crop: Size
+    channels: int
+    jittered: bool
+    corner: NDArray[np.int64]  # (N, 2)
+    flip: NDArray[np.bool_]  # (N,)
+    matrix: NDArray[np.float32]  # to levels from 0 to 255; see `colour_map`
+    pivot: NDArray[np.float32]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the result."""
+        return (*self.frames.lead, self.channels, *self.crop)
+
+    @property
+    def crops(self) -> bool:
+        return self.crop != self.size or self.settings.padding > 0
+
+    @property
+    def mean(self) -> NDArray[np.float32]:
+        """For each channel, in levels."""
+        return np.resize(255 * np.array(self.settings.mean), self.channels).astype(np.float32)
+
+    @property
+    def std(self) -> NDArray[np.float32]:
+        """For each channel, in levels."""
+        return np.resize(255 * np.array(self.settings.std), self.channels).astype(np.float32)
+
+
+class Backend(Protocol):
+    """Serves one pass, from that pass's thread."""
+
+    def run(self, jobs: list[Job], outputs: list[torch.Tensor]) -> None:
+        """Fill each job's output, a (B, T, C, H, W) view whose samples need not be adjacent."""
+
+
+def plan_job(frames: Frames, settings: Settings, seed: int | None) -> Job:
+    """Check `settings` against the frames, and draw. With no seed, nothing is random."""
+    size = settings.resize or _common_size(frames)
+    crop = settings.crop or size
+    padded = size[0] + 2 * settings.padding, size[1] + 2 * settings.padding
+    slack = padded[0] - crop[0], padded[1] - crop[1]
+    if min(slack) < 0:
+        raise ValueError(
+            f"crop={crop} does not fit camera {frames.camera!r}, whose frames are {padded} at "
+            "that point. Sizes are (height, width); use a smaller crop, or resize or padding."
+        )
+    channels = settings.channels or frames.channels
+    if max(len(settings.mean), len(settings.std)) > channels:
+        raise ValueError(
+            f"Camera {frames.camera!r} is grey, but its mean or std has three values. Give it "
+            "one of each, with a dict by camera, or make it RGB with channels=3."
+        )
+
+    count = len(frames.sizes)
+    draws = central(count, slack) if seed is None else draw(frames, settings, slack, seed)
+    draws.brightness[frames.blank] = 0
+    stored_to_rgb = to_rgb(frames.channels, settings.bgr) * (255 / _white(frames, settings))
+    matrix, pivot = colour_map(draws, stored_to_rgb, channels)
+    jittered = seed is not None and settings.jitter is not None
+    return Job(
+        frames, settings, size, crop, channels, jittered, draws.corner, draws.flip, matrix, pivot
+    )
+
+
+def _common_size(frames: Frames) -> Size:
+    first = frames.sizes[0]
+    if frames.sizes.count(first) < len(frames.sizes):
+        index = next(index for index, size in enumerate(frames.sizes) if size != first)
+        raise ValueError(
+            f"The size of {frames.locate(index)} is {frames.sizes[index]}, but the batch's first "
+            f"frame is {first}. Set resize to bring them to one size."
+        )
+    return first
+
+
+def _white(frames: Frames, settings: Settings) -> float:
+    dtype = torch.uint8 if frames.pixels is None else frames.pixels.dtype
+    if dtype == torch.uint8:
+        return 255
+    if dtype.is_complex or not (dtype.is_floating_point or settings.max_value):
+        raise TypeError(
+            f"Camera {frames.camera!r} is {dtype}, not uint8 or float. For other integers, "
+            "give the value of white, such as max_value=65535."
+        )
+    return settings.max_value or 255

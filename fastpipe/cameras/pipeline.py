@@ -1,0 +1,203 @@
+"""MultiCameraPipeline: decodes, augments and normalises every camera of a batch."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch.utils.data import default_collate
+
+from fastpipe.ahead import Feed
+from fastpipe.cameras import state as saved
+from fastpipe.cameras.batches import BatchWork, Recipe
+from fastpipe.cameras.dali_backend import DaliBackend
+from fastpipe.cameras.dali_graph import import_dali
+from fastpipe.cameras.jobs import Backend
+from fastpipe.cameras.names import parse_cameras
+from fastpipe.cameras.settings import SettingsTable
+from fastpipe.cameras.torch_backend import TorchBackend
+from fastpipe.device import DeviceLike
+from fastpipe.device.choice import parse_device
+from fastpipe.device.streams import streams_for
+from fastpipe.device.transfer import Transfer
+from fastpipe.engine.buffers import BufferPool
+from fastpipe.stage import Allocate, Pass
+from fastpipe.support.arguments import one_of, whole_number
+from fastpipe.support.cpus import usable_cores
+from fastpipe.wrapper import Wrapper
+
+_T = TypeVar("_T")
+PerCamera: TypeAlias = _T | Mapping[Any, _T | None] | None
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_MOST_THREADS = 16
+
+
+class MultiCameraPipeline(Wrapper):
+    """Yields a loader's batches on the device, with every camera ready for the model.
+
+    Each camera becomes (B, [T,] C, H, W), holding `(x / 255 - mean) / std`. Other values pass
+    through. The steps are: decode, resize, pad, crop, flip, jitter, normalise. Every argument from
+    `resize` to `max_value` also takes a dict by camera name or glob, such as `{"wrist*": 84}`.
+
+    Args:
+        loader: any iterable of batches: dicts or tuples, nested in any way.
+        cameras: names, globs or tuple positions. A nested name is "obs/cam0", or just "cam0".
+        resize: (height, width), or the side of a square.
+        padding: black pixels added on each side before the crop.
+        crop: (height, width), or the side of a square. Random in training, otherwise central.
+        flip: the chance of a horizontal flip; True is one half.
+        jitter: one strength for brightness, contrast and saturation, or (brightness, contrast,
+            saturation[, hue]), or a dict with those names.
+        per_frame: draw for each frame, instead of once for each sample and camera.
+        mean: one value, or three for R, G and B, on the scale of 0 to 1.
+        std: likewise.
+        layout: the axes of one frame: "HWC", "CHW", "HW", "encoded" or "auto".
+        bgr: the frames are stored as BGR. The result is always RGB.
+        channels: 1 makes frames grey and 3 makes them RGB. None keeps raw frames as they are, and
+            decodes JPEG and PNG to RGB.
+        max_value: the value of white in frames that are not 8-bit; 255 unless given.
+        train: False turns off everything random.
+        stack: put all cameras under this name, as one (B, cameras, [T,] C, H, W) tensor.
+        dtype: torch.float32, torch.float16 or torch.bfloat16.
+        backend: "dali", "torch", or "auto": DALI on a CUDA device if it is installed, else torch.
+        device: where batches go. None is the current accelerator, else the CPU.
+        threads: for decoding. None suits the machine.
+        seed: with the epoch, the rank and the batch's position, it fixes every draw.
+    """
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        cameras: str | int | Iterable[str | int],
+        *,
+        resize: PerCamera[int | Sequence[int]] = None,
+        padding: PerCamera[int] = 0,
+        crop: PerCamera[int | Sequence[int]] = None,
+        flip: PerCamera[bool | float] = False,
+        jitter: PerCamera[float | Sequence[float] | Mapping[str, float]] = None,
+        per_frame: PerCamera[bool] = False,
+        mean: PerCamera[float | Sequence[float] | torch.Tensor] = None,
+        std: PerCamera[float | Sequence[float] | torch.Tensor] = None,
+        layout: PerCamera[str] = "auto",
+        bgr: PerCamera[bool] = False,
+        channels: PerCamera[int] = None,
+        max_value: PerCamera[float] = None,
+        train: bool = True,
+        stack: str | None = None,
+        dtype: torch.dtype = torch.float32,
+        backend: str = "auto",
+        device: DeviceLike = None,
+        threads: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(loader)
+        self._patterns = parse_cameras(cameras)
+        self._settings = SettingsTable(
+            resize=resize,
+            padding=padding,
+            crop=crop,
+            flip=flip,
+            jitter=jitter,
+            per_frame=per_frame,
+            mean=mean,
+            std=std,
+            layout=layout,
+            bgr=bgr,
+            channels=channels,
+            max_value=max_value,
+        )
+        if stack is not None and not isinstance(stack, str):
+            raise TypeError(f'stack must be a name for the result, such as "images"; got {stack!r}')
+        if dtype not in _DTYPES:
+            raise ValueError(f"dtype must be one of {_DTYPES}; got {dtype!r}")
+        self._train = bool(train)
+        self._stack = stack
+        self._dtype = dtype
+        self._threads = None if threads is None else max(1, whole_number(threads, "threads"))
+        self._seed = whole_number(seed, "seed", least=None)
+        self._feed = Feed(device)
+        self._backend = _choose_backend(backend, parse_device(device))
+
+    @property
+    def backend(self) -> str:
+        """The backend in use: "dali" or "torch"."""
+        return self._backend
+
+    @property
+    def device(self) -> torch.device:
+        """Where the next pass delivers its batches."""
+        return self._feed.device
+
+    def open_pass(self, allocate: Allocate | None = None) -> Pass:
+        return self._open(self._stack, allocate)
+
+    def _open(self, stack: str | None, allocate: Allocate | None) -> Pass:
+        recipe = Recipe(
+            patterns=self._patterns,
+            settings=self._settings,
+            seed=self._seed if self._train else None,
+            stack=stack,
+            dtype=self._dtype,
+            time_first=_uses_default_collate(self.loader),
+        )
+        pool = BufferPool()
+        threads = self._threads or min(usable_cores(), _MOST_THREADS)
+        make_backend = partial(_make_backend, self._backend, threads, pool)
+        work = BatchWork(recipe, make_backend, allocate or pool.empty)
+        return self._feed.open(self.inner, work, allocate=allocate)
+
+    def state_dict(self) -> dict[str, Any]:
+        return saved.with_entry(super().state_dict(), self._state_entry())
+
+    def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
+        inner_state = saved.without_entry(state, self._state_entry(), strict=strict)
+        super().load_state_dict(inner_state, strict=strict)
+
+    def _state_entry(self) -> dict[str, Any]:
+        return saved.entry(self._settings, self._seed, self._train)
+
+    def __repr__(self) -> str:
+        return (
+            f"MultiCameraPipeline({type(self.loader).__name__}, cameras={self._patterns}, "
+            f"train={self._train}, backend={self._backend!r})"
+        )
+
+
+def preview(pipeline: MultiCameraPipeline) -> tuple[Any, list[str], SettingsTable]:
+    """The first batch of the next pass, unstacked, with the cameras' patterns and settings."""
+    with pipeline.keeping_position(), closing(pipeline._open(None, None)) as batches:
+        try:
+            _, batch = next(batches)
+        except StopIteration:
+            raise ValueError("the loader gave no batch to show") from None
+    return batch, pipeline._patterns, pipeline._settings
+
+
+def _choose_backend(backend: str, device: torch.device | None) -> str:
+    if one_of(backend, "backend", ("auto", "dali", "torch")) != "auto":
+        if backend == "dali":
+            import_dali()
+        return backend
+    # On a CPU, torch is the faster of the two. ROCm also calls its devices "cuda".
+    wants_cuda = device is None or device.type == "cuda"
+    if not (wants_cuda and torch.version.cuda and torch.cuda.is_available()):
+        return "torch"
+    try:
+        import_dali()
+    except ImportError:
+        return "torch"
+    return "dali"
+
+
+def _make_backend(name: str, threads: int, pool: BufferPool, transfer: Transfer) -> Backend:
+    if name == "dali":
+        return DaliBackend(transfer, threads)
+    streams = streams_for(transfer.device)
+    return TorchBackend(transfer, threads, pool.empty if streams is None else streams.empty_pinned)
+
+
+def _uses_default_collate(loader: Any) -> bool:
+    while isinstance(loader, Wrapper):
+        loader = loader.loader
+    return getattr(loader, "collate_fn", None) is default_collate

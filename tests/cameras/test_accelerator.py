@@ -1,0 +1,113 @@
+"""The GPU paths: as far as they go without a GPU, and in full with one."""
+
+import pytest
+import torch
+
+from fastpipe import GPUPrefetcher, MultiCameraPipeline
+from fastpipe.cameras.check import check_backend
+from fastpipe.cameras.dali_backend import DaliBackend
+from fastpipe.cameras.dali_graph import Branch, define_pipeline
+from fastpipe.cameras.jobs import plan_job
+from fastpipe.cameras.layouts import read_frames
+from fastpipe.cameras.settings import SettingsTable
+from fastpipe.cameras.torch_backend import TorchBackend
+from fastpipe.device import move_blocking
+from fastpipe.device.transfer import Transfer
+from fastpipe.stage import Mark
+from tests.cameras.pictures import encode, gap, levels, pictures
+
+EVERYTHING = {"resize": 22, "padding": 1, "crop": 18, "flip": True, "jitter": (0.3, 0.3, 0.3, 0.1)}
+
+
+def jobs(**arguments):
+    frames = pictures(3, 2)
+    values = {
+        "HWC": frames,
+        "CHW": frames.movedim(-1, -3).contiguous().float(),
+        "HW": frames[..., 0],
+        "encoded": encode(frames, "JPEG"),
+    }
+    settings = SettingsTable(**arguments).resolve(["cam"])["cam"]
+    return [
+        plan_job(read_frames("cam", value, layout, Mark(0, 0, 0)), settings, seed=0)
+        for layout, value in values.items()
+    ]
+
+
+def by_torch(work, transfer, on_host):
+    backend = TorchBackend(transfer, 1, lambda shape, dtype: torch.empty(shape, dtype=dtype))
+    backend._on_host = on_host
+    outputs = [torch.empty(job.shape, device=transfer.device) for job in work]
+    backend.run(work, outputs)
+    return outputs
+
+
+@pytest.mark.parametrize("arguments", [{}, {"channels": 1}, {"channels": 3, **EVERYTHING}])
+def test_the_operations_for_an_accelerator_give_the_hosts_pixels(arguments):
+    work, transfer = jobs(**arguments), Transfer(torch.device("cpu"))
+    torch.testing.assert_close(by_torch(work, transfer, False), by_torch(work, transfer, True))
+
+
+def test_they_never_read_from_the_accelerator_nor_mix_in_host_tensors():
+    # Meta tensors have no values, so any wait for one fails, as does a mix of devices.
+    transfer = Transfer(meta := torch.device("meta"))
+    transfer.device, transfer.move = meta, lambda batch: move_blocking(batch, meta)
+    outputs = by_torch(jobs(**EVERYTHING), transfer, on_host=False)
+    assert [output.shape[2:] for output in outputs] == [(c, 18, 18) for c in (3, 3, 1, 3)]
+
+
+def test_the_gpu_graph_is_constructed_and_serialised(dali):
+    raw, planar, _, encoded = jobs(**EVERYTHING)
+    branches = [
+        Branch.of(raw, raw.frames.pixels, "HWC"),
+        Branch.of(planar, planar.frames.pixels, "CHW")._replace(source_device="gpu"),
+        Branch.of(encoded, None, "encoded"),
+    ]
+    pipeline = define_pipeline(branches, 6, threads=2, on_gpu=True, device_id=None)
+    assert [output.device for output in pipeline._graph_out] == ["gpu"] * 3
+    graph = pipeline.serialize()
+    for word in (b"mixed", b"jpeg_fancy_upsampling", b"Resize", b"CropMirrorNormalize"):
+        assert word in graph
+
+
+def test_dali_runs_once_a_batch_and_torch_waits_at_both_borders(dali, monkeypatch):
+    events, transfer, run = [], Transfer(torch.device("cpu")), dali.Pipeline.run
+    transfer.drain = lambda: events.append(("drain", bool(outputs[-1].any())))
+    monkeypatch.setattr(dali.Pipeline, "run", lambda *a, **k: events.append("run") or run(*a, **k))
+    work = jobs(**EVERYTHING)
+    outputs = [torch.zeros(job.shape) for job in work]
+    DaliBackend(transfer, 1).run(work, outputs)
+    assert events == [("drain", False), "run", ("drain", True)]
+
+
+def test_the_selfcheck_passes_and_can_fail(backend, monkeypatch):
+    assert backend in check_backend(torch.device("cpu"), backend)
+    kind = {"torch": TorchBackend, "dali": DaliBackend}[backend]
+    monkeypatch.setattr(kind, "run", lambda self, jobs, outputs: [x.zero_() for x in outputs])
+    with pytest.raises(AssertionError, match="levels"):
+        check_backend(torch.device("cpu"), backend)
+
+
+@pytest.mark.gpu
+def test_the_selfcheck_on_a_gpu(backend):
+    assert "cuda" in check_backend(torch.device("cuda", 0), backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("inside", [list, GPUPrefetcher])
+@pytest.mark.parametrize("outside", [lambda loader: loader, GPUPrefetcher])
+def test_a_slow_consumer_on_a_gpu_sees_the_right_batches(backend, inside, outside):
+    batches = [
+        {"cam0": pictures(4, 2, seed=n), "cam1": encode(pictures(4, seed=n), "JPEG", subsampling=0)}
+        for n in range(24)
+    ]
+    seen = []
+    pipeline = MultiCameraPipeline(inside(batches), "cam*", backend=backend, **EVERYTHING)
+    for batch in outside(pipeline):
+        torch.cuda._sleep(20_000_000)  # the batch is dropped long before it is read
+        seen.append({camera: images.clone() for camera, images in batch.items()})
+    on_host = MultiCameraPipeline(batches, "cam*", device="cpu", **EVERYTHING)
+    for result, wanted in zip(seen, on_host, strict=True):
+        for camera, images in result.items():
+            assert images.is_cuda
+            assert gap(levels(images.cpu()), levels(wanted[camera])) < 10

@@ -1,0 +1,189 @@
+import io
+import struct
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+
+from fastpipe import FastpipeWarning, GPUPrefetcher, MultiCameraPipeline, StoreError
+from tests.cameras.pictures import encode, gap, levels, padded_rows, pictures, run
+
+EXACT = 1e-3
+FORMS = {
+    "CHW": (lambda x: x.movedim(-1, -3).contiguous(), {}),
+    "channels last": (lambda x: x.movedim(-1, -3), {}),
+    "strided": (lambda x: x.repeat_interleave(2, dim=-2)[..., ::2, :], {}),
+    "float32": (lambda x: x.float(), {}),
+    "float64 CHW": (lambda x: x.movedim(-1, -3).contiguous().double(), {}),
+    "bfloat16": (lambda x: x.bfloat16(), {}),
+    "unit floats": (lambda x: x / 255, {"max_value": 1}),
+    "uint16": (lambda x: (x.numpy().astype(np.uint16) * 257).astype(">u2"), {"max_value": 65535}),
+    "reversed array": (lambda x: x.flip(-1).numpy()[..., ::-1], {}),
+    "BGR": (lambda x: x.flip(-1), {"bgr": True}),
+    "RGBA": (lambda x: torch.cat([x, x[..., :1]], -1), {}),
+    "PNG": (encode, {}),
+    "PNG of BGR": (lambda x: encode(x.flip(-1)), {"bgr": True}),
+    "PNG array": (lambda x: np.array(encode(x), dtype=object), {}),
+    "PNG rows": (lambda x: padded_rows(encode(x)), {}),
+}
+
+
+@pytest.mark.parametrize("lead", [(4,), (4, 2)])
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_images(backend, form, lead):
+    frames, (convert, told) = pictures(*lead), FORMS[form]
+    arguments = {"crop": 20, "flip": True, "jitter": 0.3}
+    result = run({"cam": convert(frames)}, backend=backend, **told, **arguments)["cam"]
+    assert result.shape == (*lead, 3, 20, 20)
+    assert gap(levels(result), levels(run({"cam": frames}, **arguments)["cam"])) < 0.01
+
+
+@pytest.mark.parametrize("lead", [(4,), (4, 2)])
+@pytest.mark.parametrize("axis", [None, -1, -3])
+@pytest.mark.parametrize("channels", [None, 3])
+def test_grey(backend, lead, axis, channels):
+    grey = pictures(*lead)[..., 0].contiguous()
+    value = grey if axis is None else grey.unsqueeze(axis)
+    result = run({"cam": value}, backend=backend, channels=channels, crop=(20, 30), train=False)
+    wanted = grey[..., 2:22, 1:31, None].expand(*lead, 20, 30, channels or 1)
+    assert gap(levels(result["cam"]), wanted) < EXACT
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG"])
+@pytest.mark.parametrize("channels", [None, 1])
+def test_encoded_frames_of_any_mode_decode_as_in_pillow(backend, format, channels):
+    image, encoded = Image.fromarray(pictures(1)[0].numpy()), []
+    for mode in ["L", "RGB", *(["P", "RGBA", "1"] if format == "PNG" else [])]:
+        image.convert(mode).save(file := io.BytesIO(), format, progressive=True)
+        encoded.append(file.getvalue())
+    result = levels(run({"cam": encoded}, backend=backend, channels=channels)["cam"])
+    mode = "L" if channels else "RGB"
+    wanted = np.stack([np.atleast_3d(Image.open(io.BytesIO(e)).convert(mode)) for e in encoded])
+    assert gap(result, torch.from_numpy(wanted)) < (0.51 if channels else EXACT)
+
+
+def test_exif_orientation_stray_bytes_and_trailers_are_ignored(backend):
+    frames, exif = pictures(3), Image.Exif()
+    exif[0x0112] = 6
+    plain = encode(frames, "JPEG")
+    odd = [encode(frames[0], "JPEG", exif=exif), plain[1] + b"trailer"]
+    odd.append(plain[2][:-2] + b"stray bytes" + plain[2][-2:])
+    assert gap(run({"cam": odd}, backend=backend)["cam"], run({"cam": plain})["cam"]) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("shape", "results"),
+    [
+        ((2, 3, 8, 3), {"HWC": (2, 3, 3, 8), "CHW": (2, 3, 8, 3)}),
+        ((2, 4, 8, 9), {"HW": (2, 4, 1, 8, 9), "CHW": (2, 3, 8, 9)}),
+    ],
+)
+def test_an_ambiguous_shape_is_refused_until_layout_settles_it(backend, shape, results):
+    batch = {"cam": torch.zeros(shape, dtype=torch.uint8)}
+    with pytest.raises(ValueError, match=r"'cam'.*ambiguous.*layout='CHW'"):
+        run(batch, backend=backend)
+    for layout, wanted in results.items():
+        assert run(batch, backend=backend, layout=layout)["cam"].shape == wanted
+
+
+def test_a_mask_shows_that_three_planes_are_a_grey_window():
+    batch = {"cam": pictures(2, 3)[..., 0], "cam_is_pad": torch.zeros(2, 3, dtype=torch.bool)}
+    assert run(batch)["cam"].shape == (2, 3, 1, 24, 32)
+
+
+@pytest.mark.parametrize("batch_size", [2, 3])
+@pytest.mark.parametrize("wrap", [lambda x: x, GPUPrefetcher, list])
+def test_windows_of_bytes_from_a_dataloader_are_put_batch_first(batch_size, wrap):
+    frames = pictures(6, 2)
+    loader = DataLoader([{"cam": window} for window in encode(frames)], batch_size)
+    batches = MultiCameraPipeline(wrap(loader), "cam", device="cpu")
+    assert gap(levels(torch.cat([batch["cam"] for batch in batches])), frames) < EXACT
+
+
+def test_encoded_frames_of_several_sizes_need_resize(backend):
+    encoded = encode(pictures(2)) + encode(pictures(1, size=(30, 20)))
+    assert run({"cam": encoded}, backend=backend, resize=16)["cam"].shape == (3, 3, 16, 16)
+    with pytest.raises(ValueError, match=r"'cam', sample 2 .*\(30, 20\).*Set resize"):
+        run({"cam": encoded}, backend=backend, crop=16)
+
+
+@pytest.mark.parametrize("store", [list, padded_rows])
+def test_empty_frames_are_black_where_they_are_padding(backend, store):
+    frames = pictures(3, 2)
+    encoded, is_pad = encode(frames), torch.tensor([[True, False], [True, False], [False, False]])
+    encoded[0][0], frames[0, 0] = b"", 0
+    arguments = {"jitter": 0.3, "mean": 0.5}
+    result = run({"cam": store(encoded), "cam_is_pad": is_pad}, backend=backend, **arguments)
+    assert gap(result["cam"], run({"cam": frames}, **arguments)["cam"]) < 1e-5
+    encoded[2][1] = b""
+    with pytest.raises(StoreError, match=r"sample 2, frame 1.*empty"):
+        run({"cam": store(encoded), "cam_is_pad": is_pad}, backend=backend)
+
+
+def claiming_size(jpeg, height, width):
+    at = jpeg.index(b"\xff\xc0") + 5
+    return jpeg[:at] + struct.pack(">HH", height, width) + jpeg[at + 4 :]
+
+
+DAMAGE = {
+    "cut JPEG": ("JPEG", lambda data: data[:-120]),
+    "JPEG with a hole": ("JPEG", lambda data: data[:-150] + data[-2:]),
+    "cut header": ("JPEG", lambda data: data[:100]),
+    "no scan": ("JPEG", lambda data: data[: data.index(b"\xff\xda")]),
+    "huge": ("JPEG", lambda data: claiming_size(data, 60000, 60000)),
+    "not an image": ("JPEG", lambda data: b"<html>"),
+    "cut PNG": ("PNG", lambda data: data[:200]),
+    "scrambled PNG": ("PNG", lambda data: data[:45] + bytes(50) + data[95:]),
+}
+
+
+@pytest.mark.parametrize("store", [list, padded_rows])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_frame_is_named_and_the_next_pass_works(backend, damage, store):
+    format, spoil = DAMAGE[damage]
+    good, bad = (encode(pictures(3, 2), format) for _ in range(2))
+    bad[2][1] = spoil(bad[2][1])
+    batches = [{"left": good, "right": store(good)}, {"left": good, "right": store(bad)}]
+    pipeline = MultiCameraPipeline(batches, "*", backend=backend, device="cpu")
+    iterator = iter(pipeline)
+    first = next(iterator)
+    with pytest.raises(StoreError, match=r"camera 'right', sample 2, frame 1 \(batch 1 of epoch 0"):
+        next(iterator)
+    batches[1] = batches[0]
+    assert [torch.equal(batch["right"], first["right"]) for batch in pipeline] == [True, True]
+
+
+def test_deep_png_is_refused_rather_than_flattened():
+    Image.fromarray(np.full((8, 8), 4000, np.uint16)).save(file := io.BytesIO(), "PNG")
+    with pytest.raises(StoreError, match="16 bits"):
+        run({"cam": [file.getvalue()]})
+
+
+@pytest.mark.parametrize("convert", [lambda x: x / 255, lambda x: x / 64 - 2])
+def test_floats_on_another_scale_draw_a_warning(convert):
+    with pytest.warns(FastpipeWarning, match="max_value=1"):
+        run({"cam": convert(pictures(2))})
+
+
+@pytest.mark.parametrize(
+    ("value", "arguments", "message"),
+    [
+        (torch.zeros(4, 14), {}, "not a batch of images"),
+        (pictures(1)[0], {}, "not a batch of images"),
+        (pictures(2, 2, 2), {}, "not a batch of images"),
+        (pictures(2), {"layout": "CHW"}, "does not fit layout='CHW'"),
+        (pictures(2)[:0], {}, "does not fit"),
+        (pictures(2).long(), {}, "max_value=65535"),
+        (["a.jpg", "b.jpg"], {}, "holds no images"),
+        (encode(pictures(2)), {"layout": "HWC"}, "holds byte strings"),
+        ([encode(pictures(2)), encode(pictures(1))], {}, "1 to 2 frames"),
+        (pictures(2), {"crop": (32, 24)}, r"does not fit camera 'cam'.*\(height, width\)"),
+        (pictures(2)[..., 0], {"mean": (0.1, 0.2, 0.3)}, "channels=3"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_cameras_are_refused(value, arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        run({"cam": value}, **arguments)

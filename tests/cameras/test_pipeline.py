@@ -1,0 +1,270 @@
+import gc
+import json
+import pickle
+import subprocess
+import sys
+import threading
+from collections import namedtuple
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import fastpipe
+from fastpipe import FastpipeWarning, GPUPrefetcher, MultiCameraPipeline
+from tests.cameras.pictures import encode, pictures, run
+
+STATE = Path(__file__).parent / "fixtures" / "state_v1.json"
+RANDOM = {"crop": 20, "flip": True, "jitter": 0.3}
+
+
+def batches(sizes=(4, 4, 4, 2)):
+    return [
+        {
+            "cam0": pictures(size, 2, seed=number),
+            "cam1": encode(pictures(size, 2, seed=number + 9)),
+            "cam0_is_pad": torch.zeros(size, 2, dtype=torch.bool),
+            "action": torch.full((size, 3), number),
+        }
+        for number, size in enumerate(sizes)
+    ]
+
+
+def pipeline(loader=None, **arguments):
+    return MultiCameraPipeline(loader or batches(), "cam*", device="cpu", **RANDOM | arguments)
+
+
+def assert_same(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_other_values_pass_through_a_nested_batch(backend):
+    Step = namedtuple("Step", "obs label")
+    state, names = torch.arange(4), ["a", "b", "c", "d"]
+    batch = Step({"rgb": {"top": pictures(4)}, "wrist": pictures(4), "state": state}, names)
+    result = run(batch, ["0/rgb/top", "wrist"], backend=backend)
+    assert result.obs["rgb"]["top"].shape == result.obs["wrist"].shape == (4, 3, 24, 32)
+    assert result.obs["state"] is state
+    assert result.label == names
+    assert batch.obs["wrist"].dtype == torch.uint8
+
+
+def test_positions_count_from_the_top_of_a_tuple():
+    image, (other,) = run([pictures(2), (torch.ones(2),)], 0)
+    assert (image.shape, other.tolist()) == ((2, 3, 24, 32), [1, 1])
+    for lone in (pictures(2), encode(pictures(2))):
+        assert run(lone, [0]).shape == (2, 3, 24, 32)
+    with pytest.raises(ValueError, match="Make it a dict"):
+        run(encode(pictures(3, 2)), 0)
+
+
+def test_a_preloaded_dataset_gets_new_augmentation_each_epoch(backend):
+    loader = fastpipe.PreloadedLoader((pictures(10), torch.arange(10)), 10, device="cpu")
+    augmented = MultiCameraPipeline(loader, [0], padding=4, flip=True, backend=backend)
+    (first, labels), (second, _) = (next(iter(augmented)) for _ in range(2))
+    assert labels.tolist() == list(range(10))
+    assert first.shape == second.shape == (10, 3, 24, 32)
+    assert not torch.equal(first, second)
+
+
+def test_settings_by_camera(backend):
+    batch = {name: pictures(2) for name in ("wrist_left", "wrist_right", "top")}
+    result = run(
+        batch,
+        "*",
+        backend=backend,
+        resize={"wrist*": 12, "wrist_right": (10, 14)},
+        jitter={"wrist_left": {"hue": 0.1}, "top": None},
+        mean={"top": 0.5},
+    )
+    assert [image.shape[2:] for image in result.values()] == [(12, 12), (10, 14), (24, 32)]
+    torch.testing.assert_close(result["top"], batch["top"].movedim(-1, 1) / 255 - 0.5)
+
+
+def test_stack_holds_the_cameras_in_the_order_given(backend):
+    (batch,) = batches([3])
+    apart = run(batch, "cam*", backend=backend, **RANDOM)
+    result = run(batch, ["cam1", "cam*"], backend=backend, stack="images", **RANDOM)
+    assert list(result) == ["cam0_is_pad", "action", "images"]
+    assert result["images"].is_contiguous()
+    torch.testing.assert_close(result["images"], torch.stack([apart["cam1"], apart["cam0"]], 1))
+
+
+@pytest.mark.parametrize(
+    ("shape", "cameras", "wanted"),
+    [
+        (lambda x: {"obs": {"a": x, "b": x}, "y": 1}, "obs/*", {"y": 1, "images": 0}),
+        (lambda x: ({"a": x, "b": x, "y": 1}, 2), ["a", "b"], ({"y": 1, "images": 0}, 2)),
+        (lambda x: [1, x, 2, x], [1, 3], [1, 0, 2]),
+    ],
+)
+def test_where_the_stack_goes(shape, cameras, wanted):
+    result = run(shape(pictures(3)), cameras, stack="images")
+    is_stack = lambda leaf: getattr(leaf, "shape", None) == (3, 2, 3, 24, 32)  # noqa: E731
+    assert fastpipe.device.map_leaves(lambda x: 0 if is_stack(x) else x, result) == wanted
+
+
+def test_epochs_differ_and_repeat_and_kept_batches_stay_intact(backend):
+    # Large enough for the output's memory to be recycled, and with a short batch first.
+    loader = pipeline(batches([2, 4, 4, 1]), backend=backend, resize=72, crop=64)
+    kept, copies = [], []
+    for batch in loader:
+        kept.append(batch["cam1"][1:])
+        copies.append(batch["cam1"][1:].clone())
+    assert len(loader) == len(kept) == 4
+    assert not torch.equal(next(iter(loader))["cam1"][1:], kept[0])
+    loader.set_epoch(0)
+    for batch, copy in zip(loader, copies, strict=True):
+        assert_same(batch["cam1"][1:], copy)
+        batch["cam1"].zero_()
+    del loader
+    gc.collect()
+    assert_same(kept, copies)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, GPUPrefetcher])
+def test_resume_repeats_the_augmentation(backend, wrap):
+    unbroken = wrap(pipeline(backend=backend))
+    unbroken.set_epoch(2)
+    iterator = iter(unbroken)
+    next(iterator)
+    resumed = wrap(pipeline(backend=backend))
+    resumed.load_state_dict(json.loads(json.dumps(unbroken.state_dict())))
+    assert_same(list(resumed), list(iterator))
+    assert_same(list(resumed), list(unbroken))
+
+
+def test_a_saved_state_still_resumes():
+    saved = json.loads(STATE.read_text(encoding="utf-8"))
+    loader = pipeline(seed=7, flip={"cam0": True})
+    loader.load_state_dict(saved["state"])
+    means = [float(batch[camera].mean()) for batch in loader for camera in ("cam0", "cam1")]
+    assert means == pytest.approx(saved["means"], abs=1e-4)
+
+
+def test_a_state_with_other_augmentation_is_refused():
+    state, other = pipeline().state_dict(), pipeline(seed=1, crop=18)
+    with pytest.raises(ValueError, match=r"seed was 0 and is 1; crop was \[20, 20\]"):
+        other.load_state_dict(state)
+    other.load_state_dict(state, strict=False)
+    state["augmentation"][0]["version"] = 2
+    with pytest.raises(ValueError, match="upgrade fastpipe"):
+        other.load_state_dict(state, strict=False)
+
+
+def test_nested_pipelines_keep_their_own_states():
+    def nested(seed):
+        return MultiCameraPipeline(MultiCameraPipeline(batches(), "cam0", seed=seed), "cam1")
+
+    nested(1).load_state_dict(state := nested(1).state_dict())
+    with pytest.raises(ValueError, match="seed was 1 and is 2"):
+        nested(2).load_state_dict(state)
+
+
+def test_it_works_ahead_of_the_consumer():
+    third_was_read = threading.Event()
+
+    def source():
+        yield from batches([2, 2])
+        third_was_read.set()
+
+    with closing(iter(pipeline(source()))) as iterator:
+        next(iterator)
+        assert third_was_read.wait(20)
+
+
+def test_results_are_written_straight_into_the_next_stages_memory(backend):
+    made = []
+
+    def allocate(shape, dtype):
+        made.append(torch.empty(shape, dtype=dtype))
+        return made[-1]
+
+    with closing(pipeline(backend=backend, stack="images").open_pass(allocate)) as opened:
+        assert next(opened)[1]["images"] is made[0]
+
+
+def test_a_break_leaves_no_threads(backend):
+    def threads_after_a_break():
+        next(iter(loader))
+        return psutil.Process().num_threads()
+
+    loader = pipeline(backend=backend, threads=4)
+    gc.disable()  # the pipeline must go with its pass, and not wait for a collection
+    try:
+        counts = [threads_after_a_break() for _ in range(8)]
+    finally:
+        gc.enable()
+    assert min(counts[4:]) <= counts[0] + 2
+    assert not [thread for thread in threading.enumerate() if "decode" in thread.name]
+
+
+def test_it_can_be_pickled_after_use(backend):
+    loader = pipeline(backend=backend)
+    list(loader)
+    assert_same(list(pickle.loads(pickle.dumps(loader))), list(loader))
+
+
+def test_auto_is_torch_on_a_cpu_and_dali_on_cuda(dali, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    assert "backend='torch'" in repr(pipeline())
+    assert "backend='dali'" in repr(MultiCameraPipeline([], "cam"))
+    monkeypatch.setitem(sys.modules, "nvidia.dali", None)
+    assert MultiCameraPipeline([], "cam").backend == "torch"
+    with pytest.raises(ImportError, match=r'pip install "\.\[dali-cuda13\]"'):
+        MultiCameraPipeline([], "cam", backend="dali")
+
+
+def test_raw_frames_need_no_extras_and_encoded_ones_name_theirs():
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys(["PIL", "simplejpeg", "nvidia.dali", "imagecodecs"]))
+import torch, fastpipe
+for frames in torch.zeros(2, 9, 9, 3, dtype=torch.uint8), {encode(pictures(1), "JPEG")!r}:
+    print(next(iter(fastpipe.MultiCameraPipeline([frames], 0, resize=8, jitter=0.1))).shape)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stdout == "torch.Size([2, 3, 8, 8])\n"
+    assert 'pip install ".[images]"' in result.stderr
+
+
+def test_statistics_in_levels_draw_a_warning():
+    with pytest.warns(FastpipeWarning, match="dividing by 255"):
+        pipeline(mean=(123.7, 116.3, 103.5))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"cameras": "cam2"}, "matches nothing.*Did you mean 'cam"),
+        ({"cameras": []}, "cameras is empty"),
+        ({"cameras": -1}, "position must be a whole number"),
+        ({"crop": {"wrist": 8}}, "crop names 'wrist', which is not one of the cameras"),
+        ({"jitter": {"brigtness": 0.1}}, "Did you mean 'brightness'"),
+        ({"jitter": {"hue": 0.1, "sat": 0.1}}, "'sat' is not known"),
+        ({"jitter": {"hue": 30}}, "from 0 to 0.5"),
+        ({"jitter": (0.8, 1.2)}, "one strength"),
+        ({"jitter": float("nan")}, "0 or more"),
+        ({"crop": 0.9}, "whole number"),
+        ({"resize": (1, 2, 3)}, r"\(height, width\)"),
+        ({"resize": 10**6}, "limited to"),
+        ({"std": (1, 0, 1)}, "above 0"),
+        ({"mean": "imagenet"}, "one finite number, or three"),
+        ({"flip": 2}, "from 0 to 1"),
+        ({"bgr": "no"}, "True or False"),
+        ({"channels": 2}, "1 .grey. or 3"),
+        ({"layout": "NCHW"}, "Did you mean 'CHW'"),
+        ({"backend": "cuda"}, "Choices: 'auto', 'dali', 'torch'"),
+        ({"dtype": torch.uint8}, "dtype must be"),
+        ({"stack": True}, "stack must be a name"),
+        ({"stack": "action"}, "a key of the batch already"),
+        ({"stack": "images", "crop": {"cam0": 8}}, "cannot be stacked"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_arguments_are_refused(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        run(batches([2])[0], **{"cameras": "cam*", **arguments})
