@@ -1,7 +1,6 @@
 """An array, read in bands of chunks."""
 
 import math
-import operator
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,15 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastpipe.errors import StoreError
+from fastpipe.errors import StoreError, warn
 from fastpipe.storage import limits
 from fastpipe.storage.chunks import Chunks, Position
 from fastpipe.storage.codecs.chunk import ChunkDecoder, ChunkSpec
 from fastpipe.storage.direct import DirectReader
-from fastpipe.storage.failures import located
 from fastpipe.storage.metadata import ArrayMetadata
 from fastpipe.storage.scratch import DECODED
-from fastpipe.storage.stores.base import FileStore, Store, join
+from fastpipe.storage.stores.base import Store, join
+from fastpipe.storage.stores.cached import CachedStore
+from fastpipe.storage.stores.disk_cache import DiskCache
 
 Fetched = dict[Position, memoryview]  # a band's chunks, less the absent ones
 
@@ -34,45 +34,53 @@ class Array:
             raise StoreError(
                 f"a row spans {count:,} chunks; the limit is {limits.CHUNKS_PER_BAND:,}"
             )
-        self.band_rows = self.chunks.shape[0] if self.shape else 1
+        self.band_rows = self._choose_band_rows()
         self._fill = metadata.fill if missing == "fill" else None
-        spec = ChunkSpec(self.chunks.shape, self.dtype, self._fill, int(bool(self.chunks.shards)))
+        shape = (self.band_rows, *self.chunks.shape[1:]) if self.shape else ()
+        spec = ChunkSpec(shape, self.dtype, self._fill, nesting=int(bool(self.chunks.shards)))
         self.decoder = ChunkDecoder(self.chunks.codecs, spec)
         self._direct = None
-        if isinstance(store, FileStore) and self.decoder.is_plain:
+        if store.local_path is not None and self.decoder.is_plain:
             self._direct = DirectReader(store, self.decoder)
         self._band_is_chunk = bool(self.shape) and self.chunks.shape[1:] == self.shape[1:]
         self._other_axes = (0,) * (len(self.shape) - 1)
+        # Listing a remote array is dear, so that waits until a chunk turns out to be absent.
+        self._may_be_empty = self.is_remote
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Array, (self._store, self._path, self.metadata, self._missing)
+        return type(self), (self._store, self._path, self.metadata, self._missing)
 
     def __repr__(self) -> str:
         return f"<array {self.name}: {self.shape} {self.dtype}>"
 
     def read_band(self, band: int, out: NDArray[Any], fetched: Fetched | None = None) -> None:
-        band = operator.index(band)
         if self._band_is_chunk:
-            self._read_chunk((band, *self._other_axes), out, fetched)
+            self._read_chunk((int(band), *self._other_axes), out, fetched)
             return
         if fetched is None and self.is_remote:
             [fetched] = self.fetch([band])
-        for position in self.chunks.in_band(band):
+        for position in self.chunks.in_band(int(band)):
             self._read_chunk(position, self._part(out, position), fetched)
 
     def fetch(self, bands: Sequence[int]) -> list[Fetched]:
         wanted = [list(self.chunks.in_band(int(band))) for band in bands]
         found = self.chunks.fetch([p for band in wanted for p in band], self.decoder.stored.most)
+        if found:
+            self._may_be_empty = False
         return [{p: found[p] for p in band if p in found} for band in wanted]
 
     def request_of(self, band: int) -> int:
         return band // self.chunks.shards.grid[0] if self.chunks.shards and self.shape else band
 
     def with_cache_dir(self, cache_dir: str | os.PathLike[str], limit: int) -> "Array":
-        store = self._store.with_cache_dir(cache_dir, limit)
-        return (
-            self if store is self._store else Array(store, self._path, self.metadata, self._missing)
-        )
+        if not self.is_remote:
+            return self
+        # Writing an array again rewrites its metadata, so what was cached before is not used.
+        written = self._store.identity(join(self._path, self.metadata.file_name))
+        about = self.metadata
+        layout = (about.shape, about.chunk_shape, about.dtype.str, [*map(tuple, about.codecs)])
+        store = CachedStore(self._store, DiskCache(cache_dir, limit), f"{written} {layout}")
+        return type(self)(store, self._path, self.metadata, self._missing)
 
     def damage(self, band: int) -> Iterator[Exception]:
         """Decode each chunk of a band, and yield the error of each that fails."""
@@ -83,12 +91,24 @@ class Array:
             except (OSError, StoreError) as error:
                 yield error
 
+    def warn_if_empty(self) -> bool:
+        if 0 in self.shape or self._fill is None or not self.chunks.are_all_absent():
+            return False
+        warn(
+            f"the array {self.name} has no chunk at all, so every value reads as its fill value "
+            f"({self._fill[()]}). If that is not meant, was it written or copied in full?"
+        )
+        return True
+
+    def _choose_band_rows(self) -> int:
+        return self.chunks.shape[0] if self.shape else 1
+
     def _part(self, out: NDArray[Any], position: Position) -> NDArray[Any]:
         """The part of a band that one chunk fills."""
         if not position:
             return out.reshape(())
-        cuts = (slice(i * n, i * n + n) for i, n in zip(position, self.chunks.shape, strict=True))
-        return out[(slice(None), *tuple(cuts)[1:])]
+        cuts = [slice(i * n, i * n + n) for i, n in zip(position, self.chunks.shape, strict=True)]
+        return out[(slice(None), *cuts[1:])]
 
     def _read_chunk(self, position: Position, out: NDArray[Any], fetched: Fetched | None) -> None:
         """Fill `out` from the chunk's first corner."""
@@ -105,7 +125,7 @@ class Array:
                 data = None
             elif self._direct and room and self._direct.read(room, *place):
                 if not in_place:
-                    _copy_corner(np.frombuffer(room, self.dtype).reshape(self.chunks.shape), out)
+                    copy_corner(np.frombuffer(room, self.dtype).reshape(self.chunks.shape), out)
                 return
             else:
                 data = self.chunks.read(place, decoder.stored.most)
@@ -113,16 +133,21 @@ class Array:
                 out[...] = self._absent()
             else:
                 # numpy skips this copy where the values were decoded in place.
-                _copy_corner(decoder.decode(data, room), out)
+                copy_corner(decoder.decode(data, room), out)
         except (OSError, StoreError) as error:
-            raise located(error, self.chunks.describe(position)) from error
+            if self.is_remote and isinstance(error, StoreError):
+                self.chunks.forget(position)
+            raise self.chunks.failed(error, position) from error
 
     def _absent(self) -> NDArray[Any]:
+        self._store.check_intact(join(self._path, self.metadata.file_name))
         if self._fill is None:
             raise StoreError('it is absent, and missing="raise"')
-        self._store.check_present(join(self._path, self.metadata.file_name))
+        if self._may_be_empty:
+            self._may_be_empty = False
+            self.warn_if_empty()
         return self._fill
 
 
-def _copy_corner(values: NDArray[Any], out: NDArray[Any]) -> None:
-    out[...] = values[(*map(slice, out.shape), ...)]
+def copy_corner(values: NDArray[Any], out: NDArray[Any]) -> None:
+    out[...] = values[tuple(map(slice, out.shape))]

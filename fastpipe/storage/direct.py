@@ -4,7 +4,7 @@ from fastpipe.errors import StoreError
 from fastpipe.storage.codecs import blosc
 from fastpipe.storage.codecs.chunk import ChunkDecoder
 from fastpipe.storage.scratch import MOST_KEPT, STORED, copy_bytes
-from fastpipe.storage.stores.base import FileStore
+from fastpipe.storage.stores.base import Span, Store
 
 _SPARE = memoryview(bytearray(1))  # catches the byte after the last; nobody reads it
 
@@ -15,7 +15,7 @@ class DirectReader:
     It explains nothing: at any surprise it declines, and the careful path reads the chunk again.
     """
 
-    def __init__(self, store: FileStore, decoder: ChunkDecoder) -> None:
+    def __init__(self, store: Store, decoder: ChunkDecoder) -> None:
         self._read_into, self._limit = store.read_into, decoder.stored.most
         self._size, self._decode = decoder.nbytes, decoder.decode_bytes
         self._is_raw = not decoder.steps
@@ -23,11 +23,12 @@ class DirectReader:
         # Noisy frames are stored as they are, one after another. A wrong guess costs a read.
         self._expect_as_is = False
 
-    def read(self, out: memoryview, key: str, start: int = 0, length: int | None = None) -> bool:
+    def read(self, out: memoryview, key: str, span: Span | None = None) -> bool:
         """Whether `out` now holds the chunk at `key`, or at that range of it."""
+        start, length = span or (None, None)
         if self._is_raw:
             if length is None:
-                return self._read_into(key, (out, _SPARE)) == self._size
+                return self._read_into(key, (out, _SPARE), None) == self._size
             return length == self._size == self._read_into(key, (out,), start)
         wanted = self._limit + 1 if length is None else length
         if wanted > self._limit + 1:

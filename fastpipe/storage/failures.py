@@ -3,14 +3,15 @@
 from fastpipe.errors import StoreError
 
 
-def located(error: OSError | StoreError, place: str) -> Exception:
+def located(error: OSError | StoreError, place: str, advice: str = "") -> Exception:
     """The same kind of error, with `place` at the start of its message."""
     if isinstance(error, StoreError):
-        return StoreError(f"{place}: {error}")
-    kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+        return StoreError(f"{place}: {error}{advice}")
+    # A library's own subclass may want other arguments.
+    kind: type[OSError] = next(k for k in type(error).__mro__ if k.__module__ == "builtins")
     if error.errno is None:
-        return kind(f"{place}: {error}")  # type: ignore[no-any-return]
-    return kind(error.errno, f"{place}: {error.strerror}")  # type: ignore[no-any-return]
+        return kind(f"{place}: {error}{advice}")
+    return kind(error.errno, f"{place}: {error.strerror}{advice}")
 
 
 def brief(value: object) -> str:

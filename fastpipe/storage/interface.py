@@ -41,7 +41,11 @@ class Source(Protocol):
 
     name: str  # for messages, free of credentials
     is_array: bool
-    attributes: Mapping[str, Any]
+    local_path: str | None  # the folder or zip that it lies in, with links resolved
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        """Read when first asked for."""
 
     def array_shapes(self) -> dict[str, tuple[int, ...] | None]:
         """Every array below, by "/"-joined path in natural order; None if even that is unreadable.

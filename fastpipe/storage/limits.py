@@ -1,6 +1,7 @@
 """Limits on what a store may ask of us. Each is checked before anything is allocated."""
 
 METADATA_BYTES = 64 * 2**20  # one JSON document, consolidated ones included
+ZIP_DIRECTORY_BYTES = 2**30  # about ten million entries
 DIMENSIONS = 32
 CODECS = 16  # in one list
 SHARD_NESTING = 8

@@ -50,9 +50,11 @@ class ArrayMetadata(NamedTuple):
     def file_name(self) -> str:
         return ".zarray" if self.version == 2 else "zarr.json"
 
-    def chunk_key(self, position: tuple[int, ...]) -> str:
+    @property
+    def key_format(self) -> str:
+        """Gives a stored value's key by `key_format % position`."""
         parts = [self.key_prefix] if self.key_prefix else []
-        return self.separator.join([*parts, *map(str, position)]) or "0"
+        return self.separator.join(parts + ["%d"] * len(self.shape)) or "0"
 
 
 def parse_document(data: memoryview) -> Document:

@@ -5,10 +5,12 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from operator import floordiv, mod
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastpipe.errors import StoreError
 from fastpipe.storage.codecs.chunk import IndexDecoder, axis_order
 from fastpipe.storage.codecs.shard import ABSENT, parse_layout
 from fastpipe.storage.metadata import ArrayMetadata, Named
@@ -78,6 +80,10 @@ class Shards:
         names = [codec.name for codec in codecs]
         return names[-1:] == ["sharding_indexed"] and set(names[:-1]) <= {"transpose"}
 
+    def split(self, position: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The position of a chunk's shard, and the chunk's position within it."""
+        return tuple(map(floordiv, position, self.grid)), tuple(map(mod, position, self.grid))
+
     def span(self, key: str, position: tuple[int, ...]) -> tuple[int, int] | None:
         """The start and length of an inner chunk, or None if it or its shard is absent."""
         entry = _CACHE.entry((self._owner, key), self._decoder.nbytes)
@@ -97,4 +103,8 @@ class Shards:
             data, size = self._store.read_range(key, 0, self._decoder.nbytes), None
         if data is None:
             return None
-        return self._decoder.decode(data, size).transpose(*self._axes, len(self._axes))
+        try:
+            return self._decoder.decode(data, size).transpose(*self._axes, len(self._axes))
+        except StoreError:
+            self._store.forget(key, (-1 if self._index_is_last else 0, self._decoder.nbytes))
+            raise

@@ -1,33 +1,27 @@
 """A group or a lone array, opened for reading."""
 
-import re
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import Any
 
 from fastpipe.errors import StoreError
 from fastpipe.storage import limits
 from fastpipe.storage.array import Array
 from fastpipe.storage.failures import located
+from fastpipe.storage.globs import natural_order
 from fastpipe.storage.hierarchy import Hierarchy, Node
 from fastpipe.storage.metadata import parse_array, parse_shape
+from fastpipe.storage.sliced import SlicedArray, should_slice
 from fastpipe.storage.stores.base import join
 from fastpipe.support.arguments import one_of
-
-
-def natural_order(text: str) -> list[tuple[int | str, ...]]:
-    """A sort key that puts 2 before 10."""
-    split = (re.split(r"([0-9]+)", name) for name in re.split(r"[/\\]", text))
-    return [
-        (*(int(part) if odd % 2 else part for odd, part in enumerate(parts)),) for parts in split
-    ]
 
 
 class ZarrSource:
     """See `Source`."""
 
-    def __init__(self, hierarchy: Hierarchy, path: str) -> None:
-        self._hierarchy, self._path = hierarchy, path
+    def __init__(self, hierarchy: Hierarchy, path: str, warned: set[str]) -> None:
+        """`warned` is shared by joined sources, so that an empty array is reported once."""
+        self._hierarchy, self._path, self._warned = hierarchy, path, warned
+        self.local_path = hierarchy.store.local_path
         self.name = join(hierarchy.store.name, path)
         node = hierarchy.node(path)
         self.is_array = node is not None and node.is_array
@@ -35,13 +29,13 @@ class ZarrSource:
     def __repr__(self) -> str:
         return f"<{'array' if self.is_array else 'group'} {self.name}>"
 
-    @cached_property
+    @property
     def attributes(self) -> Mapping[str, Any]:
         return self._hierarchy.attributes(self._path)
 
     def array_shapes(self) -> dict[str, tuple[int, ...] | None]:
         found = {"": _shape(self._node(""))} if self.is_array else dict(self._walk(""))
-        return {path: found[path] for path in sorted(found, key=lambda p: (natural_order(p), p))}
+        return {path: found[path] for path in sorted(found, key=natural_order)}
 
     def dimension_names(self, path: str) -> tuple[str | None, ...] | None:
         try:
@@ -67,11 +61,16 @@ class ZarrSource:
         node = self._node(path)
         if node is None or not node.is_array:
             raise FileNotFoundError(f"{self.name} has no array {path!r}")
-        path = join(self._path, path.strip("/"))
+        store, full_path = self._hierarchy.store, join(self._path, path.strip("/"))
         try:
-            return Array(self._hierarchy.store, path, parse_array(node.document), missing)
+            metadata = parse_array(node.document)
+            kind = SlicedArray if should_slice(metadata) else Array
+            array = kind(store, full_path, metadata, missing)
         except StoreError as error:
-            raise located(error, f"array {join(self._hierarchy.store.name, path)}") from error
+            raise located(error, f"array {join(store.name, full_path)}") from error
+        if not store.is_remote and path not in self._warned and array.warn_if_empty():
+            self._warned.add(path)
+        return array
 
     def _node(self, path: str) -> Node | None:
         path = path.strip("/")

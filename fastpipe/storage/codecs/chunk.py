@@ -16,8 +16,10 @@ from fastpipe.storage.codecs.shard import ABSENT, ShardLayout, check_index, pars
 from fastpipe.storage.codecs.step import Size, Step, as_bytes
 from fastpipe.storage.failures import brief
 from fastpipe.storage.metadata import Document, Named
+from fastpipe.storage.zarr_python import ZarrCodec, find_zarr_codec
 
 _STRING_CODECS = {"vlen-bytes": VLenBytes(), "vlen-utf8": VLenUTF8()}
+_STRUCTURAL = ("bytes", "endian", "transpose", "sharding_indexed")
 
 
 class ChunkSpec(NamedTuple):
@@ -48,7 +50,7 @@ class ChunkDecoder:
         self._to_values, self.stored = self._serializer(rest, spec)
         self.steps: list[Step] = []  # in the order of decoding
         for codec in rest:
-            self.steps.insert(0, registry.make_step(codec, self.stored))
+            self.steps.insert(0, _bytes_step(codec, spec, self.stored))
             self.stored = self.steps[0].encoded
             if self.stored.most > 4 * limits.CHUNK_BYTES:
                 raise StoreError(f"its codecs may enlarge a chunk to {self.stored.most:,} bytes")
@@ -79,7 +81,13 @@ class ChunkDecoder:
             return spec._replace(shape=tuple(spec.shape[axis] for axis in order))
         if registry.short_name(codec) == "bitround":
             return spec
-        if registry.short_name(codec) not in registry.ARRAY_FILTERS or spec.dtype.hasobject:
+        if spec.dtype.hasobject:
+            return None
+        if foreign := _through_zarr(codec, spec, "values"):
+            self._array_steps.insert(0, foreign.to_values)
+            self.is_tuned = False
+            return ChunkSpec(*foreign.encoded(), None, spec.nesting)
+        if registry.short_name(codec) not in registry.ARRAY_FILTERS:
             return None
         step = registry.make_step(codec, Size(spec.nbytes, True))
         dtype = registry.encoded_dtype(codec)
@@ -108,6 +116,10 @@ class ChunkDecoder:
                 )
             decode = partial(_strings, codecs.pop(0).name, spec.shape)
             return decode, Size(limits.VARIABLE_CHUNK_BYTES, False)
+        if foreign := _through_zarr(codecs[0], spec, "serializer"):
+            del codecs[0]
+            self.is_tuned = False
+            return foreign.to_values, Size(spec.nbytes, True).loosely()
         endian = "little"
         if name in ("bytes", "endian"):  # the second is from drafts of v3
             endian = codecs.pop(0).configuration.get("endian") or endian
@@ -161,13 +173,13 @@ class _WholeShard:
         values = np.empty(self._spec.shape, self._spec.dtype)
         for position in np.ndindex(*layout.grid):
             start, length = index[position].tolist()
-            region = (
+            region = tuple(
                 slice(i * n, i * n + n) for i, n in zip(position, layout.chunk_shape, strict=True)
             )
             if start != ABSENT:
-                values[(*region, ...)] = self._inner.decode(data[start : start + length])
+                values[region] = self._inner.decode(data[start : start + length])
             elif self._spec.fill is not None:
-                values[(*region, ...)] = self._spec.fill
+                values[region] = self._spec.fill
             else:
                 raise StoreError(f"its inner chunk {position} is absent")
         return values
@@ -181,6 +193,22 @@ def axis_order(configuration: Document, rank: int) -> tuple[int, ...]:
     if isinstance(order, list | tuple) and len(order) == rank and all(a in order for a in axes):
         return tuple(map(int, order))
     raise StoreError(f"the transpose order {brief(order)} is not an order of {rank} axes")
+
+
+def _through_zarr(codec: Named, spec: ChunkSpec, kind: str) -> ZarrCodec | None:
+    """The fallback: a codec of that kind which only zarr-python's registry knows."""
+    if codec.name in _STRUCTURAL or registry.is_registered(codec):
+        return None
+    return find_zarr_codec(*codec, spec.shape, spec.dtype, kind)
+
+
+def _bytes_step(codec: Named, spec: ChunkSpec, decoded: Size) -> Step:
+    if codec.name in _STRUCTURAL:
+        raise StoreError(f"the codec {codec.name!r} is out of place in its list")
+    if foreign := _through_zarr(codec, spec, "bytes"):
+        decode = foreign.to_bytes
+        return Step(codec.name, lambda data, *_: decode(data), decoded, decoded.loosely(), False)
+    return registry.make_step(codec, decoded)
 
 
 def _check_size(spec: ChunkSpec) -> None:

@@ -51,7 +51,7 @@ def make_step(codec: Named, decoded: Size) -> Step:
         return Step(name, partial(_crc32c, is_first), decoded, encoded)
     if name == "bitround":  # all of its work was done in writing
         return Step(name, lambda data, size, out: data, decoded, decoded)
-    unknown = Size(2 * decoded.most + 2**20, False)
+    unknown = decoded.loosely()
     try:
         if name.startswith("imagecodecs_"):
             return Step(name, image_decoder(name, codec.configuration), decoded, unknown)

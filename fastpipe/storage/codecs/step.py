@@ -30,6 +30,10 @@ class Size(NamedTuple):
     def compressed(self) -> "Size":
         return Size(limits.stored_bytes(self.most), False)
 
+    def loosely(self) -> "Size":
+        """The size after a codec whose worst case is not known."""
+        return Size(2 * self.most + 2**20, False)
+
 
 # (data, its decoded size, room of exactly that size or None) to the decoded bytes. A decoder
 # may use the room, and then returns that very object. Whoever calls it checks the result's size.

@@ -1,14 +1,18 @@
 """What every kind of store offers."""
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from fastpipe.errors import StoreError
+from fastpipe.storage.stores.concurrent import map_concurrently
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Span = tuple[int, int]  # start and length
+
+_MOST_GAP = 2**14  # unwanted bytes that are cheaper to read than to step over
+_MOST_MERGED = 16 * 2**20
 
 
 class Store(ABC):
@@ -19,6 +23,7 @@ class Store(ABC):
 
     name: str  # free of credentials
     is_remote = False
+    local_path: str | None = None  # the folder or file that holds it, if any does
 
     @abstractmethod
     def read(self, key: str, limit: int) -> memoryview | None:
@@ -33,29 +38,52 @@ class Store(ABC):
         """The last `length` bytes, and the value's size if that comes at no cost."""
 
     @abstractmethod
-    def children(self, path: str) -> list[str]:
+    def children(self, path: str) -> Iterable[str]:
         """The names directly below `path`."""
 
-    def check_present(self, key: str) -> None:  # noqa: B027
-        """Raise if `key` has gone, in stores that can vanish whole (deleted, or unmounted)."""
+    def read_into(self, key: str, buffers: Sequence[memoryview], start: int | None) -> int | None:
+        """Fill the buffers in turn, from `start` or with the whole value, and count the bytes.
+
+        This is a short cut for local files. None, or a count that falls short, proves nothing.
+        """
+        return None
+
+    def read_ranges(self, key: str, spans: Sequence[Span]) -> list[memoryview | None]:
+        """`read_range` of each span, with neighbours read together."""
+        runs = merge_spans(spans)
+        found = {}
+        answers = self.map(lambda run: self.read_range(key, *run[0]), runs)
+        for ((first, _), parts), data in zip(runs, answers, strict=True):
+            if data is not None:
+                found.update({part: data[part[0] - first :][: part[1]] for part in parts})
+        return [found.get(span) for span in spans]
 
     def map(self, read: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """`read` of each item, several at a time where reads wait on a network."""
-        return [read(item) for item in items]
+        return map_concurrently(read, items) if self.is_remote else [read(item) for item in items]
 
-    def with_cache_dir(self, cache_dir: str | os.PathLike[str], limit: int) -> "Store":
-        return self
+    def check_intact(self, key: str) -> None:  # noqa: B027
+        """Raise if the store is in such a state that an absence proves nothing. `key` was there."""
+
+    def forget(self, key: str, span: Span | None) -> None:  # noqa: B027
+        """Drop any copy kept of what turned out to be damaged."""
+
+    def identity(self, key: str) -> str:
+        """Text that sets this remote store, with `key` as last read, apart from every other."""
+        raise NotImplementedError
 
 
-class FileStore(Store):
-    """A store in local files, which can read into the caller's memory."""
-
-    @abstractmethod
-    def read_into(self, key: str, buffers: Sequence[memoryview], start: int = 0) -> int | None:
-        """Fill the buffers in turn with one system call, and count the bytes.
-
-        The count may fall short even before the value's end: `read` has the last word.
-        """
+def merge_spans(spans: Iterable[Span]) -> list[tuple[Span, list[Span]]]:
+    """Longer spans, each with those that it covers."""
+    runs: list[tuple[int, int, list[Span]]] = []
+    for start, length in sorted(spans):
+        first, end, parts = start, start + length, list[Span]()
+        if runs and start - runs[-1][1] <= _MOST_GAP and end - runs[-1][0] <= _MOST_MERGED:
+            first, earlier_end, parts = runs.pop()
+            end = max(end, earlier_end)
+        parts.append((start, length))
+        runs.append((first, end, parts))
+    return [((first, end - first), parts) for first, end, parts in runs]
 
 
 def join(path: str, name: str) -> str:

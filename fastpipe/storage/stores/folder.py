@@ -2,24 +2,26 @@
 
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from fastpipe.storage.stores.base import FileStore, too_long
+from fastpipe.storage.stores.base import Store, too_long
 from fastpipe.storage.stores.files import READ_FLAGS, read_fully, scatter
 
 
-class FolderStore(FileStore):
+class FolderStore(Store):
     def __init__(self, folder: str) -> None:
-        self.name = os.path.realpath(folder)  # so that a later chdir changes nothing
-        self._prefix = os.path.join(self.name, "")
+        self.name = os.path.abspath(folder)
+        # Resolved now, so that neither a later chdir nor a moved link changes what is read.
+        self.local_path = os.path.realpath(folder)
+        self._prefix = os.path.join(self.local_path, "")
 
-    def read_into(self, key: str, buffers: Sequence[memoryview], start: int = 0) -> int | None:
+    def read_into(self, key: str, buffers: Sequence[memoryview], start: int | None) -> int | None:
         try:
             descriptor = os.open(self._prefix + key, READ_FLAGS)
         except FileNotFoundError:
             return None
         try:
-            return scatter(descriptor, buffers, start)
+            return scatter(descriptor, buffers, start or 0)
         finally:
             os.close(descriptor)
 
@@ -54,11 +56,13 @@ class FolderStore(FileStore):
         finally:
             os.close(descriptor)
 
-    def children(self, path: str) -> list[str]:
-        return os.listdir(self._prefix + path)
+    def children(self, path: str) -> Iterator[str]:
+        with os.scandir(self._prefix + path) as entries:
+            yield from (entry.name for entry in entries)
 
-    def check_present(self, key: str) -> None:
-        os.stat(self._prefix + key)
+    def check_intact(self, key: str) -> None:
+        if not os.path.exists(self._prefix + key):
+            raise OSError(errno.ENOENT, "the array has been deleted, moved or unmounted")
 
     def _open(self, key: str) -> int | None:
         path = self._prefix + key

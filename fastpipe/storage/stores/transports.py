@@ -1,0 +1,145 @@
+"""One attempt at one request, through fsspec's file systems."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from fastpipe.storage.scratch import new_buffer
+from fastpipe.storage.stores.base import too_long
+
+CONNECTIONS = 128
+# Kept for ever: their finalizers would wait on an event loop that a forked child does not run.
+_INHERITED: list[Any] = []
+
+
+class Wanted(NamedTuple):
+    """With no `start`, the whole value, of at most `length` bytes. -1 asks for its end."""
+
+    start: int | None
+    length: int
+
+    def headers(self) -> dict[str, str]:
+        if self.start is None:
+            return {}
+        span = (
+            f"-{self.length}" if self.start < 0 else f"{self.start}-{self.start + self.length - 1}"
+        )
+        return {"Range": f"bytes={span}"}
+
+
+class Reply(NamedTuple):
+    data: memoryview
+    size: int | None = None  # of the whole value
+    stamp: str = ""  # changes when the value is written again
+
+
+class Refusal(Exception):
+    """The server answered with an error."""
+
+    def __init__(self, status: int, reason: str, retry_after: str | None = None) -> None:
+        super().__init__(f"the server answered {status} {reason}".strip())
+        self.status = status
+        self.retry_after = int(retry_after) if (retry_after or "").isdecimal() else 0  # type: ignore[arg-type]
+
+
+class Transport:
+    """Any fsspec file system, made anew in each process. Subclasses see the replies themselves."""
+
+    def __init__(
+        self, kind: type, arguments: tuple[Any, ...], options: Mapping[str, Any], timeout: float
+    ) -> None:
+        self._kind, self._arguments, self.timeout = kind, arguments, timeout
+        self.options = {k: v for k, v in options.items() if k not in ("asynchronous", "loop")}
+        self._made: dict[int, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._kind, self._arguments, self.options, self.timeout)
+
+    def __del__(self) -> None:
+        _INHERITED.extend(made for pid, made in self._made.items() if pid != os.getpid())
+
+    @property
+    def file_system(self) -> Any:
+        pid = os.getpid()
+        return self._made[pid] if pid in self._made else self._made.setdefault(pid, self._make())
+
+    def get(self, path: str, wanted: Wanted) -> Reply | None:
+        """None if, and only if, the value was not found."""
+        start, size = wanted.start, None
+        try:
+            if start is None or start < 0:  # these file systems cannot stop a reply halfway
+                size = self.file_system.size(path)
+            if start is None and size is not None and size > wanted.length:
+                raise too_long(wanted.length)
+            if start is not None and start < 0:
+                start = max(0, size - wanted.length) if size is not None else -wanted.length
+            end = None if start is None or size is not None or start < 0 else start + wanted.length
+            return Reply(memoryview(self.file_system.cat_file(path, start=start, end=end)), size)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def list(self, path: str) -> list[str]:
+        self.file_system.invalidate_cache(path)
+        try:
+            found = [name.rstrip("/") for name in self.file_system.ls(path, detail=False)]
+        except FileNotFoundError:
+            return []
+        return [name.rpartition("/")[2] for name in found if name != path.rstrip("/")]
+
+    def _make(self, **defaults: Any) -> Any:
+        options = {**self.options, **defaults, "skip_instance_cache": True}
+        return self._kind(*self._arguments, **options)
+
+    def _run(self, request: Any, *arguments: Any) -> Any:
+        from fsspec.asyn import sync
+
+        # The time-out is for silence. This one ends a reply that trickles on for ever.
+        return sync(self.file_system.loop, request, *arguments, timeout=30 * self.timeout)
+
+
+async def read_reply(status: int, headers: Mapping[str, str], read: Any, wanted: Wanted) -> Reply:
+    """Take in a successful HTTP reply, which must be all that was asked for and no more."""
+    stamp = f"{headers.get('etag', '')} {headers.get('last-modified', '')}"
+    declared = headers.get("content-length", "")
+    length = int(declared) if declared.isdecimal() and "content-encoding" not in headers else None
+    if wanted.start is None:
+        if status != 200:
+            raise Refusal(status, "where the whole value was asked for")
+        data = await _read_body(read, length, wanted.length)
+        return Reply(data, len(data), stamp)
+    if status == 200:  # the server ignores ranges, so all of it comes
+        data = await _read_body(read, length, 2**30)
+        start = max(0, len(data) - wanted.length) if wanted.start < 0 else wanted.start
+        return Reply(memoryview(bytes(data[start : start + wanted.length])), len(data), stamp)
+    match = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", headers.get("content-range", "").strip())
+    if match is None:
+        raise Refusal(status, "without saying which bytes it sent")
+    first, last = int(match[1]), int(match[2])
+    size = None if match[3] == "*" else int(match[3])
+    end = last + 1 if size is None else size
+    start = max(0, end - wanted.length) if wanted.start < 0 else wanted.start
+    data = await _read_body(read, length, wanted.length)
+    if (first, last + 1, len(data)) != (start, min(end, start + wanted.length), last + 1 - first):
+        raise ConnectionError(
+            f"the server sent {len(data):,} bytes as {match[0]}, which is not what was asked for"
+        )
+    return Reply(data, size, stamp)
+
+
+async def _read_body(read: Any, length: int | None, limit: int) -> memoryview:
+    if length is not None and length > limit:
+        raise too_long(limit)
+    pieces, count = [], 0
+    buffer = None if length is None else new_buffer(length)
+    while piece := await read(2**22):
+        if count + len(piece) > (limit if length is None else length):
+            raise too_long(limit)
+        if buffer is None:
+            pieces.append(piece)
+        else:
+            buffer[count : count + len(piece)] = piece
+        count += len(piece)
+    if length is not None and count < length:
+        raise ConnectionError(f"the reply ended after {count:,} of {length:,} bytes")
+    return memoryview(b"".join(pieces)) if buffer is None else buffer
