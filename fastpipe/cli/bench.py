@@ -1,0 +1,173 @@
+"""`fastpipe bench [STORE]`: ZarrChunkLoader beside the naive DataLoader."""
+
+import argparse
+import tempfile
+import warnings
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from fastpipe.bench.measure import Result, measure
+from fastpipe.bench.naive import NaiveDataset, naive_loader, worker_counts
+from fastpipe.dataset import ZarrDataset
+from fastpipe.device import leaves_with_paths, path_name
+from fastpipe.engine.budget import DEFAULT_MEMORY
+from fastpipe.loader import ZarrChunkLoader
+from fastpipe.support.cpus import usable_cores
+from fastpipe.support.progress import progress_bar
+from fastpipe.support.sizes import format_size
+
+_SYNTHETIC_FRAMES = 5000
+_SYNTHETIC_MEMORY = "384MiB"  # under half the data, so that the loader has to stream
+_SAMPLES_COMPARED = 48
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("store", nargs="?", help="a Zarr store; by default a synthetic four-camera one is made")
+    add("--keys", nargs="+", metavar="NAME", help="arrays to load (default: all with frames)")
+    add(
+        "--window",
+        type=_window,
+        action="append",
+        metavar="NAME=ROWS",
+        help="read so many rows from the anchor on, as in action=50; may be repeated",
+    )
+    add("--batch-size", type=int, default=32)
+    add("--memory", help=f"the loader's budget (default: {DEFAULT_MEMORY} for your own store)")
+    add("--seconds", type=_positive, default=5.0, help="time for each loader (default: 5)")
+    add("--frames", type=int, default=_SYNTHETIC_FRAMES, help="size of the synthetic store")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if arguments.store is not None:
+        return _compare(arguments.store, arguments, console)
+    from fastpipe.reference.robot_store import make_robot_store
+
+    arguments.memory = arguments.memory or _SYNTHETIC_MEMORY
+    if not arguments.window and not arguments.keys:
+        arguments.window = [("action", 50)]
+    with tempfile.TemporaryDirectory(prefix="fastpipe-bench-") as folder:
+        console.print(f"Writing a synthetic store of {arguments.frames:,} frames, four cameras.")
+        path = Path(folder, "robot.zarr")
+        make_robot_store(path, arguments.frames, codec="blosc-lz4", chunk_frames=40)
+        return _compare(str(path), arguments, console)
+
+
+def _compare(store: str, arguments: argparse.Namespace, console: Console) -> int:
+    windows = {name: range(rows) for name, rows in arguments.window or ()}
+    dataset = ZarrDataset(store, arguments.keys, windows=windows)
+    memory = arguments.memory or DEFAULT_MEMORY
+    ours = partial(ZarrChunkLoader, dataset, arguments.batch_size, shuffle=True, memory=memory)
+    loader = ours()
+    console.print(repr(loader), soft_wrap=True)
+    baseline, label = _baseline(store, dataset, console)
+    with loader:
+        difference = _first_difference(loader, baseline)
+    if difference:
+        console.print(f"The loaders disagree on {difference}. Please report this.")
+        return 1
+    console.print("Both loaders give the same samples.")
+    contenders: dict[str, Callable[[], Any]] = {
+        f"{label}, {workers} workers": partial(naive_loader, baseline, loader.batch_size, workers)
+        for workers in worker_counts()
+    }
+    contenders["ZarrChunkLoader"] = ours
+    results = {}
+    with warnings.catch_warnings():
+        # Ours have been given above, and more workers than cores are tried on purpose.
+        warnings.simplefilter("ignore", UserWarning)
+        for name, make in contenders.items():
+            with progress_bar(100, name, "%") as bar:
+                results[name] = measure(make, arguments.seconds, partial(_advance, bar))
+    _print_results(results, console)
+    return 0
+
+
+def _baseline(store: str, dataset: ZarrDataset, console: Console) -> tuple[Any, str]:
+    reason = "it is not one group of arrays"
+    if len(dataset.table.sources) == 1 and isinstance(dataset.table.tree, dict):
+        naive = NaiveDataset(store, dataset)
+        try:
+            naive[0]
+        except Exception as error:  # zarr-python refuses many real stores, in many ways
+            reason = f"{type(error).__name__}: {error}"
+        else:
+            return naive, "Naive DataLoader"
+    console.print(
+        f"zarr-python cannot serve as the baseline for this store ({reason}), so the baseline is "
+        "fastpipe's own ZarrDataset in a DataLoader."
+    )
+    return dataset, "ZarrDataset in a DataLoader"
+
+
+def _first_difference(loader: ZarrChunkLoader, baseline: Any) -> str | None:
+    numbers = iter(list(islice(loader.sampler, _SAMPLES_COMPARED)))
+    for batch in loader:
+        values = _named_leaves(batch)
+        for place in range(len(next(iter(values.values())))):
+            number = next(numbers, None)
+            if number is None:
+                return None
+            for name, expected in _named_leaves(baseline[number]).items():
+                if not _same(values[name][place], expected):
+                    return f"{name} of sample {number}"
+    return None
+
+
+def _named_leaves(batch: Any) -> dict[str, Any]:
+    return {path_name(path): leaf for path, leaf in leaves_with_paths(batch)}
+
+
+def _same(ours: Any, expected: Any) -> bool:
+    if not isinstance(ours, torch.Tensor):
+        return bool(ours == expected)
+    alike = ours.dtype == expected.dtype
+    return alike and np.array_equal(ours.numpy(), expected.numpy(), equal_nan=True)
+
+
+def _print_results(results: dict[str, Result], console: Console) -> None:
+    *baselines, (_, ours) = results.items()
+    best_name, best = max(baselines, key=lambda item: item[1].samples_per_second)
+    table = Table("Loader", box=None, pad_edge=False)
+    for heading in ("Samples/s", "CPU ms/sample", "Peak memory", "Epochs"):
+        table.add_column(heading, justify="right")
+    for name, result in results.items():
+        table.add_row(
+            name,
+            f"{result.samples_per_second:,.0f}",
+            f"{1000 * result.cpu_seconds_per_sample:.3f}",
+            format_size(result.peak_bytes),
+            f"{result.epochs:.2f}",
+        )
+    console.print("", table, "", sep="\n")
+    ratio = ours.samples_per_second / best.samples_per_second
+    console.print(
+        f"ZarrChunkLoader is {ratio:,.1f} x as fast as the best baseline ({best_name}), "
+        f"on {usable_cores()} core(s)."
+    )
+
+
+def _advance(bar: Any, share: float) -> None:
+    bar.update(int(100 * share) - bar.n)
+
+
+def _window(text: str) -> tuple[str, int]:
+    name, _, rows = text.rpartition("=")
+    if not name or not rows.isdecimal() or int(rows) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=ROWS, such as action=50")
+    return name, int(rows)
+
+
+def _positive(text: str) -> float:
+    if not 0 < float(text) < float("inf"):
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number of seconds")
+    return float(text)

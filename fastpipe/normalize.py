@@ -1,0 +1,191 @@
+"""Normalize: a batch transform made from a dataset's statistics."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastpipe.device import map_with_paths
+from fastpipe.errors import warn
+from fastpipe.support.arguments import list_choices, one_of
+from fastpipe.support.files import replacing
+
+FORMAT = "fastpipe-normalize"
+FORMAT_VERSION = 1
+_FIGURES = {"meanstd": ("mean", "std"), "minmax": ("min", "max"), "quantile": ("q01", "q99")}
+_LEAST_SPREAD = 1e-7  # below this a dimension counts as constant, and is only centred
+
+Name = str | int
+
+
+class Normalize:
+    """Scales the named values of a batch, on whatever device they are.
+
+    Args:
+        stats: As from `ZarrDataset.stats`. A name is a key in the batch, a path such as
+            "obs/state", or a position in a tuple.
+        mode: "meanstd" for mean 0 and std 1; "minmax" maps min and max to -1 and 1; "quantile"
+            does so for q01 and q99. Or a dict of these by name, with "meanstd" for the rest.
+    """
+
+    def __init__(
+        self, stats: Mapping[Any, Mapping[str, Any]], mode: str | Mapping[Any, str] = "meanstd"
+    ) -> None:
+        modes = dict(mode) if isinstance(mode, Mapping) else dict.fromkeys(stats, mode)
+        for name in modes:
+            if name not in stats:
+                raise ValueError(
+                    f"mode names {name!r}, but stats does not. {list_choices(name, stats)}"
+                )
+        if not stats:
+            raise ValueError("stats is empty: pass dataset.stats([...]) with one or more names")
+        self.modes = {n: one_of(modes.get(n, "meanstd"), "mode", tuple(_FIGURES)) for n in stats}
+        self.stats = {
+            name: {figure: _as_floats(value) for figure, value in figures.items()}
+            for name, figures in stats.items()
+        }
+        self._affine = {
+            name: _centre_and_scale(name, self.stats[name], self.modes[name]) for name in stats
+        }
+        self._placed: dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]] = {}
+        self._has_warned = False
+
+    def __call__(self, batch: Any) -> Any:
+        result, absent = self._apply(batch, inverse=False)
+        if absent and not self._has_warned:
+            self._has_warned = True
+            warn(f"Normalize has statistics for {absent}, which the batch does not hold")
+        return result
+
+    def inverse(self, batch: Any) -> Any:
+        """Back to stored units. The batch may hold just some names: `{"action": predicted}`."""
+        return self._apply(batch, inverse=True)[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain JSON values, to keep in a checkpoint."""
+        entries = [
+            {
+                "name": name,
+                "mode": self.modes[name],
+                "dtype": str(self._affine[name][0].dtype).removeprefix("torch."),
+                "figures": {figure: value.tolist() for figure, value in figures.items()},
+            }
+            for name, figures in self.stats.items()
+        ]
+        return {"format": FORMAT, "version": FORMAT_VERSION, "entries": entries}
+
+    @classmethod
+    def from_state_dict(cls, state: Any) -> "Normalize":
+        if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+            raise ValueError("These are not saved statistics: pass what Normalize wrote")
+        if state.get("version") != FORMAT_VERSION:
+            raise ValueError(
+                f"These statistics have format version {state.get('version')!r}, and this "
+                f"fastpipe reads {FORMAT_VERSION}. Upgrade fastpipe."
+            )
+        try:
+            stats, modes = {}, {}
+            for entry in state["entries"]:
+                dtype = {"float32": torch.float32, "float64": torch.float64}[entry["dtype"]]
+                modes[entry["name"]] = entry["mode"]
+                stats[entry["name"]] = {
+                    figure: torch.tensor(value, dtype=dtype, device="cpu")
+                    for figure, value in entry["figures"].items()
+                }
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"These saved statistics are damaged: {error!r}") from error
+        return cls(stats, modes)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a JSON file."""
+        with replacing(path) as draft:
+            draft.write_text(json.dumps(self.state_dict()) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Normalize":
+        try:
+            state = json.loads(Path(path).expanduser().read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} is not a file that Normalize.save wrote: {error}") from error
+        return cls.from_state_dict(state)
+
+    def __repr__(self) -> str:
+        return f"Normalize({self.modes})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_placed": {}}  # a pickle must open without the device
+
+    def _apply(self, batch: Any, inverse: bool) -> tuple[Any, list[Name]]:
+        seen: list[Any] = []
+        used = set()
+
+        def visit(path: tuple[Any, ...], value: Any) -> Any:
+            name = self._name_for(path)
+            seen.append(path[-1] if path else "a lone tensor")
+            if name is None:
+                return value
+            used.add(name)
+            return self._scale(name, torch.as_tensor(value), inverse)
+
+        result = map_with_paths(visit, batch)
+        if not used:
+            raise ValueError(
+                f"Normalize has statistics for {list(self.stats)}, but the batch holds {seen}. "
+                "Key them by the batch's own names, or by position for a tuple."
+            )
+        return result, [name for name in self.stats if name not in used]
+
+    def _name_for(self, path: tuple[Any, ...]) -> Name | None:
+        if not path:
+            return next(iter(self.stats)) if len(self.stats) == 1 else None
+        names: tuple[Name, ...] = ("/".join(map(str, path)), path[-1])
+        if len(path) > 1 and not isinstance(path[-1], str):
+            names = names[:1]  # a position means one at the top
+        return next((name for name in names if name in self.stats), None)
+
+    def _scale(self, name: Name, value: torch.Tensor, inverse: bool) -> torch.Tensor:
+        own = self._affine[name][0]
+        tail = value.shape[value.ndim - own.ndim :]
+        if value.ndim < own.ndim or any(
+            n not in (1, m) for n, m in zip(own.shape, tail, strict=True)
+        ):
+            raise ValueError(
+                f"{name!r} has shape {tuple(value.shape)}, which does not end in the shape of its "
+                f"statistics, {tuple(own.shape)}"
+            )
+        result_dtype = value.dtype if value.is_floating_point() else own.dtype
+        if value.device.type == "mps" and result_dtype == torch.float64:
+            result_dtype = torch.float32
+        dtype = torch.promote_types(result_dtype, torch.float32)
+        key = name, value.device, dtype
+        if key not in self._placed:
+            with torch.inference_mode(False):  # they may later take part in a backward pass
+                centre, scale = (part.to(dtype).to(value.device) for part in self._affine[name])
+            self._placed[key] = centre, scale
+        centre, scale = self._placed[key]
+        value = value.to(dtype)
+        return (value * scale + centre if inverse else (value - centre) / scale).to(result_dtype)
+
+
+def _as_floats(value: Any) -> torch.Tensor:
+    tensor = torch.as_tensor(value).detach().cpu()
+    return tensor.to(torch.float64 if tensor.dtype == torch.float64 else torch.float32, copy=True)
+
+
+def _centre_and_scale(
+    name: Name, figures: Mapping[str, torch.Tensor], mode: str
+) -> tuple[torch.Tensor, torch.Tensor]:
+    for figure in _FIGURES[mode]:
+        if figure not in figures or not figures[figure].isfinite().all():
+            raise ValueError(
+                f"Mode {mode!r} needs a finite {figure!r} for {name!r}. If the data holds NaN or "
+                "infinity, clean it or supply that figure yourself."
+            )
+    first, second = torch.broadcast_tensors(*(figures[figure] for figure in _FIGURES[mode]))
+    centre, scale = first, second
+    if mode != "meanstd":
+        centre, scale = first / 2 + second / 2, second / 2 - first / 2
+    return centre, torch.where(scale > _LEAST_SPREAD, scale, torch.ones_like(scale))
