@@ -47,6 +47,7 @@ def create_array(
             object_codec=varying,
             fill_value=None if varying else 0,
             compressor=_format_2_codec(codec),
+            overwrite=True,
         )
     else:
         is_format_2 = group.metadata.zarr_format == 2
@@ -57,6 +58,7 @@ def create_array(
             shards=(shard_rows, *chunks[1:]) if shard_rows else None,
             dtype="variable_length_bytes" if dtype is bytes else dtype,
             compressors=_format_2_codec(codec) if is_format_2 else _format_3_codec(codec, dtype),
+            overwrite=True,
         )
     return open_array(group, name)
 

@@ -1,0 +1,215 @@
+"""Turns pytest-benchmark's JSON into Markdown tables and a chart.
+
+    pytest benchmarks --benchmark-json=results.json
+    python -m benchmarks.report results.json --chart results.png > results.md
+
+Each `benchmark.group` becomes a table. These entries of `benchmark.extra_info` shape its row:
+
+- `label`: the row's name, in place of the test's;
+- `samples`: the samples in one timed round, to show a rate in place of a time;
+- `baseline`: true on the row that ratios refer to, in place of the first;
+- `columns`: `{heading: text}` for further columns;
+- `note`: a remark.
+"""
+
+import argparse
+import json
+import os
+import re
+import sys
+import textwrap
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+_PACKAGES = ("torch", "numpy", "zarr", "numcodecs", "pillow", "tensorstore")
+
+
+def describe_machine():
+    """What pytest-benchmark does not record itself. Goes into the JSON's `machine_info`."""
+    import psutil
+    import torch
+
+    import fastpipe
+    from fastpipe.support.cpus import usable_cores
+
+    versions = {"fastpipe": fastpipe.__version__}
+    for package in metadata.distributions():
+        if package.name.lower() in _PACKAGES or package.name.startswith("nvidia-dali"):
+            versions[package.name] = package.version
+    return {
+        "cores": usable_cores(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "versions": dict(sorted(versions.items())),
+    }
+
+
+@dataclass
+class Row:
+    label: str
+    speed: float  # samples a second, or rounds a second where the samples were not counted
+    counts_samples: bool
+    is_baseline: bool
+    columns: dict
+
+    @property
+    def figure(self):
+        if self.counts_samples:
+            return _number(self.speed)
+        for unit, scale in (("s", 1), ("ms", 1e3)):
+            if self.speed <= scale:
+                return f"{_number(scale / self.speed)} {unit}"
+        return f"{_number(1e6 / self.speed)} us"
+
+
+@dataclass
+class Table:
+    title: str
+    machine: str
+    rows: list
+
+    def ratio(self, row):
+        baseline = next((row for row in self.rows if row.is_baseline), self.rows[0])
+        if row.counts_samples != baseline.counts_samples:
+            return ""
+        ratio = row.speed / baseline.speed
+        return f"{ratio:.2f} x" if ratio < 10 else f"{ratio:,.0f} x"
+
+
+def read_tables(files):
+    """Ratios are taken within one run only: a later file's group replaces an earlier one's."""
+    tables = {}
+    for file in files:
+        try:
+            results = json.loads(Path(file).read_text(encoding="utf-8"))
+            machine = _machine(results["machine_info"])
+            groups = {}
+            for result in results["benchmarks"]:
+                groups.setdefault(result["group"] or "Other", []).append(_row(result))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise SystemExit(
+                f"{file} is not the output of `pytest --benchmark-json` ({error!r})"
+            ) from error
+        for title, rows in groups.items():
+            tables[title, machine] = Table(title, machine, rows)
+    return list(tables.values())
+
+
+def markdown(tables):
+    lines, machine = [], None
+    for table in tables:
+        if table.machine != machine:
+            machine = table.machine
+            lines += [f"Measured on {_escape(machine)}. Each figure is the median round.", ""]
+        extra = list(dict.fromkeys(name for row in table.rows for name in row.columns))
+        extra.sort(key=lambda name: name == "Note")
+        units = ("Samples/s" if row.counts_samples else "Time" for row in table.rows)
+        lines += [
+            f"### {_escape(table.title)}",
+            "",
+            _line(["Setup", " or ".join(dict.fromkeys(units)), "Speed-up", *extra]),
+            "|---|---:|---:|" + "---|" * len(extra),
+        ]
+        for row in table.rows:
+            others = [row.columns.get(name, "") for name in extra]
+            lines.append(_line([row.label, row.figure, table.ratio(row), *others]))
+        lines.append("")
+    return "\n".join(lines)
+
+
+def draw_chart(tables, path):
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    heights = [len(table.rows) + 1 for table in tables]
+    with rc_context({"text.parse_math": False, "font.size": 9}):
+        figure = Figure(figsize=(9, 0.26 * sum(heights) + 0.3 * len(tables) + 0.5))
+        figure.set_layout_engine("constrained")
+        panels = figure.subplots(len(tables), squeeze=False, height_ratios=heights)[:, 0]
+        for panel, table in zip(panels, tables, strict=True):
+            rows = table.rows
+            colours = ["#1f6fb2" if table.ratio(row) != "1.00 x" else "#8c8c8c" for row in rows]
+            bars = panel.barh(range(len(rows)), [row.speed for row in rows], color=colours)
+            figures = [row.figure + (" samples/s" if row.counts_samples else "") for row in rows]
+            texts = [f"{text}, {table.ratio(row)}" for text, row in zip(figures, rows, strict=True)]
+            panel.bar_label(bars, texts, padding=4)
+            panel.set_yticks(range(len(rows)), [row.label for row in rows])
+            panel.set(xlim=(0, 1.45 * max(row.speed for row in rows)), xticks=[])
+            panel.set_title(textwrap.fill(table.title, 60), loc="left", weight="bold", size=10)
+            panel.spines[["top", "right", "bottom"]].set_visible(False)
+            panel.invert_yaxis()
+        machines = dict.fromkeys(table.machine for table in tables)
+        figure.supxlabel("\n".join(textwrap.fill(text, 140) for text in machines), size=7.5)
+        figure.savefig(path, dpi=110)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.report",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("files", nargs="+", metavar="FILE.json")
+    parser.add_argument("--chart", type=Path, help="also draw the tables to this PNG or SVG file")
+    parser.add_argument("--output", type=Path, help="write the Markdown here, not to stdout")
+    parser.add_argument("--only", default="", help="keep the groups whose title holds this text")
+    options = parser.parse_args(arguments)
+    every_table = read_tables(options.files)
+    tables = [table for table in every_table if options.only.lower() in table.title.lower()]
+    if not tables:
+        raise SystemExit(f"No group to report. Groups: {[table.title for table in every_table]}")
+    text = markdown(tables)
+    for path in filter(None, (options.chart, options.output)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    if options.chart:
+        draw_chart(tables, options.chart)
+        link = os.path.relpath(options.chart, options.output.parent if options.output else ".")
+        text += f"\n![The tables above, as bars](<{Path(link).as_posix()}>)\n"
+    if options.output:
+        options.output.write_text(text, encoding="utf-8")
+    else:
+        sys.stdout.write(text)
+
+
+def _row(result):
+    info = result["extra_info"]
+    note = {"Note": info["note"]} if info.get("note") else {}
+    return Row(
+        label=str(info.get("label", result["name"])),
+        speed=info.get("samples", 1) / result["stats"]["median"],
+        counts_samples="samples" in info,
+        is_baseline=bool(info.get("baseline")),
+        columns={**info.get("columns", {}), **note},
+    )
+
+
+def _machine(info):
+    """From the file alone: the report may be made on another machine than the measurement."""
+    processor = info.get("cpu", {}).get("brand_raw", info["machine"])
+    software = f"{info['system']}, Python {info['python_version']}"
+    if "fastpipe" not in info:
+        return f"{processor}; {software}; GPU and library versions not recorded"
+    ours = info["fastpipe"]
+    versions = ", ".join(f"{name} {version}" for name, version in ours["versions"].items())
+    return (
+        f"{ours['cores']} cores of {processor}, {ours['memory_bytes'] / 2**30:.0f} GiB of RAM, "
+        f"{ours['gpu'] or 'no GPU'}; {software}, {versions}"
+    )
+
+
+def _number(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+def _line(cells):
+    return "| " + " | ".join(map(_escape, cells)) + " |"
+
+
+def _escape(text):
+    """Labels stay text. An underscore within a word is not markup, so it stays as it is."""
+    return re.sub(r"[\\|*`<\[\]]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(str(text).split()))
+
+
+if __name__ == "__main__":
+    main()

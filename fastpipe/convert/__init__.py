@@ -1,0 +1,5 @@
+"""Writes any dataset to a Zarr store that ZarrChunkLoader reads fast."""
+
+from fastpipe.convert.conversion import to_zarr
+
+__all__ = ["to_zarr"]

@@ -1,0 +1,156 @@
+"""to_zarr: does slow work once, and keeps the result in a store that loads fast."""
+
+import os
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from fastpipe.convert import target as checks
+from fastpipe.convert.columns import Block, Columns, chunk_rows, same_values
+from fastpipe.convert.draft import Draft
+from fastpipe.convert.source import Source, parts_of, paths_read
+from fastpipe.convert.windows import array_names, carry_windows, warn_if_windowed
+from fastpipe.convert.writer import Writer
+from fastpipe.dataset import ZarrDataset
+from fastpipe.device import DeviceLike, resolve_device
+from fastpipe.errors import warn
+from fastpipe.schema.episodes import USUAL_PATH
+from fastpipe.stage import Transform
+from fastpipe.support.arguments import whole_number
+from fastpipe.support.progress import progress_bar
+from fastpipe.written import store_attributes
+from fastpipe.zarr_writing import NEWEST_FORMAT, create_array, open_array, open_group
+
+_CODEC = "zstd"
+_CHECKED_BATCHES = 8
+
+
+def to_zarr(
+    dataset: Any,
+    path: str | os.PathLike[str],
+    *,
+    transform: Transform | None = None,
+    batch_size: int = 64,
+    num_workers: int = 0,
+    overwrite: bool = False,
+    device: DeviceLike = "cpu",
+) -> ZarrDataset:
+    """Write a dataset to a Zarr store, and return a ZarrDataset with the same samples.
+
+    The store appears at `path` only when it is whole. After a failure, the same call carries on
+    from the rows in `<path>.partial`, provided that some of them recompute to the same values.
+
+    Args:
+        dataset: Any map-style dataset, or a tensor, tuple or dict of arrays. A ZarrDataset, or
+            the path of a store, is written as rows with their episodes; the result has its windows.
+        transform: Maps a batch to a batch of as many rows. It runs once, without gradients.
+        num_workers: Read the dataset in so many processes, or threads where those cannot serve.
+        overwrite: Replace a Zarr store at `path`. Nothing else is ever replaced.
+        device: Where the transform's batches are put. None is the current accelerator.
+    """
+    if transform is not None and not callable(transform):
+        raise TypeError(f"transform must map a batch to a batch; got {transform!r}")
+    batch_size = whole_number(batch_size, "batch_size", least=1)
+    num_workers = whole_number(num_workers, "num_workers")
+    source = Source(dataset, transform, batch_size, num_workers, resolve_device(device))
+    target = checks.local_folder(path)
+    checks.check_apart(target, paths_read(source.dataset))
+    checks.check_replaceable(target, overwrite)
+
+    with Draft(target) as draft:
+        checks.check_replaceable(target, overwrite)  # an interrupted swap has just been undone
+        rows, batch = source.batch(0, len(source))
+        columns = Columns(batch, rows, array_names(source.zarr, batch) if source.zarr else {})
+        first = columns.block(batch, rows)
+        source.warn_if_unrepeatable()
+        sampling = carry_windows(source.zarr, columns) if source.zarr else {}
+        if not source.zarr:
+            warn_if_windowed(parts_of(dataset), columns, first)
+        _write(draft, source, columns, first)
+        checks.check_replaceable(target, overwrite)  # hours may have passed
+        draft.publish()
+    return ZarrDataset(target, missing="raise", **sampling)
+
+
+def _write(draft: Draft, source: Source, columns: Columns, first: Block) -> None:
+    total = len(source)
+    ends = source.zarr.episode_ends if source.zarr else None
+    layout = {
+        "rows": total,
+        "has_episodes": ends is not None,
+        "zarr_format": NEWEST_FORMAT,
+        "arrays": {column.array: str(column) for column in columns.all},
+    }
+    done = _rows_to_keep(draft, layout, source, columns, first)
+    if not done:
+        draft.clear()
+    checks.check_space(draft.folder, first, total - done)
+
+    group = open_group(draft.store, NEWEST_FORMAT)
+    group.attrs.update(store_attributes(columns.keys, complete=False))
+    arrays = [
+        open_array(group, column.array)
+        if done
+        else create_array(
+            group,
+            column.array,
+            (total, *column.shape),
+            column.dtype,
+            chunk_rows=chunk_rows(values, total),
+            codec=_CODEC,
+        )
+        for column, values in zip(columns.all, first, strict=True)
+    ]
+    with (
+        progress_bar(total, "Writing Zarr", "rows") as bar,
+        Writer(arrays, done, lambda rows: draft.record(rows, layout)) as writer,
+    ):
+        if not done:
+            writer.append(first)
+            done = len(first[0])
+        bar.n = bar.last_print_n = bar.initial = done  # not counted towards the rate
+        with closing(source.batches(done, total)) as batches:
+            for rows, batch in batches:
+                writer.append(columns.block(batch, rows))
+                bar.update(len(rows))
+    if ends is not None:
+        array = create_array(
+            group, USUAL_PATH, ends.shape, ends.dtype, chunk_rows=len(ends), codec=_CODEC
+        )
+        array[:] = ends
+    group.attrs.update(store_attributes(columns.keys, complete=True))
+
+
+def _rows_to_keep(draft: Draft, layout: Any, source: Source, columns: Columns, first: Block) -> int:
+    """The rows of an earlier run, if batches spread over them recompute to the same bits."""
+    done, earlier_layout = draft.progress()
+    if not done or not draft.store.exists():
+        return 0
+    if earlier_layout == layout and 0 < done <= len(source):
+        last = (done - 1) // source.batch_size
+        for number in np.unique(np.linspace(0, last, _CHECKED_BATCHES).round()).astype(int):
+            start, block = int(number) * source.batch_size, first
+            if start:
+                rows, batch = source.batch(start, done)
+                block = columns.block(batch, rows)
+            if not _is_stored(draft, columns, start, [values[: done - start] for values in block]):
+                break
+        else:
+            return done
+    warn(
+        f"The {done:,} rows that an earlier run left in {draft.folder} are not what this call "
+        "computes, so it starts again from the first row."
+    )
+    return 0
+
+
+def _is_stored(draft: Draft, columns: Columns, start: int, block: Block) -> bool:
+    try:
+        group = open_group(draft.store, NEWEST_FORMAT)
+        return all(
+            same_values(open_array(group, column.array)[start : start + len(values)], values)
+            for column, values in zip(columns.all, block, strict=True)
+        )
+    except (KeyError, ValueError, RuntimeError):  # damaged by whatever ended that run
+        return False

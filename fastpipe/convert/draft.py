@@ -1,0 +1,120 @@
+"""The folder `<path>.partial`, where a store grows until it is whole.
+
+`store/` is the new store, `progress.json` says how much of it is written, and `replaced/` holds
+the old store during the swap. The folder itself is no Zarr store, so no tool opens it as one.
+"""
+
+import json
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fastpipe.errors import StoreError
+
+_VERSION = 1
+_LOCK, _PROGRESS, _NEXT_PROGRESS = "to_zarr.lock", "progress.json", "progress.next"
+_OWN_ENTRIES = {_LOCK, _PROGRESS, _NEXT_PROGRESS, "store", "replaced", "discarded"}
+_LOCK_SECONDS = 5  # the workers of a killed run hold its lock for up to this long
+
+
+class Draft:
+    """A context that one process at a time may enter. Written rows outlive it until `publish`."""
+
+    def __init__(self, target: Path) -> None:
+        self._target = target
+        self.folder = target.with_name(f"{target.name}.partial")
+        self.store = self.folder / "store"
+        self._replaced = self.folder / "replaced"
+
+    def __enter__(self) -> "Draft":
+        if self.folder.exists() and not self._is_own():
+            raise FileExistsError(
+                f"to_zarr works in {self.folder}, which exists and holds something else. Move "
+                "it away, or choose another path."
+            )
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._lock = FileLock(self.folder / _LOCK)
+        try:
+            self._lock.acquire(timeout=_LOCK_SECONDS)
+        except Timeout:
+            raise RuntimeError(
+                f"Another to_zarr call is writing {self._target}. Wait for it to end. With "
+                "several ranks, call to_zarr on rank 0 only, then open the store on all."
+            ) from None
+        self._settle_swap()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            is_empty = not (self.folder / _PROGRESS).exists() and not self._replaced.exists()
+            if is_empty:
+                self.clear()
+        finally:
+            self._lock.release()
+        if is_empty:
+            with suppress(OSError):  # another call has moved in
+                (self.folder / _LOCK).unlink(missing_ok=True)
+                self.folder.rmdir()
+        else:
+            (self.folder / _LOCK).touch()  # some releases of filelock delete it
+
+    def progress(self) -> tuple[int, Any]:
+        """The rows that an earlier run wrote, and its description of the store."""
+        try:
+            record = json.loads((self.folder / _PROGRESS).read_bytes())
+            is_newer = record["version"] > _VERSION
+            if not is_newer:
+                return int(record["rows"]), record["layout"]
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return 0, None
+        raise StoreError(
+            f"{self.folder} was begun by a newer fastpipe. Upgrade fastpipe to carry on, or "
+            "delete that folder to start again."
+        )
+
+    def record(self, rows: int, layout: Any) -> None:
+        """The first `rows` rows of every array are written."""
+        record = {"version": _VERSION, "rows": rows, "layout": layout}
+        (self.folder / _NEXT_PROGRESS).write_text(json.dumps(record), encoding="utf-8")
+        (self.folder / _NEXT_PROGRESS).replace(self.folder / _PROGRESS)
+
+    def clear(self) -> None:
+        """Forget all written rows."""
+        for name in (_PROGRESS, _NEXT_PROGRESS):
+            (self.folder / name).unlink(missing_ok=True)
+        self._discard(self.store)
+
+    def publish(self) -> None:
+        """Put the finished store at the target, in place of what is there."""
+        try:
+            if self._target.exists():
+                self._target.rename(self._replaced)
+            self.store.rename(self._target)
+        finally:
+            self._settle_swap()
+        self.clear()
+
+    def _settle_swap(self) -> None:
+        """Finish or undo a swap, wherever it stopped."""
+        if self._replaced.exists():
+            if self._target.exists():
+                self._discard(self._replaced)
+            else:
+                self._replaced.rename(self._target)
+
+    def _discard(self, folder: Path) -> None:
+        """Renamed first, so that a half-deleted store is never taken for a whole one."""
+        discarded = self.folder / "discarded"
+        if discarded.exists():
+            shutil.rmtree(discarded)
+        if folder.exists():
+            shutil.rmtree(folder.rename(discarded))
+
+    def _is_own(self) -> bool:
+        if not self.folder.is_dir():
+            return False
+        entries = {entry.name for entry in self.folder.iterdir()} - {".DS_Store"}
+        return not entries or (entries <= _OWN_ENTRIES and bool(entries & {_LOCK, _PROGRESS}))

@@ -1,0 +1,222 @@
+import dataclasses
+import json
+import shutil
+from collections import namedtuple
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import zarr
+from torch.utils.data import Subset
+
+from fastpipe import FastpipeWarning, StoreError, ZarrChunkLoader, ZarrDataset, to_zarr
+from fastpipe.written import ATTRIBUTE, stored_keys
+from tests.convert.datasets import Pictures, assert_same_samples
+
+pytestmark = pytest.mark.filterwarnings("error::fastpipe.FastpipeWarning")
+FIXTURES = Path(__file__).parent / "fixtures"
+
+STRUCTURES = {
+    "lone": lambda i: torch.tensor([i, -3.5 * i]),
+    "one-tuple": lambda i: (i,),
+    "nested": lambda i: {"z": {"b": np.int16(i), "a": (i / 3, i % 2 == 0)}, 7: np.zeros((2, 3))},
+    "text": lambda i: {"name": "é" * i, "blob": b"\0" * i, "nan": np.float32("nan")},
+    "hostile names": lambda i: {
+        name: i + number
+        for number, name in enumerate(["../up", "A", "a", "", "zarr.json", ".zarray", "nul", "图"])
+    },
+    "dtypes": lambda i: tuple(
+        np.full(2, i, dtype) for dtype in ("u1", "u2", "i1", "i8", "f2", "f8", "c8", "?")
+    ),
+}
+
+
+@pytest.mark.parametrize("structure", STRUCTURES)
+def test_samples_keep_their_structure_and_values(tmp_path, structure):
+    samples = [STRUCTURES[structure](index) for index in range(9)]
+    assert_same_samples(to_zarr(samples, tmp_path / "out.zarr", batch_size=4), samples)
+    assert_same_samples(ZarrDataset(tmp_path / "out.zarr"), samples)
+    assert [path.name for path in tmp_path.iterdir()] == ["out.zarr"]
+
+
+@pytest.mark.parametrize(("batch_size", "num_workers"), [(1, 0), (7, 0), (7, 2), (500, 0)])
+def test_other_tools_read_the_store(tmp_path, small_chunks, batch_size, num_workers):
+    source = Pictures()
+    to_zarr(source, tmp_path / "out.zarr", batch_size=batch_size, num_workers=num_workers)
+    group = zarr.open_group(str(tmp_path / "out.zarr"), mode="r")
+    np.testing.assert_array_equal(group["data/0"][:], source.images)
+    np.testing.assert_array_equal(group["data/1"][:], np.arange(100) % 7)
+    assert group["data/0"].chunks == (8, 6, 5, 3)
+
+
+def test_named_tuples_and_dataclasses_become_tuples_and_dicts(tmp_path):
+    pair, record = namedtuple("Pair", "x y"), dataclasses.make_dataclass("Record", ["pair"])
+    written = to_zarr([record(pair(1, 2))], tmp_path / "out.zarr")
+    assert written[0] == {"pair": (1, 2)}
+
+
+def test_image_files_and_hdf5(tmp_path):
+    image, h5py = pytest.importorskip("PIL.Image"), pytest.importorskip("h5py")
+    pixels = Pictures(5).images
+    written = to_zarr([image.fromarray(frame) for frame in pixels], tmp_path / "images.zarr")
+    assert_same_samples(written, pixels)
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file["x"] = pixels
+        written = to_zarr({"x": file["x"]}, tmp_path / "hdf5.zarr", batch_size=2)
+    assert_same_samples(written, [{"x": frame} for frame in pixels])
+
+
+def test_damage_to_the_store_is_noticed(tmp_path):
+    written = to_zarr(Pictures(), tmp_path / "out.zarr")
+    files = [path for path in (tmp_path / "out.zarr/data/0").rglob("*") if path.is_file()]
+    chunk = max(files, key=lambda path: path.stat().st_size)
+    stored = bytearray(chunk.read_bytes())
+    stored[len(stored) // 2] ^= 1
+    chunk.write_bytes(stored)
+    with pytest.raises(StoreError):
+        next(iter(ZarrChunkLoader(written)))
+    chunk.unlink()
+    with pytest.raises((StoreError, FileNotFoundError)):
+        next(iter(ZarrChunkLoader(written)))
+
+
+def test_the_transform_runs_once_without_gradients(tmp_path):
+    layer, reused, seen = torch.nn.Linear(3, 2), torch.empty(8, 2), []
+
+    def transform(batch):
+        seen.append((len(batch[0]), torch.is_grad_enabled()))
+        features = layer(batch[0][:, 0, 0].float())
+        return {"reused": reused[: len(features)].copy_(features), "half": features.bfloat16()}
+
+    source = Pictures(20)
+    written = to_zarr(source, tmp_path / "out.zarr", transform=transform, batch_size=8)
+    assert seen == [(8, False), (8, False), (4, False)]
+    (batch,) = ZarrChunkLoader(written, 20)
+    expected = layer(torch.from_numpy(source.images[:, 0, 0]).float())
+    torch.testing.assert_close(batch["reused"], expected)
+    assert batch["half"].equal(batch["reused"].bfloat16().float())
+
+
+def test_the_transform_gets_its_batches_on_the_device(tmp_path):
+    def transform(batch):
+        return [batch.device.type] * len(batch)
+
+    assert to_zarr(torch.ones(3), tmp_path / "o", transform=transform, device="meta")[2] == "meta"
+
+
+@pytest.mark.gpu
+def test_a_transform_on_cuda(tmp_path):
+    values, two = torch.arange(100), torch.tensor([2], device="cuda")
+    written = to_zarr(values, tmp_path / "out.zarr", transform=two.mul, device="cuda")
+    assert_same_samples(written, values * 2)
+
+
+@pytest.mark.parametrize(
+    ("transform", "error", "message"),
+    [
+        (lambda x: x[:1], ValueError, "one row for each sample"),
+        (lambda x: x.sum(), ValueError, "one row for each sample"),
+        (lambda x: x.float() if x[0] else x, ValueError, r"float32 .* samples 4 to 7, and int64"),
+        (lambda x: torch.zeros(4, int(x[0]) + 1), ValueError, r"shape \(5,\) in the batch"),
+        (lambda x: {int(x[0]): x}, ValueError, "same structure"),
+        (lambda x: None, TypeError, "cannot be stored: it is NoneType"),
+        (lambda x: {"x": x, "info": {}}, ValueError, "empty dict"),
+        (lambda x: {1.5: x}, TypeError, "strings or integers as keys"),
+        ("flip", TypeError, "must map a batch"),
+    ],
+)
+def test_a_wrong_transform_is_explained(tmp_path, transform, error, message):
+    with pytest.raises(error, match=message):
+        to_zarr(torch.arange(8), tmp_path / "out.zarr", transform=transform, batch_size=4)
+    assert not (tmp_path / "out.zarr").exists()
+
+
+def test_freezing_randomness_is_warned_of(tmp_path):
+    class Jittered(Pictures):
+        def __getitem__(self, index):
+            return torch.rand(1)
+
+    with pytest.warns(FastpipeWarning, match="keeps one draw"):
+        to_zarr(Jittered(), tmp_path / "a.zarr")
+    with pytest.warns(FastpipeWarning, match=r"Call \.eval\(\)"):
+        to_zarr(torch.ones(4), tmp_path / "b.zarr", transform=torch.nn.Dropout())
+    to_zarr(torch.ones(4), tmp_path / "c.zarr", transform=torch.nn.Dropout().eval())
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"windows": {"action": range(5), "cam*": [-1, 0]}},
+        {"windows": {"action": range(5)}, "pad": True, "pad_mode": "zeros", "with_index": True},
+        {"keys": ("cam0", "action", "action"), "windows": {"action": [0, 2]}, "pad": (0, 1)},
+        {"keys": "action", "windows": {"action": range(3)}},
+        {"keys": {"a": {"x": "state"}, "b": {"x": "action"}}, "windows": {"b/x": range(4)}},
+    ],
+    ids=str,
+)
+def test_a_zarr_dataset_is_written_as_rows_and_keeps_its_windows(tmp_path, robot, arguments):
+    source = ZarrDataset(robot, **arguments).select_episodes([0, 2, 3])
+    written = to_zarr(source, tmp_path / "out.zarr", batch_size=7)
+    assert_same_samples(written, source)
+    assert written.episode_ends.tolist() == source.episode_ends.tolist()
+    arrays = zarr.open_group(str(tmp_path / "out.zarr"), mode="r")["data"].arrays()
+    assert {array.shape[0] for _, array in arrays} == {source.episode_ends[-1]}
+    assert_same_samples(ZarrDataset(tmp_path / "out.zarr"), source.unwindowed())
+
+
+def test_windows_follow_names_through_a_transform(tmp_path, robot):
+    def summarise(batch):
+        return {"cam0_mean": batch["cam0"].float().mean((-3, -2)), "action": batch["action"]}
+
+    windows = {"cam*": [-1, 0], "action": range(4), "state": [0, 1]}
+    source = ZarrDataset(robot, windows=windows, pad_mode={"state": "zeros"})
+    with pytest.warns(FastpipeWarning, match="nothing called 'state'"):
+        written = to_zarr(source, tmp_path / "out.zarr", transform=summarise)
+    assert_same_samples(written, [summarise(source[index]) for index in range(len(source))])
+
+
+def test_windows_that_must_be_written_are_warned_of(tmp_path, robot):
+    windowed = ZarrDataset(robot, ["action"], windows={"action": range(5)})
+    with pytest.warns(FastpipeWarning, match="'action' 5 times"):
+        to_zarr(Subset(windowed, [9, 2, 20]), tmp_path / "a.zarr")
+    with pytest.warns(FastpipeWarning, match=r"sample\['action'\] 5 times"):
+        to_zarr([windowed[index] for index in range(30)], tmp_path / "b.zarr")
+
+
+def test_a_subclass_keeps_its_own_samples(tmp_path, robot):
+    class Doubled(ZarrDataset):
+        def __getitem__(self, index):
+            return 2 * super().__getitem__(index)
+
+    source = Doubled(robot, "state")
+    assert_same_samples(to_zarr(source, tmp_path / "out.zarr"), source)
+
+
+@pytest.mark.parametrize("store", ["version_1_zarr_2.zarr", "version_1_zarr_3.zarr"])
+def test_stores_of_earlier_releases_open(store):
+    dataset = ZarrDataset(FIXTURES / store, windows={"step": [0, 1]}, missing="raise")
+    assert dataset.episode_ends.tolist() == [2, 5]
+    assert len(dataset) == 3
+    sample = dataset[1]
+    assert list(sample) == ["step", "pair"]
+    assert sample["step"].tolist() == [2, 3]
+    assert sample["pair"][0].equal(torch.tensor([2.0, 0.5]))
+    assert sample["pair"][1] == "row 2"
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    store = shutil.copytree(FIXTURES / "version_1_zarr_2.zarr", tmp_path / "newer.zarr")
+    attributes = json.loads((store / ".zattrs").read_text())
+    attributes[ATTRIBUTE]["version"] = 2
+    (store / ".zattrs").write_text(json.dumps(attributes))
+    with pytest.raises(StoreError, match="newer fastpipe"):
+        ZarrDataset(store)
+
+
+@pytest.mark.parametrize(
+    "record", [3, {}, *({"version": 1, "complete": True, "keys": k} for k in (1, {"dict": [[1]]}))]
+)
+def test_a_damaged_attribute_is_refused(record):
+    with pytest.raises(StoreError, match="damaged"):
+        stored_keys({ATTRIBUTE: record}, "here")
