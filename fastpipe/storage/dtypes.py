@@ -74,7 +74,9 @@ def fill_value(value: Any, dtype: np.dtype[Any], is_text: bool) -> NDArray[Any]:
 
 
 def _string(value: Any, is_text: bool) -> str | bytes:
-    if value is None or value == 0:  # zarr 2 writes 0 for strings too
+    if is_text and value == 0:  # zarr 2 writes 0 for strings too, and zarr 3 reads it so
+        return "0"
+    if value is None or value == 0:
         return "" if is_text else b""
     if not is_text:
         return bytes([*value]) if isinstance(value, list) else base64.b64decode(value)
