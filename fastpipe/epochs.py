@@ -31,7 +31,7 @@ class SamplerView:
         return getattr(vars(self).get("_real"), name)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._real)
+        yield from self._real
 
     def __len__(self) -> int:
         return len(self._real)

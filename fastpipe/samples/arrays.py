@@ -51,6 +51,13 @@ class Arrays:
     def __len__(self) -> int:
         return _length(self._columns[0][1] if self._rows is None else self._rows)
 
+    def tensors_on(self, device: torch.device) -> Any:
+        ready = self._rows is None and all(
+            type(column) is torch.Tensor and column.device == device and column.is_contiguous()
+            for _, column in self._columns
+        )
+        return self._data if ready else None
+
     def batch(self, start: int, stop: int) -> Any:
         """Those rows, as copies: a transform may work in place."""
         rows = slice(start, stop) if self._rows is None else self._rows[start:stop]

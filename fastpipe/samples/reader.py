@@ -53,6 +53,10 @@ class SampleReader:
             with closing(self._run(partial(_read, layout), spans)) as results:
                 yield from (replace_leaves(layout.template, columns) for columns in results)
 
+    def tensors_on(self, device: torch.device) -> Any:
+        """The source's own tensors, if it is nothing but contiguous tensors on that device."""
+        return None if self._arrays is None else self._arrays.tensors_on(device)
+
     def warn_if_random(self, advice: str) -> None:
         """Warn, ending with `advice`, if two reads of the same sample differ."""
         if self._arrays is not None:

@@ -27,13 +27,19 @@ def in_processes(
     read: Read, dataset: Any, tasks: Sequence[Any], count: int
 ) -> Generator[Any, None, None]:
     """DataLoader's own workers, so that the dataset meets the seeding and threading it expects."""
-    yield from DataLoader(
+    loader = DataLoader(
         _Tasks(read, dataset, tasks),
         batch_size=None,
         num_workers=count,
         collate_fn=lambda result: result,
         multiprocessing_context="fork",
     )
+    results: Any = iter(loader)
+    try:
+        yield from results
+    finally:
+        # After an error they would live on until a garbage collection, and stall it for seconds.
+        results._shutdown_workers()
 
 
 def in_threads(

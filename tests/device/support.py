@@ -3,6 +3,8 @@ import time
 from contextlib import contextmanager
 from unittest import mock
 
+import torch
+
 from fastpipe.device import streams
 
 
@@ -23,3 +25,19 @@ def eventually(condition):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.002)
     return bool(condition())
+
+
+def assert_same(found, expected):
+    """The same containers, dtypes and values. A column of text may be a list or a tuple."""
+    if isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    elif isinstance(expected, dict):
+        assert list(found) == list(expected)
+        for key in expected:
+            assert_same(found[key], expected[key])
+    elif isinstance(expected, list | tuple):
+        assert type(found) is type(expected) or isinstance(expected[0], str | bytes)
+        for one, other in zip(found, expected, strict=True):
+            assert_same(one, other)
+    else:
+        assert found == expected

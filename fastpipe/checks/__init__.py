@@ -1,0 +1,22 @@
+"""What `fastpipe selfcheck` runs.
+
+A check takes a device and returns one line on what it saw. It raises `Skipped` if it cannot run
+here, and anything else if it fails.
+"""
+
+import torch
+
+
+class Skipped(Exception):
+    """The check cannot run on this machine. The message says why."""
+
+
+def require_cuda(device: torch.device) -> None:
+    if device.type != "cuda":
+        raise Skipped("needs a CUDA device")
+
+
+def expect(condition: object, failure: str) -> None:
+    """An `assert` that `python -O` does not remove."""
+    if not condition:
+        raise AssertionError(failure)
