@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -90,7 +90,8 @@ class Source:
 
 def parts_of(dataset: Any) -> Iterator[Any]:
     """The dataset and what it refers to, nearest first. Large datasets are searched in part."""
-    level, seen = [dataset], set()
+    level = [dataset]
+    seen: set[int] = set()
     for _ in range(_SEARCH_DEPTH):
         level = [part for part in level if id(part) not in seen]
         seen.update(map(id, level))
@@ -99,18 +100,17 @@ def parts_of(dataset: Any) -> Iterator[Any]:
 
 
 def paths_read(dataset: Any) -> Iterator[Path]:
-    """The Zarr stores and folders on this machine that the dataset refers to."""
+    """The files and folders on this machine that the dataset refers to."""
     found: set[str] = set()
     for part in parts_of(dataset):
         if isinstance(part, ZarrDataset):
-            found.update(source.name for source in part.table.sources)
+            found.update(source.local_path or "" for source in part.table.sources)
         elif isinstance(part, str | os.PathLike):
             found.add(os.fsdecode(part))
         elif _is_from_zarr(part):
             store = getattr(part, "store", part)
-            with suppress(TypeError):  # not a store in a folder
-                found.add(os.fspath(getattr(store, "root", None) or getattr(store, "path", None)))
-    return (Path(path).resolve() for path in found if os.path.isdir(path))
+            found.add(str(getattr(store, "root", None) or getattr(store, "path", "")))
+    return (Path(path).resolve() for path in map(os.path.expanduser, found) if os.path.exists(path))
 
 
 def _inside(part: Any) -> Iterator[Any]:

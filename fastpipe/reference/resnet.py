@@ -31,9 +31,9 @@ class ResNet18(nn.Module):
         self.layer4 = _stage(4 * width, 8 * width, stride=2)
 
     def forward(self, images: Tensor) -> Tensor:
-        maps: Tensor = functional.max_pool2d(self.bn1(self.conv1(images)).relu_(), 3, 2, padding=1)
-        maps = self.layer4(self.layer3(self.layer2(self.layer1(maps))))
-        return maps.mean((2, 3))
+        maps = functional.max_pool2d(self.bn1(self.conv1(images)).relu_(), 3, 2, padding=1)
+        deepest: Tensor = self.layer4(self.layer3(self.layer2(self.layer1(maps))))
+        return deepest.mean((2, 3))
 
     def load_weights(self, source: str | os.PathLike[str]) -> None:
         """Load "imagenet" from the Hugging Face hub, or a safetensors or PyTorch file."""

@@ -66,7 +66,7 @@ def _backdrop(
     """A softly lit table, and which bits of noise each of its values takes."""
     rows, columns = np.meshgrid(*(np.linspace(0, 1, side) for side in size), indexing="ij")
     waves = random.uniform(2, 6, (3, 2))
-    light = sum(np.sin(a * rows + b * columns + random.uniform(0, 6)) for a, b in waves) / 3
+    light = np.mean([np.sin(a * rows + b * columns + random.uniform(0, 6)) for a, b in waves], 0)
     backdrop = (110 + 45 * light[..., None] + random.uniform(-12, 12, 3)).astype(np.uint8)
     noise_mask = np.full_like(backdrop, _NOISE_MASK)
     # An overexposed window has no noise. Without one, LZ4 would store the frames as they are.

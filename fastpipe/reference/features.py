@@ -1,0 +1,39 @@
+"""A frozen encoder's features, computed once."""
+
+import hashlib
+from pathlib import Path
+
+import torch
+from torch import distributed
+
+from fastpipe.convert import to_zarr
+from fastpipe.dataset import ZarrDataset
+from fastpipe.device import tensors_in
+from fastpipe.reference.policy import DiTPolicy
+
+_HASHED_ROWS = 8
+
+
+def cached_features(
+    policy: DiTPolicy, dataset: ZarrDataset, folder: Path, device: torch.device
+) -> ZarrDataset:
+    """The dataset with features in place of frames, from a store in `folder` that rank 0 writes."""
+    path = folder / f"features-{_digest(policy, dataset)}.zarr"
+    grouped = distributed.is_available() and distributed.is_initialized()
+    if not path.exists() and (not grouped or distributed.get_rank() == 0):
+        to_zarr(dataset, path, transform=policy.cache_features, device=device)
+    if grouped:
+        distributed.barrier()
+    sampling = {name: dataset.sampling[name] for name in ("windows", "pad", "pad_mode")}
+    return ZarrDataset(path, missing="raise", **sampling)
+
+
+def _digest(policy: DiTPolicy, dataset: ZarrDataset) -> str:
+    """Other weights or other data give another name, so that stale features are never used."""
+    rows = dataset.unwindowed()
+    samples = [rows[len(rows) * part // _HASHED_ROWS] for part in range(_HASHED_ROWS)]
+    facts = policy.cameras, dataset.episode_numbers.tolist(), dataset.episode_ends.tolist()
+    digest = hashlib.sha256(repr(facts).encode())
+    for tensor in tensors_in([policy.encoder.state_dict(), samples]):
+        digest.update(tensor.cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]

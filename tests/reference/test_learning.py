@@ -1,0 +1,43 @@
+"""The policy can learn the markers only if frames and actions stay together all the way."""
+
+import torch
+
+from fastpipe import MultiCameraPipeline, ZarrChunkLoader, ZarrDataset, to_zarr
+from fastpipe.reference import IMAGENET_MEAN, IMAGENET_STD, DiTPolicy, make_robot_store, train
+from tests.reference.small import CAMERAS
+
+SIZES = {"horizon": 4, "encoder_width": 8, "camera_features": 16, "width": 64, "layers": 1}
+MEMORY = "3MiB"  # a third of the data, so that it streams
+SHIFTS = (-2, -1, 0, 1, 2)
+
+
+def errors_by_shift(dataset, **arguments):
+    """Held-out error in the markers' places, against the actions of neighbouring rows."""
+    training, validation = dataset.split(0.1)
+    torch.manual_seed(0)
+    policy = DiTPolicy(**SIZES, **arguments)
+    _, normalize = train(
+        policy, training, steps=200, learning_rate=4e-3, memory=MEMORY, device="cpu"
+    )
+    loader = ZarrChunkLoader(validation, len(validation), transform=normalize)
+    (batch,) = MultiCameraPipeline(
+        loader, CAMERAS, mean=IMAGENET_MEAN, std=IMAGENET_STD, stack="images", device="cpu"
+    )
+    predicted, true = policy.eval().sample(batch)[:, 0, :8], batch["action"][:, 0, :8]
+    return {shift: (predicted - true.roll(shift, 0)).square().mean().item() for shift in SHIFTS}
+
+
+def blank(batch):
+    return batch | {name: torch.zeros_like(batch[name]) for name in CAMERAS}
+
+
+def test_the_policy_learns_from_the_cameras(tmp_path, monkeypatch):
+    store = make_robot_store(tmp_path / "robot.zarr", 3000, image_size=16, episode_frames=30)
+    dataset = ZarrDataset(store, windows={"action": range(4)}, pad=True)
+    monkeypatch.setattr("fastpipe.convert.columns.CHUNK_BYTES", 2**14)
+    sighted = errors_by_shift(to_zarr(dataset, tmp_path / "copy.zarr"))
+    # Equal frames leave an encoder nothing to learn, and BatchNorm no variance to divide by.
+    blanked = to_zarr(dataset, tmp_path / "blank.zarr", transform=blank)
+    blind = errors_by_shift(blanked, freeze_encoder=True)
+    assert sighted[0] < blind[0] / 5
+    assert min(sighted, key=sighted.get) == 0  # not even one row out
