@@ -20,6 +20,8 @@ _ROWS = {list, tuple}
 
 def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
     """A new batch of the same structure, holding `function(leaf)` for each leaf."""
+    if _is_flat_dict(batch):
+        return {key: function(leaf) for key, leaf in batch.items()}
     return _map(lambda _, leaf: function(leaf), batch, ())
 
 
@@ -37,6 +39,8 @@ def leaves_with_paths(batch: Any) -> list[tuple[Path, Any]]:
 
 def leaves(batch: Any) -> list[Any]:
     """Every leaf, in the order in which the maps visit them."""
+    if _is_flat_dict(batch):
+        return list(batch.values())
     return [leaf for _, leaf in leaves_with_paths(batch)]
 
 
@@ -54,6 +58,11 @@ def path_name(path: Path, root: str = "batch") -> str:
 def moves_itself(value: Any) -> bool:
     """Whether the value has a `.to` method. Attribute dicts only seem to, so ask the type."""
     return callable(getattr(type(value), "to", None))
+
+
+def _is_flat_dict(batch: Any) -> bool:
+    """The commonest batch needs no walk."""
+    return type(batch) is dict and set(map(type, batch.values())) == {torch.Tensor}
 
 
 def _map(function: Callable[[Path, Any], Any], node: Any, path: Path) -> Any:

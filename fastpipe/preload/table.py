@@ -12,6 +12,7 @@ import torch
 
 from fastpipe.device import leaves_with_paths, replace_leaves
 from fastpipe.device import streams as seam
+from fastpipe.engine.buffers import BufferPool
 from fastpipe.plan import Integers
 from fastpipe.plan.samples import SampleIndex
 from fastpipe.plan.windows import Window
@@ -23,6 +24,8 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _GATHERED_AS_THEY_ARE = {*_BITS.values(), torch.float32, torch.float64, torch.bool, torch.float16}
 # Row numbers go to the device for many batches at once, but never more than about this many.
 _MOST_ROWS_PLANNED = 2**20
+# On the host, fresh pages for a value this large cost more than gathering it does.
+_SMALLEST_POOLED = 4 * 2**20
 
 
 class Output(NamedTuple):
@@ -87,6 +90,10 @@ class Table:
         return _Builder(template)
 
     @cached_property
+    def _pool(self) -> BufferPool:
+        return BufferPool(most_idle=4 * len(self.outputs))
+
+    @cached_property
     def _windows(self) -> list[Window]:
         return list(dict.fromkeys(output.window for output in self.outputs))
 
@@ -111,6 +118,8 @@ class Table:
         indices = plan.indices
         if not column.is_cpu:
             allocate = None
+        elif allocate is None and column[0].nbytes * len(indices[0]) >= _SMALLEST_POOLED:
+            allocate = self._pool.empty
         if plain and allocate is None and not steps and not blanks:
             return lambda batch: torch.index_select(column, 0, indices[batch])
 

@@ -45,12 +45,16 @@ class SampleReader:
     ) -> Generator[Any, None, None]:
         """Samples `start` to `stop`, in order. Close the generator to stop the workers early."""
         stop = self._length if stop is None else min(stop, self._length)
-        spans = [range(at, min(at + batch_size, stop)) for at in range(start, stop, batch_size)]
+        starts = range(start, stop, batch_size)
         if self._arrays is not None:
-            yield from (self._arrays.batch(span.start, span.stop) for span in spans)
-        elif spans:
+            yield from (self._arrays.batch(at, min(at + batch_size, stop)) for at in starts)
+        elif starts:
             layout = self._layout
-            with closing(self._run(partial(_read, layout), spans)) as results:
+
+            def read(dataset: Any, at: int) -> list[Column]:
+                return _read(layout, dataset, range(at, min(at + batch_size, stop)))
+
+            with closing(self._run(read, starts)) as results:
                 yield from (replace_leaves(layout.template, columns) for columns in results)
 
     def tensors_on(self, device: torch.device) -> Any:

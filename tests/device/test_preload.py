@@ -311,3 +311,12 @@ def test_a_saved_state_of_version_1_resumes_and_other_data_is_refused():
     assert [batch["x"].tolist() for batch in loader] == saved["rest"]
     with pytest.raises(ValueError, match="dtypes"):
         on_cpu({"x": np.ones(10)}, shuffle=True, seed=5).load_state_dict(saved["state"])
+
+
+def test_large_host_batches_that_are_kept_are_never_reused():
+    data = torch.arange(6, dtype=torch.uint8)[:, None].repeat(1, 2**21)
+    loader = on_cpu(data, 2)
+    kept = [batch[:, :1] for batch in loader]
+    for batch in loader:
+        batch.zero_()
+    assert torch.cat(kept).flatten().tolist() == list(range(6))

@@ -281,7 +281,17 @@ def test_dropping_a_pinned_alias_before_its_copy_is_caught(monkeypatch):
 def test_work_on_another_streams_tensor_holds_it_until_done(monkeypatch):
     class Adding(GPUPrefetcher):
         def open_pass(self, allocate=None):
-            return self._feed.open(self.inner, lambda m, x, t: gpu.compute(lambda v: v + 0, x))
+            done = []
+
+            def work(mark, batch, transfer):
+                done.append(mark)
+                return gpu.compute(lambda values: values + 0, batch)
+
+            def let_the_worker_finish(mark, batch):
+                assert eventually(lambda: len(done) == BATCHES)
+                return batch
+
+            return self._feed.open(self.inner, work, depth=BATCHES, finish=let_the_worker_finish)
 
     gpu = SimulatedDevice()
     assert train(gpu, made_earlier_on_the_device, Adding) == []
