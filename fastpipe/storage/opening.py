@@ -122,6 +122,8 @@ class _Opener:
     def _url(self, url: str) -> Found:
         protocol = url.partition("://")[0]
         is_http = protocol in ("http", "https")
+        if protocol in _LIBRARIES and not is_http and without_credentials(url) != url:
+            raise ValueError(f"{without_credentials(url)}: put its credentials in storage_options")
         base, mark, query = url.partition("?") if is_http else (url, "", "")
         parts = base.rstrip("/").split("/")
         special = (i for i, p in enumerate(parts) if i > 2 and (is_pattern(p) or _is_zip_name(p)))

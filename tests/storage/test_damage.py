@@ -13,6 +13,7 @@ import pytest
 
 from fastpipe import StoreError
 from fastpipe.storage import open_sources
+from fastpipe.storage.codecs import native
 from tests.storage.helpers import (
     BYTES,
     CRC32C,
@@ -35,6 +36,8 @@ CODECS = {
     "blosc": numcodecs.Blosc("zstd"),
     "blosc as is": numcodecs.Blosc(clevel=0),
     "zstd": numcodecs.Zstd(),
+    "zstd, as on Windows": numcodecs.Zstd(),
+    "blosc, as on Windows": numcodecs.Blosc("zstd"),
     "lz4": numcodecs.LZ4(),
     "gzip": numcodecs.GZip(),
     "zlib": numcodecs.Zlib(),
@@ -65,7 +68,10 @@ def flip(path, position, bits=1):
 
 
 @pytest.mark.parametrize("name", CODECS)
-def test_chunks_of_a_wrong_length(tmp_path, name):
+def test_chunks_of_a_wrong_length(tmp_path, monkeypatch, name):
+    if "Windows" in name:
+        monkeypatch.setattr(native, "zstd_decompress", None)
+        monkeypatch.setattr(native, "blosc_decompress", None)
     codec = CODECS[name]
     path = write_v2(tmp_path / "cam", DATA, (1, 24, 32, 3), codec)
     if name != "jpeg":

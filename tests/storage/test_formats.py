@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from fastpipe import FastpipeWarning
 from fastpipe.storage import open_sources, shards
-from fastpipe.storage.codecs import blosc
+from fastpipe.storage.codecs import native
 from fastpipe.storage.stores import files, folder
 from tests.storage.helpers import (
     BIG,
@@ -233,7 +233,10 @@ def streamed_zstd(data):
     return b"\x28\xb5\x2f\xfd\x00\x58" + (len(data) << 3 | 1).to_bytes(3, "little") + data
 
 
-def test_chunks_of_several_frames_or_of_no_declared_size(tmp_path):
+@pytest.mark.parametrize("portable", [False, True])
+def test_chunks_of_several_frames_or_of_no_declared_size(tmp_path, monkeypatch, portable):
+    if portable:
+        monkeypatch.setattr(native, "zstd_decompress", None)
     data = values((64,))
     raw, zstd, gzip = data.tobytes(), numcodecs.Zstd().encode, numcodecs.GZip().encode
     skipped = b"\x50\x2a\x4d\x18\x02\0\0\0xx"
@@ -243,6 +246,9 @@ def test_chunks_of_several_frames_or_of_no_declared_size(tmp_path):
         (numcodecs.Zstd(), streamed_zstd(raw[:9]) + streamed_zstd(raw[9:])),
         (numcodecs.GZip(), bytes(gzip(raw[:9])) + bytes(gzip(raw[9:]))),
     ]:
+        is_old = native.zstd_decompress is None and numcodecs.__version__ < "0.16.2"
+        if is_old and stored.startswith(streamed_zstd(raw[:9])):
+            continue  # refused, which docs/stores.md says
         write_v2(tmp_path, data, (64,), codec)
         (tmp_path / "0").write_bytes(stored)
         assert_same(read(tmp_path), data)
@@ -251,7 +257,7 @@ def test_chunks_of_several_frames_or_of_no_declared_size(tmp_path):
 @pytest.mark.parametrize("portable", [False, True])
 def test_blosc_chunks_stored_as_is_beside_compressed_ones(tmp_path, monkeypatch, portable):
     if portable:  # what Windows runs
-        monkeypatch.setattr(blosc, "_decompress_alone", None)
+        monkeypatch.setattr(native, "blosc_decompress", None)
         for module in (files, folder):
             monkeypatch.setattr(module, "scatter", files.scatter_by_seeking)
     data = values((9, 4096), most=256)
@@ -265,7 +271,7 @@ def test_blosc_chunks_stored_as_is_beside_compressed_ones(tmp_path, monkeypatch,
         assert_same(read(tmp_path / name), data)
 
 
-@pytest.mark.skipif(blosc._decompress_alone is None, reason="numcodecs does not export it here")
+@pytest.mark.skipif(native.blosc_decompress is None, reason="numcodecs does not export it here")
 def test_blosc_stays_off_its_global_context(tmp_path, monkeypatch):
     data = values((4, 1000), most=3)
     write_v2(tmp_path, data, (4, 1000), numcodecs.Blosc())

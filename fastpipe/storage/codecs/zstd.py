@@ -6,7 +6,9 @@ from typing import NamedTuple
 from numcodecs import zstd
 
 from fastpipe.errors import StoreError
+from fastpipe.storage.codecs import native
 from fastpipe.storage.codecs.step import Size
+from fastpipe.storage.scratch import new_buffer
 
 _MAGIC = b"\x28\xb5\x2f\xfd"
 _HAS_CHECKSUM = 0x04
@@ -20,6 +22,11 @@ class _Frame(NamedTuple):
 
 
 def decode(data: memoryview, size: Size, out: memoryview | None) -> memoryview:
+    if size.is_exact:
+        out = new_buffer(size.most) if out is None else out
+        if _decode_natively(data, out) == size.most:
+            return out
+    # What follows explains a failure, and serves where there is no native entry point.
     if size.is_exact and _header(data)[0] == size.most:
         out = size.buffer(size.most, out)
         zstd.decompress(data, out)
@@ -28,10 +35,24 @@ def decode(data: memoryview, size: Size, out: memoryview | None) -> memoryview:
     if size.is_exact and len(frames) == 1 and frames[0].declared is None:
         return decode(_with_size(frames[0].data, size.most), size, out)
     # A writer that flushes often makes many small blocks, so the bound is a loose one.
-    if sum(frame.most for frame in frames) > 2 * size.most + 2**26:
+    most = sum(frame.most for frame in frames)
+    if most > 2 * size.most + 2**26:
         raise StoreError(f"it is too long: it inflates past {size.most:,} bytes")
+    room = new_buffer(most)
+    if (count := _decode_natively(data, room)) is not None:
+        return room[:count]
     parts = [zstd.decompress(frame.data) for frame in frames if frame.most]
     return memoryview(b"".join(parts))
+
+
+def _decode_natively(data: memoryview, out: memoryview) -> int | None:
+    """The count of bytes decoded, or None."""
+    if native.zstd_decompress is None or not data or not out:
+        return None
+    count: int = native.zstd_decompress(
+        native.zstd_context(), native.address(out), len(out), native.address(data), len(data)
+    )
+    return count if count <= len(out) else None  # an error is a huge number
 
 
 def _header(data: memoryview) -> tuple[int | None, int]:

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-_USER = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(?<=\S)\?[^\s'\"]*=[^\s'\"]*")
+# A secret may hold slashes; a colon before the first one tells it from a path, if it is no port.
+_USER = re.compile(r"(?<=://)(?:[^/\s:\[]*:(?!\d+/)\S*@|[^/\s]*@)")
+_QUERY = re.compile(r"(https?://[^\s?]*|\S(?=\?\S*=))\?[^\s'\"]*")
 _HARMLESS_OPTIONS = ("endpoint_url", "region_name", "project")
 _SHORTEST_SECRET = 4
 
 
 def without_credentials(text: str) -> str:
     """`text` with the user, password and query cut from every URL in it."""
-    return _QUERY.sub("", _USER.sub("", text))
+    return _QUERY.sub(r"\1", _USER.sub("", text))
 
 
 def secrets_in(value: Any) -> Iterator[str]:

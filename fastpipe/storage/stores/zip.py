@@ -32,7 +32,7 @@ class ZipStore(Store):
         self.local_path = container.local_path and join(container.local_path, key)
         self._directory = directory
         self._extra = 0  # a guess at the next header's extra field, which one writer seldom varies
-        self._checked: dict[str, int] = {}  # where the data starts, of entries read in parts
+        self._checked: dict[str, int] = {}  # where the data starts, once its checksum has held
         self._inflated: dict[str, memoryview] = {}
         self._is_intact = False
 
@@ -62,10 +62,14 @@ class ZipStore(Store):
         count = self._container.read_into(self._key, (header, *parts), entry.offset)
         if left or count != len(header) + entry.size or self._header(entry, header) != len(header):
             return None
-        crc = 0
-        for part in parts:
-            crc = zlib_ng.crc32(part, crc)
-        return entry.size if crc == entry.crc else None
+        if key not in self._checked:
+            crc = 0
+            for part in parts:
+                crc = zlib_ng.crc32(part, crc)
+            if crc != entry.crc:
+                return None
+            self._checked[key] = entry.offset + len(header)
+        return entry.size
 
     def read(self, key: str, limit: int) -> memoryview | None:
         entry = self.directory.entries.get(key)
