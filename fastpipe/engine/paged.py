@@ -44,7 +44,7 @@ class PagedCache:
         self._last_use[entries[~absent]] = pressure.now
         fresh = bands[absent]
         if len(fresh):
-            fresh = np.unique(fresh)
+            fresh = np.array(sorted(set(fresh.tolist())), np.int64)  # quicker than np.unique
             needed = len(fresh) if self._page_table is None else int(self._pages_of(fresh).sum())
             if needed > len(self._free) and not self._evict(needed - len(self._free), pressure):
                 return None

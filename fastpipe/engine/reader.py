@@ -31,7 +31,7 @@ _MOST_THREADS = 16
 _MOST_STEPS_AHEAD = 512
 _MOST_PLANNED_AT_ONCE = 16
 _JOBS_AHEAD_PER_THREAD = 8
-_SMALLEST_GATHERED_AHEAD = 2**20
+_SMALLEST_GATHERED_AHEAD = 256 * 1024
 _FETCH_SHARE = 0.1  # of `memory`, for bytes that have been fetched and await decoding
 
 
@@ -171,16 +171,22 @@ class Engine:
         self._owner, self._caches = None, caches
 
     def _plan_ahead(self, run: _Run, caches: Caches) -> None:
+        """In bursts: between batches, copying empties the CPU's caches, and cold code is slow."""
+        steps = len(run.planned)
+        if steps > self._depth and (
+            self._jobs_beyond_first(run) >= self._jobs_ahead
+            or steps >= _MOST_STEPS_AHEAD
+            or caches.hold_everything
+        ):
+            return
         for _ in range(_MOST_PLANNED_AT_ONCE):
-            steps = len(run.planned)
-            if steps > self._depth and (
-                run.jobs_ahead - len(run.planned[0].admission.jobs) >= self._jobs_ahead
-                or steps >= _MOST_STEPS_AHEAD
-                or caches.hold_everything
-            ):
-                return
             if not self._plan_one(run, caches):
                 return
+            if len(run.planned) > self._depth and run.jobs_ahead > 3 * self._jobs_ahead:
+                return
+
+    def _jobs_beyond_first(self, run: _Run) -> int:
+        return run.jobs_ahead - len(run.planned[0].admission.jobs)
 
     def _plan_one(self, run: _Run, caches: Caches) -> bool:
         piece = run.next_piece()

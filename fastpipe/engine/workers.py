@@ -9,7 +9,9 @@ from itertools import count
 from typing import Any
 
 from fastpipe.engine.loads import Job
+from fastpipe.support.cpus import usable_cores
 
+_HURRIED_STEPS = 8  # after the consumer has had to wait
 _POLL_SECONDS = 0.2  # on Windows, Ctrl-C does not interrupt a wait that has no end
 
 
@@ -49,6 +51,10 @@ class Workers:
         self._unready: deque[tuple[Step, bool]] = deque()
         self._tickets = count()
         self._submitted = self._delivered = self._fetching = self._bytes_fetched = 0
+        # With a thread on every core, one stands back while the loader is ahead: else it would
+        # take the core of the very training loop that it feeds.
+        self._calm_threads = threads - 1 if threads >= max(2, usable_cores()) else threads
+        self._working, self._hurry_until = 0, _HURRIED_STEPS
         self._process = os.getpid()
         self.stopped = False
 
@@ -65,8 +71,8 @@ class Workers:
                     self._can_fetch.notify()
                 else:
                     heapq.heappush(self._to_decode, (next(self._tickets), step, job, None))
-                    self._can_work.notify()
             self._advance()
+            self._wake()
         if jobs or gather_ahead:
             self._start_threads()
 
@@ -78,6 +84,8 @@ class Workers:
             while step.values is None and (step.claimed or not step.ready):
                 if step.error is not None or self.stopped:
                     break
+                self._hurry_until = self._delivered + _HURRIED_STEPS
+                self._wake()
                 self._advanced.wait(_POLL_SECONDS)
             if self.stopped:
                 raise Stopped
@@ -87,8 +95,7 @@ class Workers:
             self._delivered += 1
             if self._to_gather and self._to_gather[0] is step:
                 self._to_gather.popleft()
-            if self._to_gather:
-                self._can_work.notify()
+            self._wake()
         values, step.values = step.values, None
         return step.gather() if values is None else values
 
@@ -120,25 +127,45 @@ class Workers:
                     threads.append(thread)
 
     def _work(self) -> None:
-        while self._work_once():
+        has_worked = False
+        while has_worked := self._work_once(has_worked):
             pass
 
-    def _work_once(self) -> bool:
+    def _work_once(self, has_worked: bool) -> bool:
+        """A call of its own, so that an idle thread holds on to no batch."""
         with self._lock:
-            while True:
-                if self.stopped:
-                    return False
-                if self._to_gather and self._to_gather[0].number < self._delivered + self._depth:
-                    step, job, fetched = self._to_gather.popleft(), None, None
-                    step.claimed = True
-                    break
-                if self._to_decode:
-                    _, step, job, fetched = heapq.heappop(self._to_decode)
-                    break
+            self._working -= has_worked
+            while not (self.stopped or self._has_work()):
                 self._can_work.wait()
-        if job is not None:
+            if self.stopped:
+                return False
+            if self._may_gather():
+                step, job, fetched = self._to_gather.popleft(), None, None
+                step.claimed = True
+            else:
+                _, step, job, fetched = heapq.heappop(self._to_decode)
+            self._working += 1
+            self._wake()
+        if job is None:
+            self._gather(step)
+        else:
             self._decode(step, job, fetched)
-            return True
+        return True
+
+    def _may_gather(self) -> bool:
+        return bool(self._to_gather) and self._to_gather[0].number < self._delivered + self._depth
+
+    def _has_work(self) -> bool:
+        if self._working < self._calm_threads or self._delivered < self._hurry_until:
+            return bool(self._to_decode) or self._may_gather()
+        return bool(self._to_decode) and self._to_decode[0][1].number <= self._delivered + 1
+
+    def _wake(self) -> None:
+        """One thread at a time: each that takes work wakes the next."""
+        if self._has_work():
+            self._can_work.notify()
+
+    def _gather(self, step: Step) -> None:
         try:
             step.values = step.gather()
         except BaseException as error:
@@ -146,7 +173,6 @@ class Workers:
         with self._lock:
             if step.number == self._delivered:
                 self._advanced.notify()
-        return True
 
     def _decode(self, step: Step, job: Job, fetched: Any) -> None:
         try:
@@ -184,7 +210,7 @@ class Workers:
         with self._lock:
             self._fetching -= 1
             heapq.heappush(self._to_decode, (ticket, step, job, fetched))
-            self._can_work.notify()
+            self._wake()
         return True
 
     def _may_fetch(self) -> bool:
@@ -207,5 +233,3 @@ class Workers:
                 self._advanced.notify()
             if gather_ahead:
                 self._to_gather.append(step)
-                if step.number < self._delivered + self._depth:
-                    self._can_work.notify()

@@ -27,11 +27,16 @@ class Grid:
 
     def origin(self, bands: Integers) -> tuple[Integers, Integers]:
         """Each band's source, and its number within that source."""
+        if len(self.source_rows) == 1:
+            return np.zeros(len(bands), np.int64), bands
         source = segment_of(self.band_offsets, bands)
         return source, bands - self.band_offsets[source]
 
     def bounds(self, bands: Integers) -> tuple[Integers, Integers]:
         """Each band's first row and exclusive end."""
+        if len(self.source_rows) == 1:
+            first = bands * self.longest_band
+            return first, np.minimum(first + self.longest_band, self.row_offsets[1])
         source, number = self.origin(bands)
         length = self.band_rows[source]
         first = self.row_offsets[source] + number * length

@@ -1,0 +1,202 @@
+"""ZarrChunkLoader away from the main case: tiny batches, RAM, a cold disk, and great sizes."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+import zarr
+
+from benchmarks.peers import CAMERAS, Floor
+from benchmarks.workload import (
+    BATCH,
+    FRAMES,
+    FULL_FRAMES,
+    MEMORY,
+    drain,
+    record,
+    robot_dataset,
+    robot_store,
+    unpadded_dataset,
+)
+from fastpipe import ZarrChunkLoader, cycle
+from fastpipe.bench.measure import MemoryWatch
+from fastpipe.bench.naive import NaiveDataset, naive_loader
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(scope="module")
+def store(store_folder):
+    path = robot_store(store_folder, "lz4-40", FRAMES)
+    Floor(path)()
+    return path
+
+
+@pytest.mark.parametrize("ours", [False, True])
+def test_batch_2_unshuffled(benchmark, store, ours):
+    dataset = unpadded_dataset(store)
+    if ours:
+        loader, count = ZarrChunkLoader(dataset, 2, memory=MEMORY), len(dataset) // 2
+    else:
+        loader, count = naive_loader(NaiveDataset(store, dataset), 2, 8, shuffle=False), 96
+    batches = iter(cycle(loader))
+    benchmark.pedantic(lambda: drain(islice(batches, count)), rounds=3, warmup_rounds=1)
+    label = "ZarrChunkLoader" if ours else "naive DataLoader, 8 persistent workers"
+    record(benchmark, "Batch 2, unshuffled (lz4, 40 frames)", label, 2 * count)
+
+
+@pytest.mark.parametrize("ours", [False, True])
+def test_data_that_fits(benchmark, store, ours):
+    dataset = unpadded_dataset(store)
+    if ours:
+        loader = ZarrChunkLoader(dataset, BATCH, shuffle=True)
+    else:
+        group = zarr.open_group(str(store / "data"), mode="r")
+        arrays = {name: group[name][:] for name in [*CAMERAS, "state", "action"]}
+        anchors = dataset.index.locate(np.arange(len(dataset))).rows
+
+    def from_numpy_arrays():
+        order = np.random.default_rng(0).permutation(anchors)
+        for start in range(0, len(order), BATCH):
+            rows = order[start : start + BATCH]
+            window = rows[:, None] + np.arange(50)
+            yield {
+                n: torch.from_numpy(a[window if n == "action" else rows]) for n, a in arrays.items()
+            }
+
+    benchmark.pedantic(
+        lambda: drain(loader if ours else from_numpy_arrays()), rounds=5, warmup_rounds=1
+    )
+    label = "ZarrChunkLoader, later epochs" if ours else "indexing numpy arrays in RAM"
+    record(benchmark, "Data that fits the budget", label, len(dataset))
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="cannot empty the page cache here")
+@pytest.mark.parametrize("ours", [False, True])
+def test_cold_page_cache(benchmark, store, ours):
+    floor = Floor(store)
+
+    def drop_pages():
+        for path, _ in floor.files:
+            file = os.open(path, os.O_RDONLY)
+            os.fsync(file)
+            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
+            os.close(file)
+
+    with ZarrChunkLoader(robot_dataset(store), BATCH, shuffle=True, memory=MEMORY) as loader:
+        benchmark.pedantic((lambda: drain(loader)) if ours else floor, setup=drop_pages, rounds=3)
+    label = "ZarrChunkLoader" if ours else "decode floor, no batches"
+    record(benchmark, "Cold page cache (lz4, 40 frames)", label, FRAMES)
+
+
+@pytest.mark.parametrize("copies", [1, 10])
+def test_ten_times_the_data(benchmark, store, copies):
+    """The store joined to itself, so that all of it is still in the page cache."""
+    loader = ZarrChunkLoader(robot_dataset([store] * copies), BATCH, shuffle=True, memory=MEMORY)
+    with MemoryWatch() as memory, loader:
+        benchmark.pedantic(drain, (loader,), rounds=3, warmup_rounds=1)
+    note = f"memory grew by {memory.peak_bytes / 2**20:.0f} MiB"
+    label = f"{copies * 1.5:g} GB"
+    record(benchmark, "More data, 512 MiB (lz4, 40 frames)", label, copies * FRAMES, note=note)
+
+
+@pytest.mark.parametrize("layout", ["lz4-40", "zstd-40"])
+def test_slowing_of_a_step_of_tiny_operations(benchmark, store_folder, layout):
+    """Stretches with and without the loader alternate, so that drift falls on both."""
+    threads, value = torch.get_num_threads(), torch.ones(16)
+    path = robot_store(store_folder, layout, FRAMES)
+    times = {"alone": [], "fed": [], "in next()": []}
+
+    def step():
+        began, result = time.perf_counter(), value
+        for _ in range(1000):
+            result = (result * 1.0).relu()
+        return time.perf_counter() - began
+
+    def stretches():
+        time.sleep(0.1)  # the loader's read-ahead comes to rest
+        times["alone"].append(statistics.mean(step() for _ in range(60)))
+        fed, waits = [], []
+        for _ in range(60):
+            began = time.perf_counter()
+            next(batches)
+            waits.append(time.perf_counter() - began)
+            fed.append(step())
+        times["fed"].append(statistics.mean(fed))
+        times["in next()"].append(statistics.mean(waits))
+
+    torch.set_num_threads(1)
+    with ZarrChunkLoader(robot_dataset([path] * 10), BATCH, True, memory=MEMORY) as loader:
+        batches = iter(loader)
+        drain(islice(batches, 100))
+        benchmark.pedantic(stretches, rounds=9)
+    torch.set_num_threads(threads)
+    alone = statistics.median(times["alone"])
+    slowing = statistics.median(f / a for f, a in zip(times["fed"], times["alone"], strict=True))
+    columns = {
+        "Step alone": f"{1e3 * alone:.1f} ms",
+        "Step slows by": f"{slowing - 1:.1%}",
+        "Time in next()": f"{1e3 * statistics.median(times['in next()']):.2f} ms",
+    }
+    record(benchmark, "A step of 2,000 tiny operations, fed batches of 32", layout, columns=columns)
+
+
+FIRST_BATCH = """
+import json, sys, time, warnings
+from fastpipe import ZarrChunkLoader
+from fastpipe.bench.measure import MemoryWatch
+warnings.simplefilter("ignore")
+with MemoryWatch() as memory:
+    began = time.perf_counter()
+    batches = iter(ZarrChunkLoader(sys.argv[1], 32, shuffle=True))
+    next(batches)
+    seconds = time.perf_counter() - began
+print(json.dumps([seconds, memory.peak_bytes]))
+"""
+
+
+@pytest.mark.parametrize("chunk", [1, 100, 10_000])
+def test_first_batch_of_a_billion_rows(benchmark, tmp_path, chunk):
+    """In a new process, so that its memory is its own. The chunks are absent: all fill value."""
+    zarr.open_array(
+        str(tmp_path / "x"), mode="w", shape=(10**9, 14), chunks=(chunk, 14), dtype="f4"
+    )
+    command = [sys.executable, "-c", FIRST_BATCH, str(tmp_path / "x")]
+    output = benchmark.pedantic(subprocess.check_output, (command,), rounds=1)
+    seconds, peak = json.loads(output)
+    columns = {"First batch": f"{seconds:.2f} s", "Memory": f"{peak / 2**20:.0f} MiB"}
+    record(
+        benchmark, "A billion rows (time includes imports)", f"{chunk:,} a chunk", columns=columns
+    )
+
+
+@pytest.mark.parametrize("memory", ["2GiB", "10GiB"])
+def test_full_size(benchmark, store_folder, full_size, memory):
+    if not full_size:
+        pytest.skip("needs --full-size")
+    path = robot_store(store_folder, "zstd-40", FULL_FRAMES)
+    Floor(path)()
+    with MemoryWatch() as watch:
+        began = time.perf_counter()
+        with ZarrChunkLoader(robot_dataset(path), BATCH, shuffle=True, memory=memory) as loader:
+            batches = iter(loader)
+            next(batches)
+            first_batch = time.perf_counter() - began
+            drain(batches)
+            first_epoch = time.perf_counter() - began
+            benchmark.pedantic(drain, (loader,), rounds=2)
+    columns = {
+        "First epoch": f"{FULL_FRAMES / first_epoch:,.0f} samples/s",
+        "First batch": f"{first_batch:.2f} s",
+        "Memory": f"{watch.peak_bytes / 2**30:.2f} GiB",
+    }
+    record(
+        benchmark, "50,000 frames, 9.8 GB (zstd, 40 frames)", memory, FULL_FRAMES, columns=columns
+    )
