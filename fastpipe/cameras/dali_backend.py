@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils.dlpack import from_dlpack
 
 from fastpipe.cameras.dali_graph import Branch, decoder, define_pipeline, import_dali
 from fastpipe.cameras.jobs import Job
@@ -39,7 +40,7 @@ class DaliBackend:
                 branch, given = self._prepare(job, numbers[:, start : start + steps].ravel())
                 inputs.update({f"{name}{len(branches)}": value for name, value in given.items()})
                 branches.append(branch)
-                places.append(output[:, start : start + steps])
+                places.append((job, output[:, start : start + steps]))
 
         self._transfer.drain()  # frames on the GPU may still be on their way
         try:
@@ -49,9 +50,9 @@ class DaliBackend:
             _raise_for_damaged_frame(jobs, error)
             raise
         # With no stream given, `run` returns only once its results are complete.
-        tensors = [torch.from_dlpack(result.as_tensor()) for result in results]
-        for place, tensor in zip(places, tensors, strict=True):
-            place.copy_(tensor.view(place.shape))
+        tensors = [from_dlpack(result.as_tensor()) for result in results]
+        for (job, place), tensor in zip(places, tensors, strict=True):
+            _copy_clipped(job, tensor.view(place.shape), place)
         self._transfer.drain()  # DALI takes its buffers back as soon as we drop them
 
     def _pipeline_for(self, branches: list[Branch], count: int) -> Any:
@@ -89,6 +90,19 @@ class DaliBackend:
         }
         branch = Branch.of(job, pixels, source)
         return branch, {"frames": frames, **{k: parameters[k][chosen] for k in branch.parameters}}
+
+
+def _copy_clipped(job: Job, source: torch.Tensor, place: torch.Tensor) -> None:
+    """Clipping costs nothing during this copy. In DALI's CPU operators it adds a fifth."""
+    if not job.jittered:
+        place.copy_(source)
+        return
+    target = place if place.dtype == source.dtype else source
+    bounds = np.hstack([job.normalised.black, job.normalised.white]).tolist()
+    for channel, (black, white) in enumerate(bounds):
+        torch.clamp(source[:, :, channel], black, white, out=target[:, :, channel])
+    if target is not place:
+        place.copy_(source)
 
 
 def _raise_for_damaged_frame(jobs: list[Job], error: RuntimeError) -> None:

@@ -1,7 +1,6 @@
 """The DALI graph: a stateless transform of one batch, with every random parameter fed to it."""
 
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +27,6 @@ class Branch(NamedTuple):
     crop: Size | None
     mixes: bool  # the colour map is more than the identity
     pivots: bool
-    clips: bool
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
@@ -50,7 +48,6 @@ class Branch(NamedTuple):
                 or job.channels != frames.channels
             ),
             pivots=job.jittered and settings.jitter is not None and settings.jitter.contrast > 0,
-            clips=job.jittered,
             mean=tuple(job.mean.tolist()),
             std=tuple(job.std.tolist()),
         )
@@ -65,7 +62,7 @@ class Branch(NamedTuple):
 def define_pipeline(
     branches: Sequence[Branch], batch_size: int, threads: int, on_gpu: bool, device_id: int | None
 ) -> Any:
-    """A pipeline, not yet built, with one float32 CHW output for each branch.
+    """A pipeline, not yet built, with one float32 CHW output for each branch, not clipped.
 
     Branch `i` has the inputs `frames{i}` and, for each of its parameters, `{name}{i}`.
     """
@@ -93,7 +90,7 @@ def decoder(dali: Any, encoded: Any, on_gpu: bool) -> Any:
 
 
 def _chain(dali: Any, branch: Branch, number: int, on_gpu: bool) -> Any:
-    fn, types, math = dali.fn, dali.types, import_module("nvidia.dali.math")
+    fn, types = dali.fn, dali.types
     given = {name: fn.external_source(name=f"{name}{number}") for name in branch.parameters}
     images = fn.external_source(
         name=f"frames{number}",
@@ -124,10 +121,7 @@ def _chain(dali: Any, branch: Branch, number: int, on_gpu: bool) -> Any:
         if branch.pivots:
             mean = fn.reductions.mean(images, axes=[0, 1], keep_dims=True, dtype=types.FLOAT)
             offset["T"] = fn.reshape(fn.coord_transform(mean.cpu(), M=given["pivot"]), shape=[-1])
-        # To float: on the CPU, DALI's rounding to uint8 costs more than the clipping below.
         images = fn.coord_transform(images, M=given["matrix"], dtype=types.FLOAT, **offset)
-    if branch.clips:
-        images = math.clamp(images, 0.0, 255.0)
     return fn.crop_mirror_normalize(
         images,
         mirror=given["flip"],

@@ -23,16 +23,16 @@ _DAMAGE = re.compile(r"Premature end|Corrupt JPEG data: (?!\d extraneous)")
 
 
 def decode_into(frames: Frames, indices: range, decoded: NDArray[np.uint8]) -> None:
-    """Decode and resize these frames into their places in `decoded`, which is (N, H, W, 3)."""
+    """Decode and resize these frames into `decoded`, which is (len(indices), H, W, 3)."""
     size = decoded.shape[1], decoded.shape[2]
-    for index in indices:
+    for index, place in zip(indices, decoded, strict=True):
         data, stored = frames.encoded[index], frames.sizes[index]
         try:
             if stored == size:
-                _decode(data, stored, 1, decoded[index])
+                _decode(data, stored, 1, place)
             else:
                 image = _decode(data, stored, _reduction(stored, size), None)
-                decoded[index] = resize(torch.from_numpy(image)[None], size).numpy()[0]
+                place[...] = resize(torch.from_numpy(image)[None], size).numpy()[0]
         except (ValueError, OSError, SyntaxError) as error:  # Pillow raises all three
             raise frames.undecodable(index, error) from error
 

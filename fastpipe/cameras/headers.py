@@ -8,7 +8,8 @@ MOST_PIXELS = 2**26  # a damaged header must not ask for gigabytes
 
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _START_OF_SCAN = 0xDA
-_END_OF_IMAGE = b"\xff\xd9"
+_JPEG_END = b"\xff\xd9"
+_PNG_END = b"IEND"
 
 
 def read_header(data: bytes) -> tuple[tuple[int, int], bytes]:
@@ -31,8 +32,8 @@ def read_header(data: bytes) -> tuple[tuple[int, int], bytes]:
 
 
 def lacks_its_end(data: bytes, header: bytes) -> bool:
-    """Whether a JPEG is cut short. A decoder might take the zeros that pad it for pixels."""
-    return header.startswith(JPEG_MAGIC) and data.rfind(_END_OF_IMAGE, len(header)) < 0
+    """Whether an image is cut short. A decoder might take the zeros that pad it for pixels."""
+    return data.rfind(_JPEG_END if header.startswith(JPEG_MAGIC) else _PNG_END, len(header)) < 0
 
 
 def _png_header(data: bytes) -> tuple[int, int, int, int]:

@@ -1,7 +1,8 @@
 """Everything that a backend needs to know about one camera in one batch."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -11,6 +12,18 @@ from fastpipe.cameras.colour import colour_map, to_rgb
 from fastpipe.cameras.draws import central, draw
 from fastpipe.cameras.frames import Frames
 from fastpipe.cameras.settings import Settings, Size
+
+
+class Normalised(NamedTuple):
+    """The colour map and the normalisation in one, so that clipping can come last.
+
+    A pixel becomes `matrix @ pixel + pivot @ sum_of_pixels + black`.
+    """
+
+    matrix: NDArray[np.float32]  # (N, channels, stored channels)
+    pivot: NDArray[np.float32] | None  # likewise; None without contrast jitter
+    black: NDArray[np.float32]  # (channels, 1)
+    white: NDArray[np.float32]
 
 
 @dataclass
@@ -46,6 +59,14 @@ class Job:
     def std(self) -> NDArray[np.float32]:
         """For each channel, in levels."""
         return np.resize(255 * np.array(self.settings.std), self.channels).astype(np.float32)
+
+    @cached_property
+    def normalised(self) -> Normalised:
+        mean, std = self.mean[:, None], self.std[:, None]
+        pivot = self.pivot[:, None] / std / np.float32(self.crop[0] * self.crop[1])
+        return Normalised(
+            self.matrix / std, pivot if pivot.any() else None, -mean / std, (255 - mean) / std
+        )
 
 
 class Backend(Protocol):

@@ -16,7 +16,7 @@ from fastpipe.cameras.dali_graph import import_dali
 from fastpipe.cameras.jobs import Backend
 from fastpipe.cameras.names import parse_cameras
 from fastpipe.cameras.settings import SettingsTable
-from fastpipe.cameras.torch_backend import TorchBackend
+from fastpipe.cameras.torch_backend import AcceleratorBackend, HostBackend
 from fastpipe.device import DeviceLike
 from fastpipe.device.choice import parse_device
 from fastpipe.device.streams import streams_for
@@ -193,8 +193,9 @@ def _choose_backend(backend: str, device: torch.device | None) -> str:
 def _make_backend(name: str, threads: int, pool: BufferPool, transfer: Transfer) -> Backend:
     if name == "dali":
         return DaliBackend(transfer, threads)
-    streams = streams_for(transfer.device)
-    return TorchBackend(transfer, threads, pool.empty if streams is None else streams.empty_pinned)
+    if (streams := streams_for(transfer.device)) is None:
+        return HostBackend(threads, pool.empty)
+    return AcceleratorBackend(transfer, threads, streams.empty_pinned)
 
 
 def _uses_default_collate(loader: Any) -> bool:

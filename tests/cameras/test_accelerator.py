@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from fastpipe import GPUPrefetcher, MultiCameraPipeline
+from fastpipe.cameras import accelerator, torch_backend
 from fastpipe.cameras.check import check_backend
 from fastpipe.cameras.dali_backend import DaliBackend
 from fastpipe.cameras.dali_graph import Branch, define_pipeline
 from fastpipe.cameras.jobs import plan_job
 from fastpipe.cameras.layouts import read_frames
 from fastpipe.cameras.settings import SettingsTable
-from fastpipe.cameras.torch_backend import TorchBackend
+from fastpipe.cameras.torch_backend import AcceleratorBackend, HostBackend
 from fastpipe.device import move_blocking
 from fastpipe.device.transfer import Transfer
 from fastpipe.stage import Mark
@@ -34,25 +35,29 @@ def jobs(**arguments):
     ]
 
 
-def by_torch(work, transfer, on_host):
-    backend = TorchBackend(transfer, 1, lambda shape, dtype: torch.empty(shape, dtype=dtype))
-    backend._on_host = on_host
-    outputs = [torch.empty(job.shape, device=transfer.device) for job in work]
+def empty(shape, dtype):
+    return torch.empty(shape, dtype=dtype)
+
+
+def results(backend, work, device="cpu"):
+    outputs = [torch.empty(job.shape, device=device) for job in work]
     backend.run(work, outputs)
     return outputs
 
 
 @pytest.mark.parametrize("arguments", [{}, {"channels": 1}, {"channels": 3, **EVERYTHING}])
-def test_the_operations_for_an_accelerator_give_the_hosts_pixels(arguments):
-    work, transfer = jobs(**arguments), Transfer(torch.device("cpu"))
-    torch.testing.assert_close(by_torch(work, transfer, False), by_torch(work, transfer, True))
+def test_the_operations_for_an_accelerator_give_the_hosts_pixels(arguments, monkeypatch):
+    monkeypatch.setattr(accelerator, "_PIECE_BYTES", 2 * 2 * 24 * 32 * 12)
+    monkeypatch.setattr(torch_backend, "_LEAST_TASK_PIXELS", 1)
+    work, backend = jobs(**arguments), AcceleratorBackend(Transfer(torch.device("cpu")), 2, empty)
+    torch.testing.assert_close(results(backend, work), results(HostBackend(1, empty), work))
 
 
 def test_they_never_read_from_the_accelerator_nor_mix_in_host_tensors():
     # Meta tensors have no values, so any wait for one fails, as does a mix of devices.
     transfer = Transfer(meta := torch.device("meta"))
     transfer.device, transfer.move = meta, lambda batch: move_blocking(batch, meta)
-    outputs = by_torch(jobs(**EVERYTHING), transfer, on_host=False)
+    outputs = results(AcceleratorBackend(transfer, 1, empty), jobs(**EVERYTHING), meta)
     assert [output.shape[2:] for output in outputs] == [(c, 18, 18) for c in (3, 3, 1, 3)]
 
 
@@ -82,7 +87,7 @@ def test_dali_runs_once_a_batch_and_torch_waits_at_both_borders(dali, monkeypatc
 
 def test_the_selfcheck_passes_and_can_fail(backend, monkeypatch):
     assert backend in check_backend(torch.device("cpu"), backend)
-    kind = {"torch": TorchBackend, "dali": DaliBackend}[backend]
+    kind = {"torch": HostBackend, "dali": DaliBackend}[backend]
     monkeypatch.setattr(kind, "run", lambda self, jobs, outputs: [x.zero_() for x in outputs])
     with pytest.raises(AssertionError, match="levels"):
         check_backend(torch.device("cpu"), backend)

@@ -19,7 +19,9 @@ def tiles(path):
 def test_a_sheet_shows_the_batch_that_comes_next(tmp_path):
     batch = {name: pictures(5, size=(70, 70), seed=n) for n, name in enumerate(["左", "right"])}
     arguments = {"crop": 64, "jitter": 0.3, "stack": "images"}
-    loader = GPUPrefetcher(MultiCameraPipeline([batch], "*", **arguments, **NORMALISE))
+    loader = GPUPrefetcher(
+        MultiCameraPipeline([batch], "*", device="cpu", **arguments, **NORMALISE)
+    )
     path = save_contact_sheet(loader, tmp_path / "new" / "sheet.png", samples=4)
     wanted = levels(run(batch, "*", **arguments)["images"])[:4].transpose(0, 1)
     assert (tiles(path) - wanted).abs().max() < 0.51
@@ -31,7 +33,7 @@ def test_a_sheet_shows_the_batch_that_comes_next(tmp_path):
 
 def test_small_grey_windows_are_magnified_and_thinned(tmp_path):
     frames = pictures(2, 5, size=(32, 32))[..., :1]
-    pipeline = MultiCameraPipeline([{"cam": frames, "other": frames}], "*")
+    pipeline = MultiCameraPipeline([{"cam": frames, "other": frames}], "*", device="cpu")
     sheet = tiles(save_contact_sheet(pipeline, tmp_path / "sheet.png", "cam", frames=3))
     assert torch.equal(sheet[:, :, ::2, ::2, 1:2], frames[:, ::2].transpose(0, 1))
 

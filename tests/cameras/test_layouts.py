@@ -129,7 +129,6 @@ def claiming_size(jpeg, height, width):
 
 DAMAGE = {
     "cut JPEG": ("JPEG", lambda data: data[:-120]),
-    "JPEG with a hole": ("JPEG", lambda data: data[:-150] + data[-2:]),
     "cut header": ("JPEG", lambda data: data[:100]),
     "no scan": ("JPEG", lambda data: data[: data.index(b"\xff\xda")]),
     "huge": ("JPEG", lambda data: claiming_size(data, 60000, 60000)),
@@ -153,6 +152,12 @@ def test_a_damaged_frame_is_named_and_the_next_pass_works(backend, damage, store
         next(iterator)
     batches[1] = batches[0]
     assert [torch.equal(batch["right"], first["right"]) for batch in pipeline] == [True, True]
+
+
+def test_the_torch_backend_also_refuses_a_jpeg_with_a_hole():
+    (data,) = encode(pictures(1), "JPEG")
+    with pytest.raises(StoreError, match="sample 1"):
+        run({"cam": [data, data[:-150] + data[-2:]]})
 
 
 def test_deep_png_is_refused_rather_than_flattened():

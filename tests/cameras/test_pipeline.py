@@ -15,6 +15,8 @@ import torch
 import fastpipe
 from fastpipe import FastpipeWarning, GPUPrefetcher, MultiCameraPipeline
 from tests.cameras.pictures import encode, pictures, run
+from tests.device.simulator import SimulatedDevice
+from tests.device.support import installed
 
 STATE = Path(__file__).parent / "fixtures" / "state_v1.json"
 RANDOM = {"crop": 20, "flip": True, "jitter": 0.3}
@@ -33,7 +35,9 @@ def batches(sizes=(4, 4, 4, 2)):
 
 
 def pipeline(loader=None, **arguments):
-    return MultiCameraPipeline(loader or batches(), "cam*", device="cpu", **RANDOM | arguments)
+    return MultiCameraPipeline(
+        batches() if loader is None else loader, "cam*", device="cpu", **RANDOM | arguments
+    )
 
 
 def assert_same(first, second):
@@ -62,7 +66,9 @@ def test_positions_count_from_the_top_of_a_tuple():
 
 def test_a_preloaded_dataset_gets_new_augmentation_each_epoch(backend):
     loader = fastpipe.PreloadedLoader((pictures(10), torch.arange(10)), 10, device="cpu")
-    augmented = MultiCameraPipeline(loader, [0], padding=4, flip=True, backend=backend)
+    augmented = MultiCameraPipeline(
+        loader, [0], padding=4, flip=True, backend=backend, device="cpu"
+    )
     (first, labels), (second, _) = (next(iter(augmented)) for _ in range(2))
     assert labels.tolist() == list(range(10))
     assert first.shape == second.shape == (10, 3, 24, 32)
@@ -124,7 +130,7 @@ def test_epochs_differ_and_repeat_and_kept_batches_stay_intact(backend):
     assert_same(kept, copies)
 
 
-@pytest.mark.parametrize("wrap", [lambda x: x, GPUPrefetcher])
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: GPUPrefetcher(x, "cpu")])
 def test_resume_repeats_the_augmentation(backend, wrap):
     unbroken = wrap(pipeline(backend=backend))
     unbroken.set_epoch(2)
@@ -186,6 +192,29 @@ def test_results_are_written_straight_into_the_next_stages_memory(backend):
         assert next(opened)[1]["images"] is made[0]
 
 
+def test_a_prefetcher_copies_each_result_once_and_pins_nothing(backend):
+    with installed(SimulatedDevice()) as gpu:
+        cameras = [{"cam0": batch["cam0"], "cam1": batch["cam1"]} for batch in batches()]
+        loader = GPUPrefetcher(pipeline(cameras, backend=backend, stack="images"), "cpu")
+        seen = [gpu.read_later(batch["images"]) for batch in loader]
+        gpu.finish()
+    assert (gpu.copies, gpu.pins, gpu.faults) == (4, 0, [])
+    assert_same(seen, [batch["images"] for batch in pipeline(backend=backend, stack="images")])
+
+
+def test_ranks_draw_differently_and_each_resumes_from_one_state():
+    def on_rank(rank):
+        same = {"cam": pictures(1).repeat(24, 1, 1, 1)}
+        return pipeline(fastpipe.PreloadedLoader(same, 4, device="cpu", rank=rank, world_size=2))
+
+    first, second = (list(on_rank(rank)) for rank in (0, 1))
+    assert not torch.allclose(first[0]["cam"], second[0]["cam"], atol=0.01)
+    saver, resumed = on_rank(0), on_rank(1)
+    next(iter(saver))
+    resumed.load_state_dict(saver.state_dict())
+    assert_same(list(resumed), second[1:])
+
+
 def test_a_break_leaves_no_threads(backend):
     def threads_after_a_break():
         next(iter(loader))
@@ -198,7 +227,7 @@ def test_a_break_leaves_no_threads(backend):
     finally:
         gc.enable()
     assert min(counts[4:]) <= counts[0] + 2
-    assert not [thread for thread in threading.enumerate() if "decode" in thread.name]
+    assert not [thread for thread in threading.enumerate() if "cameras" in thread.name]
 
 
 def test_it_can_be_pickled_after_use(backend):

@@ -8,9 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-import fastpipe
-from fastpipe import MultiCameraPipeline
-from fastpipe.cameras import decoding, torch_backend
+from fastpipe import MultiCameraPipeline, ZarrChunkLoader
+from fastpipe.cameras import decoding, host, torch_backend
 from tests.cameras.pictures import by_pillow, draws_for, encode, gap, levels, pictures, run
 
 EXACT = 1e-3
@@ -81,8 +80,10 @@ def test_normalisation(backend, dtype):
     torch.testing.assert_close(result, wanted.to(dtype))
 
 
-def test_jitter_is_clipped_before_normalisation(backend):
-    result = run({"cam": pictures(32)}, backend=backend, jitter=0.9, mean=(0, 0.5, 1), std=0.5)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_jitter_is_clipped_before_normalisation(backend, dtype):
+    arguments = {"jitter": 0.9, "mean": (0, 0.5, 1), "std": 0.5, "dtype": dtype}
+    result = run({"cam": pictures(32)}, backend=backend, **arguments)
     assert gap(result["cam"].amin((0, 2, 3)), torch.tensor([0, -1, -2])) < 1e-5
     assert gap(result["cam"].amax((0, 2, 3)), torch.tensor([2, 1, 0])) < 1e-5
 
@@ -106,11 +107,13 @@ def test_the_backends_agree_on_mixed_cameras(dali, resize, tolerance, per_frame)
 
 
 def test_a_batch_worked_in_pieces_is_the_same(monkeypatch):
-    batch = {"cam0": pictures(7, 2), "cam1": pictures(7, 2, seed=1)}
+    batch = {"cam0": pictures(7, 2), "cam1": encode(pictures(7, 2, seed=1))}
     arguments = {**EVERYTHING, "jitter": 0.3, "per_frame": True, "stack": "images"}
     whole = run(batch, "cam*", **arguments)["images"]
-    monkeypatch.setattr(torch_backend, "_HOST_PIECE_BYTES", 3 * 2 * 17 * 21 * 12)
-    assert gap(run(batch, "cam*", **arguments)["images"], whole) < 1e-6
+    monkeypatch.setattr(torch_backend, "_LEAST_TASK_PIXELS", 5 * 2 * 24 * 32)
+    monkeypatch.setattr(host, "_CACHE_BYTES", 3 * 2 * 17 * 21 * 12)
+    monkeypatch.setattr(host, "_BLOCK_PIXELS", 100)
+    assert gap(run(batch, "cam*", threads=3, **arguments)["images"], whole) < 1e-6
 
 
 @pytest.mark.parametrize("size", [(240, 320), (250, 334), (100, 130)])
@@ -131,7 +134,7 @@ def test_the_three_stored_forms_of_jpeg(outside_data, backend, windows):
     stores = outside_data / "robot-stores"
     decoded = np.load(stores / "jpeg_bytes.decoded.npz")
     cameras = ["cam_vlen", "cam_fixed", "cam_padded"]
-    loader = fastpipe.ZarrChunkLoader(stores / "jpeg_bytes.zarr", 24, windows=windows, pad=True)
+    loader = ZarrChunkLoader(stores / "jpeg_bytes.zarr", 24, windows=windows, pad=True)
     batches = list(MultiCameraPipeline(loader, "cam*", backend=backend, device="cpu"))
     assert [len(batch["action"]) for batch in batches] == [24, 24, 16]
     for camera in cameras:
@@ -146,6 +149,6 @@ def test_stored_jpeg_is_augmented_as_by_pillow(outside_data, backend, camera):
     stored = np.load(stores / "jpeg_bytes.expected.npz")[f"data/{camera}"]
     images = [Image.open(io.BytesIO(row.tobytes())) for row in stored]
     arguments = {"resize": (14, 18), "crop": (12, 15), "flip": True, "jitter": (0, 0.3, 0)}
-    loader = fastpipe.ZarrChunkLoader(stores / "jpeg_bytes.zarr", 64, keys={"cam": camera})
+    loader = ZarrChunkLoader(stores / "jpeg_bytes.zarr", 64, keys={"cam": camera})
     (batch,) = MultiCameraPipeline(loader, "cam", backend=backend, device="cpu", **arguments)
     assert gap(levels(batch["cam"]), by_pillow(images, **arguments)) < 3

@@ -1,0 +1,239 @@
+"""Four cameras, batch 32, with crop, jitter and normalisation, to float batches on the CPU."""
+
+import io
+import itertools
+import time
+from contextlib import closing
+from functools import cache
+
+import numpy as np
+import psutil
+import pytest
+import torch
+import zarr
+from PIL import Image, ImageEnhance
+from torch.utils.data import DataLoader, Dataset
+
+import fastpipe
+from fastpipe.support.cpus import usable_cores
+
+CAMERAS = ["cam0", "cam1", "cam2", "cam3"]
+BATCH, SIDE, CROP, JITTER = 32, 128, 116, 0.2
+MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+STORED = {"raw 128x128": (128, 128), "JPEG 128x128": (128, 128), "JPEG 640x480": (640, 480)}
+WORKERS = sorted({usable_cores() // 4, usable_cores(), usable_cores() * 3 // 2})
+
+
+@cache
+def recording(kind, count):
+    """Frames cut from a photograph, with sensor noise, so that they cost what real ones do."""
+    from matplotlib.cbook import get_sample_data
+
+    photograph = Image.open(get_sample_data("grace_hopper.jpg"))
+    random, frames = np.random.default_rng(0), []
+    for left, top in random.integers(0, (100, 300), (64, 2)).tolist():
+        view = photograph.resize(STORED[kind], box=(left, top, left + 400, top + 300))
+        noise = random.integers(-3, 4, (*view.size[::-1], 3))
+        frame = (np.array(view) + noise).clip(0, 255).astype(np.uint8)
+        if "JPEG" in kind:
+            Image.fromarray(frame).save(file := io.BytesIO(), "JPEG", quality=85)
+            frame = file.getvalue()
+        frames.append(frame)
+    columns = {name: [frames[i] for i in random.integers(0, 64, count)] for name in CAMERAS}
+    columns = {name: rows if "JPEG" in kind else np.stack(rows) for name, rows in columns.items()}
+    return {**columns, "action": random.random((count, 14), np.float32)}
+
+
+def samples_for(kind, full_size):
+    return (192 if "640" in kind else 384) * (8 if full_size else 1)
+
+
+def in_batches(columns):
+    return [
+        {name: rows[start : start + BATCH] for name, rows in columns.items()}
+        for start in range(0, len(columns["action"]), BATCH)
+    ]
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    @cache
+    def write(kind, count):
+        path = tmp_path_factory.mktemp("cameras") / "robot.zarr"
+        group = zarr.open_group(path, mode="w", zarr_format=2)
+        for name, rows in recording(kind, count).items():
+            if isinstance(rows, list):
+                array = group.create_array(
+                    name, shape=(count,), chunks=(16,), dtype="bytes", compressors=None
+                )
+                array[:] = np.array(rows, object)
+            else:
+                lz4 = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 0}
+                group.create_array(name, data=rows, chunks=(16, *rows.shape[1:]), compressors=lz4)
+        return path
+
+    return write
+
+
+class PillowDataset(Dataset):
+    """The same work for each sample, over arrays in memory or in Zarr."""
+
+    def __init__(self, columns, draft):
+        self.columns, self.draft = columns, draft
+
+    def __len__(self):
+        return self.columns["action"].shape[0]
+
+    def __getitem__(self, index):
+        sample = {name: rows[index : index + 1][0] for name, rows in self.columns.items()}
+        for name, draws in zip(CAMERAS, torch.rand(len(CAMERAS), 5).tolist(), strict=True):
+            sample[name] = self.transform(sample[name], draws)
+        return sample
+
+    def transform(self, frame, draws):
+        if isinstance(frame, bytes):
+            image = Image.open(io.BytesIO(frame))
+            if self.draft:
+                image.draft("RGB", (SIDE, SIDE))
+        else:
+            image = Image.fromarray(frame)
+        if image.size != (SIDE, SIDE):
+            image = image.resize((SIDE, SIDE), Image.BILINEAR)
+        left, top = (int(draw * (SIDE - CROP + 1)) for draw in draws[:2])
+        image = image.crop((left, top, left + CROP, top + CROP))
+        enhancers = ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color
+        for enhancer, draw in zip(enhancers, draws[2:], strict=True):
+            image = enhancer(image).enhance(1 + JITTER * (2 * draw - 1))
+        planes = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C")
+        planes -= 255 * MEAN[:, None, None]
+        planes *= 1 / (255 * STD[:, None, None])
+        return torch.from_numpy(planes)
+
+
+def pipeline(loader, kind, backend):
+    if backend == "dali":
+        pytest.importorskip("nvidia.dali")
+    resize = SIDE if "640" in kind else None
+    arguments = {"resize": resize, "crop": CROP, "jitter": JITTER, "mean": MEAN, "std": STD}
+    return fastpipe.MultiCameraPipeline(loader, CAMERAS, backend=backend, device="cpu", **arguments)
+
+
+def bare_dali(batches, kind):
+    """What one would write by hand: DALI's own draws and colour operator, and no checks."""
+    dali = pytest.importorskip("nvidia.dali")
+    fn, encoded = dali.fn, "JPEG" in kind
+
+    def camera(name):
+        images = fn.external_source(name=name, no_copy=True, layout=None if encoded else "HWC")
+        images = fn.decoders.image(images) if encoded else images
+        images = fn.resize(images, size=[SIDE, SIDE]) if "640" in kind else images
+        x, y = (fn.random.uniform(range=[0, 1]) for _ in range(2))
+        images = fn.crop(images, crop=[CROP, CROP], crop_pos_x=x, crop_pos_y=y)
+        b, c, s = (fn.random.uniform(range=[1 - JITTER, 1 + JITTER]) for _ in range(3))
+        images = fn.color_twist(images, brightness=b, contrast=c, saturation=s)
+        return fn.crop_mirror_normalize(images, mean=list(255 * MEAN), std=list(255 * STD))
+
+    graph = dali.Pipeline(BATCH, usable_cores(), None, prefetch_queue_depth=1)
+    with graph:
+        graph.set_outputs(*map(camera, CAMERAS))
+
+    def epoch():
+        for batch in batches:
+            inputs = {name: batch[name] for name in CAMERAS}
+            if encoded:
+                inputs = {k: [np.frombuffer(x, np.uint8) for x in v] for k, v in inputs.items()}
+            results = [torch.from_dlpack(each.as_tensor()) for each in graph.run(**inputs)]
+            yield dict(zip(CAMERAS, results, strict=True))
+
+    return epoch
+
+
+def measure(benchmark, group, label, epoch, samples):
+    def consume():
+        shapes = [batch["cam3"].shape for batch in epoch()]
+        assert shapes == [(BATCH, 3, CROP, CROP)] * (samples // BATCH)
+
+    benchmark.group = group
+    benchmark.extra_info.update(label=label, samples=samples)
+    benchmark.pedantic(consume, rounds=3, warmup_rounds=1)
+
+
+def measure_pillow(benchmark, group, columns, draft, samples):
+    """Try each worker count for an epoch, and time the best."""
+
+    def loader(workers):
+        dataset = PillowDataset(columns, draft)
+        sampler = torch.utils.data.RandomSampler(dataset, num_samples=samples)
+        return DataLoader(
+            dataset, BATCH, sampler=sampler, num_workers=workers, persistent_workers=workers > 0
+        )
+
+    def seconds(workers):
+        candidate = loader(workers)
+        list(candidate)  # starts the workers
+        start = time.perf_counter()
+        for _ in candidate:
+            pass
+        return time.perf_counter() - start
+
+    workers = min(WORKERS, key=seconds)
+    label = f"DataLoader and Pillow{' with draft()' * draft}, {workers} workers"
+    measure(benchmark, group, label, loader(workers).__iter__, samples)
+
+
+def cases(*more):
+    ways = ["pillow", "pillow draft", "torch", "dali", *more]
+    return [(kind, way) for kind in STORED for way in ways if "draft" not in way or "640" in kind]
+
+
+@pytest.mark.parametrize(("kind", "way"), cases("bare dali"))
+def test_transform_alone(benchmark, full_size, kind, way):
+    group, samples = f"Four cameras in memory, {kind}", samples_for(kind, full_size)
+    columns = recording(kind, samples)
+    if "pillow" in way:
+        measure_pillow(benchmark, group, columns, "draft" in way, samples)
+    elif way == "bare dali":
+        epoch = bare_dali(in_batches(columns), kind)
+        measure(benchmark, group, "a bare DALI pipeline", epoch, samples)
+    else:
+        epoch = pipeline(in_batches(columns), kind, way).__iter__
+        measure(benchmark, group, f"MultiCameraPipeline, {way}", epoch, samples)
+
+
+@pytest.mark.parametrize(("kind", "way"), cases("torch first"))
+def test_from_zarr(benchmark, full_size, store, kind, way):
+    group, samples = f"Four cameras from Zarr, {kind}", samples_for(kind, full_size)
+    path = store(kind, samples)
+    if "pillow" in way:
+        columns = dict(zarr.open_group(path, mode="r").arrays())
+        measure_pillow(
+            benchmark, group, columns, "draft" in way, samples // 2 if "128" in kind else samples
+        )
+        return
+
+    def make():
+        return pipeline(fastpipe.ZarrChunkLoader(path, BATCH, shuffle=True), kind, way.split()[0])
+
+    if "first" in way:
+        label, epoch = "MultiCameraPipeline, torch, first epoch", lambda: iter(make())
+    else:
+        label, epoch = f"MultiCameraPipeline, {way}, later epochs", make().__iter__
+    measure(benchmark, group, label, epoch, samples)
+
+
+@pytest.mark.parametrize("backend", ["torch", "dali"])
+def test_memory_over_1000_batches(benchmark, backend):
+    kind, resident = "JPEG 128x128", []
+    source = itertools.islice(itertools.cycle(in_batches(recording(kind, 256))), 1000)
+
+    def consume():
+        with closing(iter(pipeline(source, kind, backend))) as batches:
+            resident.extend(psutil.Process().memory_info().rss / 2**20 for _ in batches)
+
+    benchmark.group = "Four cameras, memory over 1,000 batches"
+    benchmark.pedantic(consume, rounds=1)
+    growth = max(resident[800:]) - max(resident[:200])
+    benchmark.extra_info.update(
+        label=backend, samples=1000 * BATCH, columns={"Growth of peak": f"{growth:+.0f} MiB"}
+    )
+    assert growth < 64  # one leaked frame in each batch would be more

@@ -1,0 +1,71 @@
+"""The torch backend's work on a CPU, a few samples at a time.
+
+In numpy, since each torch operation spreads over all cores by itself. Here every thread of a pool
+keeps its own frames in its own cache from decoding to the result, which is a quarter faster.
+"""
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from fastpipe.cameras.decoding import decode_into
+from fastpipe.cameras.jobs import Job
+from fastpipe.cameras.resizing import resize
+
+Floats = NDArray[np.float32]
+_CACHE_BYTES = 640 * 1024  # of floats at once; with the result, about a core's cache
+_BLOCK_PIXELS = 28_000  # in one matrix product; on more, BLAS would start threads of its own
+
+
+def transform(job: Job, pixels: torch.Tensor | None, samples: range, output: Floats) -> None:
+    """Fill these samples of `output`, (B, T, C, H * W). `pixels` is None for encoded frames."""
+    steps = job.frames.steps
+    frames = range(samples.start * steps, samples.stop * steps)
+    if pixels is None:
+        stored = np.empty((len(frames), *job.size, 3), np.uint8)
+        decode_into(job.frames, frames, stored)
+    else:
+        stored = resize(pixels[frames.start : frames.stop], job.size).numpy()
+    planes = _crop(job, stored.transpose(0, 3, 1, 2), job.corner[frames.start : frames.stop])
+
+    count = max(1, _CACHE_BYTES // (4 * planes[0].size * steps))
+    scratch = np.empty((count * steps, *planes.shape[1:]), np.float32)
+    for start in samples[::count]:
+        stop = min(start + count, samples.stop)
+        part = slice(start * steps, stop * steps)
+        values = scratch[: part.stop - part.start]
+        values[...] = planes[part.start - frames.start : part.stop - frames.start]
+        if (flip := job.flip[part]).any():
+            values[flip] = values[flip][..., ::-1]
+        _paint(job, values.reshape(*values.shape[:2], -1), part, output[start:stop])
+
+
+def _crop(job: Job, planes: NDArray[np.generic], corner: NDArray[np.int64]) -> NDArray[np.generic]:
+    if not job.crops:
+        return planes
+    if margin := job.settings.padding:
+        count, channels, height, width = planes.shape
+        shape = count, channels, height + 2 * margin, width + 2 * margin
+        planes, inside = np.zeros_like(planes, shape=shape), planes
+        planes[:, :, margin:-margin, margin:-margin] = inside
+    windows = sliding_window_view(planes, job.crop, axis=(2, 3))
+    crops: NDArray[np.generic] = windows[np.arange(len(corner)), :, corner[:, 0], corner[:, 1]]
+    return crops
+
+
+def _paint(job: Job, values: Floats, part: slice, output: Floats) -> None:
+    matrix, pivot, black, white = job.normalised
+    offset = black
+    if pivot is not None:
+        offset = black + pivot[part] @ np.einsum("ncp->nc", values)[:, :, None]
+        offset = offset.reshape(*output.shape[:3], 1)
+    matrix = matrix[part].reshape(*output.shape[:3], -1)
+    values = values.reshape(*output.shape[:2], *values.shape[1:])
+    product = np.multiply if values.shape[2] == 1 else np.matmul
+    for start in range(0, output.shape[3], _BLOCK_PIXELS):
+        block = output[..., start : start + _BLOCK_PIXELS]
+        product(matrix, values[..., start : start + _BLOCK_PIXELS], out=block)
+        block += offset
+        if job.jittered:
+            block.clip(black, white, out=block)
