@@ -13,7 +13,8 @@ from fastpipe.storage import limits
 from fastpipe.storage.chunks import Chunks, Position
 from fastpipe.storage.codecs.chunk import ChunkDecoder, ChunkSpec
 from fastpipe.storage.direct import DirectReader
-from fastpipe.storage.metadata import ArrayMetadata
+from fastpipe.storage.interface import Layout
+from fastpipe.storage.metadata import ArrayMetadata, Named
 from fastpipe.storage.scratch import DECODED
 from fastpipe.storage.stores.base import Store, join
 from fastpipe.storage.stores.cached import CachedStore
@@ -82,12 +83,21 @@ class Array:
         store = CachedStore(self._store, DiskCache(cache_dir, limit), f"{written} {layout}")
         return type(self)(store, self._path, self.metadata, self._missing)
 
-    def damage(self, band: int) -> Iterator[Exception]:
-        """Decode each chunk of a band, and yield the error of each that fails."""
+    def layout(self) -> Layout:
+        shard_shape = self.metadata.chunk_shape if self.chunks.shards else None
+        codecs = tuple(filter(None, map(_codec_label, self.chunks.codecs)))
+        return Layout(
+            self.metadata.version, self.chunks.shape, shard_shape, codecs, self.decoder.is_tuned
+        )
+
+    def size_of(self, fetched: Fetched) -> int:
+        return sum(map(len, fetched.values()))
+
+    def verify(self, band: int) -> Iterator[bool | Exception]:
         out = np.empty(self.chunks.shape, self.dtype)
         for position in self.chunks.in_band(band):
             try:
-                self._read_chunk(position, out, None)
+                yield self._read_chunk(position, out, None)
             except (OSError, StoreError) as error:
                 yield error
 
@@ -110,8 +120,8 @@ class Array:
         cuts = [slice(i * n, i * n + n) for i, n in zip(position, self.chunks.shape, strict=True)]
         return out[(slice(None), *cuts[1:])]
 
-    def _read_chunk(self, position: Position, out: NDArray[Any], fetched: Fetched | None) -> None:
-        """Fill `out` from the chunk's first corner."""
+    def _read_chunk(self, position: Position, out: NDArray[Any], fetched: Fetched | None) -> bool:
+        """Fill `out` from the chunk's first corner, and say whether the chunk is present."""
         decoder, room = self.decoder, None
         in_place = decoder.is_plain and out.nbytes == decoder.nbytes and out.flags.c_contiguous
         if in_place:
@@ -126,7 +136,7 @@ class Array:
             elif self._direct and room and self._direct.read(room, *place):
                 if not in_place:
                     copy_corner(np.frombuffer(room, self.dtype).reshape(self.chunks.shape), out)
-                return
+                return True
             else:
                 data = self.chunks.read(place, decoder.stored.most)
             if data is None:
@@ -138,6 +148,7 @@ class Array:
             if self.is_remote and isinstance(error, StoreError):
                 self.chunks.forget(position)
             raise self.chunks.failed(error, position) from error
+        return data is not None
 
     def _absent(self) -> NDArray[Any]:
         self._store.check_intact(join(self._path, self.metadata.file_name))
@@ -151,3 +162,10 @@ class Array:
 
 def copy_corner(values: NDArray[Any], out: NDArray[Any]) -> None:
     out[...] = values[tuple(map(slice, out.shape))]
+
+
+def _codec_label(codec: Named) -> str:
+    if codec.name == "bytes":
+        return "big-endian" if codec.configuration.get("endian") == "big" else ""
+    name = codec.name.removeprefix("numcodecs.").removeprefix("imagecodecs_")
+    return f"blosc-{codec.configuration.get('cname', 'lz4')}" if name == "blosc" else name

@@ -4,10 +4,20 @@ Everything here is read-only, safe on many threads, picklable and safe across a 
 """
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
+
+
+class Layout(NamedTuple):
+    """How an array is stored, for people to read."""
+
+    version: int
+    chunk_shape: tuple[int, ...]
+    shard_shape: tuple[int, ...] | None
+    codecs: tuple[str, ...]
+    is_tuned: bool  # False where a codec is left to numcodecs or zarr-python, with extra copies
 
 
 class StoredArray(Protocol):
@@ -34,6 +44,15 @@ class StoredArray(Protocol):
 
     def with_cache_dir(self, cache_dir: str | os.PathLike[str], limit: int) -> "StoredArray":
         """The same array, keeping what it fetches from a network on disk, up to `limit` bytes."""
+
+    def layout(self) -> Layout:
+        """Reads nothing."""
+
+    def size_of(self, fetched: Any) -> int:
+        """The count of stored bytes in one entry from `fetch`."""
+
+    def verify(self, band: int) -> Iterator[bool | Exception]:
+        """Decode each chunk of the band, and yield its error, or else whether it is present."""
 
 
 class Source(Protocol):

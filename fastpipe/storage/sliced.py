@@ -60,11 +60,16 @@ class SlicedArray(Array):
         found = (self._store.map(read, list(self._slices(int(band)))) for band in bands)
         return [{position: data for position, data in band if data is not None} for band in found]
 
-    def damage(self, band: int) -> Iterator[Exception]:
-        try:
-            self.read_band(band, np.empty((self.band_rows, *self.shape[1:]), self.dtype))
-        except (OSError, StoreError) as error:
-            yield error
+    def verify(self, band: int) -> Iterator[bool | Exception]:
+        for position, _, span in self._slices(band):
+            try:
+                found: bool | Exception = self._read(position, span) is not None
+                if not found:
+                    self._absent()
+            except (OSError, StoreError) as error:
+                found = self.chunks.failed(error, position)
+            if span[0] == 0 or isinstance(found, Exception):  # a sound chunk counts once
+                yield found
 
     def _choose_band_rows(self) -> int:
         row_bytes = max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)

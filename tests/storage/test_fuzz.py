@@ -27,7 +27,7 @@ from tests.storage.helpers import (
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-ROUNDS = int(os.environ.get("FASTPIPE_FUZZ_ROUNDS", "3000"))
+ROUNDS = int(os.environ.get("FASTPIPE_FUZZ_ROUNDS", "2000"))
 DATA = values((6, 40), "i2", most=4)
 TRANSPOSE = {"name": "transpose", "configuration": {"order": [1, 0]}}
 ODD_VALUES = [

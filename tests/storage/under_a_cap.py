@@ -17,7 +17,7 @@ resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 outcomes = {}
 for store in Path(sys.argv[1]).iterdir():
     try:
-        [error] = open_sources(store)[0].open_array("").damage(0)
+        [error] = open_sources(store)[0].open_array("").verify(0)
     except Exception as raised:
         error = raised
     cause = error

@@ -1,0 +1,236 @@
+"""`fastpipe inspect STORE`: what a store holds, what it costs to read, and whether it is sound."""
+
+import argparse
+import json
+import math
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastpipe.dataset import ZarrDataset
+from fastpipe.engine.budget import DEFAULT_MEMORY, memory_for_exact_shuffle, memory_to_mix_well
+from fastpipe.engine.fields import Column
+from fastpipe.errors import FastpipeWarning
+from fastpipe.schema.discovery import find_array
+from fastpipe.storage import Source, StoredArray, open_sources
+from fastpipe.storage.survey import Cost, band_count, sample_cost, verify_bands
+from fastpipe.support.cpus import usable_cores
+from fastpipe.support.progress import progress_bar
+from fastpipe.support.sizes import format_size, parse_size, size_argument
+
+_MOST_LISTED = 40
+_REMOTE_THREADS = 32
+_TYPICAL_BATCH = 64
+_SLOW_BYTES_PER_SECOND = 300e6
+_SLOW_ROW_SECONDS = 100e-6
+_TINY_BAND_BYTES = 4096
+_MANY = 1000
+_READ_ERRORS = (OSError, ValueError, ImportError)
+
+
+class _Entry(NamedTuple):
+    """One array of the first source that has it, with its rows counted over all sources."""
+
+    path: str
+    array: StoredArray | None
+    rows: int = 0
+    cost: Cost | None = None
+    error: Exception | None = None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("store", nargs="+", help="a folder, zip, URL or glob; several are joined")
+    parser.add_argument("--verify", action="store_true", help="decode every chunk; list bad ones")
+    parser.add_argument("--keys", nargs="+", metavar="ARRAY", help="the arrays of a sample")
+    parser.add_argument("--length-attribute", metavar="NAME", help="as ZarrDataset takes it")
+    parser.add_argument(
+        "--missing",
+        choices=("fill", "raise"),
+        default="fill",
+        help="raise: an absent chunk counts as a bad one",
+    )
+    parser.add_argument("--storage-options", metavar="JSON", help="for a URL: '{\"anon\": true}'")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = _parse_options(arguments.storage_options)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FastpipeWarning)
+        sources = open_sources(arguments.store, options)
+        holders = _find_arrays(sources, arguments.keys)
+        entries = [_entry(path, holders[path]) for path in list(holders)[:_MOST_LISTED]]
+        more = f" and {len(sources) - 1:,} more" if len(sources) > 1 else ""
+        print(f"{sources[0].name}{more}\n")
+        _print_table(entries)
+        if len(holders) > len(entries):
+            print(f"... and {len(holders) - len(entries):,} more arrays")
+        advice = [f"Cannot read {entry.error}" for entry in entries if entry.error]
+        advice += _episode_groups(sources[0], list(holders))
+        try:
+            dataset = ZarrDataset(
+                arguments.store,
+                arguments.keys,
+                length_attribute=arguments.length_attribute,
+                storage_options=options,
+            )
+        except _READ_ERRORS as error:
+            advice.append(f"ZarrDataset does not open it as it is: {error}")
+        else:
+            advice += _report_samples(dataset, entries)
+        advice += dict.fromkeys(str(w.message) for w in caught if w.category is FastpipeWarning)
+        if advice:
+            print("\nAdvice", *(f"- {line}" for line in advice), sep="\n")
+        return _verify(holders, arguments.missing) if arguments.verify else 0
+
+
+def _parse_options(text: str | None) -> dict[str, Any] | None:
+    try:
+        options = json.loads("{}" if text is None else text)
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):  # not quoted, since it may hold credentials
+        raise ValueError("--storage-options must be a JSON object, such as '{\"anon\": true}'")
+    return options or None
+
+
+def _find_arrays(sources: Sequence[Source], keys: list[str] | None) -> dict[str, list[Source]]:
+    holders: dict[str, list[Source]] = {}
+    for source in sources:
+        paths = [find_array(source, key) for key in keys] if keys else source.array_shapes()
+        for path in paths:
+            holders.setdefault(path, []).append(source)
+    return holders
+
+
+def _entry(path: str, sources: list[Source]) -> _Entry:
+    array, rows = None, 0
+    try:
+        array = sources[0].open_array(path)
+        rows = sum((source.open_array(path).shape or (1,))[0] for source in sources)
+        return _Entry(path, array, rows, sample_cost(array))
+    except _READ_ERRORS as error:
+        return _Entry(path, array, rows, error=error)
+
+
+def _print_table(entries: list[_Entry]) -> None:
+    table = [["array", "shape", "type", "chunks", "codecs", "decoded", "stored", "per row", "path"]]
+    for path, array, rows, cost, _ in entries:
+        cells = ["unreadable"]
+        if array is not None:
+            layout = array.layout()
+            shards = f" in {_shape(layout.shard_shape)}" if layout.shard_shape else ""
+            cells = [
+                _shape((rows, *array.shape[1:]) if array.shape else ()),
+                "strings" if array.dtype.hasobject else str(array.dtype),
+                _shape(layout.chunk_shape) + shards,
+                f"v{layout.version} {'+'.join(layout.codecs) or 'raw'}",
+                format_size(rows * cost.decoded_bytes) if cost else "-",
+                "~" + format_size(rows * cost.stored_bytes) if cost else "-",
+                _duration(cost.decode_seconds) if cost else "-",
+                "tuned" if layout.is_tuned else "fallback",
+            ]
+        table.append([path or "(array)", *cells, *[""] * (len(table[0]) - 1 - len(cells))])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _report_samples(dataset: ZarrDataset, entries: list[_Entry]) -> list[str]:
+    """Prints the figures, and returns advice."""
+    lengths = np.diff(dataset.episode_ends, prepend=0)
+    print(
+        f"\nSamples: {len(dataset):,} in {len(lengths):,} episode(s) of {lengths.min():,} to "
+        f"{lengths.max():,} rows (median {np.median(lengths):,.0f})"
+    )
+    measured = {entry.array.name: entry.cost for entry in entries if entry.array}
+    costs = {
+        column: measured.get(column.arrays[0].name) for column in dataset.table.columns.values()
+    }
+    if all(costs.values()):
+        ours = sum(cost.decode_seconds for cost in costs.values() if cost)
+        naive = sum(
+            cost.decode_seconds * min(column.grid.longest_band, column.arrays[0].shape[0])
+            for column, cost in costs.items()
+            if cost
+        )
+        print(
+            f"Decoding: {_duration(ours)} a sample on one core; "
+            f"{_duration(naive)} if each sample decodes its own chunks, as array[i] does"
+        )
+    whole = size_argument(memory_for_exact_shuffle(dataset.fields, dataset.index))
+    is_always_exact = all(column.grid.longest_band == 1 for column in costs)
+    remark = " to keep it all; with one row a chunk, any memory shuffles exactly"
+    print(f'Exact shuffle: memory="{whole}"{remark if is_always_exact else ""}')
+    advice = [line for column, cost in costs.items() for line in _advise(column, cost)]
+    enough = memory_to_mix_well(dataset.fields, dataset.index, _TYPICAL_BATCH)
+    if enough > parse_size(DEFAULT_MEMORY, "memory"):
+        advice.append(
+            f"The chunks are so large that the default memory ({DEFAULT_MEMORY}) mixes poorly. "
+            f'Pass memory="{size_argument(enough)}", or copy the data with fastpipe.to_zarr.'
+        )
+    return advice
+
+
+def _advise(column: Column, cost: Cost | None) -> Iterator[str]:
+    array, name = column.arrays[0], column.name or "The array"
+    layout, remedy = array.layout(), "fastpipe.to_zarr would write a copy that reads faster."
+    if cost is None:
+        return
+    seconds = cost.decode_seconds
+    if seconds > max(_SLOW_ROW_SECONDS, cost.decoded_bytes / _SLOW_BYTES_PER_SECOND):
+        yield (
+            f"{name} is slow to decode: {1 / seconds:,.0f} rows a second on one core. Data that "
+            f"fits `memory` pays that once; otherwise {remedy}"
+        )
+    if column.grid.band_count > _MANY and array.band_rows * cost.decoded_bytes < _TINY_BAND_BYTES:
+        yield f"{name} has {column.grid.band_count:,} tiny chunks, each a read of its own. {remedy}"
+    across = math.prod(
+        -(-n // c) for n, c in zip(array.shape[1:], layout.chunk_shape[1:], strict=True)
+    )
+    if across > 1:
+        yield f"{name} spreads each row over {across:,} chunks, which costs an extra copy. {remedy}"
+
+
+def _episode_groups(source: Source, paths: list[str]) -> list[str]:
+    groups = {path.rpartition("/")[0] for path in paths}
+    patterns = Counter(re.sub(r"\d+$", "*", group) for group in groups if group[-1:].isdigit())
+    return [
+        f'If each numbered group is an episode, open them as "{source.name}/{pattern}".'
+        for pattern, count in patterns.most_common(1)
+        if count > 1
+    ]
+
+
+def _verify(holders: dict[str, list[Source]], missing: str) -> int:
+    arrays, faults, present = [], dict[str, None](), Counter[bool]()
+    for path, sources in holders.items():
+        for source in sources:
+            try:
+                arrays.append(source.open_array(path, missing))
+            except _READ_ERRORS as error:
+                faults[str(error)] = None
+    threads = _REMOTE_THREADS if any(array.is_remote for array in arrays) else usable_cores()
+    with progress_bar(sum(map(band_count, arrays)), "Verifying", "bands") as bar:
+        for findings in verify_bands(arrays, threads):
+            present.update(found for found in findings if isinstance(found, bool))
+            faults.update({str(found): None for found in findings if isinstance(found, Exception)})
+            bar.update(1)
+    print(
+        f"\nVerified: {present[True]:,} chunk(s) decode, {present[False]:,} are absent and read "
+        f"as the fill value, {len(faults):,} bad",
+        *(f"- {fault}" for fault in faults),
+        sep="\n",
+    )
+    return 1 if faults else 0
+
+
+def _shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1e3:,.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
