@@ -77,11 +77,11 @@ class StreamTransfer(Transfer):
 
     def drain(self) -> None:
         self._streams.synchronize(self._streams.record_event(self._side))
-        self._borrowed.clear()
 
     def settle(self) -> None:
         if self._borrowed:
             self.drain()
+            self._borrowed.clear()
 
     def hand_over(self, sealed: tuple[Any, list[torch.Tensor], Event]) -> Any:
         batch, tensors, ready = sealed

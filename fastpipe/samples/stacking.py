@@ -49,7 +49,7 @@ class Layout:
         columns: list[Any] = [
             []
             if field.dtype is None
-            else torch.empty((len(indices), *field.shape), dtype=field.dtype)
+            else torch.empty((len(indices), *field.shape), dtype=field.dtype, device="cpu")
             for field in self.fields
         ]
         paths = [field.path for field in self.fields]

@@ -7,6 +7,7 @@ from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, random_split
@@ -320,3 +321,14 @@ def test_large_host_batches_that_are_kept_are_never_reused():
     for batch in loader:
         batch.zero_()
     assert torch.cat(kept).flatten().tolist() == list(range(6))
+
+
+def test_peak_memory_stays_near_one_copy():
+    process, resident = psutil.Process(), []
+
+    def make(i):
+        resident.append(process.memory_info().rss)
+        return np.full(2**19, i % 256, np.uint8)
+
+    dataset = PreloadedDataset(Made(make, 512), "cpu")
+    assert max(*resident, process.memory_info().rss) - resident[0] < 1.25 * dataset.nbytes

@@ -284,6 +284,7 @@ def test_work_on_another_streams_tensor_holds_it_until_done(monkeypatch):
             done = []
 
             def work(mark, batch, transfer):
+                transfer.drain()  # must not let go of a batch that the work has yet to read
                 done.append(mark)
                 return gpu.compute(lambda values: values + 0, batch)
 
