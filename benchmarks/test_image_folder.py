@@ -1,4 +1,4 @@
-"""A folder of small JPEG files, read as it is, and after `to_zarr`. Batches are uint8 throughout."""
+"""A folder of small JPEG files, read as it is, and after `to_zarr`. All batches are uint8."""
 
 import numpy as np
 import pytest

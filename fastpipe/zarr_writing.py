@@ -9,6 +9,9 @@ import zarr
 
 CODECS = ("blosc-lz4", "blosc-zstd", "zstd", "gzip", "none")
 NEWEST_FORMAT = 2 if zarr.__version__.startswith("2.") else 3
+# For `to_zarr`: what decodes fastest, of the standard codecs that notice damage. LZ4 loads 1.6
+# times as fast as zstd, but only Zarr format 3 can put a checksum after it.
+CHECKED_CODEC = "zstd" if NEWEST_FORMAT == 2 else "blosc-lz4+crc32c"
 _LEVEL = 1  # higher levels gain little on camera frames, and cost several times the time
 
 
@@ -83,12 +86,14 @@ def _format_2_codec(codec: str) -> Any:
 
 
 def _format_3_codec(codec: str, dtype: Any) -> Any:
+    if codec.endswith("+crc32c"):
+        return [_format_3_codec(codec.removesuffix("+crc32c"), dtype), zarr.codecs.Crc32cCodec()]
     if codec.startswith("blosc-"):
         return zarr.codecs.BloscCodec(
             cname=codec.removeprefix("blosc-"),
             clevel=_blosc_level(codec),
             shuffle="shuffle",
-            typesize=np.dtype(dtype).itemsize,
+            typesize=max(1, np.dtype(dtype).itemsize),
         )
     if codec == "zstd":
         return zarr.codecs.ZstdCodec(level=_LEVEL, checksum=True)

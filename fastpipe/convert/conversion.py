@@ -20,9 +20,8 @@ from fastpipe.stage import Transform
 from fastpipe.support.arguments import whole_number
 from fastpipe.support.progress import progress_bar
 from fastpipe.written import store_attributes
-from fastpipe.zarr_writing import NEWEST_FORMAT, create_array, open_array, open_group
+from fastpipe.zarr_writing import CHECKED_CODEC, NEWEST_FORMAT, create_array, open_array, open_group
 
-_CODEC = "zstd"
 _CHECKED_BATCHES = 8
 
 
@@ -98,7 +97,7 @@ def _write(draft: Draft, source: Source, columns: Columns, first: Block) -> None
             (total, *column.shape),
             column.dtype,
             chunk_rows=chunk_rows(values, total),
-            codec=_CODEC,
+            codec=CHECKED_CODEC,
         )
         for column, values in zip(columns.all, first, strict=True)
     ]
@@ -116,7 +115,7 @@ def _write(draft: Draft, source: Source, columns: Columns, first: Block) -> None
                 bar.update(len(rows))
     if ends is not None:
         array = create_array(
-            group, USUAL_PATH, ends.shape, ends.dtype, chunk_rows=len(ends), codec=_CODEC
+            group, USUAL_PATH, ends.shape, ends.dtype, chunk_rows=len(ends), codec=CHECKED_CODEC
         )
         array[:] = ends
     group.attrs.update(store_attributes(columns.keys, complete=True))

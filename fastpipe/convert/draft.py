@@ -58,8 +58,6 @@ class Draft:
             with suppress(OSError):  # another call has moved in
                 (self.folder / _LOCK).unlink(missing_ok=True)
                 self.folder.rmdir()
-        else:
-            (self.folder / _LOCK).touch()  # some releases of filelock delete it
 
     def progress(self) -> tuple[int, Any]:
         """The rows that an earlier run wrote, and its description of the store."""

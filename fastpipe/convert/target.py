@@ -68,8 +68,11 @@ def check_space(folder: Path, sample: Block, rows: int) -> None:
         return
     likely = 0.0
     for size, values in zip(sizes, sample, strict=True):
-        raw = b"" if values.dtype == object else values.tobytes()[:_COMPRESSION_SAMPLE]
-        likely += size * len(numcodecs.Zstd(1).encode(raw)) / len(raw) if raw else size
+        if values.dtype == object or not values.size:
+            likely += size
+        else:
+            some = values.reshape(-1)[:_COMPRESSION_SAMPLE]
+            likely += size * len(numcodecs.Blosc("lz4").encode(some)) / some.nbytes
     facts = (
         f"The {rows:,} rows to write hold {format_size(sum(sizes))}, about {format_size(likely)} "
         f"compressed, and {folder.parent} has {format_size(free)} free."
@@ -84,7 +87,7 @@ def check_space(folder: Path, sample: Block, rows: int) -> None:
 
 
 def _is_store(path: Path) -> bool:
-    return any((path / marker).is_file() for marker in _MARKERS)
+    return any(os.path.isfile(path / marker) for marker in _MARKERS)
 
 
 def _is_within(inner: Path, outer: Path) -> bool:

@@ -29,11 +29,12 @@ def cached_features(
 
 
 def _digest(policy: DiTPolicy, dataset: ZarrDataset) -> str:
-    """Other weights or other data give another name, so that stale features are never used."""
+    """Other weights or other data give another name. Of the frames, only a few are looked at."""
     rows = dataset.unwindowed()
     samples = [rows[len(rows) * part // _HASHED_ROWS] for part in range(_HASHED_ROWS)]
     facts = policy.cameras, dataset.episode_numbers.tolist(), dataset.episode_ends.tolist()
     digest = hashlib.sha256(repr(facts).encode())
-    for tensor in tensors_in([policy.encoder.state_dict(), samples]):
+    statistics = dataset.stats(["state", "action"])  # these notice an edit to any row
+    for tensor in tensors_in([policy.encoder.state_dict(), samples, statistics]):
         digest.update(tensor.cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
