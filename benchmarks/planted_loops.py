@@ -117,6 +117,15 @@ def slow_dataset_behind_a_deep_queue(folder):
 
 
 def slow_dataset_hidden_by_workers(folder):
+    """Loading a batch takes about as long as a step, and two workers do it meanwhile."""
+    loader = DataLoader(Samples((1, 512), sleep=0.01), batch_size=2, num_workers=2)
+    pool = nn.AdaptiveAvgPool2d((1, 10))
+    model = nn.Sequential(nn.ReplicationPad2d((0, 0, 0, 255)), layers(512, 4), pool, nn.Flatten())
+    return train(loader, model)
+
+
+def workers_share_the_cores(folder):
+    """Hidden too, but their large batches cost CPU time that the step could have used."""
     loader = DataLoader(Samples((64, 512), sleep=0.003), batch_size=8, num_workers=2)
     return train(loader, nn.Sequential(layers(512, 4), nn.AdaptiveAvgPool2d((1, 10)), nn.Flatten()))
 
@@ -192,6 +201,7 @@ VERDICTS = {
     zarr_row_by_row: "loader",
     fast_repository: "compute",
     slow_dataset_hidden_by_workers: "compute",
+    workers_share_the_cores: "compute",
     large_matrix_products: "compute",
     convolutions: "compute",
     frozen_encoder: "compute",

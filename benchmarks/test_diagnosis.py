@@ -2,6 +2,7 @@
 
 import time
 from itertools import chain, cycle, islice, repeat
+from statistics import median
 
 import pytest
 
@@ -25,6 +26,7 @@ def gain_without_loader(loop, seconds):
     """Plain training with the loader, between two runs on a list. Shares no code with diagnose."""
     step = loop.plain_step or loop.step
     ready = cycle(list(islice(loop.loader, WORKER_TURN)))
+    seconds_per_step(ready, step, seconds / 20)
     before = seconds_per_step(ready, step, seconds / 4)
     epochs = chain.from_iterable(repeat(loop.loader))
     seconds_per_step(epochs, step, seconds / 10)
@@ -35,17 +37,15 @@ def gain_without_loader(loop, seconds):
 
 @pytest.fixture(scope="module")
 def tally():
-    """The targets are over all loops and runs, so they are checked after the last."""
-    runs = []
-    yield runs
-    right = sum(verdict_is_right for verdict_is_right, _ in runs)
-    print(f"\n{right} of {len(runs)} verdicts right")
-    assert right >= 0.95 * len(runs)
+    """The target for verdicts is over all loops and runs, so it is checked after the last."""
+    right = []
+    yield right
+    assert sum(right) >= 0.95 * len(right), f"{sum(right)} of {len(right)} verdicts were right"
 
 
 @pytest.mark.parametrize("plant", VERDICTS, ids=lambda plant: plant.__name__)
 def test_planted_bottleneck(benchmark, plant, tmp_path, full_size, tally):
-    rounds, seconds = (5, 10) if full_size else (3, 2)
+    rounds, seconds = (5, 10) if full_size else (4, 3)
     loop = plant(tmp_path)
     reports, measured = [], []
 
@@ -53,14 +53,14 @@ def test_planted_bottleneck(benchmark, plant, tmp_path, full_size, tally):
         reports.append(fastpipe.diagnose(loop.loader, loop.step, seconds=seconds, **loop.arguments))
 
     def measure_gain():
-        measured.append(gain_without_loader(loop, seconds * 0.6))
+        measured.append(gain_without_loader(loop, seconds * 0.65))
 
     benchmark.group = f"diagnose(seconds={seconds}) on planted bottlenecks"
     benchmark.pedantic(diagnose, teardown=measure_gain, rounds=rounds)
     predicted = [report.parts["loader"].gain for report in reports]
     errors = [abs(guess / gain - 1) for guess, gain in zip(predicted, measured, strict=True)]
     verdicts = [report.verdict for report in reports]
-    tally += zip((verdict == VERDICTS[plant] for verdict in verdicts), errors, strict=True)
+    tally += [verdict == VERDICTS[plant] for verdict in verdicts]
     benchmark.extra_info["label"] = plant.__name__.replace("_", " ")
     benchmark.extra_info["columns"] = {
         "Planted": VERDICTS[plant],
@@ -69,6 +69,7 @@ def test_planted_bottleneck(benchmark, plant, tmp_path, full_size, tally):
         "Measured gain": " ".join(f"{gain:.2f}" for gain in measured),
         "Within 20%": f"{sum(error <= 0.2 for error in errors)} of {rounds}",
     }
+    assert median(predicted) == pytest.approx(median(measured), rel=0.2)
 
 
 @pytest.mark.parametrize("watched", [False, True], ids=["a list", "watch(a list)"])

@@ -7,6 +7,7 @@ saw, and every decision is drawn from those shared figures, never from a rank's 
 
 import math
 from collections.abc import Callable
+from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ import torch.distributed as dist
 from fastpipe.device import resolve_device
 
 _LONGEST_BLOCK = 0.12  # of the budget
+_HICCUP = 0.5  # of the usual time a step
 _MOST_GROWTH = 3  # a queue can make the first steps look free
 
 
@@ -32,6 +34,20 @@ class Block(NamedTuple):
 
 
 Run = Callable[[int], Chunk]
+
+
+def without_hiccups(blocks: list[Block]) -> list[Block]:
+    """All but the odd block in which the machine stalled. A stall inside the loader stays in."""
+    if len(blocks) < 4:
+        return blocks
+
+    def outside_loader(block: Block) -> float:
+        return (block.seconds - block.waited) / block.steps
+
+    usual = median(block.seconds / block.steps for block in blocks)
+    limit = median(map(outside_loader, blocks)) + _HICCUP * usual
+    stalled = sorted(blocks, key=outside_loader)[-(len(blocks) // 4) :]
+    return [block for block in blocks if block not in stalled or outside_loader(block) <= limit]
 
 
 class Clock:

@@ -135,7 +135,8 @@ def _settings(a: Measurements, b: Measurements) -> list[_Row]:
     rows = []
     for name in first | second:
         values = first.get(name, _ABSENT), second.get(name, _ABSENT)
-        if values[0] == values[1]:
+        # A library that only one side had imported says little.
+        if values[0] == values[1] or (name.startswith("versions.") and _ABSENT in values):
             continue
         one, other = (side.get(name, value) for side, value in zip(sizes, values, strict=True))
         size, change = 2.0, ""

@@ -2,17 +2,15 @@
 
 import math
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
-import torch
-
 from fastpipe.device import move_blocking
-from fastpipe.diagnosis.clock import Block, Chunk, Clock, Run
+from fastpipe.diagnosis.clock import Block, Chunk, Clock, Run, without_hiccups
 from fastpipe.diagnosis.loaders import LoaderFacts
 from fastpipe.diagnosis.measurements import Measurements, Timing
 from fastpipe.diagnosis.replay import MOST_BYTES, Replay, Step, bytes_of, copy_batch, describe
-from fastpipe.diagnosis.stream import ENDED, BatchStream
+from fastpipe.diagnosis.stream import BatchStream
 
 # Shares of the budget.
 BLOCK = 0.025
@@ -25,14 +23,21 @@ _KEPT_FROM_ONE_PASS = 2
 
 class Experiments:
     def __init__(self, stream: BatchStream, loader: LoaderFacts, step: Step, clock: Clock) -> None:
-        self._stream, self._loader, self._step, self._clock = stream, loader, step, clock
+        self._stream, self._step, self._clock = stream, step, clock
+        # The schedule follows from these, so the ranks must hold the same ones.
+        one_pass, batches, workers, queue = map(
+            int, clock.agree(loader.one_pass, loader.batches or 0, loader.workers, loader.queue)
+        )
+        self._loader = replace(
+            loader, one_pass=bool(one_pass), batches=batches, workers=workers, queue=queue
+        )
         self._blocks: defaultdict[str, list[Block]] = defaultdict(list)
         self._unit = BLOCK * clock.budget
         self._ended = False  # on any rank
         self._on_device: Replay | None = None
         self._refused = False
         self.notes: list[str] = []
-        first = stream.take()
+        stream.advance()
         if self._check_loader():
             raise ValueError(
                 f"The loader yielded no batch{' on some rank' if clock.shared else ''}. "
@@ -43,7 +48,7 @@ class Experiments:
                 )
             )
         self._startup = stream.starting
-        self._on_host = Replay(step, [copy_batch(first)], clock)
+        self._on_host = Replay(step, [copy_batch(stream.batch)], clock)
 
     @property
     def replay(self) -> Replay:
@@ -112,7 +117,8 @@ class Experiments:
         return block
 
     def _timing(self, name: str, extra: float = 0.0) -> Timing | None:
-        blocks = [(it.seconds + extra * it.steps, it.steps) for it in self._blocks[name]]
+        kept = without_hiccups(self._blocks[name])
+        blocks = [(block.seconds + extra * block.steps, block.steps) for block in kept]
         return Timing.of_blocks(blocks) if blocks else None
 
     def _real(self, count: int) -> Chunk:
@@ -127,9 +133,11 @@ class Experiments:
 
         def loop() -> None:
             for _ in range(count):
-                if (batch := stream.take()) is not ENDED:
+                if not stream.ended:
+                    # The step comes first, so that even the last load overlaps the device's work.
                     if use is not None:
-                        use(batch)
+                        use(stream.batch)
+                    stream.advance()
                 elif use is self._step and self._clock.shared:
                     self._on_host.run(1)  # the other ranks expect this step
                 else:
@@ -148,22 +156,20 @@ class Experiments:
         return self._ended
 
     def _keep_batches(self) -> None:
-        kept = [] if self._blocks["host"] else self._on_host.batches[:1]
+        kept: list[Any] = []
         (size,) = self._clock.agree(max(1, bytes_of(self._on_host.batches[0])))
         most = _KEPT_FROM_ONE_PASS if self._loader.one_pass else _MOST_KEPT
-        most = min(most, max(1, MOST_BYTES // int(size)), self._loader.batches or most) - len(kept)
-        if most > 0:
-            self._clock.block(
-                lambda count: self._draw(count, lambda batch: kept.append(copy_batch(batch))),
-                self._unit * 2,
-                most=most,
-            )
+        self._clock.block(
+            lambda count: self._draw(count, lambda batch: kept.append(copy_batch(batch))),
+            self._unit * 2,
+            most=min(most, max(1, MOST_BYTES // int(size)), self._loader.batches or most),
+        )
         self._on_host = Replay(self._step, kept or self._on_host.batches, self._clock)
         self._move_batches()
 
     def _move_batches(self) -> None:
         clock, batches = self._clock, self._on_host.batches
-        on_host = any(leaf.device == "cpu" for leaf in describe(batches[0]))
+        (on_host,) = clock.agree(any(leaf.device == "cpu" for leaf in describe(batches[0])))
         if clock.device.type == "cpu" or not on_host or self._refused:
             return
         moved = [move_blocking(copy_batch(batch), clock.device) for batch in batches]
@@ -203,23 +209,15 @@ class Experiments:
             return
         if not clock.has_left(4 * (self._timing("host") or Timing(0.0)).seconds):
             return
-        pool = ThreadPoolExecutor(1, "fastpipe-diagnose")
+        with stream.read_beside(clock.device) as ask:
 
-        def take() -> None:
-            stream.take()
+            def step(batch: Any) -> None:
+                ask()
+                self._step(batch)
 
-        def step(batch: Any) -> None:
-            pool.submit(take)
-            self._step(batch)
-
-        try:
-            if clock.device.type == "cuda":
-                pool.submit(torch.cuda.set_device, clock.device)
             beside = Replay(step, self.replay.batches, clock)
             for _ in range(2):
                 self._record("contended", beside.run)
-        finally:
-            pool.shutdown(cancel_futures=True)
         if stream.ended:
             self._blocks["contended"].clear()
         if stream.error:

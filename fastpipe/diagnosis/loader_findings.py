@@ -11,6 +11,7 @@ from fastpipe.support.sizes import format_size
 _WASTEFUL_DECODING = 4  # bytes decoded for each byte used
 _PRELOAD_SHARE = 0.25  # of free memory
 _SMALLEST_IMAGE_SIDE = 16
+_HAND_OVER = 0.5e-3  # about what it costs the main process to receive a batch from a worker
 
 
 def loader_findings(measured: Measurements, parts: dict[str, Part]) -> Iterator[Finding]:
@@ -68,7 +69,7 @@ def _too_few_workers(measured: Measurements, loader: Part) -> Iterator[Finding]:
     if workers is None or workers >= wanted or cores == 1 or measured.real is None:
         return
     alone = measured.loader_alone.seconds if measured.loader_alone else loader.seconds
-    best = max(alone * max(1, workers) / wanted, measured.host_replay.seconds)
+    best = max(alone * max(1, workers) / wanted, measured.host_replay.seconds + _HAND_OVER)
     gain = gain_from_loader(measured, measured.real.seconds - best)
     if gain >= WORTHWHILE:
         yield Finding(

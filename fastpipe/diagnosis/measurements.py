@@ -123,6 +123,7 @@ class Measurements:
     zarr_decoded_per_used: float | None = None
     free_memory: int | None = None  # on `device`
     other_gpu_processes: int = 0
+    crowded: bool = False  # other processes left the step fewer cores than it has threads
     batch_refused_on_device: bool = False
     setup: Setup = field(default_factory=Setup)
 

@@ -84,6 +84,7 @@ class _Timer:
         self._clock = clock
         self._thread = threading.get_ident()
         self._running: list[tuple[str, Any]] = []
+        self._bookkeeping = 0.0  # seconds that are ours, and no module's
         self._nodes: set[Any] = set()
         self._handles: list[Any] = []
         self.forward: list[_Span] = []
@@ -116,6 +117,7 @@ class _Timer:
 
     def _claim(self, values: Any) -> None:
         """Charge the nodes that lead to `values`, and are nobody's yet, to the running modules."""
+        began = perf_counter()
         owners = tuple({name for name, _ in self._running})
         pending = [tensor.grad_fn for tensor in tensors_in(values)]
         while pending:
@@ -126,6 +128,7 @@ class _Timer:
             pending += [earlier for earlier, _ in node.next_functions]
             if owners:
                 self._time_node(node, owners)
+        self._bookkeeping += perf_counter() - began
 
     def _time_node(self, node: Any, owners: tuple[str, ...]) -> None:
         starts: list[Any] = []
@@ -139,7 +142,7 @@ class _Timer:
     def _now(self) -> Any:
         if self._clock.device.type != "cuda":
             self._clock.synchronize()
-            return perf_counter()
+            return perf_counter() - self._bookkeeping
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._clock.device))
         return event

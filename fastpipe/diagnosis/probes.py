@@ -9,6 +9,7 @@ import psutil
 import torch
 from torch import nn
 
+from fastpipe.device.memory import free_memory
 from fastpipe.diagnosis.clock import Clock
 from fastpipe.diagnosis.experiments import BLOCK, brief
 from fastpipe.diagnosis.measurements import LargerBatch, Measurements, Timing
@@ -100,4 +101,4 @@ def _fits(batch_bytes: int, factor: int, device: torch.device) -> bool:
         return False
     if device.type == "cuda":
         return True
-    return bool(2 * factor * psutil.Process().memory_info().rss < psutil.virtual_memory().available)
+    return bool(2 * factor * psutil.Process().memory_info().rss < free_memory(device))

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from fastpipe.device import DeviceLike, resolve_device, tensors_in
+from fastpipe.device.memory import free_memory
 from fastpipe.diagnosis import lightning, surroundings
 from fastpipe.diagnosis.clock import Clock
 from fastpipe.diagnosis.experiments import Experiments
@@ -92,11 +93,14 @@ def _run(
         measured,
         batch_size=batch_size_of(first, facts.settings.get("batch_size")),
         zarr_decoded_per_used=decoded_per_used(facts.source),
-        free_memory=surroundings.free_memory(device),
+        free_memory=free_memory(device),
         other_gpu_processes=surroundings.other_gpu_processes(device),
         setup=surroundings.describe_setup(describe(first), facts.settings, model, device),
     )
+    meter = surroundings.CpuMeter()  # the loader's workers have ended
     measured = probe(measured, experiments.replay, step, model, clock, notes)
+    threads = torch.get_num_threads() if measured.on_cpu else 1
+    measured = replace(measured, crowded=meter.is_crowded(threads))
     if not measured.on_cpu:
         notes.append("The thresholds behind this verdict have not been calibrated on a GPU.")
     return report_on(measured, notes)

@@ -72,6 +72,15 @@ def _placement(measured: Measurements) -> Iterator[Finding]:
             "on a large tensor is faster after the move than before it.",
             "batch = batch.to(device, non_blocking=True)  # first in the step",
         )
+    if measured.crowded:
+        yield Finding(
+            "shared-cpu",
+            "Other processes leave the step too few cores",
+            "Its threads wait for their turn, and for each other.",
+            "torch.set_num_threads(1)"
+            if measured.on_cpu
+            else "top  # then stop what is not needed",
+        )
     if measured.other_gpu_processes:
         yield Finding(
             "shared-gpu",
@@ -168,8 +177,9 @@ def _synchronisations(measured: Measurements, launch: Part | None) -> Iterator[F
     for call in calls[:_MOST_SYNCHRONISATIONS_LISTED]:
         yield Finding(
             "synchronisation",
-            f"{call.call} at {call.file}:{call.line}, {call.per_step:.3g} a step",
-            f"{effect} The line: {call.source}" if call.source else effect,
+            f"Host synchronisation: {call.call} at {call.file}:{call.line}",
+            f"Calls per step: {call.per_step:.3g}{f', in `{call.source}`' if call.source else ''}. "
+            + effect,
             _SYNCHRONISATION_REMEDIES.get(
                 call.call, "total += value.detach()  # and read it every 100 steps"
             ),

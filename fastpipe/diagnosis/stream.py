@@ -1,12 +1,16 @@
 """A loader as an endless supply of batches, with a record of the time spent waiting for it."""
 
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
+import torch
+
 from fastpipe.stage import StageIterator
 
-ENDED = object()
+_ENDED = object()
 
 
 class BatchStream:
@@ -15,6 +19,7 @@ class BatchStream:
         self._iterator: Iterator[Any] | None = None
         self._in_epoch = 0
         self.one_pass = one_pass
+        self.batch: Any = None
         self.ended = False
         self.error: Exception | None = None  # held back until every rank knows of it
         self.taken = 0
@@ -23,24 +28,45 @@ class BatchStream:
         self.starting = 0.0  # for the first batches, and for the end of the epoch before each
         self.starts = 0
 
-    def take(self) -> Any:
-        """The next batch, from a new epoch if need be, or `ENDED`."""
+    def advance(self) -> None:
+        """Put the next batch in `batch`, from a new epoch if need be, or else set `ended`."""
         if self.ended:
-            return ENDED
+            return
         began = perf_counter()
         try:
-            batch = ENDED if self._iterator is None else next(self._iterator, ENDED)
-            if batch is not ENDED:
+            batch = _ENDED if self._iterator is None else next(self._iterator, _ENDED)
+            if batch is not _ENDED:
                 self.waited += perf_counter() - began
-            elif (batch := self._start_epoch()) is not ENDED:
+            elif (batch := self._start_epoch()) is not _ENDED:
                 self.starting += perf_counter() - began
                 self.starts += 1
         except Exception as error:
-            self.error, batch = error, ENDED
-        self.ended = batch is ENDED
+            self.error, batch = error, _ENDED
+        self.ended = batch is _ENDED
         self._in_epoch += not self.ended
         self.taken += not self.ended
-        return batch
+        self.batch = batch
+
+    @contextmanager
+    def read_beside(self, device: torch.device) -> Iterator[Callable[[], None]]:
+        """Gives a function that asks another thread to take a batch, and does not wait for it."""
+        asked, stop = threading.Semaphore(0), threading.Event()
+
+        def read() -> None:
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            while asked.acquire() and not stop.is_set():
+                self.advance()
+
+        # Not an executor: a DataLoader's worker that is forked from its thread cannot exit cleanly.
+        thread = threading.Thread(target=read, name="fastpipe-diagnose", daemon=True)
+        thread.start()
+        try:
+            yield asked.release
+        finally:
+            stop.set()
+            asked.release()
+            thread.join()
 
     def close(self) -> None:
         """End the pass under way, and with it the loader's workers or threads."""
@@ -53,6 +79,6 @@ class BatchStream:
             self.epoch_length = self._in_epoch
         self.close()
         self._iterator, self._in_epoch = iter(self._loader), 0
-        batch = next(self._iterator, ENDED)
-        self.one_pass |= batch is ENDED
+        batch = next(self._iterator, _ENDED)
+        self.one_pass |= batch is _ENDED
         return batch

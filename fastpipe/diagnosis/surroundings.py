@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -67,10 +68,22 @@ def accelerator() -> str | None:
     return next((name for name, backend in backends.items() if backend.is_available()), None)
 
 
-def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.mem_get_info(device)[0])
-    return int(psutil.virtual_memory().available)
+class CpuMeter:
+    """Tells whether other processes have left this one enough cores since it was made."""
+
+    def __init__(self) -> None:
+        self._start = self._read()
+
+    def is_crowded(self, threads: int) -> bool:
+        wall, idle, ours = (now - then for now, then in zip(self._read(), self._start, strict=True))
+        wanted = min(threads, psutil.cpu_count() or 1)
+        # The system counts in ticks of some milliseconds, too coarse for a shorter spell.
+        return wall > 0.1 and (idle + ours) / wall < wanted - 0.5
+
+    @staticmethod
+    def _read() -> tuple[float, float, float]:
+        times = psutil.cpu_times()
+        return time.perf_counter(), times.idle + getattr(times, "iowait", 0), time.process_time()
 
 
 def other_gpu_processes(device: torch.device) -> int:

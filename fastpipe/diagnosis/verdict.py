@@ -7,7 +7,7 @@ from fastpipe.diagnosis.measurements import Measurements, Timing
 
 MOST_GAIN = 100.0  # a part that is the whole loop has no finite gain
 # How far the profiler may misplace the line between launch and compute, as a share of the step.
-_SPLIT_NOISE = 0.05
+_SPLIT_NOISE = 0.08
 # Overhead on a CPU beyond this much per operation is some other work: numpy, I/O, waiting.
 _MOST_OVERHEAD_PER_OPERATION = 100e-6
 _FEWEST_STEPS = 2
@@ -132,6 +132,11 @@ def _doubt(measured: Measurements, first: Part, second: Part) -> str | None:
             f"The largest parts, {first.name} and {second.name}, are closer than their noise. "
             "If they really are equal, both are worth fixing. To be surer, raise seconds, or "
             "stop other work on this machine."
+        )
+    if first.name == "compute" and measured.on_cpu and measured.crowded:
+        return (
+            "The step takes the time, but other processes held the cores, and an operation that "
+            "waits for one looks like arithmetic. Stop them, or lower torch.set_num_threads."
         )
     if first.name != "other":
         return None

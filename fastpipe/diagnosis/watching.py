@@ -1,7 +1,8 @@
 """`watch`: the share of a real run that is spent waiting for data."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -56,6 +57,17 @@ class Watched(Wrapper):
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
         began = perf_counter()
         return _WatchedPass(self, self.inner.open_pass(allocate), began)
+
+    @contextmanager
+    def keeping_position(self) -> Iterator[None]:
+        # Such passes are no part of the run.
+        kept = self._log, self.batches, self.waited, self.elapsed
+        self._log = None
+        try:
+            with self.inner.keeping_position():
+                yield
+        finally:
+            self._log, self.batches, self.waited, self.elapsed = kept
 
     def __repr__(self) -> str:
         if not self.batches:

@@ -10,7 +10,10 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
+
+from fastpipe.dataset import _INDEXING_MEMORY, ZarrDataset
+from fastpipe.engine.budget import least_memory, memory_for_exact_shuffle
 
 _READERS = ("get_basic_selection", "get_orthogonal_selection", "get_coordinate_selection")
 _SEARCH_DEPTH = 5
@@ -18,12 +21,36 @@ _SEARCH_WIDTH = 64
 
 
 def decoded_per_used(loader: Any) -> float | None:
-    """For one batch of a DataLoader. None unless its dataset reads Zarr arrays."""
+    """For a DataLoader. None unless its dataset reads Zarr arrays."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return None
+    ours = _find(loader.dataset, (ZarrDataset,), _SEARCH_DEPTH, set())
+    return _measured(loader) if ours is None else _estimated(ours, loader)
+
+
+def _estimated(dataset: ZarrDataset, loader: DataLoader[Any]) -> float | None:
+    """A ZarrDataset keeps recent chunks, so it wastes work only on a shuffle of larger data."""
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if isinstance(sampler, SequentialSampler) or not getattr(sampler, "shuffle", True):
+        return None
+    total = memory_for_exact_shuffle(dataset.fields, dataset.index)
+    kept = _INDEXING_MEMORY + 2 * least_memory(dataset.fields, dataset.index)
+    decoded = used = 0
+    for field in dataset.fields:
+        if field.column is not None:
+            band, rows = field.column.grid.longest_band, len(field.window.steps)
+            span = field.window.reach[1] - field.window.reach[0]
+            decoded += min(band + span, band * rows) * field.column.row_bytes
+            used += rows * field.column.row_bytes
+    # Samples of one batch share a chunk's decoding.
+    decoded = min(decoded, total // (loader.batch_size or 1))
+    return max(0.0, 1 - kept / total) * decoded / used if used else None
+
+
+def _measured(loader: DataLoader[Any]) -> float | None:
     zarr = sys.modules.get("zarr")
     # Any other dataset is never read here: it may open files that its workers must not inherit.
-    if zarr is None or not _holds(loader.dataset, (zarr.Array, zarr.Group), _SEARCH_DEPTH, set()):
+    if not zarr or _find(loader.dataset, (zarr.Array, zarr.Group), _SEARCH_DEPTH, set()) is None:
         return None
     reads: list[tuple[float, float]] = []
     try:
@@ -42,17 +69,19 @@ def decoded_per_used(loader: Any) -> float | None:
     return sum(decoded for decoded, _ in reads) / used if used else None
 
 
-def _holds(value: Any, kinds: tuple[type, ...], depth: int, seen: set[int]) -> bool:
+def _find(value: Any, kinds: tuple[type, ...], depth: int, seen: set[int]) -> Any:
+    """The first object of these kinds among the value's items and attributes, or None."""
     if isinstance(value, kinds):
-        return True
+        return value
     if not depth or id(value) in seen or isinstance(value, type | ModuleType):
-        return False
+        return None
     seen.add(id(value))
     if isinstance(value, list | tuple):
         inside: Any = value
     else:
         inside = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
-    return any(_holds(item, kinds, depth - 1, seen) for item in islice(inside, _SEARCH_WIDTH))
+    found = (_find(item, kinds, depth - 1, seen) for item in islice(inside, _SEARCH_WIDTH))
+    return next((item for item in found if item is not None), None)
 
 
 @contextmanager

@@ -1,0 +1,117 @@
+import pytest
+
+from fastpipe.diagnosis.measurements import LargerBatch, ModuleTime, Synchronisation
+from fastpipe.diagnosis.report import report_on
+from tests.diagnosis.given import given, images, ms
+
+ADAMW = {"optimizer": "AdamW", "optimizer_operations": 400, "optimizer_seconds": 0.008}
+ITEM = Synchronisation(".item()", "train.py", 41, "total += loss.item()", 1.0)
+GIB = 2**30
+
+
+def slow_loader(loader, batch=(), **others):
+    setup = {"loader": loader, "batch": list(batch)}
+    return given(100, 20, 20, busy=18, alone=80, batch_size=64, setup=setup, **others)
+
+
+def quick_loader(loader, batch=(), **others):
+    setup = {"loader": loader, "batch": list(batch)}
+    return given(20.2, 20, 20, busy=18, alone=8, batch_size=64, setup=setup, **others)
+
+
+def slow_copy(*batch):
+    return given(51, 50, 10, busy=9, setup={"batch": list(batch)})
+
+
+def launch_bound(**others):
+    return given(ms(21, 2), 20, 20, busy=4, batch_size=2, **others)
+
+
+def encoder(frozen):
+    names = ("encoder", "encoder.stem")
+    return [ModuleTime(name, "ResNet", 10**6, 0.01, 0.0, frozen) for name in names]
+
+
+SMALL = {"num_workers": 7, "samples": 1000}
+ON_CUDA = {"cores": 8, "accelerator": "cuda"}
+# The name, measurements that earn the finding, part of its line, and a near miss.
+CASES = [
+    ("too-many-workers", quick_loader({"num_workers": 32}), "num_workers=7",
+     quick_loader({"num_workers": 8})),
+    ("too-few-workers", slow_loader({"num_workers": 0}), "num_workers=7",
+     quick_loader({"num_workers": 0})),
+    ("too-few-workers", slow_loader({"num_workers": 2}), "num_workers=7",
+     given(1.3, 1.1, busy=0.1, alone=0.1, setup={"loader": {"num_workers": 0}})),
+    ("workers-restart", slow_loader({"num_workers": 7}, restart=0.03), "persistent_workers=True",
+     slow_loader({"num_workers": 7, "persistent_workers": True}, restart=0.03)),
+    ("zarr-decoding", slow_loader({}, zarr_decoded_per_used=100.0), "ZarrChunkLoader(path",
+     slow_loader({}, zarr_decoded_per_used=1.0)),
+    ("zarr-decoding", slow_loader({"dataset": "ZarrDataset"}, zarr_decoded_per_used=9.0),
+     "ZarrChunkLoader(dataset", quick_loader({}, zarr_decoded_per_used=100.0)),
+    ("preload", slow_loader(SMALL, [images()], free_memory=8 * GIB), "PreloadedLoader",
+     slow_loader(SMALL, [images()], free_memory=GIB // 2)),
+    ("slow-loader", slow_loader({}), "py-spy", quick_loader({})),
+    ("loader-contention", slow_loader({}, waiting=0.001), "to_zarr", slow_loader({})),
+    ("unpinned", slow_copy(images()), "pin_memory=True", slow_copy(images(pinned=True))),
+    ("copy-not-overlapped", slow_copy(images()), "GPUPrefetcher", quick_loader({}, [images()])),
+    ("float-images", slow_copy(images()), "/ 255", slow_copy(images("uint8"))),
+    ("float-images", slow_copy(images(shape=(64, 128, 128, 3))), "/ 255",
+     slow_copy(images(shape=(64, 48, 32, 32)))),
+    ("many-operations", launch_bound(), "reduce-overhead", quick_loader({})),
+    ("unfused-optimizer", launch_bound(trace=ADAMW), "AdamW(..., fused=True)",
+     launch_bound(trace={**ADAMW, "optimizer_fused": True})),
+    ("larger-batch", launch_bound(larger_batches=[LargerBatch(4, ms(22))]), "batch_size=8",
+     launch_bound(larger_batches=[LargerBatch(4, ms(79))])),
+    ("synchronisation", launch_bound(synchronisations=[ITEM]), "detach", launch_bound()),
+    ("frozen-module", launch_bound(modules=encoder(True)), "transform=",
+     launch_bound(modules=encoder(False))),
+    ("model-on-cpu", given(9, 9, busy=8, on="cpu", setup={"machine": ON_CUDA}), '.to("cuda")',
+     given(9, 9, busy=8, on="cpu")),
+    ("model-on-cpu", launch_bound(setup={"machine": ON_CUDA, "model": {"devices": "cpu, cuda:0"}}),
+     '.to("cuda")', launch_bound(setup={"machine": ON_CUDA, "model": {"devices": "cuda:0"}})),
+    ("batch-on-cpu", launch_bound(batch_refused_on_device=True), ".to(device", launch_bound()),
+    ("shared-cpu", launch_bound(crowded=True), "top", launch_bound()),
+    ("shared-gpu", launch_bound(other_gpu_processes=1), "nvidia-smi", launch_bound()),
+    ("anomaly-detection", launch_bound(setup={"flags": {"anomaly_detection": True}}), "(False)",
+     launch_bound(setup={"flags": {"anomaly_detection": False}})),
+    ("launch-blocking", launch_bound(setup={"environment": {"CUDA_LAUNCH_BLOCKING": "1"}}),
+     "unset", launch_bound(setup={"environment": {"CUDA_LAUNCH_BLOCKING": "0"}})),
+    ("busy-device", quick_loader({}), "autocast", launch_bound()),
+]  # fmt: skip
+
+
+def named(measured, name):
+    return [finding for finding in report_on(measured).findings if finding.name == name]
+
+
+@pytest.mark.parametrize(("name", "earned", "line", "near_miss"), CASES, ids=[c[0] for c in CASES])
+def test_a_finding_appears_only_where_it_is_earned(name, earned, line, near_miss):
+    (finding,) = named(earned, name)
+    assert line in finding.change
+    assert not named(near_miss, name)
+
+
+def test_findings_are_ranked_by_gain_with_the_unmeasured_last():
+    measured = launch_bound(
+        trace=ADAMW, larger_batches=[LargerBatch(2, ms(20))], other_gpu_processes=1
+    )
+    findings = report_on(measured).findings
+    assert [(finding.name, finding.gain) for finding in findings] == [
+        ("many-operations", pytest.approx(21 / 5)),
+        ("larger-batch", pytest.approx(21 / 11)),
+        ("unfused-optimizer", pytest.approx(21 / (21 - 20 / 3))),
+        ("shared-gpu", None),
+    ]
+
+
+def test_fastpipe_is_not_recommended_where_the_loader_is_innocent():
+    measured = quick_loader(SMALL, [images()], free_memory=80 * GIB, zarr_decoded_per_used=100.0)
+    findings = report_on(measured).findings
+    assert findings
+    assert not any("fastpipe" in finding.change for finding in findings)
+
+
+def test_a_synchronisation_names_its_file_and_line():
+    (finding,) = named(launch_bound(synchronisations=[ITEM]), "synchronisation")
+    assert "train.py:41" in finding.title
+    assert "total += loss.item()" in finding.detail
