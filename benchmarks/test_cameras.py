@@ -5,6 +5,7 @@ import itertools
 import time
 from contextlib import closing
 from functools import cache
+from statistics import median
 
 import numpy as np
 import psutil
@@ -20,8 +21,12 @@ from fastpipe.support.cpus import usable_cores
 CAMERAS = ["cam0", "cam1", "cam2", "cam3"]
 BATCH, SIDE, CROP, JITTER = 32, 128, 116, 0.2
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
-STORED = {"raw 128x128": (128, 128), "JPEG 128x128": (128, 128), "JPEG 640x480": (640, 480)}
+# A sample costs the DataLoader a whole chunk of each camera, so raw frames are stored two ways.
+LONG_CHUNKS = "raw 128x128 in chunks of 100"
+KINDS = ["raw 128x128", "JPEG 128x128", "JPEG 640x480"]
 WORKERS = sorted({usable_cores() // 4, usable_cores(), usable_cores() * 3 // 2})
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 
 @cache
@@ -30,9 +35,10 @@ def recording(kind, count):
     from matplotlib.cbook import get_sample_data
 
     photograph = Image.open(get_sample_data("grace_hopper.jpg"))
+    size = (640, 480) if "640" in kind else (SIDE, SIDE)
     random, frames = np.random.default_rng(0), []
     for left, top in random.integers(0, (100, 300), (64, 2)).tolist():
-        view = photograph.resize(STORED[kind], box=(left, top, left + 400, top + 300))
+        view = photograph.resize(size, box=(left, top, left + 400, top + 300))
         noise = random.integers(-3, 4, (*view.size[::-1], 3))
         frame = (np.array(view) + noise).clip(0, 255).astype(np.uint8)
         if "JPEG" in kind:
@@ -45,7 +51,7 @@ def recording(kind, count):
 
 
 def samples_for(kind, full_size):
-    return (192 if "640" in kind else 384) * (8 if full_size else 1)
+    return (192 if "640" in kind or kind == LONG_CHUNKS else 384) * (8 if full_size else 1)
 
 
 def in_batches(columns):
@@ -64,12 +70,17 @@ def store(tmp_path_factory):
         for name, rows in recording(kind, count).items():
             if isinstance(rows, list):
                 array = group.create_array(
-                    name, shape=(count,), chunks=(16,), dtype="bytes", compressors=None
+                    name,
+                    shape=(count,),
+                    chunks=(16,),
+                    dtype=zarr.dtype.VariableLengthBytes(),
+                    compressors=None,
                 )
                 array[:] = np.array(rows, object)
             else:
                 lz4 = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 0}
-                group.create_array(name, data=rows, chunks=(16, *rows.shape[1:]), compressors=lz4)
+                chunks = (100 if kind == LONG_CHUNKS else 16, *rows.shape[1:])
+                group.create_array(name, data=rows, chunks=chunks, compressors=lz4)
         return path
 
     return write
@@ -148,77 +159,108 @@ def bare_dali(batches, kind):
     return epoch
 
 
-def measure(benchmark, group, label, epoch, samples):
-    def consume():
-        shapes = [batch["cam3"].shape for batch in epoch()]
-        assert shapes == [(BATCH, 3, CROP, CROP)] * (samples // BATCH)
+def seconds(epoch):
+    start = time.perf_counter()
+    shapes = {batch["cam3"].shape for batch in epoch()}
+    assert shapes == {(BATCH, 3, CROP, CROP)}
+    return time.perf_counter() - start
+
+
+def measure(benchmark, group, samples, way, rivals=()):
+    """A way is a label and an epoch. Rivals run between the rounds: machines drift in speed."""
+    (label, epoch), own, others = way, [], {name: [] for name, _ in rivals}
+
+    def run_rivals():
+        for name, rival in rivals:
+            others[name].append(seconds(rival))
 
     benchmark.group = group
     benchmark.extra_info.update(label=label, samples=samples)
-    benchmark.pedantic(consume, rounds=3, warmup_rounds=1)
+    rounds = 5 if rivals else 3
+    benchmark.pedantic(
+        lambda: own.append(seconds(epoch)), setup=run_rivals, rounds=rounds, warmup_rounds=1
+    )
+    ratios = [
+        f"{median(np.divide(theirs, own)[-rounds:]):.2f} x {name}"
+        for name, theirs in others.items()
+    ]
+    if ratios:
+        benchmark.extra_info["columns"] = {"In alternate rounds": "; ".join(ratios)}
 
 
-def measure_pillow(benchmark, group, columns, draft, samples):
-    """Try each worker count for an epoch, and time the best."""
+@pytest.fixture(scope="module")
+def best_pillow(store):
+    """The DataLoader with the quickest number of workers."""
 
-    def loader(workers):
+    def loader(columns, draft, workers):
         dataset = PillowDataset(columns, draft)
-        sampler = torch.utils.data.RandomSampler(dataset, num_samples=samples)
-        return DataLoader(
-            dataset, BATCH, sampler=sampler, num_workers=workers, persistent_workers=workers > 0
-        )
+        return DataLoader(dataset, BATCH, True, num_workers=workers, persistent_workers=workers > 0)
 
-    def seconds(workers):
-        candidate = loader(workers)
-        list(candidate)  # starts the workers
-        start = time.perf_counter()
-        for _ in candidate:
-            pass
-        return time.perf_counter() - start
+    @cache
+    def best_workers(*data):
+        def trial(workers):
+            epoch = loader(*inputs(*data), workers).__iter__
+            return min(seconds(epoch), seconds(epoch))
 
-    workers = min(WORKERS, key=seconds)
-    label = f"DataLoader and Pillow{' with draft()' * draft}, {workers} workers"
-    measure(benchmark, group, label, loader(workers).__iter__, samples)
+        return min(WORKERS, key=trial)
+
+    def inputs(kind, samples, from_zarr, draft):
+        if from_zarr:
+            return dict(zarr.open_group(store(kind, samples), mode="r").arrays()), draft
+        return recording(kind, samples), draft
+
+    def make(kind, samples, from_zarr, draft):
+        workers = best_workers(kind, samples, from_zarr, draft)
+        label = f"Pillow{' with draft()' * draft}, {workers} workers"
+        return label, loader(*inputs(kind, samples, from_zarr, draft), workers).__iter__
+
+    return make
 
 
 def cases(*more):
     ways = ["pillow", "pillow draft", "torch", "dali", *more]
-    return [(kind, way) for kind in STORED for way in ways if "draft" not in way or "640" in kind]
+    return [(kind, way) for kind in KINDS for way in ways if "draft" not in way or "640" in kind]
 
 
 @pytest.mark.parametrize(("kind", "way"), cases("bare dali"))
-def test_transform_alone(benchmark, full_size, kind, way):
+def test_transform_alone(benchmark, full_size, best_pillow, kind, way):
     group, samples = f"Four cameras in memory, {kind}", samples_for(kind, full_size)
-    columns = recording(kind, samples)
+    batches = in_batches(recording(kind, samples))
+    rivals = []
     if "pillow" in way:
-        measure_pillow(benchmark, group, columns, "draft" in way, samples)
+        chosen = best_pillow(kind, samples, False, "draft" in way)
     elif way == "bare dali":
-        epoch = bare_dali(in_batches(columns), kind)
-        measure(benchmark, group, "a bare DALI pipeline", epoch, samples)
+        chosen = "bare DALI", bare_dali(batches, kind)
     else:
-        epoch = pipeline(in_batches(columns), kind, way).__iter__
-        measure(benchmark, group, f"MultiCameraPipeline, {way}", epoch, samples)
+        chosen = f"MultiCameraPipeline, {way}", pipeline(batches, kind, way).__iter__
+        if way == "dali":
+            rivals = [("bare DALI", bare_dali(batches, kind))]
+        else:
+            drafts = [False, True] if "640" in kind else [False]
+            rivals = [best_pillow(kind, samples, False, draft) for draft in drafts]
+    measure(benchmark, group, samples, chosen, rivals)
 
 
-@pytest.mark.parametrize(("kind", "way"), cases("torch first"))
-def test_from_zarr(benchmark, full_size, store, kind, way):
+@pytest.mark.parametrize(
+    ("kind", "way"),
+    cases("torch first") + [(LONG_CHUNKS, way) for way in ("pillow", "torch", "torch first")],
+)
+def test_from_zarr(benchmark, full_size, store, best_pillow, kind, way):
     group, samples = f"Four cameras from Zarr, {kind}", samples_for(kind, full_size)
-    path = store(kind, samples)
-    if "pillow" in way:
-        columns = dict(zarr.open_group(path, mode="r").arrays())
-        measure_pillow(
-            benchmark, group, columns, "draft" in way, samples // 2 if "128" in kind else samples
-        )
-        return
 
     def make():
-        return pipeline(fastpipe.ZarrChunkLoader(path, BATCH, shuffle=True), kind, way.split()[0])
+        loader = fastpipe.ZarrChunkLoader(store(kind, samples), BATCH, shuffle=True)
+        return pipeline(loader, kind, way.split()[0])
 
-    if "first" in way:
-        label, epoch = "MultiCameraPipeline, torch, first epoch", lambda: iter(make())
+    if "pillow" in way:
+        chosen = best_pillow(kind, samples, True, "draft" in way)
+    elif "first" in way:  # opens the store and decodes every chunk each time
+        chosen = "MultiCameraPipeline, torch, first epoch", lambda: iter(make())
     else:
-        label, epoch = f"MultiCameraPipeline, {way}, later epochs", make().__iter__
-    measure(benchmark, group, label, epoch, samples)
+        chosen = f"MultiCameraPipeline, {way}, later epochs", make().__iter__
+    paired = way == "torch first" and "raw" in kind
+    rivals = [best_pillow(kind, samples, True, False)] if paired else []
+    measure(benchmark, group, samples, chosen, rivals)
 
 
 @pytest.mark.parametrize("backend", ["torch", "dali"])
