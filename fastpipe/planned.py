@@ -80,6 +80,11 @@ class PlannedLoader(Stage):
         return _SamplerView(self)
 
     @property
+    def batch_sampler(self) -> Any:
+        """What a user's sampler makes batches with, or None. Lightning looks for it."""
+        return self._settings.batches
+
+    @property
     def rank(self) -> int:
         return self._rank_and_world_size()[0]
 

@@ -106,7 +106,7 @@ def _baseline(store: str, dataset: ZarrDataset, console: Console) -> tuple[Any, 
         f"zarr-python cannot serve as the baseline for this store ({reason}), so the baseline is "
         "fastpipe's own ZarrDataset in a DataLoader."
     )
-    return dataset, "ZarrDataset in a DataLoader"
+    return dataset, "DataLoader"
 
 
 def _first_difference(loader: ZarrChunkLoader, baseline: Any) -> str | None:

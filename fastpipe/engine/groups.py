@@ -79,14 +79,13 @@ class Group:
         contiguous = blocks * lead.band_rows + (before + after - 1) * step + band
         scattered = sum(len(w.steps) for w in self.windows) * (blocks * lead.band_rows + band)
         rows = np.minimum(np.minimum(contiguous, scattered), self.grid.source_rows)
-        return rows.astype(np.float64)
+        return np.asarray(rows, np.float64)
 
     def bytes_held(self, lead: Grid) -> NDArray[np.float64]:
         """By source: the mean cache memory that one open block takes."""
         band = self.grid.band_rows
         bands = np.maximum(self.rows_read(lead, 1) / band, 1)
-        held: NDArray[np.float64] = bands * self.pages_for(band) * self.page_bytes
-        return held
+        return np.asarray(bands * self.pages_for(band) * self.page_bytes, np.float64)
 
     def _episodes_cross_sources(self) -> bool:
         episodes, edges = self.index.episodes, self.grid.row_offsets

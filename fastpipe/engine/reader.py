@@ -26,7 +26,7 @@ from fastpipe.plan.schedule import Span
 from fastpipe.stage import Allocate
 from fastpipe.support.cpus import usable_cores
 
-DEFAULT_REQUESTS = 64
+DEFAULT_REQUESTS = 128
 _MOST_THREADS = 16
 _MOST_STEPS_AHEAD = 512
 _MOST_PLANNED_AT_ONCE = 16

@@ -66,7 +66,9 @@ class Deck:
         start, end = self._quota_starts[run], self._quota_ends[run]
         if kind == "lanes":
             _, _, start, end = self._block_bounds(unshuffled, run)
-        return start + permute(unshuffled - start, end - start, mix(start, self._keys[run]))
+        places = permute(unshuffled - start, end - start, mix(start, self._keys[run]))
+        samples: Integers = start + places
+        return samples
 
     def blocks(self, cards: Integers) -> Blocks:
         unshuffled, run = self._runs.locate(cards)

@@ -13,7 +13,7 @@ Hashes = NDArray[np.uint64]
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 _FIRST = np.uint64(0xBF58476D1CE4E5B9)
 _SECOND = np.uint64(0x94D049BB133111EB)
-_FEISTEL_ROUNDS = 6
+_FEISTEL_ROUNDS = 10  # with 6, some pairs in a range of ten come up a fifth too often
 
 
 def derive_key(*numbers: int) -> int:

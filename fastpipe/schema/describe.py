@@ -29,5 +29,5 @@ def describe(table: Table, fields: Sequence[Field], index: SampleIndex) -> str:
                 f"{column.dtype} {time + column.row_shape}, {column.grid.longest_band} row(s) a "
                 f"chunk, {format_size(rows * column.row_bytes)} decoded"
             )
-        lines.append(f"  {field.name or '(array)':<{width}}  {text}")
+        lines.append(f"  {field.name:<{width}}  {text}")
     return "\n".join(lines)

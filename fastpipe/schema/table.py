@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,7 +48,8 @@ class Table:
                 known[0] = int(episodes[-1])
             ignored = episodes if isinstance(episodes, str) and episodes != "auto" else ""
             keys = frame_arrays(sources, known, self._is_padded, ignored.strip("/"))
-        self.keys, self.tree = keys, parse_keys(keys)
+        own_name = re.split(r"[/\\]", sources[0].name)[-1] if keys == "" else None
+        self.keys, self.tree = keys, parse_keys(keys, own_name)
         names = list(dict.fromkeys(leaf.array for leaf in leaves_of(self.tree)))
         opened = {name: self._open(name) for name in names}
         lengths = [array.shape[0] for array in opened[names[0]]]

@@ -13,8 +13,9 @@ def usable_cores() -> int:
     on_machine = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else on_machine
     ranks = _ranks_on_node()
-    # A launcher that binds each rank to cores of its own has shared them out already.
-    share = allowed if allowed * ranks <= on_machine else allowed // ranks
+    # Slurm and MPI may bind each rank to cores of its own. torchrun's ranks inherit one set.
+    is_bound = "LOCAL_WORLD_SIZE" not in os.environ and allowed * ranks <= on_machine
+    share = allowed if is_bound else allowed // ranks
     return max(1, math.ceil(min(share, _quota() / ranks)))
 
 

@@ -1,0 +1,38 @@
+import warnings
+
+import torch
+
+import fastpipe
+
+STAGES = ["kept", "streamed", "preloaded", "prefetched", "cameras", "whole stack"]
+
+
+def make_stage(kind, store, batch_size, shuffle, **arguments):
+    dataset = fastpipe.ZarrDataset(store)
+    if kind in ("preloaded", "cameras"):
+        loader = fastpipe.PreloadedLoader(dataset, batch_size, shuffle, device="cpu", **arguments)
+    else:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*too few to mix well")
+            memory = "1MiB" if kind == "kept" else 6000
+            loader = fastpipe.ZarrChunkLoader(
+                dataset, batch_size, shuffle, memory=memory, **arguments
+            )
+    if kind in ("cameras", "whole stack"):
+        loader = fastpipe.MultiCameraPipeline(
+            loader, ["image"], crop=4, jitter=0.4, flip=True, backend="torch", device="cpu"
+        )
+    if kind in ("prefetched", "whole stack"):
+        loader = fastpipe.GPUPrefetcher(loader, "cpu")
+    return fastpipe.watch(loader) if kind == "whole stack" else loader
+
+
+def numbers(batches):
+    return [number for batch in batches for number in batch["number"].tolist()]
+
+
+def assert_same(batches, expected):
+    assert len(batches) == len(expected)
+    for batch, other in zip(batches, expected, strict=True):
+        assert batch.keys() == other.keys()
+        assert all(torch.equal(batch[name], other[name]) for name in batch)
