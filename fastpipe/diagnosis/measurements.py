@@ -19,6 +19,7 @@ class Timing:
     seconds: float
     noise: float = 0.0
     steps: int = 0
+    fastest: float = 0.0  # in the fastest block, if there were enough to lend it weight
 
     @classmethod
     def of_blocks(cls, blocks: Sequence[tuple[float, int]]) -> "Timing":
@@ -27,9 +28,10 @@ class Timing:
         mean = sum(seconds for seconds, _ in blocks) / steps
         if len(blocks) == 1:
             return cls(mean, mean, steps)
-        spread = statistics.stdev(seconds / count for seconds, count in blocks)
+        means = [seconds / count for seconds, count in blocks]
         errors = min(_STUDENT[min(len(blocks) - 1, len(_STUDENT)) - 1], _MOST_STANDARD_ERRORS)
-        return cls(mean, errors * spread / math.sqrt(len(blocks)), steps)
+        noise = errors * statistics.stdev(means) / math.sqrt(len(blocks))
+        return cls(mean, noise, steps, min(means) if len(blocks) >= 4 else 0.0)
 
 
 @dataclass(frozen=True)

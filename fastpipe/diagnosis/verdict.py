@@ -127,6 +127,10 @@ def _doubt(measured: Measurements, first: Part, second: Part) -> str | None:
             "The loader alone is slower than the real loop, which must have lived on batches "
             "made in advance. Raise seconds."
         )
+    # A loader's stalls, such as a garbage collection, widen the noise but only ever add time.
+    least = real.fastest - measured.host_replay.seconds - measured.host_replay.noise
+    if first.name == "loader" and least > second.seconds + second.noise:
+        return None
     if first.seconds - second.seconds <= _noise_between(measured, first, second):
         return (
             f"The largest parts, {first.name} and {second.name}, are closer than their noise. "

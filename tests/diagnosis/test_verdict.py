@@ -18,6 +18,10 @@ CLEAR = {
     "matrix products on a CPU": (given(50, 50, busy=46, on="cpu"), "compute"),
     "small operations on a CPU": (given(20, 19, busy=2, on="cpu"), "launch"),
     "noisy step with a clear split": (given(ms(20, 1), ms(20, 9), busy=5, on="cpu"), "launch"),
+    "slow loader with one long stall": (
+        given(Timing.of_blocks([(0.05, 5)] * 5 + [(0.2, 1)]), 1, 1, busy=0.1),
+        "loader",
+    ),
     "unsplit step behind a slow loader": (given(100, 10, 10, busy=None), "loader"),
 }
 UNCLEAR = {
@@ -25,6 +29,9 @@ UNCLEAR = {
     "Too few steps": given(ms(900, steps=1), 100, 100, busy=90),
     "loader and compute, are closer": given(ms(21, 3), 10, 10, busy=10),
     "compute and launch, are closer": given(20, 20, 20, busy=10.5),
+    "closer than their noise": given(
+        Timing.of_blocks([(0.005, 5)] * 5 + [(0.2, 1)]), 1, 1, busy=0.1
+    ),
     "no kernels": given(11, 10, 10, busy=None),
     "made in advance": given(11, 10, 10, busy=9, alone=30),
     "shapes that vary": given(90, 10, 10, busy=9, contended=11, waiting=0.001),
