@@ -135,7 +135,7 @@ def draw_chart(tables, path):
             texts = [f"{text}, {table.ratio(row)}" for text, row in zip(figures, rows, strict=True)]
             panel.bar_label(bars, texts, padding=4)
             panel.set_yticks(range(len(rows)), [row.label for row in rows])
-            panel.set(xlim=(0, 1.45 * max(row.speed for row in rows)), xticks=[])
+            panel.set(xlim=(0, 1.6 * max(row.speed for row in rows)), xticks=[])
             panel.set_title(textwrap.fill(table.title, 60), loc="left", weight="bold", size=10)
             panel.spines[["top", "right", "bottom"]].set_visible(False)
             panel.invert_yaxis()

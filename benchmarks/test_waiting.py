@@ -4,11 +4,22 @@ A sleeping step leaves every core to the loader. A real one takes a core to laun
 """
 
 import time
+from itertools import islice
 
 import pytest
 
 from benchmarks.baselines import best_worker_count, loader_with_workers
-from benchmarks.workload import BATCH, FRAMES, FULL_FRAMES, MEMORY, robot_store, unpadded_dataset
+from benchmarks.workload import (
+    BATCH,
+    FRAMES,
+    FULL_FRAMES,
+    MEMORY,
+    drain,
+    record,
+    robot_store,
+    seconds,
+    unpadded_dataset,
+)
 from fastpipe import GPUPrefetcher, PreloadedLoader, ZarrChunkLoader
 from fastpipe.bench.naive import NaiveDataset
 from fastpipe.device import move_blocking, resolve_device
@@ -45,37 +56,36 @@ def test_waiting(benchmark, request, store, full_size, rate, kind):
         loader = ZarrChunkLoader(dataset, BATCH, shuffle=True, memory=MEMORY)
         loader = GPUPrefetcher(loader) if kind == "prefetch" else loader
 
-    # Starting a DataLoader's workers is not timed. Ours are timed from their very first batch.
-    burst = getattr(loader, "num_workers", 0)
-    batches = with_epoch_ends(loader)
-    for _ in range(burst):
-        next(batches)
-    seconds = 60 if full_size else 8
-    samples, share = benchmark.pedantic(feed, (batches, rate, seconds, burst or 1), rounds=1)
+    # Starting up happens once, so it is shown apart. The start of each later epoch is counted.
+    burst = getattr(loader, "num_workers", 0) or 1
+    batches = with_epoch_starts(loader)
+    start_up = seconds(lambda: drain(islice(batches, burst)))
+    # A loader that cannot keep up shows it sooner.
+    duration = 60 if full_size else 3 if kind in ("naive", "tuned") else 7
+    samples, share = benchmark.pedantic(feed, (batches, rate, duration, burst), rounds=1)
     batches.close()
 
-    benchmark.group = f"A step that sleeps in place of a GPU, at {rate:,} samples/s"
-    benchmark.extra_info.update(
-        label=LABELS[kind], samples=samples, columns={"Waiting for data": f"{share:.1%}"}
-    )
+    group = f"A step that sleeps in place of a GPU, at {rate:,} samples/s"
+    columns = {"Waiting for data": f"{share:.1%}", "First batch": f"{start_up:.2f} s"}
+    record(benchmark, group, LABELS[kind], samples, columns=columns)
 
 
-def with_epoch_ends(loader):
+def with_epoch_starts(loader):
     while True:
-        for number, batch in enumerate(loader, start=1):
-            yield batch, number == len(loader)
+        for number, batch in enumerate(loader):
+            yield batch, number == 0
 
 
-def feed(batches, rate, seconds, burst):
-    """Runs for `seconds`, or to the first end of an epoch after half of that."""
+def feed(batches, rate, duration, burst):
+    """Runs for `duration` seconds, or for the first whole epochs that fill half of that."""
     device, samples, waited, began = resolve_device(), 0, 0.0, time.perf_counter()
     asked = began
-    for count, (batch, ends_epoch) in enumerate(batches, start=1):
+    for count, (batch, starts_epoch) in enumerate(batches, start=1):
         size = len(move_blocking(batch, device)["state"])
         waited += time.perf_counter() - asked
         time.sleep(size / rate)
         samples, asked = samples + size, time.perf_counter()
         # Workers deliver in bursts, so only a whole burst is a fair place to stop.
-        if asked - began > (seconds / 2 if ends_epoch else seconds) and count % burst == 0:
+        if asked - began > (duration / 2 if starts_epoch else duration) and count % burst == 0:
             break
     return samples, waited / (asked - began)
