@@ -270,7 +270,10 @@ def test_memory_over_1000_batches(benchmark, backend):
 
     def consume():
         with closing(iter(pipeline(source, kind, backend))) as batches:
-            resident.extend(psutil.Process().memory_info().rss / 2**20 for _ in batches)
+            for number, _ in enumerate(batches):
+                if number == 10:
+                    time.sleep(2)  # lets the work ahead fill up, which is not growth
+                resident.append(psutil.Process().memory_info().rss / 2**20)
 
     benchmark.group = "Four cameras, memory over 1,000 batches"
     benchmark.pedantic(consume, rounds=1)
