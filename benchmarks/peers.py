@@ -12,6 +12,7 @@ import numcodecs
 import numpy as np
 import torch
 
+from fastpipe.storage.codecs import native
 from fastpipe.support.cpus import usable_cores
 
 CAMERAS = ["cam0", "cam1", "cam2", "cam3"]
@@ -42,7 +43,6 @@ class Floor:
         ]
 
     def __call__(self):
-        numcodecs.blosc.use_threads = False  # else Blosc takes a lock, and the floor would sink
         files, threads = deque(self.files), usable_cores()
         with ThreadPoolExecutor(threads) as pool:
             for result in [pool.submit(self._drain, files) for _ in range(threads)]:
@@ -50,7 +50,8 @@ class Floor:
 
     def _drain(self, files):
         stored = memoryview(np.empty(2 * self.chunk_bytes + 4096, np.uint8))
-        decoded = np.empty(self.chunk_bytes, np.uint8)
+        decoded = memoryview(np.empty(self.chunk_bytes, np.uint8))
+        is_zstd = isinstance(self.codec, numcodecs.Zstd)
         while True:
             try:
                 path, size = files.popleft()
@@ -64,7 +65,9 @@ class Floor:
             for offset, length in ranges:
                 if offset >= 0:
                     os.preadv(file, [stored[:length]], offset)
-                    self.codec.decode(stored[:length], decoded)
+                    # The loader's own quickest call, so that the floor really is one.
+                    if not (is_zstd and native.zstd_into(stored, length, decoded)):
+                        self.codec.decode(stored[:length], decoded)
             os.close(file)
 
 

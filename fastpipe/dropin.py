@@ -4,7 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+    default_collate,
+)
 
 from fastpipe.support.arguments import whole_number
 
@@ -20,6 +27,7 @@ _WITHOUT_EFFECT = (
     "pin_memory_device",
     "in_order",
 )
+_UNSHARDED = (RandomSampler, SequentialSampler, WeightedRandomSampler)
 DATALOADER_ARGUMENTS = (*_WITHOUT_EFFECT, "sampler", "batch_sampler", "generator", "collate_fn")
 
 
@@ -35,6 +43,7 @@ class OrderSettings:
     world_size: int | None
     distributed_sampler: "DistributedSampler[Any] | None" = None  # stands for its settings
     batches: Iterable[Any] | None = None  # from any other sampler: followed as it is
+    seed_is_borrowed: bool = False  # from DataLoader's `generator`
 
     def __post_init__(self) -> None:
         self.batch_size = whole_number(self.batch_size, "batch_size", least=1)
@@ -51,6 +60,27 @@ class OrderSettings:
     def pads_ranks(self) -> bool:
         return self.distributed_sampler is None or not self.distributed_sampler.drop_last
 
+    @property
+    def sampler(self) -> Any:
+        """The user's own, or None."""
+        if self.distributed_sampler is not None:
+            return self.distributed_sampler
+        return getattr(self.batches, "sampler", self.batches)
+
+    def trap_on_many_ranks(self) -> str | None:
+        if type(self.sampler) in _UNSHARDED:
+            return (
+                f"A {type(self.sampler).__name__} does not share samples out among ranks, and "
+                "nothing here will do it, so equally seeded ranks get the same batches. Use "
+                "shuffle=True or weights=, or a sampler that shards."
+            )
+        if self.seed_is_borrowed and self.batches is None:
+            return (
+                "The order is seeded from generator=, which must be the same on every rank, or "
+                "samples are lost. Pass seed= instead."
+            )
+        return None
+
     def adopt(self, arguments: dict[str, Any], dataset_size: int) -> None:
         """Take in DataLoader's own arguments."""
         if arguments.get("collate_fn") not in (None, default_collate):
@@ -59,7 +89,7 @@ class OrderSettings:
                 "Pass transform=, which maps a whole batch to a batch."
             )
         if arguments.get("generator") is not None and self.seed == 0:
-            self.seed = arguments["generator"].initial_seed()
+            self.seed, self.seed_is_borrowed = arguments["generator"].initial_seed(), True
         sampler, batch_sampler = arguments.get("sampler"), arguments.get("batch_sampler")
         if sampler is None and batch_sampler is None:
             return
@@ -73,14 +103,16 @@ class OrderSettings:
                 raise ValueError("With batch_sampler, leave out sampler, batch_size and drop_last")
             self.batches = batch_sampler
             self.batch_size = getattr(batch_sampler, "batch_size", None) or 1
-        elif type(sampler) is DistributedSampler and _covers(sampler, dataset_size):
+        elif sampler is not None and _only_shuffles(sampler, dataset_size):
             self.distributed_sampler = sampler
-            self.shuffle, self.seed = bool(sampler.shuffle), sampler.seed
+            self.shuffle, self.seed, self.seed_is_borrowed = True, sampler.seed, False
             self.rank, self.world_size = sampler.rank, sampler.num_replicas
         else:
             assert sampler is not None
             self.batches = BatchSampler(sampler, self.batch_size, self.drop_last)
 
 
-def _covers(sampler: Any, dataset_size: int) -> bool:
-    return len(sampler.dataset) == dataset_size
+def _only_shuffles(sampler: Any, dataset_size: int) -> bool:
+    """An unshuffled one is followed exactly: evaluation code counts on its interleaving."""
+    is_plain = type(sampler) is DistributedSampler
+    return is_plain and bool(sampler.shuffle) and len(sampler.dataset) == dataset_size

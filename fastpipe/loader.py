@@ -134,7 +134,9 @@ class ZarrChunkLoader(PlannedLoader):
         return engine.open(spans, allocate, build or self.dataset.build_batch)
 
     def _make_engine(self) -> Engine:
-        threads = default_threads() if self._threads is None else self._threads
+        threads = self._threads
+        if threads is None:
+            threads = min(default_threads(), self._budget.most_threads)
         return Engine(self._fields, self.dataset.index, self._budget, threads, self._requests)
 
     def _warning_of_rereads(self, engine: Engine) -> Callable[[list[Any]], Any]:
@@ -163,11 +165,12 @@ def _as_dataset(dataset: Any, arguments: dict[str, Any]) -> ZarrDataset:
             choices = list_choices(name, [*own, *_DATASET_ARGUMENTS, *DATALOADER_ARGUMENTS])
             raise TypeError(f"ZarrChunkLoader has no argument {name!r}. {choices}")
     if isinstance(dataset, ZarrDataset):
-        if type(dataset).__getitem__ is not ZarrDataset.__getitem__:
-            raise TypeError(
-                f"{type(dataset).__name__} overrides __getitem__, which this loader never calls. "
-                "Move that work into transform=, which maps a batch to a batch."
-            )
+        for method in ("__getitem__", "__getitems__", "__len__"):
+            if getattr(type(dataset), method) is not getattr(ZarrDataset, method):
+                raise TypeError(
+                    f"{type(dataset).__name__} overrides {method}, which this loader bypasses. "
+                    "Move that work into transform=, which maps a batch to a batch."
+                )
         if arguments:
             raise TypeError(f"Give {', '.join(arguments)} to the ZarrDataset, not to its loader")
         return dataset

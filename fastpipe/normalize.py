@@ -156,10 +156,11 @@ class Normalize:
                 f"{name!r} has shape {tuple(value.shape)}, which does not end in the shape of its "
                 f"statistics, {tuple(own.shape)}"
             )
-        result_dtype = value.dtype if value.is_floating_point() else own.dtype
-        if value.device.type == "mps" and result_dtype == torch.float64:
-            result_dtype = torch.float32
-        dtype = torch.promote_types(result_dtype, torch.float32)
+        # Stored units can need more digits than half precision has, and integers more than 32 bits.
+        dtype = torch.promote_types(value.dtype, torch.float32)
+        result_dtype = value.dtype if value.is_floating_point() and not inverse else dtype
+        if not value.is_floating_point() and value.device.type != "mps":
+            dtype = own.dtype
         key = name, value.device, dtype
         if key not in self._placed:
             with torch.inference_mode(False):  # they may later take part in a backward pass

@@ -11,7 +11,7 @@ from fastpipe.cursor import Cursor
 from fastpipe.dropin import DATALOADER_ARGUMENTS, OrderSettings
 from fastpipe.errors import warn
 from fastpipe.plan.recipe import Population, Quota, Recipe
-from fastpipe.plan.sampled import SampledSchedule
+from fastpipe.plan.sampled import SampledSchedule, length_of
 from fastpipe.plan.schedule import Progress, Schedule, Span, samples_per_rank
 from fastpipe.plan.state import read_state, write_state
 from fastpipe.stage import Allocate, Mark, Pass, Stage, Transform
@@ -47,11 +47,8 @@ class PlannedLoader(Stage):
         self._population = Population((Quota(0, size, size),))
         self._recipe = Recipe("exact" if settings.shuffle else "sequential")
         self._cursor = Cursor(settings.distributed_sampler)
-        self._users_samplers = [
-            sampler
-            for sampler in (settings.batches, getattr(settings.batches, "sampler", None))
-            if hasattr(sampler, "set_epoch")
-        ]
+        self._sampler_epoch: int | None = None  # what a user's sampler was last told
+        self._has_warned_of_ranks = False
         # What a saved state must agree on.
         self._facts: dict[str, Any] = {
             "samples": size,
@@ -59,7 +56,8 @@ class PlannedLoader(Stage):
             "shuffle": settings.shuffle,
             "drop_last": settings.drop_last,
             "seed": settings.seed,
-            "sampler": settings.batches is not None,
+            # A sampler's position is a count of batches, which another length makes meaningless.
+            "sampler": settings.batches is not None and f"{length_of(settings.batches)} batches",
         }
 
     @abstractmethod
@@ -98,18 +96,16 @@ class PlannedLoader(Stage):
 
     def set_epoch(self, epoch: int) -> None:
         self._cursor.set_epoch(epoch)
-        for sampler in self._users_samplers:
-            sampler.set_epoch(epoch)  # type: ignore[union-attr]
+        self._tell_sampler(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         return write_state(self._cursor.reached, self._facts)
 
     def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
-        # A sampler's position is a count of batches, which means nothing at another batch size.
-        strict = strict or self._settings.batches is not None
         progress = read_state(state, self._facts, self._population, strict)
         self._cursor.move_to(progress)
-        self.set_epoch(progress.epoch)
+        if progress.sampler_epoch is not None:
+            self._tell_sampler(progress.sampler_epoch)
 
     def keeping_position(self) -> AbstractContextManager[None]:
         return self._cursor.kept()
@@ -119,14 +115,35 @@ class PlannedLoader(Stage):
 
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
         start = self._cursor.begin_pass()
+        if self._settings.batches is not None:
+            own = getattr(self._settings.sampler, "epoch", None)
+            start = start._replace(
+                sampler_epoch=own if isinstance(own, int) else self._sampler_epoch
+            )
         schedule = self._schedule(start)
+        self._warn_of_traps()
+        batches = self._batches(schedule.spans(), allocate)
+        opened = _MarkedPass(batches, schedule, start, self.rank, self.transform)
+        self._end_on_close(opened)  # a wrapper's pass too must end when this loader is closed
+        return opened
+
+    def _tell_sampler(self, epoch: int) -> None:
+        batches: Any = self._settings.batches
+        for sampler in (batches, getattr(batches, "sampler", None)):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)  # type: ignore[union-attr]
+                self._sampler_epoch = epoch
+
+    def _warn_of_traps(self) -> None:
         if self._settings.batches is None and self._rank_samples() == 0:
             warn(
                 f"drop_last=True leaves no batch: {len(self._population)} samples on "
                 f"{self.world_size} rank(s) do not fill one of {self.batch_size}"
             )
-        batches = self._batches(schedule.spans(), allocate)
-        return _MarkedPass(batches, schedule, start, self.rank, self.transform)
+        trap = self._settings.trap_on_many_ranks()
+        if trap and self.world_size > 1 and not self._has_warned_of_ranks:
+            self._has_warned_of_ranks = True
+            warn(trap)
 
     def _schedule(self, start: Progress) -> Schedule | SampledSchedule:
         settings = self._settings
@@ -205,10 +222,21 @@ class _MarkedPass:
 
 
 class _SamplerView:
-    """Stands where training code looks for a sampler."""
+    """Stands where training code looks for a sampler, in front of the user's own, if any."""
+
+    _loader: PlannedLoader
 
     def __init__(self, loader: PlannedLoader) -> None:
-        self._loader = loader
+        vars(self)["_loader"] = loader
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or self._loader._settings.sampler is None:
+            raise AttributeError(f"This loader's sampler has no attribute {name!r}")
+        return getattr(self._loader._settings.sampler, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        getattr(self, name)
+        setattr(self._loader._settings.sampler, name, value)
 
     def set_epoch(self, epoch: int) -> None:
         self._loader.set_epoch(epoch)

@@ -73,14 +73,18 @@ class Stage(ABC):
 
     def __iter__(self) -> "StageIterator":
         iterator = StageIterator(self)
-        _ITERATORS.add(iterator)
+        self._end_on_close(iterator)
         return iterator
 
     def close(self) -> None:
         """End every pass under way and stop its threads. A new pass may follow."""
-        for iterator in list(_ITERATORS):
-            if iterator.stage is self:
-                iterator.close()
+        for reference in _UNDER_WAY.keyrefs():
+            running = reference()
+            if running is not None and _UNDER_WAY[running]() is self:
+                running.close()
+
+    def _end_on_close(self, running: Any) -> None:
+        _UNDER_WAY[running] = weakref.ref(self)
 
     def __enter__(self: _StageT) -> _StageT:
         return self
@@ -125,5 +129,5 @@ class StageIterator(Iterator[Any]):
         self.close()
 
 
-# Kept outside the stages, so that they stay picklable.
-_ITERATORS: "weakref.WeakSet[StageIterator]" = weakref.WeakSet()
+# Passes and iterators, each with its stage. Kept outside the stages, so that those stay picklable.
+_UNDER_WAY: "weakref.WeakKeyDictionary[Any, weakref.ref[Stage]]" = weakref.WeakKeyDictionary()

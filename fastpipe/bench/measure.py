@@ -10,8 +10,6 @@ from typing import Any
 
 import psutil
 
-from fastpipe.device import leaves
-
 _SAMPLING_SECONDS = 0.05
 _WORKER_SAMPLING_SECONDS = 1.0  # reading another process's own share is slow
 
@@ -71,7 +69,7 @@ def measure(
         samples = count = 0
         elapsed = 0.0
         while elapsed < seconds or count % max(1, workers):
-            samples += len(leaves(next(batches))[0])
+            samples += next(batches)
             count += 1
             elapsed = time.perf_counter() - began
             report(min(1.0, elapsed / seconds))
@@ -79,9 +77,13 @@ def measure(
     return Result(samples / elapsed, cpu / samples, memory.peak_bytes, count / len(loader))
 
 
-def _endless(loader: Any) -> Iterator[Any]:
+def _endless(loader: Any) -> Iterator[int]:
+    """Takes batches for ever, and yields their sizes."""
     while True:
-        yield from loader
+        left = len(loader.dataset)
+        for _ in loader:
+            yield min(left, loader.batch_size)
+            left -= loader.batch_size
 
 
 def _cpu_seconds() -> float:

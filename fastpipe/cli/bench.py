@@ -20,6 +20,7 @@ from fastpipe.dataset import ZarrDataset
 from fastpipe.device import leaves_with_paths, path_name
 from fastpipe.engine.budget import DEFAULT_MEMORY
 from fastpipe.loader import ZarrChunkLoader
+from fastpipe.schema.keys import Leaf
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
 from fastpipe.support.sizes import format_size
@@ -93,8 +94,11 @@ def _compare(store: str, arguments: argparse.Namespace, console: Console) -> int
 
 
 def _baseline(store: str, dataset: ZarrDataset, console: Console) -> tuple[Any, str]:
-    reason = "it is not one group of arrays"
-    if len(dataset.table.sources) == 1 and isinstance(dataset.table.tree, dict):
+    reason, tree = "it is not one flat group of arrays", dataset.table.tree
+    is_flat = isinstance(tree, dict) and all(
+        isinstance(leaf, Leaf) and leaf.name == name for name, leaf in tree.items()
+    )
+    if len(dataset.table.sources) == 1 and is_flat:
         naive = NaiveDataset(store, dataset)
         try:
             naive[0]
@@ -113,7 +117,7 @@ def _first_difference(loader: ZarrChunkLoader, baseline: Any) -> str | None:
     numbers = iter(list(islice(loader.sampler, _SAMPLES_COMPARED)))
     for batch in loader:
         values = _named_leaves(batch)
-        for place in range(len(next(iter(values.values())))):
+        for place in range(min(map(len, values.values()))):
             number = next(numbers, None)
             if number is None:
                 return None

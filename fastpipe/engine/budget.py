@@ -19,7 +19,9 @@ WELL_MIXED_LANES = 32  # below this, sorted data measurably hurts training: see 
 _MOST_LANES = 8192
 _MOST_PAGES = 2**18  # each costs Python objects, which tiny pages would not repay
 _READ_AHEAD_SHARE = 0.15
-_RUN_LENGTHS = (1, 2, 4, 8)
+_WHOLE_SHARES = (0.25, 0.5, 0.75)  # of `memory`, for the arrays that are kept whole
+_LONGEST_RUN = 8  # in bands of the array whose bands are longest
+_CLEARLY_WIDER = 1.3
 _TOLERATED_REREADS = 0.13
 _SEQUENTIAL_ROOM = 256 * 2**20
 
@@ -31,6 +33,13 @@ class Budget:
     streamed: list[tuple[Group, int]]  # each with its count of cache pages
     recipe: Recipe
     evict_newest: bool  # what a shuffle has just finished with, it needs least
+
+    @property
+    def most_threads(self) -> int:
+        """Each thread holds about a band of its own, outside the cache."""
+        groups = [*self.whole, *(group for group, _ in self.streamed)]
+        band = max(c.grid.longest_band * c.row_bytes for group in groups for c in group.columns)
+        return max(2, self.memory // (10 * band))
 
 
 def memory_for_exact_shuffle(fields: Sequence[Field], index: SampleIndex) -> int:
@@ -60,15 +69,33 @@ def plan_budget(
     """`access` is "shuffled", "sequential", or "sampled" for an order that is not ours."""
     groups = one_group_per_column(fields, index)
     _refuse_if_too_small(groups, memory)
-    whole = _choose_whole(groups, memory)
+    budgets = []
+    for share in _WHOLE_SHARES if access == "shuffled" else _WHOLE_SHARES[:1]:
+        whole = _choose_whole(groups, memory, share)
+        budgets.append(_budget_beside(whole, groups, memory, batch_size, access))
+        if budgets[-1].recipe.kind != "lanes":
+            return budgets[-1]
+    return budgets[_widest([budget.recipe for budget in budgets])]
+
+
+def _widest(recipes: list[Recipe]) -> int:
+    """The number of the first recipe that none after it clearly beats."""
+    most = max(recipe.lanes for recipe in recipes)
+    return next(n for n, recipe in enumerate(recipes) if recipe.lanes * _CLEARLY_WIDER >= most)
+
+
+def _budget_beside(
+    whole: list[Group], groups: list[Group], memory: int, batch_size: int, access: str
+) -> Budget:
     streamed = merge_alike([group for group in groups if group not in whole])
     room = memory - sum(group.total_bytes for group in whole)
     recipe = Recipe("exact" if access == "shuffled" else "sequential")
     needs = [float(group.least_bytes) for group in streamed]
-    banded = [group for group in streamed if group.grid.longest_band > 1]
-    if access == "shuffled" and banded:
-        lead = max(banded, key=lambda group: group.grid.longest_band * group.row_bytes)
-        recipe = _lanes_recipe(streamed, lead, room, batch_size)
+    if access == "shuffled" and any(group.grid.longest_band > 1 for group in streamed):
+        # Blocks follow the heaviest chunks, unless those are long ones of a thin array.
+        leads = sorted(streamed, key=lambda g: (g.grid.longest_band == 1, -_band_bytes(g)))
+        recipes = [_lanes_recipe(streamed, lead, room, batch_size) for lead in leads]
+        lead, recipe = leads[_widest(recipes)], recipes[_widest(recipes)]
         needs = [_mean(group.bytes_held(lead.grid), lead.grid) for group in streamed]
     elif access == "sequential" and not any(c.is_remote for g in streamed for c in g.columns):
         # Nothing is needed twice, so more room would only cost page faults.
@@ -88,7 +115,7 @@ def _refuse_if_too_small(groups: list[Group], memory: int) -> None:
     least = sum(group.least_bytes for group in groups)
     if memory < least:
         worst = max(groups, key=lambda group: group.least_bytes)
-        chunk = format_size(worst.grid.longest_band * worst.row_bytes)
+        chunk = format_size(_band_bytes(worst))
         raise ValueError(
             f"memory={format_size(memory)} cannot hold the chunks of a single sample: each of "
             f'{worst.name!r} decodes to {chunk}. Pass memory="{size_argument(least)}" or more, '
@@ -96,21 +123,25 @@ def _refuse_if_too_small(groups: list[Group], memory: int) -> None:
         )
 
 
-def _choose_whole(groups: list[Group], memory: int) -> list[Group]:
-    def can_keep(chosen: list[Group], share: float) -> bool:
+def _band_bytes(group: Group) -> int:
+    return group.grid.longest_band * group.row_bytes
+
+
+def _choose_whole(groups: list[Group], memory: int, share: float) -> list[Group]:
+    def can_keep(chosen: list[Group], most: float) -> bool:
         kept = sum(group.total_bytes for group in chosen)
         others = sum(group.least_bytes for group in groups if group not in chosen)
-        return kept <= share * memory and kept + others <= memory
+        return kept <= most * memory and kept + others <= memory
 
     if can_keep(groups, 1):
         return list(groups)
     whole = [group for group in groups if group.least_bytes == group.total_bytes]
     # If all else has one row per chunk, keeping these buys an exact shuffle.
     banded = [group for group in groups if group.grid.longest_band > 1 or group in whole]
-    if can_keep(banded, 0.75):
+    if can_keep(banded, _WHOLE_SHARES[-1]):
         whole = banded
     for group in sorted(groups, key=lambda group: group.total_bytes):
-        if group not in whole and can_keep([*whole, group], 0.25):
+        if group not in whole and can_keep([*whole, group], share):
             whole.append(group)
     return whole
 
@@ -125,7 +156,8 @@ def _lanes_recipe(streamed: list[Group], lead: Group, room: int, batch_size: int
     opened_per_batch = batch_size / _mean(grid.band_rows.astype(np.float64), grid)
     blocks -= min(blocks / 2, max(_READ_AHEAD_SHARE * blocks, 2 * opened_per_batch + 1))
     blocks -= min(blocks / 2, 2 * math.sqrt(blocks) * spread / mean)
-    for run_blocks in _RUN_LENGTHS:
+    longest = _LONGEST_RUN * max(group.grid.longest_band for group in streamed) // grid.longest_band
+    for run_blocks in (2**power for power in range(longest.bit_length())):
         used = np.clip(run_blocks * grid.band_rows, 1, np.maximum(1, grid.source_rows))
         read = sum(
             g.row_bytes * _mean(g.rows_read(grid, run_blocks) / used, grid) for g in streamed

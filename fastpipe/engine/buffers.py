@@ -32,19 +32,19 @@ class BufferPool:
         size = math.prod(shape) * dtype.itemsize
         if size < _SMALLEST_POOLED:
             return np.empty(shape, dtype)
-        idle = self._idle.get(size)
+        # Batches of unlike sizes share buffers. The part that is never touched costs nothing.
+        capacity = 1 << (size - 1).bit_length()
+        idle = self._idle.get(capacity)
         if idle is None:
-            if len(self._idle) >= self._most_idle:  # batches of ever new sizes
-                self._idle.clear()
-            idle = self._idle.setdefault(size, deque(maxlen=self._most_idle))
+            idle = self._idle.setdefault(capacity, deque(maxlen=self._most_idle))
         try:
             memory = idle.pop()
         except IndexError:
-            memory = np.empty(size + _ALIGNMENT, np.uint8)
+            memory = np.empty(capacity + _ALIGNMENT, np.uint8)
             start = -memory.ctypes.data % _ALIGNMENT
-            memory = memory[start : start + size]
+            memory = memory[start : start + capacity]
         # A tensor's storage holds the array, which so dies with the last alias of that tensor.
-        array = memory.view(dtype).reshape(shape)
+        array = memory[:size].view(dtype).reshape(shape)
         weakref.finalize(array, idle.append, memory).atexit = False
         return array
 

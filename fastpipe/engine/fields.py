@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastpipe.errors import StoreError
 from fastpipe.plan import Integers
 from fastpipe.plan.grid import Grid
+from fastpipe.plan.hashing import permute
 from fastpipe.plan.windows import Window
 from fastpipe.storage import StoredArray
 
-_BANDS_SAMPLED = 6
+_ROWS_SAMPLED = 32
+_LEAST_BANDS_SAMPLED = 8
 _BYTES_PER_OBJECT = 48  # a pointer, and Python's header
 
 
@@ -35,13 +39,14 @@ class Column:
         values = math.prod(self.row_shape)
         if self.dtype.kind != "O":
             return max(1, values * self.dtype.itemsize)
-        count = min(_BANDS_SAMPLED, self.grid.band_count)
+        count = max(_LEAST_BANDS_SAMPLED, _ROWS_SAMPLED // self.grid.longest_band)
+        bands = np.arange(min(count, self.grid.band_count), dtype=np.int64)
         lengths: list[int] = []
-        for band in (np.arange(count) * self.grid.band_count // count).tolist():
-            try:
+        for band in permute(bands, self.grid.band_count, 0).tolist():
+            # The order depends on the result, so only damage, which every rank sees, is passed
+            # over. It is raised again at the batch that needs this band.
+            with suppress(StoreError):
                 lengths += map(len, self.read_band(band).flat)
-            except (OSError, ValueError):  # raised again at the batch that needs this band
-                continue
         return max(1, values * (sum(lengths) // max(1, len(lengths)) + _BYTES_PER_OBJECT))
 
     def read_band(self, band: int) -> NDArray[Any]:

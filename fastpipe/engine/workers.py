@@ -103,11 +103,13 @@ class Workers:
         """Returns whether it is now certain that no thread will write to the cache again."""
         if self._process != os.getpid():  # a fork inherits the lock, but not the threads
             return False
+        # A signal handler or the garbage collector may have interrupted a holder of the lock.
+        holds_lock = self._lock._is_owned()  # type: ignore[attr-defined]
         with self._lock:
             self.stopped = True
             for condition in (self._can_work, self._can_fetch, self._advanced):
                 condition.notify_all()
-        if threading.current_thread() in self._threads + self._fetchers:
+        if holds_lock or threading.current_thread() in self._threads + self._fetchers:
             return False
         # Fetchers never touch the cache, and may be waiting on a slow server.
         for thread in self._threads:

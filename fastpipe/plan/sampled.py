@@ -2,7 +2,7 @@
 
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -17,14 +17,18 @@ from fastpipe.plan.schedule import Progress, Span
 _SPAN_SAMPLES = 256
 
 
+def length_of(batches: Any) -> int | None:
+    try:
+        return len(batches)
+    except TypeError:  # also from a BatchSampler around a sampler that has none
+        return None
+
+
 class SampledSchedule:
     """A Schedule's counterpart. The sampler does its own sharding, as it does in a DataLoader."""
 
     def __init__(self, batches: Iterable[Any], size: int, start: Progress, rank: int) -> None:
-        try:
-            self._length = len(batches) if isinstance(batches, Sized) else None
-        except TypeError:  # a BatchSampler around a sampler that has no length
-            self._length = None
+        self._length = length_of(batches)
         self._batches, self._size, self._start, self._rank = iter(batches), size, start, rank
         self._crc = 0
         self._crcs: deque[int] = deque()
@@ -63,7 +67,7 @@ class SampledSchedule:
         done, crc = self._start.batches + batches, self._crcs.popleft()
         if done == self._length:
             return Progress(self._start.epoch + 1)
-        return Progress(self._start.epoch, done, digest=(self._rank, crc))
+        return self._start._replace(batches=done, digest=(self._rank, crc))
 
     def _read(self, batch: Any) -> Integers:
         samples = check_sample_numbers(batch, self._size)

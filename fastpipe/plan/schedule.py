@@ -33,6 +33,7 @@ class Progress(NamedTuple):
     legs: tuple[tuple[int, int], ...] = ()
     recipe: Recipe | None = None
     digest: tuple[int, int] | None = None  # under a user's sampler: a rank, and its draws' CRC
+    sampler_epoch: int | None = None  # and the epoch that it was set to
 
 
 def samples_per_rank(

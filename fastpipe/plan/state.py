@@ -38,6 +38,7 @@ def write_state(progress: Progress, facts: Mapping[str, Any]) -> dict[str, Any]:
         "legs": [list(leg) for leg in progress.legs],
         "recipe": progress.recipe._asdict() if progress.recipe else None,
         "sampler_digest": list(progress.digest) if progress.digest else None,
+        "sampler_epoch": progress.sampler_epoch,
         "fingerprint": {name: _brief(value) for name, value in facts.items()},
     }
 
@@ -96,13 +97,14 @@ def _parse(state: Mapping[str, Any], population: Population) -> Progress:
         whole_number(recipe.run_blocks, "run_blocks", least=1)
         if recipe.kind == "lanes":
             one_of(recipe.lead, "lead", tuple(population.grids))
-    saved_digest = state["sampler_digest"]
+    saved_digest, sampler_epoch = state["sampler_digest"], state.get("sampler_epoch")
     return Progress(
         whole_number(state["epoch"], "epoch"),
         whole_number(state["batches"], "batches"),
         legs,
         recipe,
         (int(saved_digest[0]), int(saved_digest[1])) if saved_digest else None,
+        None if sampler_epoch is None else whole_number(sampler_epoch, "sampler_epoch"),
     )
 
 

@@ -39,11 +39,12 @@ def frame_arrays(
     ]
     votes = Counter(name for names in chosen for name in names)
     # In a short episode an unrelated array may have the right length by chance.
-    names = [name for name, count in votes.items() if 2 * count >= len(sources)]
+    holders = Counter(name for shapes in all_shapes for name in shapes)
+    names = [name for name, count in votes.items() if 2 * count >= holders[name]]
     if not names:
         raise StoreError(
-            f"The joined sources share no array: {sources[0].name} has {chosen[0]}, and "
-            f"{sources[-1].name} has {chosen[-1]}"
+            f"The joined sources disagree: {sources[0].name} has frames in {chosen[0]}, and "
+            f"{sources[-1].name} in {chosen[-1]}. Pass keys= to choose."
         )
     left_out = {n: s for shapes in all_shapes[::-1] for n, s in shapes.items() if n not in names}
     if left_out:

@@ -39,7 +39,7 @@ def summarize(
         mean, count = mean + shift * share, count + len(values)
     sample = np.concatenate(kept)
     dtype = np.result_type(sample.dtype, np.float32)
-    low, high = np.quantile(sample.view("u1") if sample.dtype == bool else sample, [0.01, 0.99], 0)
+    low, high = _quantiles(sample, np.array([0.01, 0.99]))
     constant = least == greatest
     figures = {
         "mean": np.where(constant, least, mean),
@@ -50,3 +50,13 @@ def summarize(
         "q99": high,
     }
     return {name: torch.from_numpy(np.array(value, dtype)) for name, value in figures.items()}
+
+
+def _quantiles(values: NDArray[Any], shares: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Along axis 0. np.quantile interpolates in the stored type, which can overflow."""
+    places = shares * (len(values) - 1)
+    below, above = np.floor(places).astype(int), np.ceil(places).astype(int)
+    values.partition(np.unique([below, above]), axis=0)
+    lower, upper = values[below].astype(np.float64), values[above].astype(np.float64)
+    weights = (places - below).reshape(-1, *[1] * (values.ndim - 1))
+    return np.asarray(lower + (upper - lower) * weights, np.float64)

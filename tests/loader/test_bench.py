@@ -1,5 +1,6 @@
 import pytest
 
+from fastpipe import to_zarr
 from fastpipe.bench.naive import NaiveDataset
 from fastpipe.cli.main import main
 from tests.loader.stores import numbered, write_store
@@ -37,3 +38,8 @@ def test_a_mistyped_path_is_one_line_and_creates_nothing(tmp_path, capsys):
     assert main(["bench", str(tmp_path / "absent.zarr")]) == 2
     assert "absent.zarr" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_bench_takes_a_nested_store(tmp_path):
+    to_zarr({"obs": {"image": numbered(40)}, "label": numbered(40, 1)}, tmp_path / "s")
+    assert main(["bench", str(tmp_path / "s"), "--seconds", "0.02"]) == 0

@@ -13,10 +13,11 @@ import psutil
 import pytest
 import torch
 
-from fastpipe import StoreError, ZarrChunkLoader
+from fastpipe import GPUPrefetcher, StoreError, ZarrChunkLoader
 from fastpipe.engine import paged
 from fastpipe.engine.buffers import BufferPool
 from fastpipe.engine.loads import Job
+from fastpipe.engine.workers import Workers
 from tests.loader.stores import numbered, write_store
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too few to mix well")
@@ -166,3 +167,27 @@ def test_a_process_that_exits_mid_epoch_says_nothing(store):
     )
     ended = subprocess.run([sys.executable, "-c", program, store], capture_output=True, timeout=120)
     assert (ended.returncode, ended.stdout, ended.stderr) == (0, b"", b"")
+
+
+@pytest.mark.timeout(30)
+def test_close_from_a_signal_handler_that_interrupts_the_lock(store, monkeypatch):
+    loader, wake, calls = streaming(store, threads=2), Workers._wake, iter(range(10**6))
+
+    def interrupted(workers):
+        if threading.current_thread() is main and next(calls) == 12:
+            loader.close()
+        wake(workers)
+
+    main = threading.current_thread()
+    monkeypatch.setattr(Workers, "_wake", interrupted)
+    assert len(list(loader)) < len(loader)
+    assert_epoch_is_right(loader)
+
+
+def test_closing_a_wrapped_loader_stops_its_threads(store):
+    gc.collect()
+    before, loader = set(threading.enumerate()), streaming(store, threads=2)
+    batches = iter(GPUPrefetcher(loader, "cpu"))
+    next(batches)
+    loader.close()
+    assert "fastpipe-reader" not in {thread.name for thread in set(threading.enumerate()) - before}

@@ -104,3 +104,14 @@ def test_saved_statistics_keep_opening():
     assert (scaled["state"].tolist(), scaled["action"].tolist()) == ([1, 2], [1])
     with pytest.raises(ValueError, match="Upgrade fastpipe"):
         Normalize.from_state_dict({**normalize.state_dict(), "version": 2})
+
+
+def test_quantiles_of_integers_do_not_overflow(tmp_path):
+    store = write_store(tmp_path / "s", {"x": np.array([-30000] + [30000] * 50, "i2")}, 10)
+    assert ZarrDataset(store).stats("x")["x"]["q01"] == 0
+
+
+def test_results_have_useful_types():
+    normalize = Normalize({"a": {"mean": torch.tensor(300.0).double(), "std": 1.0}})
+    assert normalize(torch.tensor([301])).dtype == torch.float32
+    assert normalize.inverse(torch.tensor([0.25], dtype=torch.bfloat16)).tolist() == [300.25]

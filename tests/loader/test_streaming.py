@@ -4,13 +4,15 @@ import re
 import tracemalloc
 import warnings
 from itertools import islice
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import RandomSampler, SequentialSampler
 
-from fastpipe import FastpipeWarning, ZarrChunkLoader, ZarrDataset
+from fastpipe import FastpipeWarning, ZarrChunkLoader, ZarrDataset, to_zarr
+from fastpipe.engine.fields import Column
 from tests.loader.stores import numbered, write_metadata, write_store
 
 ROW = 256  # bytes
@@ -207,3 +209,29 @@ def test_indexing_in_order_decodes_each_chunk_once(ragged, decoded):
     dataset = ZarrDataset(ragged, "cam0")
     assert [int(dataset[row][0]) for row in range(200)] == list(range(200))
     assert decoded.total() == 5
+
+
+@pytest.mark.parametrize(("cam_chunk", "memory"), [(8, 2e6), (8, 1e6), (1, 1e6)])
+def test_long_chunks_of_a_thin_array_spoil_neither_reads_nor_mixing(
+    tmp_path, decoded, cam_chunk, memory
+):
+    rows = 20_000 if cam_chunk > 1 else 4000
+    arrays = {"cam": numbered(rows, 250), "emb": numbered(rows, 10 if cam_chunk > 1 else 50)}
+    chunks = {"cam": cam_chunk, "emb": rows // 10}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FastpipeWarning)
+        loader = ZarrChunkLoader(
+            write_store(tmp_path / "s", arrays, chunks), 32, True, memory=memory
+        )
+    distinct = [len(set((batch["cam"][:, 0] // 8).tolist())) for batch in loader]
+    sizes = {name: chunks[name] * array[0].nbytes for name, array in arrays.items()}
+    read = sum(sizes[array[-3:]] * count for (array, _), count in decoded.items())
+    assert read <= 1.25 * sum(array.nbytes for array in arrays.values())
+    assert np.mean(distinct) >= 8
+
+
+def test_a_passing_read_error_cannot_change_the_order(tmp_path, monkeypatch):
+    to_zarr([{"x": b"x" * (1 + row)} for row in range(40)], tmp_path / "s")
+    monkeypatch.setattr(Column, "read_band", Mock(side_effect=OSError("passing")))
+    with pytest.raises(OSError, match="passing"):
+        ZarrChunkLoader(tmp_path / "s", shuffle=True)

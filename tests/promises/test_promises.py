@@ -9,7 +9,7 @@ from itertools import islice
 
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, WeightedRandomSampler
 
 from fastpipe import FastpipeWarning
 from tests.promises.stages import assert_same, numbers
@@ -230,3 +230,45 @@ def test_resuming_an_unrepeatable_sampler_warns(make):
     second.load_state_dict(saved(first))
     with pytest.warns(FastpipeWarning, match="did not repeat"):
         assert len(list(second)) == 16
+
+
+def test_an_unshuffled_distributed_sampler_keeps_its_interleaving(make):
+    sampler = DistributedSampler(range(150), 4, 3, shuffle=False)
+    loader = make(shuffle=False, sampler=sampler)
+    assert numbers(loader) == list(sampler)
+    other = make(shuffle=False, sampler=DistributedSampler(range(150), 2, 0, shuffle=False))
+    with pytest.raises(ValueError, match="sampler: saved '5 batches', now '10 batches'"):
+        other.load_state_dict(saved(loader))
+
+
+@pytest.mark.parametrize("epoch", [None, 7])
+def test_a_sampler_resumes_in_the_epoch_that_it_really_had(make, epoch):
+    class Own(DistributedSampler):
+        pass
+
+    sampler = Own(range(150), 1, 0)
+    first, second = (
+        make(shuffle=False, sampler=sampler),
+        make(shuffle=False, sampler=Own(range(150), 1, 0)),
+    )
+    list(first)
+    if epoch is not None:
+        sampler.set_epoch(epoch)
+    seen = numbers(islice(first, 5))
+    second.load_state_dict(saved(first))
+    assert seen + numbers(second) == list(sampler)
+
+
+def test_the_users_sampler_can_be_reached_and_changed(make):
+    loader = make(shuffle=False, sampler=WeightedRandomSampler(torch.ones(150), 20))
+    loader.sampler.weights = torch.eye(150)[9]
+    assert numbers(loader) == [9] * loader.sampler.num_samples
+
+
+def test_arguments_that_go_wrong_on_many_ranks_warn(make, monkeypatch):
+    for name, value in {"is_initialized": True, "get_world_size": 2, "get_rank": 1}.items():
+        monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+    with pytest.warns(FastpipeWarning, match="the same batches"):
+        next(iter(make(shuffle=False, sampler=RandomSampler(range(150)))))
+    with pytest.warns(FastpipeWarning, match="Pass seed="):
+        next(iter(make(generator=torch.Generator().manual_seed(1))))

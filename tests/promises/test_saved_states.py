@@ -25,7 +25,7 @@ def sources(tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_a_committed_state_resumes_after_any_tuning(name, sources, monkeypatch):
     monkeypatch.setattr(budget, "_READ_AHEAD_SHARE", 0.45)
-    monkeypatch.setattr(budget, "_RUN_LENGTHS", (3,))
+    monkeypatch.setattr(budget, "_TOLERATED_REREADS", -1)
     case = CASES[name]
     for rank in case["ranks"]:
         loader = make_loader(case["kind"], sources, **rank["arguments"])
