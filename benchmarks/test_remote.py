@@ -61,7 +61,7 @@ def test_default_settings(benchmark, served):
     measure(benchmark, layout, "ZarrChunkLoader, shuffled batches", len(dataset), epoch)
 
 
-@pytest.mark.parametrize("requests", [32, 64, 128])
+@pytest.mark.parametrize("requests", [32, 64, 128])  # the first is its default
 def test_tensorstore(benchmark, served, requests):
     """Its best case: whole arrays in one read each, with no shuffle and no batches."""
     tensorstore = pytest.importorskip("tensorstore")

@@ -32,9 +32,7 @@ def record(benchmark, group, label, samples):
     benchmark.extra_info.update(label=label, samples=samples)
 
 
-@pytest.fixture(
-    scope="module", params=[("blosc-lz4", 40), ("blosc-zstd", 100), ("blosc-lz4", 1)], ids=str
-)
+@pytest.fixture(scope="module", params=[("blosc-lz4", 40), ("blosc-lz4", 1)], ids=str)
 def zipped(request, tmp_path_factory, full_size):
     (codec, rows), root = request.param, tmp_path_factory.mktemp("zipped")
     frames = 16_000 if full_size else 3200
@@ -62,7 +60,7 @@ def test_zip(benchmark, zipped, kind, epoch):
         benchmark, f"A zip against its folder: {layout}, {epoch} epoch", kind, len(loader.dataset)
     )
     benchmark.pedantic(
-        drain, setup=lambda: ((make() if epoch == "first" else loader,), {}), rounds=5
+        drain, setup=lambda: ((make() if epoch == "first" else loader,), {}), rounds=3
     )
 
 

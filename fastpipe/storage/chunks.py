@@ -35,6 +35,11 @@ class Chunks:
         """The key of a chunk, in an array with no shards."""
         return self._key_format % position
 
+    def band_key_format(self) -> str:
+        """Gives the key of a band's first chunk by `% band`, in an array with no shards."""
+        keys = self._metadata.key_format.replace("%d", "0").replace("0", "%d", 1)
+        return join(self._path.replace("%", "%%"), keys)
+
     def locate(self, position: Position) -> Place | None:
         """None where a shard's index shows that the chunk is absent."""
         if self.shards is None:

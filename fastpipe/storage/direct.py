@@ -1,7 +1,7 @@
 """The hot path: a chunk in a local file goes to its destination with no copy between."""
 
 from fastpipe.errors import StoreError
-from fastpipe.storage.codecs import blosc
+from fastpipe.storage.codecs import blosc, native
 from fastpipe.storage.codecs.chunk import ChunkDecoder
 from fastpipe.storage.scratch import MOST_KEPT, STORED, copy_bytes
 from fastpipe.storage.stores.base import Span, Store
@@ -19,7 +19,8 @@ class DirectReader:
         self._read_into, self._limit = store.read_into, decoder.stored.most
         self._size, self._decode = decoder.nbytes, decoder.decode_bytes
         self._is_raw = not decoder.steps
-        self._is_blosc = [step.name for step in decoder.steps] == ["blosc"]
+        names = [step.name for step in decoder.steps]
+        self._is_blosc, self._is_zstd = names == ["blosc"], names == ["zstd"]
         # Noisy frames are stored as they are, one after another. A wrong guess costs a read.
         self._expect_as_is = False
 
@@ -47,6 +48,8 @@ class DirectReader:
         count = self._read_into(key, (buffer,), start)
         if not count or (length is not None and count != length):
             return False
+        if self._is_zstd and native.zstd_into(buffer, count, out) == self._size:
+            return True
         try:
             decoded = self._decode(buffer[:count], out)
         except StoreError:

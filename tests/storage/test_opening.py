@@ -126,6 +126,11 @@ def test_names_stay_inside_the_source(episodes):
     assert not any(map(source.has_array, ["../episode_2/x", "x/0", "y", "", "x\0"]))
 
 
+def test_percent_signs_and_zeros_in_an_arrays_name(tmp_path):
+    write_group(tmp_path, **{"cam0 %d 5%": DATA})
+    assert_same(read(tmp_path, "cam0 %d 5%", "raise"), DATA)
+
+
 def test_a_relative_path_survives_a_change_of_folder(tmp_path, monkeypatch):
     write_group(tmp_path / "a", x=DATA)
     monkeypatch.chdir(tmp_path)

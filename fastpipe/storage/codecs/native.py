@@ -53,10 +53,14 @@ class _ZstdContext:
 _THREAD = threading.local()
 
 
-def zstd_context() -> int:
-    """This thread's, freed when the thread ends."""
+def zstd_into(data: memoryview, length: int, out: memoryview) -> int | None:
+    """Decode the first `length` bytes, and count the result. None if that cannot be done."""
+    room = len(out)
+    if zstd_decompress is None or not length or not room:
+        return None
     try:
         context = _THREAD.context
     except AttributeError:
-        context = _THREAD.context = _ZstdContext()
-    return int(context.pointer)
+        context = _THREAD.context = _ZstdContext()  # freed when the thread ends
+    count: int = zstd_decompress(context.pointer, address(out), room, address(data), length)
+    return count if count <= room else None  # an error is a huge number

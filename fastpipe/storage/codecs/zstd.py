@@ -24,7 +24,7 @@ class _Frame(NamedTuple):
 def decode(data: memoryview, size: Size, out: memoryview | None) -> memoryview:
     if size.is_exact:
         out = new_buffer(size.most) if out is None else out
-        if _decode_natively(data, out) == size.most:
+        if native.zstd_into(data, len(data), out) == size.most:
             return out
     # What follows explains a failure, and serves where there is no native entry point.
     if size.is_exact and _header(data)[0] == size.most:
@@ -39,20 +39,10 @@ def decode(data: memoryview, size: Size, out: memoryview | None) -> memoryview:
     if most > 2 * size.most + 2**26:
         raise StoreError(f"it is too long: it inflates past {size.most:,} bytes")
     room = new_buffer(most)
-    if (count := _decode_natively(data, room)) is not None:
+    if (count := native.zstd_into(data, len(data), room)) is not None:
         return room[:count]
     parts = [zstd.decompress(frame.data) for frame in frames if frame.most]
     return memoryview(b"".join(parts))
-
-
-def _decode_natively(data: memoryview, out: memoryview) -> int | None:
-    """The count of bytes decoded, or None."""
-    if native.zstd_decompress is None or not data or not out:
-        return None
-    count: int = native.zstd_decompress(
-        native.zstd_context(), native.address(out), len(out), native.address(data), len(data)
-    )
-    return count if count <= len(out) else None  # an error is a huge number
 
 
 def _header(data: memoryview) -> tuple[int | None, int]:
