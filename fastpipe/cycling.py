@@ -3,8 +3,8 @@
 from collections.abc import Generator, Iterable, Iterator
 from typing import TypeVar
 
-from fastpipe.epochs import epoch_sampler, sampler_epoch
-from fastpipe.wrapper import Wrapper
+from fastpipe.wrapping.epochs import epoch_sampler, sampler_epoch
+from fastpipe.wrapping.wrapper import Wrapper
 
 _Batch = TypeVar("_Batch")
 

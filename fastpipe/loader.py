@@ -9,14 +9,14 @@ from torch.utils.data import Dataset
 
 from fastpipe.dataset import ZarrDataset
 from fastpipe.device import pinned_allocator
-from fastpipe.dropin import DATALOADER_ARGUMENTS, OrderSettings
 from fastpipe.engine.budget import DEFAULT_MEMORY, memory_to_mix_well, mixes_poorly, plan_budget
 from fastpipe.engine.reader import DEFAULT_REQUESTS, Engine, default_threads
 from fastpipe.errors import warn
+from fastpipe.ordering.dropin import DATALOADER_ARGUMENTS, OrderSettings
+from fastpipe.ordering.planned import PlannedLoader
 from fastpipe.plan.quotas import share_out
 from fastpipe.plan.recipe import Population
 from fastpipe.plan.schedule import Span
-from fastpipe.planned import PlannedLoader
 from fastpipe.schema.fingerprint import fingerprint
 from fastpipe.stage import Allocate, Transform
 from fastpipe.support.arguments import list_choices, whole_number

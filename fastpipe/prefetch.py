@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from fastpipe.ahead import Feed
 from fastpipe.device import DeviceLike
 from fastpipe.device.transfer import Transfer
 from fastpipe.stage import Allocate, Mark, Pass, Transform
 from fastpipe.support.arguments import whole_number
-from fastpipe.wrapper import Wrapper
+from fastpipe.wrapping.ahead import Feed
+from fastpipe.wrapping.wrapper import Wrapper
 
 
 class GPUPrefetcher(Wrapper):

@@ -17,7 +17,7 @@ from fastpipe.cameras.settings import Settings, SettingsTable
 from fastpipe.device import leaves_with_paths
 from fastpipe.support.arguments import whole_number
 from fastpipe.support.extras import require
-from fastpipe.wrapper import Wrapper
+from fastpipe.wrapping.wrapper import Wrapper
 
 Row = tuple[str, NDArray[np.uint8]]  # a label, and (samples, H, W, 3)
 _GAP = 4

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch.utils.data import default_collate
 
-from fastpipe.ahead import Feed
 from fastpipe.cameras import state as saved
 from fastpipe.cameras.batches import BatchWork, Recipe
 from fastpipe.cameras.dali_backend import DaliBackend
@@ -25,7 +24,8 @@ from fastpipe.engine.buffers import BufferPool
 from fastpipe.stage import Allocate, Pass
 from fastpipe.support.arguments import one_of, whole_number
 from fastpipe.support.cpus import usable_cores
-from fastpipe.wrapper import Wrapper
+from fastpipe.wrapping.ahead import Feed
+from fastpipe.wrapping.wrapper import Wrapper
 
 _T = TypeVar("_T")
 PerCamera: TypeAlias = _T | Mapping[Any, _T | None] | None

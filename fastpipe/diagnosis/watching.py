@@ -9,7 +9,7 @@ from typing import Any
 from fastpipe.diagnosis.wording import duration
 from fastpipe.stage import Allocate, Mark, Pass
 from fastpipe.support.arguments import whole_number
-from fastpipe.wrapper import Wrapper
+from fastpipe.wrapping.wrapper import Wrapper
 
 _NOTABLE_SHARE = 0.1
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from fastpipe.device import DeviceLike, resolve_device
-from fastpipe.dropin import OrderSettings
+from fastpipe.ordering.dropin import OrderSettings
+from fastpipe.ordering.planned import PlannedLoader
 from fastpipe.plan.schedule import Span
-from fastpipe.planned import PlannedLoader
 from fastpipe.preload.dataset import PreloadedDataset
 from fastpipe.samples import SampleReader
 from fastpipe.stage import Allocate, Transform

@@ -45,9 +45,7 @@ class Array:
             self._direct = DirectReader(store, self.decoder)
         self._band_is_chunk = bool(self.shape) and self.chunks.shape[1:] == self.shape[1:]
         self._other_axes = (0,) * (len(self.shape) - 1)
-        self._chunk_bytes, self._band_key = self.decoder.nbytes, ""
-        if self._band_is_chunk and not self.chunks.shards:
-            self._band_key = self.chunks.band_key_format()
+        self._chunk_bytes = self.decoder.nbytes if self._band_is_chunk else None
         # Listing a remote array is dear, so that waits until a chunk turns out to be absent.
         self._may_be_empty = self.is_remote
 
@@ -58,10 +56,11 @@ class Array:
         return f"<array {self.name}: {self.shape} {self.dtype}>"
 
     def read_band(self, band: int, out: NDArray[Any], fetched: Fetched | None = None) -> None:
-        if self._band_key and self._direct and fetched is None and out.nbytes == self._chunk_bytes:
+        if self._direct and fetched is None and out.nbytes == self._chunk_bytes:
             # The commonest case, ahead of the layers below: they cost a tenth of a small chunk.
             try:
-                if self._direct.read(out.data.cast("B"), self._band_key % band):
+                place = self.chunks.locate_band(band)
+                if place and self._direct.read(out.data.cast("B"), *place):
                     return
             except (OSError, StoreError) as error:
                 raise self.chunks.failed(error, (int(band), *self._other_axes)) from error

@@ -25,6 +25,9 @@ class Chunks:
         self.codecs = (self.shards or metadata).codecs
         self.grid = tuple(-(-n // c) for n, c in zip(metadata.shape, self.shape, strict=True))
         self._key_format = join(path.replace("%", "%%"), metadata.key_format)
+        first_in_band = metadata.key_format.replace("%d", "0").replace("0", "%d", 1)
+        self._band_key_format = join(path.replace("%", "%%"), first_in_band)
+        self._other_axes = (0,) * (len(self.grid) - 1)
 
     def in_band(self, band: int) -> Iterator[Position]:
         if not self.grid:
@@ -35,10 +38,14 @@ class Chunks:
         """The key of a chunk, in an array with no shards."""
         return self._key_format % position
 
-    def band_key_format(self) -> str:
-        """Gives the key of a band's first chunk by `% band`, in an array with no shards."""
-        keys = self._metadata.key_format.replace("%d", "0").replace("0", "%d", 1)
-        return join(self._path.replace("%", "%%"), keys)
+    def locate_band(self, band: int) -> Place | None:
+        """`locate` for the first chunk of a band, in a fraction of the time."""
+        if self.shards is None:
+            return self._band_key_format % band, None
+        outer, inner = divmod(band, self.shards.grid[0])
+        key = self._band_key_format % outer
+        span = self.shards.span(key, (inner, *self._other_axes))
+        return span and (key, span)
 
     def locate(self, position: Position) -> Place | None:
         """None where a shard's index shows that the chunk is absent."""

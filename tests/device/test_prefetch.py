@@ -14,7 +14,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from fastpipe import GPUPrefetcher, ahead, cycle
+from fastpipe import GPUPrefetcher, cycle
+from fastpipe.wrapping import ahead
 from tests.device.support import background_threads, eventually
 
 

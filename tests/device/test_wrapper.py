@@ -8,7 +8,7 @@ import pytest
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from fastpipe import FastpipeWarning, GPUPrefetcher
-from fastpipe.wrapper import Wrapper
+from fastpipe.wrapping.wrapper import Wrapper
 from tests.device.support import eventually
 
 

@@ -26,8 +26,8 @@ def settings():
 before, modules = settings(), set(sys.modules)
 import fastpipe
 assert set(sys.modules) - modules == {"fastpipe"}
-import numcodecs  # it sets a warning filter of its own
-before = settings()
+import numcodecs  # it sets a warning filter of its own, and may bring zarr and fsspec
+before, modules = settings(), set(sys.modules)
 from fastpipe import *
 assert settings() == before
 heavy = {"zarr", "nvidia.dali", "PIL", "fsspec", "rich", "fastpipe.reference"}

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from fastpipe.cursor import Cursor
-from fastpipe.dropin import DATALOADER_ARGUMENTS, OrderSettings
 from fastpipe.errors import warn
+from fastpipe.ordering.cursor import Cursor
+from fastpipe.ordering.dropin import DATALOADER_ARGUMENTS, OrderSettings
 from fastpipe.plan.recipe import Population, Quota, Recipe
 from fastpipe.plan.sampled import SampledSchedule, length_of
 from fastpipe.plan.schedule import Progress, Schedule, Span, samples_per_rank

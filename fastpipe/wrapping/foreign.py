@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from fastpipe.epochs import SamplerView, epoch_sampler, sampler_epoch
 from fastpipe.errors import warn
 from fastpipe.stage import Allocate, Mark, Pass, Stage
 from fastpipe.support.arguments import whole_number
+from fastpipe.wrapping.epochs import SamplerView, epoch_sampler, sampler_epoch
 
 STATE_FORMAT = "fastpipe.wrapper"
 STATE_VERSION = 1

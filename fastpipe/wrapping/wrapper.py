@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from fastpipe.foreign import ForeignLoader
 from fastpipe.stage import Allocate, Mark, Pass, Stage
+from fastpipe.wrapping.foreign import ForeignLoader
 
 
 class Wrapper(Stage):

@@ -1,0 +1,51 @@
+# Each target makes the environment that it needs. PYTHON chooses the interpreter: 3.10 or newer.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+OLD_ZARR := .tools/zarr2
+
+# The pins were tested on Python 3.11. Several have no build for 3.10, which gets the newest that do.
+PINS := $(shell $(PYTHON) -c 'import sys; print("-c requirements/constraints.txt" * (sys.version_info >= (3, 11)))')
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PINS)
+
+.PHONY: demo test test-zarr2 lint bench
+
+demo: $(VENV)/core.stamp
+	$(BIN)/fastpipe bench
+
+test: $(VENV)/dev.stamp
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+# The old releases shadow the new ones, which saves a second copy of torch.
+test-zarr2: $(VENV)/dev.stamp $(OLD_ZARR)/stamp
+	PYTHONPATH=$(abspath $(OLD_ZARR)) $(BIN)/python -c \
+		'import numpy, zarr; assert (zarr.__version__[:4], numpy.__version__[:4]) == ("2.18", "1.26")'
+	PYTHONPATH=$(abspath $(OLD_ZARR)) $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile \
+		tests/storage tests/loader tests/plan tests/convert tests/promises/test_saved_states.py
+
+lint: $(VENV)/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/dev.stamp
+	$(INSTALL) -r requirements/bench.txt
+	mkdir -p .benchmarks
+	$(BIN)/pytest benchmarks -q --benchmark-quiet --benchmark-json=.benchmarks/latest.json $(ARGS)
+	$(BIN)/python -m benchmarks.report .benchmarks/latest.json --chart .benchmarks/latest.png
+
+$(VENV)/core.stamp: pyproject.toml requirements/constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@echo "Installing fastpipe and torch into $(VENV). The first time, this takes some minutes."
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/dev.stamp: $(VENV)/core.stamp requirements/dev.txt
+	$(INSTALL) --editable ".[images,remote,reference,dali-cuda12]" -r requirements/dev.txt
+	touch $@
+
+$(OLD_ZARR)/stamp: requirements/zarr2.txt | $(VENV)/core.stamp
+	rm -rf $(OLD_ZARR)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --target $(OLD_ZARR) -r $<
+	touch $@

@@ -1,0 +1,1 @@
+"""What every loader shares: epochs, ranks, resume, and the arguments of a DataLoader."""
