@@ -29,11 +29,12 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# A benchmark that misses its target fails, and the tables are printed all the same.
 bench: $(VENV)/dev.stamp
 	$(INSTALL) -r requirements/bench.txt
 	mkdir -p .benchmarks
-	$(BIN)/pytest benchmarks -q --benchmark-quiet --benchmark-json=.benchmarks/latest.json $(ARGS)
-	$(BIN)/python -m benchmarks.report .benchmarks/latest.json --chart .benchmarks/latest.png
+	$(BIN)/pytest benchmarks -q --benchmark-quiet --benchmark-json=.benchmarks/latest.json $(ARGS); \
+		status=$$?; $(BIN)/python -m benchmarks.report .benchmarks/latest.json && exit $$status
 
 $(VENV)/core.stamp: pyproject.toml requirements/constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
