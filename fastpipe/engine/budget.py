@@ -15,7 +15,7 @@ from fastpipe.plan.samples import SampleIndex
 from fastpipe.support.sizes import format_size, size_argument
 
 DEFAULT_MEMORY = "2GiB"
-WELL_MIXED_LANES = 32  # below this, sorted data measurably hurts training: see docs/shuffling.md
+WELL_MIXED_LANES = 32  # below this, sorted data costs points of accuracy: docs/shuffling.md
 _MOST_LANES = 8192
 _MOST_PAGES = 2**18  # each costs Python objects, which tiny pages would not repay
 _READ_AHEAD_SHARE = 0.15

@@ -1,6 +1,7 @@
 """The policy can learn the markers only if frames and actions stay together all the way."""
 
 import torch
+import zarr
 
 from fastpipe import MultiCameraPipeline, ZarrChunkLoader, ZarrDataset, to_zarr
 from fastpipe.reference import IMAGENET_MEAN, IMAGENET_STD, DiTPolicy, make_robot_store, train
@@ -8,11 +9,10 @@ from tests.reference.small import CAMERAS
 
 SIZES = {"horizon": 4, "encoder_width": 8, "camera_features": 16, "width": 64, "layers": 1}
 MEMORY = "3MiB"  # a third of the data, so that it streams
-SHIFTS = (-2, -1, 0, 1, 2)
 
 
-def errors_by_shift(dataset, **arguments):
-    """Held-out error in the markers' places, against the actions of neighbouring rows."""
+def held_out_error(dataset, actions, **arguments):
+    """The error in the markers' places, against the stored `actions`."""
     training, validation = dataset.split(0.1)
     torch.manual_seed(0)
     policy = DiTPolicy(**SIZES, **arguments)
@@ -23,8 +23,9 @@ def errors_by_shift(dataset, **arguments):
     (batch,) = MultiCameraPipeline(
         loader, CAMERAS, mean=IMAGENET_MEAN, std=IMAGENET_STD, stack="images", device="cpu"
     )
-    predicted, true = policy.eval().sample(batch)[:, 0, :8], batch["action"][:, 0, :8]
-    return {shift: (predicted - true.roll(shift, 0)).square().mean().item() for shift in SHIFTS}
+    predicted = normalize.inverse({"action": policy.eval().sample(batch)})["action"][:, 0, :8]
+    true = actions[-len(validation) :, :8]
+    return (predicted - true).square().mean().item()
 
 
 def blank(batch):
@@ -35,9 +36,10 @@ def test_the_policy_learns_from_the_cameras(tmp_path, monkeypatch):
     store = make_robot_store(tmp_path / "robot.zarr", 3000, image_size=16, episode_frames=30)
     dataset = ZarrDataset(store, windows={"action": range(4)}, pad=True)
     monkeypatch.setattr("fastpipe.convert.columns.CHUNK_BYTES", 2**14)
-    sighted = errors_by_shift(to_zarr(dataset, tmp_path / "copy.zarr"))
+    # Read by zarr-python: against the pipeline's own actions, a mix-up could go unseen.
+    actions = torch.from_numpy(zarr.open_array(str(store / "data" / "action"), mode="r")[:])
+    sighted = held_out_error(to_zarr(dataset, tmp_path / "copy.zarr"), actions)
     # Equal frames leave an encoder nothing to learn, and BatchNorm no variance to divide by.
     blanked = to_zarr(dataset, tmp_path / "blank.zarr", transform=blank)
-    blind = errors_by_shift(blanked, freeze_encoder=True)
-    assert sighted[0] < blind[0] / 5
-    assert min(sighted, key=sighted.get) == 0  # not even one row out
+    blind = held_out_error(blanked, actions, freeze_encoder=True)
+    assert sighted < blind / 5
