@@ -27,7 +27,7 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 # A benchmark that misses its target fails, and the tables are printed all the same.
 bench: $(VENV)/dev.stamp

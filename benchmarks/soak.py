@@ -74,7 +74,7 @@ def make_stack(store, batch_size):
     dataset = fastpipe.ZarrDataset(store, windows=windows, pad=True, with_index=True)
     loader = fastpipe.ZarrChunkLoader(dataset, batch_size, shuffle=True, memory="12MiB")
     cameras = fastpipe.MultiCameraPipeline(loader, "cam*", device="cpu")
-    return fastpipe.watch(fastpipe.GPUPrefetcher(cameras, "cpu"))
+    return fastpipe.watch(fastpipe.GPUPrefetcher(cameras, "cpu"), log=None)
 
 
 def run_epoch(store, truth, draw, failing, events):

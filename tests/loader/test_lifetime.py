@@ -122,7 +122,7 @@ def test_an_interruption_while_planning_leaves_no_false_entry(store, monkeypatch
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize("ending", ["Ctrl-C", "close"])
-def test_a_waiting_consumer_can_be_stopped(store, monkeypatch, ending):
+def test_a_waiting_consumer_can_be_stopped(store, monkeypatch, request, ending):
     loader, decode, once = streaming(store, threads=2), Job.decode, threading.Lock()
 
     def slow(job, fetched):
@@ -136,6 +136,9 @@ def test_a_waiting_consumer_can_be_stopped(store, monkeypatch, ending):
         decode(job, fetched)
 
     monkeypatch.setattr(Job, "decode", slow)
+    # A shell's background job starts with Ctrl-C ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     with pytest.raises(StopIteration if ending == "close" else KeyboardInterrupt):
         next(iter(loader))
     assert_epoch_is_right(loader)

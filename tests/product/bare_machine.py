@@ -39,7 +39,7 @@ for name in (
 
 
 def main():
-    multiprocessing.set_start_method("spawn")
+    multiprocessing.set_start_method("spawn", force=True)
     import fastpipe
     from fastpipe.cli.main import main as command
     from fastpipe.reference import make_robot_store

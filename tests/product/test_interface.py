@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -30,7 +31,8 @@ def parameters_of(name, function):
     ]
     for position, parameter in enumerate(parameters):
         place = position if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else "keyword"
-        yield f"{name} {place}: {parameter.replace(annotation=parameter.empty)}"
+        text = re.sub("<function .*>", "...", str(parameter.replace(annotation=parameter.empty)))
+        yield f"{name} {place}: {text}"
 
 
 def members_of(name, kind):

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 SETTINGS = """
 import gc, logging, multiprocessing, os, random, signal, sys, threading, warnings
-import numpy, torch
+import numcodecs, numpy, torch  # numcodecs sets a warning filter of its own
 
 def settings():
     return (
@@ -26,12 +26,10 @@ def settings():
 before, modules = settings(), set(sys.modules)
 import fastpipe
 assert set(sys.modules) - modules == {"fastpipe"}
-import numcodecs  # it sets a warning filter of its own, and may bring zarr and fsspec
-before, modules = settings(), set(sys.modules)
-from fastpipe import *
-assert settings() == before
+from fastpipe import GPUPrefetcher, MultiCameraPipeline, PreloadedLoader, ZarrChunkLoader, diagnose
 heavy = {"zarr", "nvidia.dali", "PIL", "fsspec", "rich", "fastpipe.reference"}
 assert not heavy & (set(sys.modules) - modules)
+assert settings() == before
 """
 
 

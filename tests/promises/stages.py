@@ -24,7 +24,7 @@ def make_stage(kind, store, batch_size, shuffle, **arguments):
         )
     if kind in ("prefetched", "whole stack"):
         loader = fastpipe.GPUPrefetcher(loader, "cpu")
-    return fastpipe.watch(loader) if kind == "whole stack" else loader
+    return fastpipe.watch(loader, log=None) if kind == "whole stack" else loader
 
 
 def numbers(batches):
