@@ -16,12 +16,13 @@ demo: $(VENV)/core.stamp
 test: $(VENV)/dev.stamp
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-# The old releases shadow the new ones, which saves a second copy of torch.
+# The old releases shadow the new ones, which saves a second copy of torch. The pytest plugin of
+# zarr 3 then cannot load.
 test-zarr2: $(VENV)/dev.stamp $(OLD_ZARR)/stamp
 	PYTHONPATH=$(abspath $(OLD_ZARR)) $(BIN)/python -c \
 		'import numpy, zarr; assert (zarr.__version__[:4], numpy.__version__[:4]) == ("2.18", "1.26")'
 	PYTHONPATH=$(abspath $(OLD_ZARR)) $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile \
-		tests/storage tests/loader tests/plan tests/convert tests/promises/test_saved_states.py
+		-p no:zarr tests/storage tests/loader tests/plan tests/convert tests/promises/test_saved_states.py
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
@@ -48,5 +49,6 @@ $(VENV)/dev.stamp: $(VENV)/core.stamp requirements/dev.txt
 
 $(OLD_ZARR)/stamp: requirements/zarr2.txt | $(VENV)/core.stamp
 	rm -rf $(OLD_ZARR)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --target $(OLD_ZARR) -r $<
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts \
+		--target $(OLD_ZARR) -r $<
 	touch $@
