@@ -24,6 +24,7 @@ for name in (
 ):
     if hasattr(os, name):
         delattr(os, name)
+os.process_cpu_count = os.cpu_count  # what Python 3.13 does where there is no affinity
 for name in (
     "fcntl",
     "resource",

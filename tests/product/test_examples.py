@@ -59,7 +59,7 @@ def blocks_of(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", filter(blocks_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(blocks_of, PAGES)], ids=lambda page: page.name)
 def test_a_pages_code_runs(page):
     """A `python` block runs, after those above it. A `py` block is a fragment."""
     if page.name == "README.md":  # its reader has a store and a step already
