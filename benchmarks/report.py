@@ -8,6 +8,7 @@ Each `benchmark.group` becomes a table. These entries of `benchmark.extra_info` 
 - `label`: the row's name, in place of the test's;
 - `samples`: the samples in one timed round, to show a rate in place of a time;
 - `baseline`: true on the row that ratios refer to, in place of the first;
+- `peer`: true on other rows that are not ours, which the chart draws in grey too;
 - `columns`: `{heading: text}` for further columns;
 - `note`: a remark.
 """
@@ -51,6 +52,7 @@ class Row:
     speed: float  # samples a second, or rounds a second where the samples were not counted
     counts_samples: bool
     is_baseline: bool
+    is_peer: bool
     columns: dict
 
     @property
@@ -69,8 +71,12 @@ class Table:
     machine: str
     rows: list
 
+    @property
+    def baseline(self):
+        return next((row for row in self.rows if row.is_baseline), self.rows[0])
+
     def ratio(self, row):
-        baseline = next((row for row in self.rows if row.is_baseline), self.rows[0])
+        baseline = self.baseline
         if row.counts_samples != baseline.counts_samples:
             return ""
         ratio = row.speed / baseline.speed
@@ -129,7 +135,7 @@ def draw_chart(tables, path):
         panels = figure.subplots(len(tables), squeeze=False, height_ratios=heights)[:, 0]
         for panel, table in zip(panels, tables, strict=True):
             rows = table.rows
-            colours = ["#1f6fb2" if table.ratio(row) != "1.00 x" else "#8c8c8c" for row in rows]
+            colours = ["#8c8c8c" if r.is_peer or r is table.baseline else "#1f6fb2" for r in rows]
             bars = panel.barh(range(len(rows)), [row.speed for row in rows], color=colours)
             figures = [row.figure + (" samples/s" if row.counts_samples else "") for row in rows]
             texts = [f"{text}, {table.ratio(row)}" for text, row in zip(figures, rows, strict=True)]
@@ -180,6 +186,7 @@ def _row(result):
         speed=info.get("samples", 1) / result["stats"]["median"],
         counts_samples="samples" in info,
         is_baseline=bool(info.get("baseline")),
+        is_peer=bool(info.get("peer")),
         columns={**info.get("columns", {}), **note},
     )
 

@@ -59,12 +59,12 @@ def naive_batches(store, workers):
         yield from loader
 
 
-def run_baseline(benchmark, case, label, settings, open_batches, multiple, **more):
+def run_baseline(benchmark, case, label, settings, open_batches, multiple):
     best = best_stretch(settings, open_batches, multiple, multiple)
     with closing(open_batches(best)) as batches:
         run, samples = timed_stretch(batches, multiple(best), 1.0, multiple(best))
         benchmark.pedantic(run, rounds=3)
-    record(benchmark, case[0], label.format(best), samples, **more)
+    record(benchmark, case[0], label.format(best), samples, peer=True)
 
 
 def test_naive(benchmark, case):
@@ -85,32 +85,6 @@ def test_zarrs(benchmark, case):
         run_baseline(benchmark, case, label, counts, partial(naive_batches, case[1]), int)
 
 
-def test_floor(benchmark, case):
-    title, store, frames = case
-    benchmark.pedantic(Floor(store), rounds=5, warmup_rounds=1)
-    record(benchmark, title, "decode floor, no batches", frames)
-
-
-def test_ours_later_epochs(benchmark, case):
-    title, store, frames = case
-    loader = ZarrChunkLoader(robot_dataset(store), BATCH, shuffle=True, memory=MEMORY)
-    with MemoryWatch() as memory, loader:
-        benchmark.pedantic(drain, (loader,), rounds=5, warmup_rounds=1)
-    note = f"memory grew by {memory.peak_bytes / 2**20:.0f} MiB"
-    record(benchmark, title, "ZarrChunkLoader, later epochs", frames, note=note)
-
-
-def test_ours_first_epoch(benchmark, case):
-    title, store, frames = case
-
-    def first_epoch():
-        with ZarrChunkLoader(robot_dataset(store), BATCH, shuffle=True, memory=MEMORY) as loader:
-            drain(loader)
-
-    benchmark.pedantic(first_epoch, rounds=5)
-    record(benchmark, title, "ZarrChunkLoader, opening and first epoch", frames)
-
-
 def test_tensorstore(benchmark, case):
     """In a process of its own, since tensorstore's threads forbid the forks that others need."""
     pytest.importorskip("tensorstore")
@@ -126,4 +100,31 @@ def test_tensorstore(benchmark, case):
         best = max(rates, key=rates.get)
         run, samples = timed_stretch(peer.restart(best), max(2 * best, 8), 1.5, best)
         benchmark.pedantic(run, rounds=3)
-    record(benchmark, case[0], f"tensorstore, {best} batches in flight (its best)", samples)
+    label = f"tensorstore, {best} batches in flight (its best)"
+    record(benchmark, case[0], label, samples, peer=True)
+
+
+def test_ours_first_epoch(benchmark, case):
+    title, store, frames = case
+
+    def first_epoch():
+        with ZarrChunkLoader(robot_dataset(store), BATCH, shuffle=True, memory=MEMORY) as loader:
+            drain(loader)
+
+    benchmark.pedantic(first_epoch, rounds=5)
+    record(benchmark, title, "ZarrChunkLoader, opening and first epoch", frames)
+
+
+def test_ours_later_epochs(benchmark, case):
+    title, store, frames = case
+    loader = ZarrChunkLoader(robot_dataset(store), BATCH, shuffle=True, memory=MEMORY)
+    with MemoryWatch() as memory, loader:
+        benchmark.pedantic(drain, (loader,), rounds=5, warmup_rounds=1)
+    note = f"memory grew by {memory.peak_bytes / 2**20:.0f} MiB"
+    record(benchmark, title, "ZarrChunkLoader, later epochs", frames, note=note)
+
+
+def test_floor(benchmark, case):
+    title, store, frames = case
+    benchmark.pedantic(Floor(store), rounds=5, warmup_rounds=1)
+    record(benchmark, title, "decode floor, no batches", frames, peer=True)
