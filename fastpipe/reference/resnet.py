@@ -1,6 +1,7 @@
 """ResNet18 without its classifier (He et al. 2016, "Deep Residual Learning")."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -44,20 +45,25 @@ class ResNet18(nn.Module):
         path = Path(source).expanduser()
         if not path.is_file():
             raise FileNotFoundError(f'Encoder weights must be "imagenet" or a file; got {path}')
+        load = partial(torch.load, map_location="cpu", weights_only=True)
         if path.suffix == ".safetensors":
-            safetensors = require("safetensors.torch", extra="reference", purpose=purpose)
-            weights = safetensors.load_file(path)
-        else:
-            weights = torch.load(path, map_location="cpu", weights_only=True)
+            load = require("safetensors.torch", extra="reference", purpose=purpose).load_file
+        wrong = f"{path} does not hold this ResNet18's weights"
+        try:
+            weights = {name: value for name, value in load(path).items() if name[:3] != "fc."}
+        except Exception as error:  # damage shows as almost any kind
+            raise ValueError(f"{wrong}: it cannot be read as a state dict") from error
         own = self.state_dict()
         for name, tensor in own.items():
-            found = weights.get(name) if isinstance(weights, dict) else None
-            if getattr(found, "shape", None) != tensor.shape and "num_batches" not in name:
+            shape = getattr(weights.get(name), "shape", None)
+            if shape != tensor.shape and "num_batches" not in name:
                 raise ValueError(
-                    f"{path} does not hold this ResNet18's weights: it has no {name!r} of shape "
-                    f"{tuple(tensor.shape)}. Published weights need encoder_width=64."
+                    f"{wrong}: it has no {name!r} of shape {tuple(tensor.shape)}. Published "
+                    "weights need encoder_width=64."
                 )
-        self.load_state_dict({name: value for name, value in weights.items() if name[:3] != "fc."})
+        if extra := weights.keys() - own.keys():
+            raise ValueError(f"{wrong}: it also has {min(extra)!r}, as a deeper ResNet does")
+        self.load_state_dict(weights)
 
 
 class _ResidualBlock(nn.Module):

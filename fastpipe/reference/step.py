@@ -1,6 +1,7 @@
 """One optimiser step, shared by the trainer and the benchmarks."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, distributed
@@ -37,7 +38,8 @@ class TrainingStep:
 
     def __call__(self, batch: Batch) -> Tensor:
         """Train on `batch`, and return its loss, still on the device."""
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
+        # Not `enabled=False`, which raises on a device that has no autocast.
+        with torch.autocast(self._device.type, torch.bfloat16) if self._bf16 else nullcontext():
             loss = self._loss(batch)
         loss.backward()
         self.optimizer.step()

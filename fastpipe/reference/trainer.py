@@ -91,10 +91,11 @@ def train(
             is_milestone = number % checkpoint_every == 0 or number == steps
             if is_milestone or len(unread) == _STEPS_PER_READING:
                 losses += torch.stack(unread).tolist()
-                if not math.isfinite(losses[-1]):  # before it can replace a good checkpoint
+                # The last update can spoil the weights, which must not replace a good checkpoint.
+                if not math.isfinite(losses[-1]) or (is_milestone and not _is_finite(policy)):
                     raise ValueError(
-                        f"The loss is {losses[-1]} at step {number}. Lower the learning rate, and "
-                        "check the data for NaN and for cameras that show nothing."
+                        f"The loss or the weights are not finite at step {number}. Lower the "
+                        "learning rate, and check the data for NaN and for blank cameras."
                     )
                 unread.clear()
                 bar.set_postfix(loss=losses[-1], refresh=False)
@@ -109,6 +110,10 @@ def train(
                 }
                 save_checkpoint(file, contents)
     return Training(losses, normalize)
+
+
+def _is_finite(policy: DiTPolicy) -> bool:
+    return bool(torch.stack([it.isfinite().all() for it in policy.state_dict().values()]).all())
 
 
 def _restore(

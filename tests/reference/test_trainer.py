@@ -58,6 +58,20 @@ def test_a_diverged_run_stops_and_keeps_its_checkpoint(tmp_path, dataset):
     assert load_checkpoint(file)["steps"] == 1
 
 
+def test_weights_spoiled_by_the_last_update_are_not_saved(tmp_path, dataset):
+    file, policy = tmp_path / "run.pt", small_policy()
+    train(policy, dataset, steps=1, checkpoint=file, **SETTINGS)
+    policy.narrow.weight.register_hook(lambda gradient: gradient * torch.nan)
+    with pytest.raises(ValueError, match="Lower the learning rate"):
+        train(policy, dataset, steps=2, checkpoint=file, **SETTINGS)
+    assert load_checkpoint(file)["steps"] == 1
+
+
+def test_a_step_in_float32_needs_no_autocast(monkeypatch):
+    monkeypatch.delattr(torch, "autocast")  # PyTorch 2.4 has none for MPS, even disabled
+    assert TrainingStep(small_policy())(random_batch()).isfinite()
+
+
 def test_cached_features_train_as_the_frozen_encoder_does(tmp_path, dataset):
     expected = train(small_policy(freeze_encoder=True), dataset, steps=5, **SETTINGS).losses
     for encoder_calls in (1, 0):

@@ -51,3 +51,12 @@ def test_weights_load_from_a_file(tmp_path, name):
 def test_a_mistyped_name_is_explained():
     with pytest.raises(FileNotFoundError, match='"imagenet" or a file'):
         small_policy(encoder_weights="imagnet")
+
+
+def test_a_file_of_something_else_is_explained(tmp_path):
+    deeper = {**small_policy().encoder.state_dict(), "layer1.2.conv1.weight": torch.ones(1)}
+    torch.save(deeper, tmp_path / "resnet34.pt")
+    (tmp_path / "page.pt").write_text("<html>")
+    for name in ("resnet34.pt", "page.pt"):
+        with pytest.raises(ValueError, match=f"{name} does not hold"):
+            small_policy(encoder_weights=tmp_path / name)
