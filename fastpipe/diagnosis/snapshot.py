@@ -5,7 +5,10 @@ tensors, which `load_state_dict` would replace.
 """
 
 import copy
+import gc
+import operator
 import random
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,8 +16,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-_SCALARS = (bool, int, float)
+_CONTAINERS = (dict, list, tuple, set, deque)
+_TRAINERS = (Optimizer, LRScheduler, GradScaler)
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_STATEFUL = (torch.Tensor, *_CONTAINERS, *_TRAINERS, *_GENERATORS)
 
 
 @contextmanager
@@ -23,17 +32,17 @@ def restoring(model: nn.Module | None, holders: Sequence[Any], loader: Any) -> I
     with ExitStack() as stack:
         saver = _Saver(stack.callback)
         saver.generators(loader)
-        for module in model.modules() if model is not None else ():
-            saver.module(module)
-        for holder in holders:
+        for holder in holders if model is None else (model, *holders):
             saver.holder(holder)
+        if holders:
+            saver.companions()
         yield
 
 
 class _Saver:
     def __init__(self, later: Callable[..., object]) -> None:
         self._later = later
-        self._seen: set[int] = set()
+        self._seen: dict[int, Any] = {}  # held, so that no id is given to another
 
     def generators(self, loader: Any) -> None:
         self._later(random.setstate, random.getstate())
@@ -48,54 +57,73 @@ class _Saver:
         batched = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
         for owner in (loader, sampler, batched, getattr(loader, "dataset", None)):
             for value in getattr(owner, "__dict__", {}).values():
-                self._generator(value)
+                if isinstance(value, _GENERATORS):
+                    self._value(value)
 
-    def module(self, module: nn.Module) -> None:
+    def holder(self, holder: Any) -> None:
+        if isinstance(holder, nn.Module):
+            for module in holder.modules():
+                self._module(module)
+        elif isinstance(holder, _TRAINERS):
+            self._value(holder)
+        else:
+            self._later(holder.load_state_dict, copy.deepcopy(holder.state_dict()))
+
+    def companions(self) -> None:
+        """An optimiser does not know its schedulers and scalers, and few users would list them."""
+        for found in gc.get_referrers(*_family(LRScheduler), *_family(GradScaler)):
+            if issubclass(type(found), GradScaler) or (
+                issubclass(type(found), LRScheduler)
+                and id(getattr(found, "optimizer", None)) in self._seen
+            ):
+                self._value(found)
+
+    def _module(self, module: nn.Module) -> None:
         if any(map(nn.parameter.is_lazy, (*module.parameters(False), *module.buffers(False)))):
             raise ValueError(
                 f"{type(module).__name__} has no weights yet, so they could not be put back. Run "
                 "the model on one batch before diagnosing it."
             )
+        self._later(setattr, module, "training", module.training)
         if not isinstance(module, nn.parallel.DistributedDataParallel):  # it tracks its buckets
-            self._attributes(module)
-        else:
-            self._later(setattr, module, "training", module.training)
-        for table in (module._parameters, module._buffers):
-            for name, tensor in table.items():
-                self._later(table.__setitem__, name, tensor)  # `self.count = self.count + 1`
-                self._value(tensor)
-
-    def holder(self, holder: Any) -> None:
-        if isinstance(holder, torch.optim.Optimizer):
-            self._attributes(holder)
-            self._value(holder.param_groups)
-            self._value(holder.state)
-        else:  # a scheduler or a gradient scaler
-            self._later(holder.load_state_dict, copy.deepcopy(holder.state_dict()))
-
-    def _attributes(self, owner: Any) -> None:
-        for name, value in vars(owner).items():
-            if type(value) in _SCALARS or isinstance(value, torch.Tensor):
-                self._later(vars(owner).__setitem__, name, value)
-                self._value(value)
-            self._generator(value)
-
-    def _generator(self, value: Any) -> None:
-        if isinstance(value, torch.Generator):
-            self._later(value.set_state, value.get_state())
-        elif isinstance(value, np.random.Generator):
-            self._later(setattr, value.bit_generator, "state", value.bit_generator.state)
+            self._value(vars(module))
+        if isinstance(module, torch.jit.ScriptModule):  # its tables are no dicts
+            for table in (module._parameters, module._buffers):
+                for name, tensor in table.items():
+                    self._later(table.__setitem__, name, tensor)
+                    self._value(tensor)
 
     def _value(self, value: Any) -> None:
-        if not isinstance(value, torch.Tensor | dict | list) or id(value) in self._seen:
+        if not isinstance(value, _STATEFUL) or id(value) in self._seen:
             return
-        self._seen.add(id(value))
+        self._seen[id(value)] = value
+        inside: Any = ()
         if isinstance(value, torch.Tensor):
             self._tensor(value)
-            return
-        self._later(_refill, value, value.copy())
-        for item in value.values() if isinstance(value, dict) else value:
+        elif isinstance(value, _GENERATORS):
+            self._generator(value)
+        elif isinstance(value, Optimizer):  # a wrapper may give these two as properties
+            inside = vars(value), value.param_groups, value.state
+        elif isinstance(value, _TRAINERS):
+            inside = (vars(value),)
+        elif isinstance(value, dict):
+            self._later(_refill_dict, value, dict(value))
+            inside = value.values()
+        elif isinstance(value, tuple):
+            inside = value
+        else:
+            inside = list(value)
+            self._later(_refill, value, inside)
+        for item in inside:
             self._value(item)
+
+    def _generator(self, value: Any) -> None:
+        if isinstance(value, np.random.Generator):
+            self._later(setattr, value.bit_generator, "state", value.bit_generator.state)
+        elif not isinstance(value, random.Random):
+            self._later(value.set_state, value.get_state())
+        elif not isinstance(value, random.SystemRandom):
+            self._later(value.setstate, value.getstate())
 
     def _tensor(self, tensor: torch.Tensor) -> None:
         # Kept on the host, since the step may need all of the device's memory.
@@ -106,9 +134,24 @@ class _Saver:
             self._value(tensor.grad)
 
 
-def _refill(container: Any, saved: Any) -> None:
-    container.clear()
-    (container.update if isinstance(container, dict) else container.extend)(saved)
+def _family(kind: type) -> list[type]:
+    children: list[type] = kind.__subclasses__()
+    return [kind, *(member for child in children for member in _family(child))]
+
+
+def _refill_dict(container: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    # Never emptied on the way: another thread may be using a module's attributes.
+    for key in container.keys() - saved.keys():
+        del container[key]
+    for key, value in saved.items():
+        if key not in container or container[key] is not value:
+            container[key] = value
+
+
+def _refill(container: Any, saved: list[Any]) -> None:
+    if len(container) != len(saved) or not all(map(operator.is_, container, saved)):
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(saved)
 
 
 def _put_back(tensor: torch.Tensor, saved: torch.Tensor) -> None:

@@ -1,6 +1,7 @@
 """Training after a diagnosis equals training without one, bit for bit."""
 
 import random
+from contextlib import suppress
 from itertools import count
 
 import numpy as np
@@ -22,14 +23,17 @@ class Counting(nn.Linear):
 
     def __init__(self):
         super().__init__(8, 2)
-        self.calls = 0
+        self.calls, self.previous, self.seen, self.random = 0, None, [], random.Random(0)
         self.register_buffer("mean", torch.zeros(()), persistent=False)
         self.register_buffer("positions", torch.arange(3).expand(2, 3))
 
     def forward(self, inputs):
         self.calls += 1
         self.mean = 0.5 * self.mean + inputs.mean()
-        noise = random.random() + np.random.rand()
+        noise = random.random() + np.random.rand() + self.random.random() + len(self.seen)
+        noise += (self.previous or 0) + getattr(self, "late", 0)
+        self.previous = self.late = self.calls
+        self.seen.append(inputs)
         return super().forward(inputs) * (self.mean + noise) / self.calls
 
 
@@ -77,12 +81,49 @@ def an_interruption(training, loader, step, holders):
 @pytest.mark.parametrize("interlude", [a_diagnosis, an_interruption])
 @pytest.mark.parametrize(
     ("model", "steps_before", "options"),
-    [(None, 0, {}), (None, 2, {"fused": True}), (Counting, 2, {})],
+    [(None, 0, {}), (None, 2, {"fused": True}), (Counting, 0, {}), (Counting, 2, {})],
 )
 def test_training_goes_on_as_if_nothing_had_happened(model, steps_before, options, interlude):
     expected = outcome(model, steps_before, nothing, **options)
     actual = outcome(model, steps_before, interlude, **options)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize("fails", [False, True])
+def test_schedulers_and_scalers_come_back_whether_listed_or_not(listed, fails):
+    def train(interlude):
+        training, schedulers = Training(), torch.optim.lr_scheduler
+        optimizer, scaler = training.optimizer, torch.amp.GradScaler("cpu", growth_interval=2)
+        phases = [schedulers.LinearLR(optimizer), schedulers.CosineAnnealingLR(optimizer, 9)]
+        scheduler = schedulers.SequentialLR(optimizer, phases, [2])
+        scheduler.owner = training  # a copy of this would be of no use
+
+        def step(batch, fail=False):
+            scaler.scale(training.model(batch[0]).square().mean()).backward()
+            scaler.unscale_(optimizer)
+            if fail:
+                raise ArithmeticError
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad(), scheduler.step()
+
+        if interlude:
+            holders = [optimizer, scheduler, scaler] if listed else optimizer
+            with suppress(ArithmeticError):
+                training.diagnose(batches(), lambda batch: step(batch, fails), optimizer=holders)
+        for batch in batches(4):
+            step(batch)
+        assert scheduler.owner is training
+        return training.model.state_dict(), scaler.get_scale(), scheduler.get_last_lr()
+
+    torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+
+
+def test_an_optimizer_inside_another_comes_back():
+    training = Training()
+    outer = torch.optim.SGD(training.model.parameters())
+    outer.base_optimizer = training.optimizer
+    training.diagnose(batches(), optimizer=outer)
+    assert not training.optimizer.state
 
 
 def test_tensors_are_restored_in_place_and_no_hook_remains():
