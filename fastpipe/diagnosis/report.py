@@ -14,6 +14,7 @@ from fastpipe.diagnosis.sections import Outline, outline
 from fastpipe.diagnosis.step_findings import step_findings
 from fastpipe.diagnosis.text import as_text
 from fastpipe.diagnosis.verdict import Part, judge
+from fastpipe.support.files import replacing
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,7 +31,7 @@ class Report:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
         """Read a report that `save` wrote as JSON."""
-        return stored.read(cls, Path(path))
+        return stored.read(cls, Path(path).expanduser())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `.json`, for `Report.load` and `fastpipe compare`, or one `.html` page."""
@@ -39,8 +40,8 @@ class Report:
         if suffix not in (".json", ".html", ".htm"):
             raise ValueError(f"A report's name must end in .json or .html; got {str(path)!r}")
         text = stored.as_json(self) if suffix == ".json" else as_page(self._outline())
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
+        with replacing(path) as draft:
+            draft.write_text(text, encoding="utf-8")
 
     def __repr__(self) -> str:
         return as_text(self._outline())

@@ -165,3 +165,16 @@ def test_compare_names_a_file_that_is_no_report(tmp_path, capsys, content):
 def test_compare_does_not_wait_for_torch_to_import():
     code = "import sys, fastpipe.cli.compare; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_failed_save_keeps_the_old_report(tmp_path, monkeypatch):
+    def fill_the_disk(path, text, encoding):
+        path.write_bytes(b"{")
+        raise OSError("No space left on device")
+
+    report = Report.load(FIXTURE)
+    report.save(tmp_path / "r.json")
+    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        report.save(tmp_path / "r.json")
+    assert [Report.load(file) for file in tmp_path.iterdir()] == [report]
