@@ -83,38 +83,39 @@ class Watched(Wrapper):
 class _WatchedPass:
     def __init__(self, owner: Watched, source: Pass, began: float) -> None:
         self._owner, self._source, self._began = owner, source, began
-        self._reported = 0
-        self._running = True
+        self._batches = self._reported = 0
+        self._stepped = False  # without a step's time, the share is always 100%
         try:
             self._last: int | None = len(owner) - 1
         except (TypeError, NotImplementedError):
             self._last = None
         owner.batches = 0
-        owner.waited = owner.elapsed = perf_counter() - began
+        owner.waited = owner.elapsed = self._waited = perf_counter() - began
 
     def __next__(self) -> tuple[Mark, Any]:
         owner = self._owner
         asked = perf_counter()
+        self._stepped = self._batches > 0
         try:
             marked = next(self._source)
+            self._batches += 1
         finally:
             answered = perf_counter()
-            owner.waited += answered - asked
+            self._waited += answered - asked
+            owner.batches, owner.waited = self._batches, self._waited
             owner.elapsed = answered - self._began
-        owner.batches += 1
         # Lightning stops at the last batch, and keeps the iterator open until the next epoch.
-        if marked[0].batch == self._last or (owner._every and owner.batches % owner._every == 0):
+        if marked[0].batch == self._last or (owner._every and self._batches % owner._every == 0):
             self._report()
         return marked
 
     def close(self) -> None:
         self._source.close()
-        if self._running:
-            self._running = False
-            self._report()
+        self._report()
 
     def _report(self) -> None:
         owner = self._owner
-        if owner._log is not None and owner.batches > self._reported:
-            self._reported = owner.batches
-            owner._log(repr(owner))
+        if owner._log is not None and self._stepped and self._batches > self._reported:
+            self._reported = self._batches
+            if owner.batches == self._batches:  # else a later pass has taken over
+                owner._log(repr(owner))

@@ -75,3 +75,25 @@ def test_a_diagnosis_is_not_reported_as_training():
 def test_bad_arguments(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         fastpipe.watch([], **options)
+
+
+def test_a_share_is_reported_only_once_a_step_has_been_timed(monkeypatch):
+    class One(Timed):
+        def __len__(self):
+            return 1
+
+    lines, source = [], One(monkeypatch, 1)
+    loader = fastpipe.watch(source, log=lines.append)
+    next(iter(loader))
+    assert lines == []
+    for _ in loader:
+        source.now += 19
+    assert [line.split()[1] for line in lines] == ["5%"]
+
+
+def test_a_peek_leaves_the_pass_under_way_its_figures(monkeypatch):
+    loader = fastpipe.watch(Timed(monkeypatch, 5), log=None)
+    for number in loader:
+        if number == 3:
+            next(iter(loader))
+    assert (loader.batches, loader.waited) == (5, 5)
