@@ -5,6 +5,8 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from fastpipe.device import move_blocking
 from fastpipe.diagnosis.clock import Block, Chunk, Clock, Run, without_hiccups
 from fastpipe.diagnosis.loaders import LoaderFacts
@@ -35,7 +37,7 @@ class Experiments:
         self._unit = BLOCK * clock.budget
         self._ended = False  # on any rank
         self._on_device: Replay | None = None
-        self._refused = False
+        self._moves, self._refused = True, False
         self.notes: list[str] = []
         stream.advance()
         if self._check_loader():
@@ -48,18 +50,18 @@ class Experiments:
                 )
             )
         self._startup = stream.starting
-        self._on_host = Replay(step, [copy_batch(stream.batch)], clock)
+        self.on_host = Replay(step, [copy_batch(stream.batch)], clock)
 
     @property
     def replay(self) -> Replay:
         """The step with nothing to wait for."""
-        return self._on_device or self._on_host
+        return self._on_device or self.on_host
 
     def run(self) -> Measurements:
         clock = self._clock
         self._keep_batches()
-        clock.block(self._on_host.run, _WARM_UP * clock.budget, multiple=2)
-        shapes = {str(describe(batch)) for batch in self._on_host.batches}
+        clock.block(self.on_host.run, _WARM_UP * clock.budget, multiple=2)
+        shapes = {str(describe(batch)) for batch in self.on_host.batches}
         (varied,) = clock.agree(len(shapes) > 2)  # one may be an epoch's short last batch
         while True:
             began = clock.spent
@@ -106,7 +108,7 @@ class Experiments:
         if loader.queue and not self._ended:
             block(self.replay.run, refill)  # until the loader has filled its queue and rests
         for _ in range(2):
-            self._record("host", self._on_host.run)
+            self._record("host", self.on_host.run)
             if self._on_device:
                 self._record("device", self._on_device.run)
 
@@ -139,7 +141,7 @@ class Experiments:
                         use(stream.batch)
                     stream.advance()
                 elif use is self._step and self._clock.shared:
-                    self._on_host.run(1)  # the other ranks expect this step
+                    self.on_host.run(1)  # the other ranks expect this step
                 else:
                     return
 
@@ -157,27 +159,33 @@ class Experiments:
 
     def _keep_batches(self) -> None:
         kept: list[Any] = []
-        (size,) = self._clock.agree(max(1, bytes_of(self._on_host.batches[0])))
+        (size,) = self._clock.agree(max(1, bytes_of(self.on_host.batches[0])))
         most = _KEPT_FROM_ONE_PASS if self._loader.one_pass else _MOST_KEPT
         self._clock.block(
             lambda count: self._draw(count, lambda batch: kept.append(copy_batch(batch))),
             self._unit * 2,
             most=min(most, max(1, MOST_BYTES // int(size)), self._loader.batches or most),
         )
-        self._on_host = Replay(self._step, kept or self._on_host.batches, self._clock)
+        self.on_host = Replay(self._step, kept or self.on_host.batches, self._clock)
         self._move_batches()
 
     def _move_batches(self) -> None:
-        clock, batches = self._clock, self._on_host.batches
+        clock, batches = self._clock, self.on_host.batches
         (on_host,) = clock.agree(any(leaf.device == "cpu" for leaf in describe(batches[0])))
-        if clock.device.type == "cpu" or not on_host or self._refused:
+        if clock.device.type == "cpu" or not on_host or not self._moves:
             return
-        moved = [move_blocking(copy_batch(batch), clock.device) for batch in batches]
-        self._on_device = Replay(self._step, moved, clock)
+        self._on_device = None  # frees the batches moved before
         try:
+            moved = [move_blocking(copy_batch(batch), clock.device) for batch in batches]
+            self._on_device = Replay(self._step, moved, clock)
             self._on_device.run(1)
+        except torch.cuda.OutOfMemoryError as error:
+            if clock.shared:  # the other ranks have gone on
+                raise
+            self._on_device, self._moves = None, False
+            self.notes.append(f"The copy was not timed, for lack of room: {brief(error)}")
         except Exception as error:  # it has just run on the same batch on the host
-            self._on_device, self._refused = None, True
+            self._on_device, self._moves, self._refused = None, False, True
             self.notes.append(f"On a batch already on the device, the step raised {brief(error)}")
 
     def _restart_per_step(self) -> float:
@@ -216,8 +224,13 @@ class Experiments:
                 self._step(batch)
 
             beside = Replay(step, self.replay.batches, clock)
+
+            def run(count: int) -> Chunk:
+                starting = stream.starting
+                return Chunk(beside.run(count).seconds - (stream.starting - starting))
+
             for _ in range(2):
-                self._record("contended", beside.run)
+                self._record("contended", run)
         if stream.ended:
             self._blocks["contended"].clear()
         if stream.error:

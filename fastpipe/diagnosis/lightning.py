@@ -15,7 +15,7 @@ _OWN_STEP = "Pass a function of the batch that trains for one step, with model= 
 
 
 def is_lightning_module(value: Any) -> bool:
-    return isinstance(value, nn.Module) and hasattr(value, "configure_optimizers")
+    return isinstance(value, nn.Module) and hasattr(value, "automatic_optimization")
 
 
 def configured_optimizer(module: Any) -> torch.optim.Optimizer:

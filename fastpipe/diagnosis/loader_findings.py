@@ -1,5 +1,6 @@
 """Advice on loading batches and copying them."""
 
+import math
 from collections.abc import Iterator
 
 from fastpipe.diagnosis.finding import WORTHWHILE, Finding
@@ -11,6 +12,11 @@ from fastpipe.support.sizes import format_size
 _WASTEFUL_DECODING = 4  # bytes decoded for each byte used
 _PRELOAD_SHARE = 0.25  # of free memory
 _SMALLEST_IMAGE_SIDE = 16
+# The samplers that our loaders can stand in for, and whether each shuffles.
+_SHUFFLES = {"SequentialSampler": False, "RandomSampler": True, "DistributedSampler": True}
+_SHARE_OUT = (
+    " Each repeats a whole IterableDataset, unless it picks its share with get_worker_info()."
+)
 _HAND_OVER = 0.5e-3  # about what it costs the main process to receive a batch from a worker
 
 
@@ -65,17 +71,21 @@ def _too_many_workers(measured: Measurements, slow: Part | None) -> Iterator[Fin
 
 def _too_few_workers(measured: Measurements, loader: Part) -> Iterator[Finding]:
     workers, cores = _workers_and_cores(measured)
-    wanted = max(1, cores - 1)
-    if workers is None or workers >= wanted or cores == 1 or measured.real is None:
+    if workers is None or cores == 1 or measured.real is None:
         return
     alone = measured.loader_alone.seconds if measured.loader_alone else loader.seconds
-    best = max(alone * max(1, workers) / wanted, measured.host_replay.seconds + _HAND_OVER)
+    work, step = alone * max(1, workers), measured.host_replay.seconds + _HAND_OVER
+    wanted = min(cores - 1, math.ceil(2 * work / step))  # twice as many as would just keep up
+    if workers >= wanted:
+        return
+    best = max(work / wanted, step)
     gain = gain_from_loader(measured, measured.real.seconds - best)
     if gain >= WORTHWHILE:
         yield Finding(
             "too-few-workers",
             f"The loader has {workers} workers on {cores} cores",
-            f"A batch takes {duration(alone)} to load. Workers load while the step runs.",
+            f"A batch takes {duration(alone)} to load. Workers load while the step runs."
+            + ("" if "samples" in measured.setup.loader else _SHARE_OUT),
             f"DataLoader(..., num_workers={wanted}, persistent_workers=True)",
             gain,
         )
@@ -94,19 +104,25 @@ def _restarts(measured: Measurements, loader: Part) -> Iterator[Finding]:
         )
 
 
+def _sampler(measured: Measurements) -> str:
+    return str(measured.setup.loader.get("sampler", "RandomSampler"))
+
+
 def _zarr(measured: Measurements, loader: Part) -> Iterator[Finding]:
     waste = measured.zarr_decoded_per_used
     if waste is None or waste < _WASTEFUL_DECODING:
         return
     ours = measured.setup.loader.get("dataset") == "ZarrDataset"
+    sampler = _sampler(measured)
     yield Finding(
         "zarr-decoding",
         f"The Zarr dataset decodes about {waste:.0f} times what it uses",
         "Each sample decodes whole chunks and keeps a few rows. ZarrChunkLoader decodes a chunk "
         "about once an epoch, from the same store."
-        + ("" if ours else " Other work in __getitem__ moves to its transform."),
+        + ("" if ours else " Other work in __getitem__ moves to its transform.")
+        + ("" if sampler in _SHUFFLES else f" Its shuffle would replace the {sampler}."),
         f"loader = fastpipe.ZarrChunkLoader({'dataset' if ours else 'path'}, "
-        f"batch_size={measured.batch_size or 64}, shuffle=True)",
+        f"batch_size={measured.batch_size or 64}, shuffle={_SHUFFLES.get(sampler, True)})",
         loader.gain,
     )
 
@@ -118,6 +134,9 @@ def _preload(measured: Measurements, loader: Part) -> Iterator[Finding]:
     # Our own loaders hold small data in memory already.
     if "num_workers" not in settings or not (samples and batch_bytes and measured.batch_size):
         return
+    shuffle = _SHUFFLES.get(_sampler(measured))
+    if shuffle is None or settings.get("collate_fn", "default_collate") != "default_collate":
+        return  # the batches would no longer be the same
     size = samples * batch_bytes / measured.batch_size
     if size <= _PRELOAD_SHARE * (measured.free_memory or 0):
         yield Finding(
@@ -126,7 +145,7 @@ def _preload(measured: Measurements, loader: Part) -> Iterator[Finding]:
             f"Loaded once onto {measured.device}, a batch costs one indexing operation. Random "
             "augmentation in __getitem__ would be frozen: move it to the loader's transform.",
             f"loader = fastpipe.PreloadedLoader(dataset, batch_size={measured.batch_size}, "
-            "shuffle=True)",
+            f"shuffle={shuffle})",
             loader.gain,
         )
 

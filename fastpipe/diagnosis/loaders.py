@@ -36,7 +36,10 @@ def inspect_loader(loader: Any) -> LoaderFacts:
     workers, queue = 0, 0 if isinstance(source, list | tuple) else _ASSUMED_QUEUE
     if isinstance(source, DataLoader):
         settings |= _plain_attributes(source, _DATALOADER_SETTINGS)
-        settings["sampler"] = type(source.sampler).__name__
+        own_batches = source.batch_size is None and source.batch_sampler is not None
+        settings["sampler"] = type(source.batch_sampler if own_batches else source.sampler).__name__
+        collate = source.collate_fn
+        settings["collate_fn"] = str(getattr(collate, "__name__", type(collate).__name__))
         workers = source.num_workers
         queue = workers * (source.prefetch_factor or 0)
     if (dataset := getattr(source, "dataset", None)) is not None:

@@ -26,6 +26,7 @@ def time_modules(
     model: nn.Module, step: Callable[[Any], object], batches: list[Any], clock: Clock
 ) -> list[ModuleTime]:
     """The modules that ran, in the model's order."""
+    model = _unwrapped(model)
     modules = {
         _plain_name(name): module
         for name, module in model.named_modules()
@@ -49,7 +50,12 @@ def time_modules(
             handle.remove()
     clock.synchronize()
     forward, backward = timer.totals(timer.forward), timer.totals(timer.backward)
-    changed = {weight for weight, before in weights.items() if _checksum(weight) != before}
+    changed = {
+        weight
+        for weight, before in weights.items()
+        # While gradients accumulate, only they show that a weight is trained.
+        if _checksum(weight) != before or (weight.requires_grad and weight.grad is not None)
+    }
     slowest = set(sorted(forward, key=lambda name: -forward[name] - backward[name])[:_MOST_MODULES])
     trains = any(backward.values())
     times = []
@@ -68,6 +74,13 @@ def time_modules(
                 )
             )
     return times
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """So that reports from one rank and from several name their modules alike."""
+    model = getattr(model, "_orig_mod", model)
+    parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    return model.get_submodule("module") if parallel else model
 
 
 def _plain_name(name: str) -> str:

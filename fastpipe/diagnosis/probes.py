@@ -11,10 +11,11 @@ from torch import nn
 
 from fastpipe.device.memory import free_memory
 from fastpipe.diagnosis.clock import Clock
-from fastpipe.diagnosis.experiments import BLOCK, brief
+from fastpipe.diagnosis.experiments import BLOCK, Experiments, brief
 from fastpipe.diagnosis.measurements import LargerBatch, Measurements, Timing
 from fastpipe.diagnosis.modules import time_modules
 from fastpipe.diagnosis.replay import MOST_BYTES, Replay, Step, bytes_of, repeated
+from fastpipe.diagnosis.surroundings import AutocastListener
 from fastpipe.diagnosis.synchronisations import find_synchronisations
 from fastpipe.diagnosis.tracing import trace
 
@@ -24,37 +25,54 @@ _MOST_STEPS = 16
 
 def probe(
     measured: Measurements,
-    replay: Replay,
+    experiments: Experiments,
     step: Step,
     model: nn.Module | None,
     clock: Clock,
     notes: list[str],
 ) -> Measurements:
-    def batches(share: float) -> list[Any]:
-        count = replay.steps_in(share * clock.budget, measured.step.seconds, _MOST_STEPS)
-        return replay.prepare(int(-clock.agree(-count)[0]))
+    replay = experiments.replay
+
+    def batches(share: float, source: Replay = replay) -> list[Any]:
+        count = source.steps_in(share * clock.budget, measured.step.seconds, _MOST_STEPS)
+        return source.prepare(int(-clock.agree(-count)[0]))
 
     compiled = _is_compiled(replay, clock)
     if compiled:
         notes.append("Larger batches were not tried, since they would make the step compile again.")
     elif not clock.shared:  # a rank that ran out of memory would leave the others waiting
         measured = replace(measured, larger_batches=_larger(measured, replay, step, clock, notes))
+        if clock.device.type == "cuda":
+            torch.cuda.empty_cache()  # training has no use for the larger blocks
     if (eager := _forced_eager() if compiled else nullcontext()) is None:
         notes.append("Modules and synchronisations of compiled code need PyTorch 2.6 or later.")
     else:
-        with eager:
-            some = batches(BLOCK / 2)
-            calls = find_synchronisations(lambda: replay.feed(some), len(some), clock.device)
-            modules = (
-                time_modules(model, step, batches(BLOCK / 2), clock) if model is not None else []
-            )
-        measured = replace(measured, synchronisations=calls, modules=modules)
+        try:
+            with eager:
+                # As the loader gives them: reading a batch that is still on the host is no wait.
+                measured = _listen(measured, replay, batches(BLOCK / 2, experiments.on_host), clock)
+                if model is not None:
+                    modules = time_modules(model, step, batches(BLOCK / 2), clock)
+                    measured = replace(measured, modules=modules)
+        except torch.cuda.OutOfMemoryError as error:  # uncompiled, a step may need more
+            if clock.shared:
+                raise
+            notes.append(f"The step was not looked at more closely, since it raised {brief(error)}")
     # Last, since the profiler's overhead can linger.
     last = batches(BLOCK)
     traced = trace(lambda: replay.feed(last), len(last), clock)
     if traced is None:
         notes.append("Another profiler is running, so the step was not profiled.")
     return replace(measured, trace=traced)
+
+
+def _listen(
+    measured: Measurements, replay: Replay, batches: list[Any], clock: Clock
+) -> Measurements:
+    with AutocastListener(clock.device) as autocast:
+        calls = find_synchronisations(lambda: replay.feed(batches), len(batches), clock.device)
+    setup = replace(measured.setup, flags={**measured.setup.flags, "autocast": autocast.dtype})
+    return replace(measured, synchronisations=calls, setup=setup)
 
 
 def _is_compiled(replay: Replay, clock: Clock) -> bool:

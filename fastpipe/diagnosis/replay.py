@@ -122,25 +122,24 @@ def describe(batch: Any) -> list[Leaf]:
 def batch_size_of(batch: Any, claimed: object) -> int | None:
     """The loader's own figure, unless the batch belies it; else the commonest first dimension."""
     shapes = [leaf.shape for leaf in describe(batch) if leaf.shape]
-    if isinstance(claimed, int) and (not shapes or any(claimed in shape[:2] for shape in shapes)):
-        return claimed
+    if isinstance(claimed, int):
+        listed = len(shapes) >= claimed > 1  # a tensor for each sample
+        if listed or not shapes or any(claimed in shape[:2] for shape in shapes):
+            return claimed
     return Counter(shape[0] for shape in shapes).most_common(1)[0][0] if shapes else None
 
 
 def repeated(batch: Any, size: int, factor: int) -> Any | None:
-    """A batch `factor` times as large, or None if nothing in it has `size` rows."""
-    grown = False
+    """A batch `factor` times as large, or None unless nearly all of it has `size` rows."""
 
     def repeat(leaf: Any) -> Any:
-        nonlocal grown
         if isinstance(leaf, list | tuple) and len(leaf) == size:
             return leaf * factor
         if not (_is_dense(leaf) or isinstance(leaf, np.ndarray)) or leaf.shape[:1] != (size,):
             return leaf
-        grown = True
         if isinstance(leaf, np.ndarray):
             return np.concatenate([leaf] * factor)
         return _pinned_like(leaf, torch.cat([leaf] * factor))
 
     larger = map_leaves(repeat, batch)
-    return larger if grown else None
+    return larger if bytes_of(larger) > 0.9 * factor * bytes_of(batch) else None

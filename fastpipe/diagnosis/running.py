@@ -58,8 +58,10 @@ def diagnose(
         if module is not None:
             chosen, model = chosen or resolve_device(), module if model is None else model
             stack.enter_context(lightning.on_device(module, chosen))
-            holders = holders or [lightning.configured_optimizer(module)]
-            step = lightning.training_step(module, holders[0], chosen)
+            given = [holder for holder in holders if isinstance(holder, torch.optim.Optimizer)]
+            first = given[0] if given else lightning.configured_optimizer(module)
+            holders.append(first)
+            step = lightning.training_step(module, first, chosen)
             notes.append(
                 "The module ran without a Trainer: no callbacks, logging or mixed precision."
             )
@@ -80,7 +82,7 @@ def _run(
     notes: list[str],
 ) -> Report:
     experiments = Experiments(stream, facts, step, clock)
-    first = experiments.replay.batches[0]
+    first = experiments.on_host.batches[0]
     experiments.replay.run(1)  # may compile, or wake the device
     clock.device = device = device or _device_in_use(model, first)
     clock.restart()
@@ -98,7 +100,7 @@ def _run(
         setup=surroundings.describe_setup(describe(first), facts.settings, model, device),
     )
     meter = surroundings.CpuMeter()  # the loader's workers have ended
-    measured = probe(measured, experiments.replay, step, model, clock, notes)
+    measured = probe(measured, experiments, step, model, clock, notes)
     threads = torch.get_num_threads() if measured.on_cpu else 1
     measured = replace(measured, crowded=meter.is_crowded(threads))
     if not measured.on_cpu:

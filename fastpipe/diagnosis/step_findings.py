@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fastpipe.diagnosis.finding import WORTHWHILE, Finding
 from fastpipe.diagnosis.measurements import Measurements
-from fastpipe.diagnosis.verdict import Part, gain_from_step
+from fastpipe.diagnosis.verdict import MOST_OVERHEAD_PER_OPERATION, Part, gain_from_step
 from fastpipe.diagnosis.wording import duration, times
 
 _FUSABLE = ("Adam", "AdamW", "SGD", "Adagrad")
@@ -13,6 +13,8 @@ _NOTABLE_LAUNCH_SHARE = 0.2
 _SYNCHRONISATION_REMEDIES = {
     "mask indexing": "torch.where(mask, x, 0), or x * mask, keeps shapes fixed",
     "bool()": "torch.where(condition, a, b) in place of the if",
+    "torch.amp": "torch.optim.AdamW(..., fused=True)  # or bfloat16, which needs no GradScaler",
+    "torch.distributions": "torch.distributions.Distribution.set_default_validate_args(False)",
 }
 
 
@@ -78,7 +80,7 @@ def _placement(measured: Measurements) -> Iterator[Finding]:
             "Other processes leave the step too few cores",
             "Its threads wait for their turn, and for each other.",
             "torch.set_num_threads(1)"
-            if measured.on_cpu
+            if measured.on_cpu and measured.setup.flags.get("threads") != 1
             else "top  # then stop what is not needed",
         )
     if measured.other_gpu_processes:
@@ -135,7 +137,20 @@ def _operations(measured: Measurements, launch: Part) -> Iterator[Finding]:
         return
     remedy = "Compiling merges operations."
     change = "model = torch.compile(model)"
-    if not measured.on_cpu:
+    if trace.compiled:
+        remedy = 'Part of it is compiled: use mode="reduce-overhead", and look for graph breaks.'
+        change = "TORCH_LOGS=graph_breaks,recompiles,perf_hints python train.py"
+    elif not measured.on_cpu:
+        if launch.seconds > trace.operations * MOST_OVERHEAD_PER_OPERATION:
+            yield Finding(
+                "host-work",
+                f"The device idles for {duration(launch.seconds)} a step",
+                f"Launching {trace.operations:,.0f} operations does not take so long. The host "
+                "spends it in Python, numpy, I/O or operations on the CPU.",
+                "py-spy record -- python train.py",
+                launch.gain,
+            )
+            return
         remedy = "CUDA graphs launch them all at once. A faster GPU will not help."
         change = 'model = torch.compile(model, mode="reduce-overhead")'
     yield Finding(
@@ -151,6 +166,8 @@ def _operations(measured: Measurements, launch: Part) -> Iterator[Finding]:
 def _optimizer(measured: Measurements, launch: Part) -> Iterator[Finding]:
     trace = measured.trace
     if not trace or trace.optimizer not in _FUSABLE or trace.optimizer_fused:
+        return
+    if trace.optimizer == "Adagrad" and not measured.on_cpu:  # older PyTorch cannot fuse it there
         return
     share = trace.optimizer_seconds / trace.seconds
     saved = share * measured.step.seconds
@@ -180,20 +197,34 @@ def _synchronisations(measured: Measurements, launch: Part | None) -> Iterator[F
             f"Host synchronisation: {call.call} at {call.file}:{call.line}",
             f"Calls per step: {call.per_step:.3g}{f', in `{call.source}`' if call.source else ''}. "
             + effect,
-            _SYNCHRONISATION_REMEDIES.get(
-                call.call, "total += value.detach()  # and read it every 100 steps"
-            ),
+            _remedy(call.call),
             gain,
         )
 
 
+def _remedy(call: str) -> str:
+    _, _, library = call.partition(" inside ")
+    otherwise = "total += value.detach()  # and read it every 100 steps"
+    if library:
+        otherwise = f"if step % 100 == 0:  # where {library} only logs or measures"
+    return _SYNCHRONISATION_REMEDIES.get(library or call, otherwise)
+
+
 def _arithmetic(measured: Measurements, compute: Part) -> Iterator[Finding]:
-    if measured.device.startswith("cuda"):
-        yield Finding(
-            "busy-device",
-            "The GPU is busy, so only less arithmetic helps",
-            "If the step runs in float32, recent GPUs multiply 16-bit matrices several times as "
-            "fast. torch.compile also merges small kernels.",
-            'with torch.autocast("cuda", dtype=torch.bfloat16):',
-            compute.gain,
-        )
+    if not measured.device.startswith("cuda"):
+        return
+    detail = (
+        "If the step runs in float32, recent GPUs multiply 16-bit matrices several times as "
+        "fast. torch.compile also merges small kernels."
+    )
+    change = 'with torch.autocast("cuda", dtype=torch.bfloat16):'
+    if dtype := measured.setup.flags.get("autocast"):
+        detail = f"The step uses {dtype} already. Compiling merges small kernels."
+        change = "model = torch.compile(model)  # or a smaller model, or a faster GPU"
+    yield Finding(
+        "busy-device",
+        "The GPU is busy, so only less arithmetic helps",
+        detail,
+        change,
+        compute.gain,
+    )

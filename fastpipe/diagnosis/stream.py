@@ -28,7 +28,7 @@ class BatchStream:
         self.starting = 0.0  # for the first batches, and for the end of the epoch before each
         self.starts = 0
 
-    def advance(self) -> None:
+    def advance(self, *, restart: bool = True) -> None:
         """Put the next batch in `batch`, from a new epoch if need be, or else set `ended`."""
         if self.ended:
             return
@@ -37,6 +37,9 @@ class BatchStream:
             batch = _ENDED if self._iterator is None else next(self._iterator, _ENDED)
             if batch is not _ENDED:
                 self.waited += perf_counter() - began
+            elif not restart:
+                self.epoch_length, self._iterator = self._in_epoch, None
+                return
             elif (batch := self._start_epoch()) is not _ENDED:
                 self.starting += perf_counter() - began
                 self.starts += 1
@@ -50,19 +53,29 @@ class BatchStream:
     @contextmanager
     def read_beside(self, device: torch.device) -> Iterator[Callable[[], None]]:
         """Gives a function that asks another thread to take a batch, and does not wait for it."""
-        asked, stop = threading.Semaphore(0), threading.Event()
+        asked, stop, between_epochs = threading.Semaphore(0), threading.Event(), threading.Event()
 
         def read() -> None:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
             while asked.acquire() and not stop.is_set():
-                self.advance()
+                if not between_epochs.is_set():
+                    self.advance(restart=False)
+                    if self._iterator is None:
+                        between_epochs.set()
 
-        # Not an executor: a DataLoader's worker that is forked from its thread cannot exit cleanly.
+        def ask() -> None:
+            # A worker forked during a step inherits the locks that the step holds, and hangs.
+            if between_epochs.is_set():
+                self.advance()
+                between_epochs.clear()
+            else:
+                asked.release()
+
         thread = threading.Thread(target=read, name="fastpipe-diagnose", daemon=True)
         thread.start()
         try:
-            yield asked.release
+            yield ask
         finally:
             stop.set()
             asked.release()

@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import fastpipe
 from fastpipe.diagnosis.measurements import Leaf, Setting, Setup
@@ -66,6 +67,22 @@ def accelerator() -> str | None:
     """The kind of device that this machine has, found without waking it."""
     backends = {"cuda": torch.cuda, "mps": torch.backends.mps, "xpu": torch.xpu}
     return next((name for name, backend in backends.items() if backend.is_available()), None)
+
+
+class AutocastListener(TorchFunctionMode):
+    """Autocast is the one switch that is on only inside the step."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._kind = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
+        self.dtype: Setting = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if torch.is_autocast_enabled(self._kind):
+            self.dtype = str(torch.get_autocast_dtype(self._kind)).removeprefix("torch.")
+        return func(*args, **(kwargs or {}))
 
 
 class CpuMeter:
@@ -138,7 +155,9 @@ def _versions() -> dict[str, Setting]:
         if version := getattr(sys.modules.get(name), "__version__", None):
             versions[name] = str(version)
     if torch.cuda.is_initialized():
-        versions |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+        versions["cuda"] = torch.version.cuda
+        with suppress(RuntimeError):  # a cuDNN that does not match, which the step may not use
+            versions["cudnn"] = torch.backends.cudnn.version()
     return versions
 
 

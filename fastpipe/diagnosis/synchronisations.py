@@ -16,6 +16,8 @@ from fastpipe.diagnosis.measurements import Synchronisation
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OPTIMIZERS = _TORCH + "optim" + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_TORCH_LIBRARIES = ("torch.amp", "torch.distributions")  # each has a remedy of its own
 _OURS = os.path.dirname(__file__) + os.sep
 _METHODS = ("item", "tolist", "cpu", "numpy", "nonzero", "masked_select", "unique", "equal")
 _CALLS = {name: f".{name}()" for name in (*_METHODS, "allclose", "argwhere", "bincount")} | {
@@ -54,9 +56,10 @@ class _Listener(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         call = self._waiting_call(getattr(func, "__name__", ""), args, kwargs or {})
-        if call and (place := _users_line(sys._getframe(1), self._device)):
+        if call and (found := _users_line(sys._getframe(1), self._device)):
+            place, library = found
             if place != self._after_cpu or call == ".cpu()":  # `.cpu().numpy()` waits once
-                self.calls[(call, *place)] += 1
+                self.calls[(f"{call} inside {library}" if library else call, *place)] += 1
             self._after_cpu = place if call == ".cpu()" else None
         return func(*args, **(kwargs or {}))
 
@@ -77,15 +80,24 @@ class _Listener(TorchFunctionMode):
         return isinstance(value, torch.Tensor) and value.device.type == self._device.type
 
 
-def _users_line(frame: FrameType | None, device: torch.device) -> tuple[str, int] | None:
-    while frame is not None:
-        file = frame.f_code.co_filename
+def _users_line(
+    frame: FrameType | None, device: torch.device
+) -> tuple[tuple[str, int], str] | None:
+    """The line, and the library through which it makes the call, if any."""
+    library, installed = "", None
+    while frame is not None and not (file := frame.f_code.co_filename).startswith(_OURS):
+        module = str(frame.f_globals.get("__name__"))
         if device.type == "cpu" and file.startswith(_OPTIMIZERS):
             return None  # its step counts would stay on the host
-        if not file.startswith(_TORCH):
-            return None if file.startswith(_OURS) else (file, frame.f_lineno)
+        if file.startswith(_TORCH):
+            library = library or next(filter(module.startswith, _TORCH_LIBRARIES), "")
+        elif file.startswith(_STANDARD_LIBRARY) or f"-packages{os.sep}" in file:
+            installed = installed or ((file, frame.f_lineno), library)
+            library = library or module.partition(".")[0]
+        else:
+            return (file, frame.f_lineno), library
         frame = frame.f_back
-    return None
+    return installed  # the step itself is in an installed package
 
 
 def _short(file: str) -> str:

@@ -15,6 +15,7 @@ from fastpipe.diagnosis.measurements import Trace
 _FIXED_COST = 10e-6
 _OPERATION = re.compile(r"\w+::\w+")
 _OPTIMIZER = re.compile(r"Optimizer\.step#(\w+)\.step")
+_BACKWARD = "autograd::engine::evaluate_function"
 _COMPILED = ("Torch-Compiled Region", "CompiledFunction")
 
 
@@ -59,7 +60,10 @@ def summarise(events: Sequence[Event], seconds: float, steps: int, device_type: 
     # Labels such as the optimiser's are repeated on the GPU's timeline, idle gaps and all.
     if kernels := [event for event in events if event.on_gpu and event.name not in names]:
         busy = _covered(kernels)
+    backward_ends = [event.end for event in host if event.name.startswith(_BACKWARD)]
     updates = [event for event in host if event.name.startswith("Optimizer.step#")]
+    for update in updates:  # a closure runs forward and backward inside it
+        update.start = max([update.start, *(end for end in backward_ends if end < update.end)])
     match = _OPTIMIZER.match(updates[0].name) if updates else None
     in_updates = sum(any(it.start <= op.start < it.end for it in updates) for op in outermost)
     return Trace(

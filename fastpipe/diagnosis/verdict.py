@@ -8,8 +8,8 @@ from fastpipe.diagnosis.measurements import Measurements, Timing
 MOST_GAIN = 100.0  # a part that is the whole loop has no finite gain
 # How far the profiler may misplace the line between launch and compute, as a share of the step.
 _SPLIT_NOISE = 0.08
-# Overhead on a CPU beyond this much per operation is some other work: numpy, I/O, waiting.
-_MOST_OVERHEAD_PER_OPERATION = 100e-6
+# Overhead beyond this much per operation is some other work: numpy, I/O, waiting.
+MOST_OVERHEAD_PER_OPERATION = 100e-6
 _FEWEST_STEPS = 2
 
 _REASONS = {
@@ -98,7 +98,7 @@ def _split_step(measured: Measurements) -> dict[str, tuple[float, float]]:
     compute = min(1.0, trace.busy / max(1e-12, min(step.seconds, trace.seconds)))
     shares = {"launch": 1 - compute, "compute": compute}
     if measured.on_cpu:
-        explained = trace.operations * _MOST_OVERHEAD_PER_OPERATION / max(1e-12, step.seconds)
+        explained = trace.operations * MOST_OVERHEAD_PER_OPERATION / max(1e-12, step.seconds)
         if trace.compiled:  # its kernels are no operations, so the profiler cannot see them
             explained = 0.0
         if explained < shares["launch"]:

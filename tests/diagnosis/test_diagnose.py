@@ -2,6 +2,7 @@
 
 import multiprocessing
 import threading
+import time
 from itertools import count
 
 import numpy as np
@@ -283,3 +284,49 @@ def test_a_stalled_machine_is_left_out_and_a_stalled_loader_is_not():
     machine, loader = clock.Block(5.0, 10, 0.2), clock.Block(5.0, 10, 4.2)
     assert clock.without_hiccups([*usual, machine, loader]) == [*usual, loader]
     assert clock.without_hiccups([*usual[:2], machine]) == [*usual[:2], machine]
+
+
+def test_workers_are_never_forked_while_a_step_runs(never_short_of_time):
+    """The child would inherit the locks that the step holds, such as the random generator's."""
+    starts = []
+
+    class Short(list):
+        def __iter__(self):
+            starts.append(threading.current_thread())
+            return super().__iter__()
+
+    report = diagnose(Short(batches(2)), lambda batch: time.sleep(0.001))
+    assert report.measurements.contended.steps >= 2
+    assert set(starts) == {threading.current_thread()}
+
+
+def test_a_batch_that_grows_only_in_part_is_not_timed_as_larger(never_short_of_time):
+    time_first = [{"tokens": torch.ones(50, 4), "ids": torch.arange(4)}]
+    report = diagnose(DataLoader(range(8), 4, collate_fn=lambda _: time_first[0]), len)
+    assert (report.measurements.batch_size, report.measurements.larger_batches) == (4, [])
+
+
+def test_a_batch_that_lists_its_samples_has_the_loaders_size():
+    loader = DataLoader([torch.ones(3, 5, 5)] * 8, 2, collate_fn=list)
+    measured = diagnose(loader, len).measurements
+    assert (measured.batch_size, measured.larger_batches) == (2, [])
+    assert measured.setup.loader["collate_fn"] == "list"
+
+
+def test_a_full_device_is_not_blamed_on_the_step(monkeypatch):
+    def full(batch, device):
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(clock.Clock, "synchronize", lambda _: None)
+    monkeypatch.setattr(experiments, "move_blocking", full)
+    report = diagnose(batches(), len, device="meta")
+    assert "out of memory" in str(report.notes)
+    assert "batch-on-cpu" not in [finding.name for finding in report.findings]
+
+
+def test_reading_a_host_batch_is_no_synchronisation(monkeypatch):
+    monkeypatch.setattr(clock.Clock, "synchronize", lambda _: None)
+    monkeypatch.setattr(torch, "equal", lambda *_: True)  # meta tensors have no values
+    report = diagnose(batches(), lambda batch: repr(batch[1]), device="meta")
+    assert report.measurements.device_replay
+    assert report.measurements.synchronisations == []

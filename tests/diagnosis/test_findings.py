@@ -19,6 +19,10 @@ def quick_loader(loader, batch=(), **others):
     return given(20.2, 20, 20, busy=18, alone=8, batch_size=64, setup=setup, **others)
 
 
+def preloadable(**settings):
+    return slow_loader(SMALL | settings, [images()], free_memory=8 * GIB)
+
+
 def slow_copy(*batch):
     return given(51, 50, 10, busy=9, setup={"batch": list(batch)})
 
@@ -50,6 +54,10 @@ CASES = [
      "ZarrChunkLoader(dataset", quick_loader({}, zarr_decoded_per_used=100.0)),
     ("preload", slow_loader(SMALL, [images()], free_memory=8 * GIB), "PreloadedLoader",
      slow_loader(SMALL, [images()], free_memory=GIB // 2)),
+    ("preload", preloadable(sampler="SequentialSampler"), "shuffle=False",
+     preloadable(sampler="SubsetRandomSampler")),
+    ("preload", preloadable(sampler="RandomSampler"), "shuffle=True",
+     preloadable(collate_fn="pad")),
     ("slow-loader", slow_loader({}), "py-spy", quick_loader({})),
     ("loader-contention", slow_loader({}, waiting=0.001), "to_zarr", slow_loader({})),
     ("unpinned", slow_copy(images()), "pin_memory=True", slow_copy(images(pinned=True))),
@@ -58,6 +66,9 @@ CASES = [
     ("float-images", slow_copy(images(shape=(64, 128, 128, 3))), "/ 255",
      slow_copy(images(shape=(64, 48, 32, 32)))),
     ("many-operations", launch_bound(), "reduce-overhead", quick_loader({})),
+    ("many-operations", launch_bound(trace={"compiled": True}), "graph_breaks",
+     launch_bound(trace={"operations": 20})),
+    ("host-work", launch_bound(trace={"operations": 20}), "py-spy", launch_bound()),
     ("unfused-optimizer", launch_bound(trace=ADAMW), "AdamW(..., fused=True)",
      launch_bound(trace={**ADAMW, "optimizer_fused": True})),
     ("larger-batch", launch_bound(larger_batches=[LargerBatch(4, ms(22))]), "batch_size=8",
@@ -77,6 +88,10 @@ CASES = [
     ("launch-blocking", launch_bound(setup={"environment": {"CUDA_LAUNCH_BLOCKING": "1"}}),
      "unset", launch_bound(setup={"environment": {"CUDA_LAUNCH_BLOCKING": "0"}})),
     ("busy-device", quick_loader({}), "autocast", launch_bound()),
+    ("busy-device", given(9, 9, busy=8, setup={"flags": {"autocast": "float16"}}), "compile",
+     launch_bound()),
+    ("shared-cpu", given(9, 9, busy=8, on="cpu", crowded=True, setup={"flags": {"threads": 1}}),
+     "top", launch_bound()),
 ]  # fmt: skip
 
 
@@ -115,3 +130,17 @@ def test_a_synchronisation_names_its_file_and_line():
     (finding,) = named(launch_bound(synchronisations=[ITEM]), "synchronisation")
     assert "train.py:41" in finding.title
     assert "total += loss.item()" in finding.detail
+
+
+def test_no_more_workers_are_advised_than_the_step_can_use():
+    setup = {"loader": {"num_workers": 0, "samples": 10**9}, "machine": {"cores": 128}}
+    (finding,) = named(given(100, 20, 20, busy=18, alone=80, setup=setup), "too-few-workers")
+    assert "num_workers=8," in finding.change
+    assert "IterableDataset" not in finding.detail
+
+
+def test_advice_that_could_change_the_samples_says_so():
+    (workers,) = named(slow_loader({"num_workers": 0}), "too-few-workers")
+    assert "get_worker_info" in workers.detail
+    weighted = slow_loader({"sampler": "WeightedRandomSampler"}, zarr_decoded_per_used=9.0)
+    assert "WeightedRandomSampler" in named(weighted, "zarr-decoding")[0].detail

@@ -72,3 +72,16 @@ def test_manual_optimization_is_refused():
     module.automatic_optimization = False
     with pytest.raises(ValueError, match="optimises manually"):
         diagnose(batches(), module)
+
+
+def test_a_plain_module_that_configures_its_optimizers_is_a_step():
+    module = nn.Linear(8, 2)
+    module.configure_optimizers = print
+    assert diagnose([torch.ones(4, 8)], module).measurements.trace.operations == 1
+
+
+def test_the_optimizer_need_not_come_first():
+    module = Module()
+    (optimizer,), (scheduler,) = module.configure_optimizers()
+    report = diagnose(batches(), module, optimizer=[scheduler, optimizer])
+    assert report.measurements.trace.optimizer == "AdamW"

@@ -1,10 +1,13 @@
 import inspect
+import pprint
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 import zarr
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, Subset
 
 import fastpipe
@@ -249,3 +252,75 @@ def test_a_crowded_machine_is_noticed(monkeypatch, wall, idle, ours, crowded):
     monkeypatch.setattr(CpuMeter, "_read", staticmethod(lambda: next(readings)))
     monkeypatch.setattr("psutil.cpu_count", lambda: 2)
     assert CpuMeter().is_crowded(threads=2) == crowded
+
+
+def test_a_librarys_synchronisation_is_named_at_the_users_line():
+    training, scaler = Training(), torch.amp.GradScaler("cpu")
+
+    def step(batch):
+        pprint.pformat(batch[0])
+        torch.distributions.Normal(batch[0], 1, validate_args=True)
+        scaler.scale(training.model(batch[0]).sum()).backward()
+        scaler.step(training.optimizer), scaler.update()
+
+    report = diagnose(batches(), step)
+    first = inspect.getsourcelines(step)[1]
+    assert [(it.call, it.line - first) for it in report.measurements.synchronisations] == [
+        ("printing a tensor inside pprint", 1),
+        ("bool() inside torch.distributions", 2),
+        (".item() inside torch.amp", 4),
+    ]
+    assert "validate_args" in str(report)
+
+
+def test_a_closure_is_not_the_optimizers_time():
+    events = [
+        event("Optimizer.step#SGD.step", 0, 1000),
+        event("aten::mm", 10, 300),
+        event("autograd::engine::evaluate_function: MmBackward0", 310, 900, thread=2),
+        event("aten::add_", 910, 990),
+    ]
+    trace = summarise(events, 1e-3, 1, "cpu")
+    assert (trace.optimizer_operations, trace.optimizer_seconds) == (1, pytest.approx(100e-6))
+
+
+def test_autocast_inside_the_step_is_recorded():
+    def mixed(batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            batch[0] @ batch[0].T
+
+    flags = [diagnose(batches(), step).measurements.setup.flags for step in (mixed, Training())]
+    assert [it["autocast"] for it in flags] == ["bfloat16", False]
+
+
+def test_a_closer_look_that_runs_out_of_memory_is_left_out():
+    """As the uncompiled run of compiled code may."""
+    training = Training()
+
+    def step(batch):
+        if training.model._forward_hooks:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+        training(batch)
+
+    report = training.diagnose(batches(), step)
+    assert report.measurements.trace.operations > 0
+    assert "out of memory" in str(report.notes)
+
+
+def test_a_wrapped_models_modules_keep_their_names():
+    training = Training(nn.DataParallel(nn.Sequential(nn.Linear(8, 2)).cpu()))
+    training.model.device_ids = []
+    found = training.diagnose(batches()).measurements.modules
+    assert [(it.name, it.kind) for it in found] == [("model", "Sequential"), ("0", "Linear")]
+
+
+def test_a_checkpointed_module_between_updates_is_not_frozen():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2))
+
+    def step(batch):
+        hidden = checkpoint(model[0], batch[0].requires_grad_(), use_reentrant=True)
+        with ThreadPoolExecutor(1) as pool:  # on CUDA, backward has a thread of its own
+            pool.submit(model[1](hidden).sum().backward).result()
+
+    found = diagnose(batches(), step, model=model).measurements.modules
+    assert [module.frozen for module in found] == [False, False]
