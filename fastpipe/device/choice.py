@@ -50,7 +50,9 @@ def _cuda_device(chosen: torch.device) -> torch.device:
     if index is None:
         index = torch.cuda.current_device()
         # GPU 0 is current until someone chooses, so it counts as chosen only once it is in use.
-        if index == 0 and (rank := _local_rank() % count) and not torch.cuda.memory_allocated(0):
+        # Even then the rank's own wins if it is in use too: a checkpoint often loads onto GPU 0.
+        rank, in_use = _local_rank() % count, torch.cuda.memory_allocated
+        if index == 0 and rank and (in_use(rank) or not in_use(0)):
             index = rank
     return torch.device("cuda", index)
 
