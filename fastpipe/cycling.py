@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterable, Iterator
 from typing import TypeVar
 
+from fastpipe.stage import Stage
 from fastpipe.wrapping.epochs import epoch_sampler, sampler_epoch
 from fastpipe.wrapping.wrapper import Wrapper
 
@@ -27,6 +28,12 @@ def cycle(loader: Iterable[_Batch]) -> Generator[_Batch, None, None]:
 
 
 def _epochs(loader: Iterable[_Batch], innermost: object) -> Generator[_Batch, None, None]:
+    epoch = sampler_epoch(innermost)
+    if epoch is not None and isinstance(loader, Wrapper) and not isinstance(innermost, Stage):
+        state = loader.state_dict()
+        # Saved after an epoch's last batch, before the loop below had moved the sampler on.
+        if (state["epoch"], state["batch"]) == (epoch + 1, 0):
+            loader.set_epoch(epoch + 1)
     empty_passes = 0
     while empty_passes < 2:  # one can be empty for having been resumed at its very end
         empty_passes += 1

@@ -1,7 +1,9 @@
 """The one way in which a wrapper works ahead: a pass that runs on a background thread."""
 
+import atexit
 import contextvars
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +17,7 @@ from fastpipe.device.choice import DeviceLike, parse_device, resolve_device
 from fastpipe.device.overwrites import OverwriteWatch
 from fastpipe.device.transfer import StreamTransfer, Transfer
 from fastpipe.stage import Allocate, Mark, Pass, Stage
+from fastpipe.wrapping.wrapper import Wrapper
 
 # Runs on the background thread, with the device and the side stream current. `transfer.move` takes
 # host values to `transfer.device`.
@@ -24,6 +27,8 @@ Finish = Callable[[Mark, Any], Any]
 
 _POLL_SECONDS = 0.2  # on Windows, Ctrl-C does not interrupt a wait without a time-out
 _JOIN_SECONDS = 1.0  # a fetch from a foreign loader cannot be interrupted; it is left to end alone
+_EXIT_SECONDS = 30.0
+_WORKERS: "weakref.WeakSet[_Worker]" = weakref.WeakSet()
 
 
 class Feed:
@@ -34,13 +39,13 @@ class Feed:
     """
 
     def __init__(self, device: DeviceLike) -> None:
-        self._wanted = parse_device(device)
+        self.wanted = parse_device(device)
         self._side_streams: dict[torch.device, seam.Stream] = {}
 
     @property
     def device(self) -> torch.device:
         """Where a pass opened now would deliver. Ask on the consumer's thread."""
-        return resolve_device(self._wanted)
+        return resolve_device(self.wanted)
 
     def open(
         self,
@@ -55,6 +60,7 @@ class Feed:
         device = self.device
         streams = seam.streams_for(device)
         if streams is None:
+            depth = 0 if _needs_users_thread(inner) else depth
             return _AheadPass(inner.open_pass(allocate), Transfer(device), work, finish, depth)
         if device not in self._side_streams:
             self._side_streams[device] = streams.new_stream()
@@ -63,7 +69,15 @@ class Feed:
         return _AheadPass(source, transfer, work, finish, depth)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Feed, (self._wanted,)  # streams cannot be pickled
+        return Feed, (self.wanted,)  # streams cannot be pickled
+
+
+def _needs_users_thread(stage: Stage) -> bool:
+    """Whether it works on a device such as MPS, where two threads at once abort the process."""
+    device = getattr(stage, "device", None)
+    if isinstance(device, torch.device) and device.type not in ("cpu", "cuda"):
+        return True
+    return isinstance(stage, Wrapper) and _needs_users_thread(stage.inner)
 
 
 class _AheadPass:
@@ -74,19 +88,32 @@ class _AheadPass:
     ) -> None:
         self._transfer = transfer
         self._finish = finish
-        self._worker = _Worker(source, transfer, work, depth)
-        self._stop = weakref.finalize(self, self._worker.stop)  # also runs at exit
+        self._worker = (
+            _Worker(source, transfer, work, depth) if depth else _Inline(source, transfer, work)
+        )
+        self._stop = weakref.finalize(self, self._worker.stop)
 
     def __next__(self) -> tuple[Mark, Any]:
         mark, sealed = self._worker.take()
         batch = self._transfer.hand_over(sealed)
-        try:
-            return mark, batch if self._finish is None else self._finish(mark, batch)
-        except StopIteration as error:  # it would pass for the end of the epoch
-            raise RuntimeError("the transform raised StopIteration") from error
+        return mark, batch if self._finish is None else _apply(self._finish, mark, batch)
 
     def close(self) -> None:
         self._stop()
+
+
+class _Inline:
+    """Does a worker's job on the consumer's thread, and so not ahead."""
+
+    def __init__(self, source: Pass, transfer: Transfer, work: Work) -> None:
+        self._source, self._transfer, self._work = source, transfer, work
+
+    def take(self) -> tuple[Mark, Any]:
+        mark, batch = next(self._source)
+        return mark, _apply(self._work, mark, batch, self._transfer)
+
+    def stop(self) -> None:
+        self._source.close()
 
 
 class _Worker:
@@ -107,6 +134,7 @@ class _Worker:
             daemon=True,
         )
         self._thread.start()
+        _WORKERS.add(self)
 
     def take(self) -> tuple[Mark, Any]:
         while not self._stopped:
@@ -135,6 +163,14 @@ class _Worker:
         with suppress(Empty):
             while True:
                 self._results.get_nowait()
+
+    def wait_while_busy(self, deadline: float) -> None:
+        """A thread that is merely blocked may never end, and does no harm."""
+        while self._thread.is_alive() and time.monotonic() < deadline:
+            before = time.process_time()
+            self._thread.join(_POLL_SECONDS)
+            if time.process_time() - before < _POLL_SECONDS / 50:
+                return
 
     def _close_source(self) -> None:
         with suppress(ValueError):  # a running generator; the thread closes it as it ends
@@ -172,9 +208,23 @@ class _Worker:
         if self._stopped:
             return
         self._transfer.receive(batch)
-        try:
-            batch = self._work(mark, batch, self._transfer)
-        except StopIteration as error:  # it would pass for the end of the epoch
-            raise RuntimeError("the work on a batch raised StopIteration") from error
+        batch = _apply(self._work, mark, batch, self._transfer)
         watch.check(batch)
         self._results.put((mark, self._transfer.seal(batch)))
+
+
+def _apply(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except StopIteration as error:  # it would pass for the end of the epoch
+        raise RuntimeError("a transform of a batch raised StopIteration") from error
+
+
+@atexit.register
+def _end_workers() -> None:
+    """A thread that is inside torch when the interpreter goes down aborts the process."""
+    workers, deadline = list(_WORKERS), time.monotonic() + _EXIT_SECONDS
+    for worker in workers:
+        worker.stop()
+    for worker in workers:
+        worker.wait_while_busy(deadline)

@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -68,12 +68,16 @@ class ForeignLoader(Stage):
             self._start_of(epoch)
         position = self._position
         position.begun = True
-        self._latest = progress = _Progress()
         with self._turn:
-            batches = self._batches(iter(self._loader), replace(position), progress)
+            iterator, earlier = iter(self._loader), self._latest
+            # Persistent workers share one iterator, from which an open pass would take batches.
+            if earlier and earlier.iterator_id == id(iterator) and isinstance(self._loader, Sized):
+                earlier.overtaken = True
+            self._latest = progress = _Progress(id(iterator))
+        batches = self._batches(iterator, replace(position), progress)
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         rank = torch.distributed.get_rank() if distributed else 0
-        return _ForeignPass(self, batches, Mark(position.epoch, rank, position.batch))
+        return _ForeignPass(self, batches, progress, Mark(position.epoch, rank, position.batch))
 
     def record_delivery(self, mark: Mark) -> None:
         position = self._position
@@ -205,6 +209,8 @@ class ForeignLoader(Stage):
 
 @dataclass
 class _Progress:
+    iterator_id: int  # a reference would keep the loader's workers alive
+    overtaken: bool = False  # a newer pass has started the same iterator again
     length: int | None = None  # known once the pass has run out
 
 
@@ -212,14 +218,23 @@ class _ForeignPass:
     """May be closed from any thread, even while another is inside the loader."""
 
     def __init__(
-        self, stage: ForeignLoader, batches: Iterator[tuple[Any, Any]], first: Mark
+        self,
+        stage: ForeignLoader,
+        batches: Iterator[tuple[Any, Any]],
+        progress: _Progress,
+        first: Mark,
     ) -> None:
-        self._turn = stage._turn
+        self._turn, self._progress = stage._turn, progress
         self._batches: Iterator[tuple[Any, Any]] = batches
         self._epoch, self._rank, self._count = first.epoch, first.rank, first.batch
 
     def __next__(self) -> tuple[Mark, Any]:
         with self._turn:
+            if self._progress.overtaken and self._progress.length is None:
+                raise RuntimeError(
+                    "a newer pass has restarted the wrapped loader, which has only one iterator, "
+                    "as with persistent_workers=True. Give each loop a loader of its own."
+                )
             batch, loader_state = next(self._batches)
         self._count += 1
         return Mark(self._epoch, self._rank, self._count - 1, loader_state), batch

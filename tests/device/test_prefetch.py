@@ -14,7 +14,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from fastpipe import GPUPrefetcher, cycle
+from fastpipe import GPUPrefetcher, PreloadedLoader, cycle
 from fastpipe.wrapping import ahead
 from tests.device.support import background_threads, eventually
 
@@ -65,6 +65,53 @@ def test_moves_every_kind_of_leaf():
     assert isinstance(moved["packed"], PackedSequence) and moved["packed"].data.is_meta
     assert moved["packed"].batch_sizes.tolist() == [2, 1]
     assert moved["rest"][:4] == ("a", b"b", None, 3) and moved["rest"][4].tolist() == ["x"]
+
+
+@pytest.mark.parametrize("inner", [PreloadedLoader, lambda x, **k: GPUPrefetcher(list(x), **k)])
+def test_a_device_without_streams_is_driven_from_the_users_thread_alone(inner):
+    threads = set()
+
+    def note(batch):
+        threads.add(threading.current_thread())
+        return batch
+
+    loader = inner(torch.ones(3, 2), device="meta", transform=note)
+    batches = list(GPUPrefetcher(GPUPrefetcher(loader, "meta"), "meta", transform=note))
+    assert [batch.is_meta for batch in batches] == [True] * 3
+    assert threads == {threading.current_thread()}
+
+
+def test_a_pass_left_open_takes_nothing_from_the_next_one():
+    entered, release = threading.Event(), threading.Event()
+
+    class Persistent:
+        """Like a DataLoader with persistent workers, it has one iterator and resets it."""
+
+        def __len__(self):
+            return 9
+
+        def __iter__(self):
+            self.rest = iter(range(9))
+            return self
+
+        def __next__(self):
+            return next(self.rest)
+
+    def hold(mark, batch, transfer):
+        if batch == 1 and not entered.is_set():
+            entered.set()
+            release.wait(20)
+        return batch
+
+    loader = on_cpu(Persistent())
+    peeked = loader._feed.open(loader.inner, hold)
+    next(peeked), entered.wait(20)
+    batches = iter(loader)
+    first = next(batches)
+    release.set()
+    with pytest.raises(RuntimeError, match="newer pass"):
+        next(peeked), next(peeked)
+    assert [first, *batches] == list(range(9))
 
 
 def test_a_tensor_on_the_device_is_not_copied():
@@ -189,10 +236,18 @@ def test_closing_from_another_thread_ends_a_waiting_loop(monkeypatch):
 
 def test_the_interpreter_exits_cleanly_in_the_middle_of_a_pass():
     script = (
-        "import itertools, torch, fastpipe\n"
-        "source = (torch.ones(200, 200) @ torch.ones(200, 200) for _ in itertools.count())\n"
-        "batches = iter(fastpipe.GPUPrefetcher(source, 'cpu', depth=10**6))\n"
-        "next(batches)"
+        "import itertools, threading, time, torch, fastpipe.wrapping.ahead\n"
+        "fastpipe.wrapping.ahead._JOIN_SECONDS = 0.01\n"
+        "def source(seconds):\n"
+        "    while True:\n"
+        "        yield 0\n"
+        "        end = time.monotonic() + seconds\n"
+        "        while time.monotonic() < end:\n"
+        "            torch.ones(200, 200) @ torch.ones(200, 200)\n"
+        "stuck = itertools.chain([0], iter(threading.Event().wait, None))\n"
+        "loaders = [fastpipe.GPUPrefetcher(s, 'cpu', depth=10**6) for s in (stuck, source(1))]\n"
+        "passes = list(map(iter, loaders))\n"
+        "list(map(next, passes))"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, b"")
@@ -257,6 +312,21 @@ def test_cycle_reshuffles_under_a_distributed_sampler(wrap):
     sampler = DistributedSampler(range(20), num_replicas=1, rank=0)
     batches = cycle(wrap(DataLoader(range(20), batch_size=20, sampler=sampler)))
     assert len({tuple(next(batches).tolist()) for _ in range(3)}) == 3
+
+
+@pytest.mark.parametrize("delivered", [1, 2, 4])
+def test_cycle_resumes_under_a_distributed_sampler(delivered):
+    def make():
+        sampler = DistributedSampler(range(20), num_replicas=1, rank=0)
+        return on_cpu(DataLoader(range(20), batch_size=10, sampler=sampler))
+
+    def take(batches, count):
+        return [batch.tolist() for batch in itertools.islice(batches, count)]
+
+    saved, resumed = make(), make()
+    take(unbroken := cycle(saved), delivered)
+    resumed.load_state_dict(saved.state_dict())
+    assert take(cycle(resumed), 5) == take(unbroken, 5)
 
 
 def test_cycle_refuses_to_spin():
