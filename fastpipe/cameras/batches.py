@@ -42,6 +42,7 @@ class BatchWork:
         self._paths: list[Path] | None = None
         self._cameras: dict[Path, Settings] = {}
         self._layouts: dict[tuple[Path, int], str] = {}
+        self._time_first: dict[Path, bool] = {}
 
     def __call__(self, mark: Mark, batch: Any, transfer: Transfer) -> Any:
         values = dict(leaves_with_paths(batch))
@@ -96,7 +97,7 @@ class BatchWork:
     def _read(self, path: Path, values: dict[Any, Any], mark: Mark) -> Frames:
         camera, settings = name_of(path), self._cameras[path]
         value = as_tensor_or_bytes(camera, values[path])
-        if holds_bytes(value) and self._is_time_first(value, values):
+        if holds_bytes(value) and self._is_time_first(path, value, values):
             value = list(zip(*value, strict=True))
         is_pad = values.get(mask_path(path))
         # Settled once, so that a batch of damaged or blank rows is never taken for pixels.
@@ -108,7 +109,7 @@ class BatchWork:
                 _check_range(camera, value)
         return read_frames(camera, value, self._layouts[form], mark, is_pad)
 
-    def _is_time_first(self, rows: Any, values: dict[Any, Any]) -> bool:
+    def _is_time_first(self, path: Path, rows: Any, values: dict[Any, Any]) -> bool:
         """`default_collate` turns each sample's list of frames into a list of tuples of samples."""
         if isinstance(rows[0], bytes):
             return False
@@ -116,8 +117,9 @@ class BatchWork:
             return True
         lengths = {len(value) for value in values.values() if getattr(value, "ndim", 0)}
         if (len(rows) in lengths) != (len(rows[0]) in lengths):
-            return len(rows[0]) in lengths
-        return isinstance(rows, list) and isinstance(rows[0], tuple)
+            # Remembered, since a short last batch may have as many samples as frames.
+            self._time_first[path] = len(rows[0]) in lengths
+        return self._time_first.get(path, isinstance(rows, list) and isinstance(rows[0], tuple))
 
 
 def _require_equal(what: str, by_camera: dict[str, Any]) -> None:

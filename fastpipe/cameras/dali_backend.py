@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.utils.dlpack import from_dlpack
 
 from fastpipe.cameras.dali_graph import Branch, decoder, define_pipeline, import_dali
@@ -26,6 +25,7 @@ class DaliBackend:
         self._threads = threads
         self._pipeline: Any = None
         self._branches: list[Branch] = []
+        self._padded: set[str] = set()  # cameras that have had blank frames
 
     def run(self, jobs: list[Job], outputs: list[torch.Tensor]) -> None:
         # A pipeline's inputs all have one length, and its decoder takes no sequences. So a camera
@@ -35,9 +35,8 @@ class DaliBackend:
         inputs: dict[str, Any] = {}
         places = []
         for job, output in zip(jobs, outputs, strict=True):
-            numbers = np.arange(len(job.frames.sizes)).reshape(job.frames.samples, -1)
             for start in range(0, job.frames.steps, steps):
-                branch, given = self._prepare(job, numbers[:, start : start + steps].ravel())
+                branch, given = self._prepare(job, slice(start, start + steps))
                 inputs.update({f"{name}{len(branches)}": value for name, value in given.items()})
                 branches.append(branch)
                 places.append((job, output[:, start : start + steps]))
@@ -63,8 +62,9 @@ class DaliBackend:
             self._branches = branches
         return self._pipeline
 
-    def _prepare(self, job: Job, chosen: NDArray[np.int64]) -> tuple[Branch, dict[str, Any]]:
-        """The branch for these frames of a job, and its inputs."""
+    def _prepare(self, job: Job, steps: slice) -> tuple[Branch, dict[str, Any]]:
+        """The branch for these frames of each sample of a job, and its inputs."""
+        chosen = np.arange(len(job.frames.sizes)).reshape(job.frames.samples, -1)[:, steps].ravel()
         pixels, source = job.frames.pixels, "encoded"
         frames: Any
         if pixels is None:
@@ -73,8 +73,8 @@ class DaliBackend:
             source = "CHW" if pixels.stride(3) > pixels.stride(2) else "HWC"
             if source == "CHW":
                 pixels = pixels.permute(0, 3, 1, 2)
-            if len(chosen) < len(pixels):
-                pixels = pixels[torch.from_numpy(chosen)]
+            # Sliced and not indexed: not every device can index uint16.
+            pixels = pixels.unflatten(0, (job.frames.samples, -1))[:, steps].flatten(0, 1)
             if pixels.dtype != torch.uint8:
                 pixels = pixels.float()
             if not pixels.is_cpu:
@@ -89,6 +89,10 @@ class DaliBackend:
             "pivot": np.repeat(job.pivot[:, None], job.channels, axis=1),
         }
         branch = Branch.of(job, pixels, source)
+        if job.frames.blank:
+            self._padded.add(job.frames.camera)
+        if job.frames.camera in self._padded:  # for good, or the graph would change to and fro
+            branch = branch._replace(mixes=True)
         return branch, {"frames": frames, **{k: parameters[k][chosen] for k in branch.parameters}}
 
 

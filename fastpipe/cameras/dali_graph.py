@@ -42,7 +42,6 @@ class Branch(NamedTuple):
             crop=job.crop if job.crops else None,
             mixes=bool(
                 job.jittered
-                or frames.blank
                 or settings.bgr
                 or settings.max_value
                 or job.channels != frames.channels

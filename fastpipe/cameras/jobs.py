@@ -106,6 +106,11 @@ def plan_job(frames: Frames, settings: Settings, seed: int | None) -> Job:
 
 
 def _common_size(frames: Frames) -> Size:
+    if len(frames.blank) == len(frames.sizes):
+        raise ValueError(
+            f"Camera {frames.camera!r} holds only padding in batch {frames.mark.batch}, which "
+            "shows no size. Set resize, if need be to the size that its frames have."
+        )
     first = frames.sizes[0]
     if frames.sizes.count(first) < len(frames.sizes):
         index = next(index for index, size in enumerate(frames.sizes) if size != first)

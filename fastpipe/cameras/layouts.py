@@ -1,6 +1,7 @@
 """From a camera's value, as the user's loader gives it, to `Frames`."""
 
 import math
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -48,9 +49,11 @@ def infer_layout(camera: str, value: Any, is_pad: Any = None) -> str:
     if not isinstance(value, torch.Tensor):
         return "encoded"
     shape, readings = value.shape, []
-    if value.dtype == torch.uint8 and (value.ndim == 2 or _mostly_encoded(value)):
+    windowed = tuple(np.shape(is_pad)) == shape[:2]
+    rows = value.ndim == 2 or (value.ndim == 3 and windowed)
+    if value.dtype == torch.uint8 and (rows or _mostly_encoded(value)):
         return "encoded"
-    if value.ndim == 4 and shape[-1] > 4 and tuple(np.shape(is_pad)) == shape[:2]:
+    if value.ndim == 4 and shape[-1] > 4 and windowed:
         return "HW"
     if value.ndim in (4, 5):
         if shape[-1] in (1, 3, 4):
@@ -131,10 +134,13 @@ def _encoded_frames(frames: Frames, is_pad: Any) -> Frames:
     if tuple(np.shape(is_pad)) == frames.lead:
         padding = torch.as_tensor(is_pad).flatten().nonzero().flatten().tolist()
         blank = {index for index in padding if not encoded[index].strip(b"\0")}
-        stand_in = next((data for index, data in enumerate(encoded) if index not in blank), b"")
+        frames.blank = sorted(blank)
+        stand_in = next((data for index, data in enumerate(encoded) if index not in blank), None)
+        if stand_in is None:
+            black = torch.zeros(len(blank), 1, 1, 3, dtype=torch.uint8, device="cpu")
+            return replace(frames, sizes=[(1, 1)] * len(blank), pixels=black, encoded=[])
         for index in blank:
             encoded[index] = stand_in
-        frames.blank = sorted(blank)
 
     size, header = (0, 0), None
     for index, data in enumerate(encoded):

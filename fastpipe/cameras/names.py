@@ -116,4 +116,7 @@ def _items(node: Any) -> dict[Any, Any]:
 
 
 def _sequence_like(node: Any, items: Iterable[Any]) -> Any:
-    return list(items) if isinstance(node, list) else tuple(items)
+    values = list(items)
+    if hasattr(node, "_make") and len(values) == len(node):
+        return node._make(values)
+    return values if isinstance(node, list) else tuple(values)

@@ -17,7 +17,6 @@ from fastpipe.cameras.names import parse_cameras
 from fastpipe.cameras.settings import SettingsTable
 from fastpipe.cameras.torch_backend import AcceleratorBackend, HostBackend
 from fastpipe.device import DeviceLike
-from fastpipe.device.choice import parse_device
 from fastpipe.device.streams import streams_for
 from fastpipe.device.transfer import Transfer
 from fastpipe.engine.buffers import BufferPool
@@ -117,12 +116,15 @@ class MultiCameraPipeline(Wrapper):
         self._threads = None if threads is None else max(1, whole_number(threads, "threads"))
         self._seed = whole_number(seed, "seed", least=None)
         self._feed = Feed(device)
-        self._backend = _choose_backend(backend, parse_device(device))
+        self._backend = one_of(backend, "backend", ("auto", "dali", "torch"))
+        if backend == "dali":
+            import_dali()
 
     @property
     def backend(self) -> str:
         """The backend in use: "dali" or "torch"."""
-        return self._backend
+        # Not settled earlier: a process that has asked for CUDA cannot use it in a fork.
+        return _best_backend(self._feed.wanted) if self._backend == "auto" else self._backend
 
     @property
     def device(self) -> torch.device:
@@ -143,7 +145,7 @@ class MultiCameraPipeline(Wrapper):
         )
         pool = BufferPool()
         threads = self._threads or min(usable_cores(), _MOST_THREADS)
-        make_backend = partial(_make_backend, self._backend, threads, pool)
+        make_backend = partial(_make_backend, self.backend, threads, pool)
         work = BatchWork(recipe, make_backend, allocate or pool.empty)
         return self._feed.open(self.inner, work, allocate=allocate)
 
@@ -160,7 +162,7 @@ class MultiCameraPipeline(Wrapper):
     def __repr__(self) -> str:
         return (
             f"MultiCameraPipeline({type(self.loader).__name__}, cameras={self._patterns}, "
-            f"train={self._train}, backend={self._backend!r})"
+            f"train={self._train}, backend={self.backend!r})"
         )
 
 
@@ -174,11 +176,7 @@ def preview(pipeline: MultiCameraPipeline) -> tuple[Any, list[str], SettingsTabl
     return batch, pipeline._patterns, pipeline._settings
 
 
-def _choose_backend(backend: str, device: torch.device | None) -> str:
-    if one_of(backend, "backend", ("auto", "dali", "torch")) != "auto":
-        if backend == "dali":
-            import_dali()
-        return backend
+def _best_backend(device: torch.device | None) -> str:
     # On a CPU, torch is the faster of the two. ROCm also calls its devices "cuda".
     wants_cuda = device is None or device.type == "cuda"
     if not (wants_cuda and torch.version.cuda and torch.cuda.is_available()):

@@ -85,6 +85,19 @@ def test_dali_runs_once_a_batch_and_torch_waits_at_both_borders(dali, monkeypatc
     assert events == [("drain", False), "run", ("drain", True)]
 
 
+def test_padding_that_comes_and_goes_does_not_rebuild_dali_each_time(dali, monkeypatch):
+    built, build = set(), dali.Pipeline.build
+    monkeypatch.setattr(dali.Pipeline, "build", lambda self: built.add(self) or build(self))
+    (frame,) = encode(pictures(1))
+    batches = [
+        {"cam": [[b"" if pad else frame, frame]], "cam_is_pad": torch.tensor([[pad, False]])}
+        for pad in [False, True] * 3
+    ]
+    results = MultiCameraPipeline(batches, "cam", backend="dali", device="cpu")
+    assert [bool(batch["cam"][0, 0].any()) for batch in results] == [True, False] * 3
+    assert len(built) <= 2
+
+
 def test_the_selfcheck_passes_and_can_fail(backend, monkeypatch):
     assert backend in check_backend(torch.device("cpu"), backend)
     kind = {"torch": HostBackend, "dali": DaliBackend}[backend]

@@ -109,6 +109,23 @@ def test_encoded_frames_of_several_sizes_need_resize(backend):
         run({"cam": encoded}, backend=backend, crop=16)
 
 
+def test_a_last_batch_as_long_as_the_window_is_read_like_the_others():
+    frames = pictures(5, 2)
+    parts = frames.split(3)
+    batches = [{"cam": encode(part.transpose(0, 1)), "y": torch.ones(len(part))} for part in parts]
+    results = MultiCameraPipeline(batches, "cam", device="cpu")
+    assert gap(levels(torch.cat([batch["cam"] for batch in results])), frames) < EXACT
+
+
+@pytest.mark.parametrize("store", [list, padded_rows])
+def test_a_batch_of_nothing_but_padding_is_black_if_its_size_is_known(backend, store):
+    batch = {"cam": store([[b""], [b""]]), "cam_is_pad": torch.ones(2, 1, dtype=torch.bool)}
+    result = run(batch, backend=backend, resize=8, jitter=0.3, mean=0.5)["cam"]
+    assert gap(result, torch.full((2, 1, 3, 8, 8), -0.5)) < 1e-5
+    with pytest.raises(ValueError, match=r"only padding.*resize"):
+        run(batch, backend=backend)
+
+
 @pytest.mark.parametrize("store", [list, padded_rows])
 def test_empty_frames_are_black_where_they_are_padding(backend, store):
     frames = pictures(3, 2)

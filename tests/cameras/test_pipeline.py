@@ -112,6 +112,12 @@ def test_where_the_stack_goes(shape, cameras, wanted):
     assert fastpipe.device.map_leaves(lambda x: 0 if is_stack(x) else x, result) == wanted
 
 
+def test_a_namedtuple_keeps_its_type_around_a_stack():
+    Step = namedtuple("Step", "obs label")
+    result = run(Step({"a": pictures(3), "b": pictures(3)}, 1), ["a", "b"], stack="images")
+    assert result.obs["images"].shape == (3, 2, 3, 24, 32)
+
+
 def test_epochs_differ_and_repeat_and_kept_batches_stay_intact(backend):
     # Large enough for the output's memory to be recycled, and with a short batch first.
     loader = pipeline(batches([2, 4, 4, 1]), backend=backend, resize=72, crop=64)
@@ -245,6 +251,12 @@ def test_auto_is_torch_on_a_cpu_and_dali_on_cuda(dali, monkeypatch):
     assert MultiCameraPipeline([], "cam").backend == "torch"
     with pytest.raises(ImportError, match=r'pip install "\.\[dali-cuda13\]"'):
         MultiCameraPipeline([], "cam", backend="dali")
+
+
+def test_making_one_leaves_cuda_alone_so_that_the_process_can_still_fork(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: pytest.fail("CUDA was woken"))
+    assert len(GPUPrefetcher(MultiCameraPipeline([1], "cam"))) == 1
 
 
 def test_raw_frames_need_no_extras_and_encoded_ones_name_theirs():
