@@ -96,9 +96,19 @@ class Clock:
         return self.spent + seconds <= self.budget
 
     def block(
-        self, run: Run, seconds: float, *, multiple: int = 1, most: float = math.inf
+        self,
+        run: Run,
+        seconds: float,
+        *,
+        turn: int = 1,
+        queued: int = 0,
+        most: float = math.inf,
     ) -> Block:
-        """Run for about `seconds`, and on to a multiple of `multiple` steps if time allows."""
+        """Run for about `seconds`, and on for whole turns and `queued` steps if time allows.
+
+        Workers deliver in bursts of a `turn`, and `queued` batches may be ready: such steps are
+        free, and say nothing of the pace of the next.
+        """
         began, longest = self.spent, _LONGEST_BLOCK * self.budget
         total = Block(0.0, 0, 0.0)
         count = 1
@@ -110,7 +120,11 @@ class Clock:
             passed = max(self.spent - began, 1e-9)
             pace = total.steps / passed
             wanted = total.steps if passed > 0.8 * seconds else math.ceil(seconds * pace)
-            wanted = multiple * math.ceil(wanted / multiple)
-            goal = min(wanted, longest * pace, most, (1 + _MOST_GROWTH) * total.steps)
-            count = int(goal) - total.steps
+            wanted = turn * math.ceil(max(wanted, queued) / turn)
+            allowed = int(longest * pace)
+            if total.waited > total.seconds / 2:  # the rest of a burst costs little
+                allowed = turn * max(allowed // turn, math.ceil(total.steps / turn))
+            if total.steps < queued + turn:
+                allowed = min(allowed, turn * (total.steps // turn + 1))
+            count = int(min(wanted, allowed, most, (1 + _MOST_GROWTH) * total.steps)) - total.steps
         return total

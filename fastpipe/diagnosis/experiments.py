@@ -9,7 +9,7 @@ import torch
 
 from fastpipe.device import move_blocking
 from fastpipe.diagnosis.clock import Block, Chunk, Clock, Run, without_hiccups
-from fastpipe.diagnosis.loaders import LoaderFacts
+from fastpipe.diagnosis.loaders import LoaderFacts, end_workers
 from fastpipe.diagnosis.measurements import Measurements, Timing
 from fastpipe.diagnosis.replay import MOST_BYTES, Replay, Step, bytes_of, copy_batch, describe
 from fastpipe.diagnosis.stream import BatchStream
@@ -19,6 +19,7 @@ BLOCK = 0.025
 _WARM_UP = 0.05
 _ROUNDS_END = 0.75
 
+_LATE_REPLAYS = 4
 _MOST_KEPT = 16
 _KEPT_FROM_ONE_PASS = 2
 
@@ -36,6 +37,9 @@ class Experiments:
         self._blocks: defaultdict[str, list[Block]] = defaultdict(list)
         self._unit = BLOCK * clock.budget
         self._ended = False  # on any rank
+        # Its queue takes long to fill, so it would be at work during replays between the rounds.
+        self._restless = False
+        self._rough_step = 0.0
         self._on_device: Replay | None = None
         self._moves, self._refused = True, False
         self.notes: list[str] = []
@@ -60,18 +64,25 @@ class Experiments:
     def run(self) -> Measurements:
         clock = self._clock
         self._keep_batches()
-        clock.block(self.on_host.run, _WARM_UP * clock.budget, multiple=2)
+        warm = clock.block(self.on_host.run, _WARM_UP * clock.budget, turn=2)
+        self._rough_step = warm.seconds / warm.steps
         shapes = {str(describe(batch)) for batch in self.on_host.batches}
         (varied,) = clock.agree(len(shapes) > 2)  # one may be an epoch's short last batch
         while True:
             began = clock.spent
             self._round()
-            if clock.spent + (clock.spent - began) / 2 > _ROUNDS_END * clock.budget:
+            end = _ROUNDS_END - self._restless * _LATE_REPLAYS * BLOCK
+            if clock.spent + (clock.spent - began) / 2 > end * clock.budget:
                 break
             if varied and not self._loader.one_pass:
                 self._keep_batches()  # so that the noise includes the luck of the draw
         restart = self._restart_per_step()
         self._contend()
+        self._stream.close()
+        end_workers(self._loader)
+        for done in range(_LATE_REPLAYS if self._restless else 0):
+            if done < 2 or clock.has_left(_LATE_REPLAYS * self._rough_step):
+                self._replays()
         real = self._blocks["real"]
         waiting = sum(block.waited for block in real) / max(1, sum(block.steps for block in real))
         host_replay = self._timing("host")
@@ -90,30 +101,36 @@ class Experiments:
 
     def _round(self) -> None:
         block, loader, unit = self._clock.block, self._loader, self._unit
-        # Workers deliver in bursts, so only whole turns of them give a true mean.
         turn = loader.workers or 1
         most = loader.queue + 4 * turn if loader.one_pass else math.inf
-        refill = 0.0
+        load = 0.0
         # A loader that may soon run out gives its first batches to the real loop.
         if not self._ended and (self._blocks["real"] or not loader.one_pass):
             if loader.queue:  # batches made during the replays would flatter the loader
-                block(self._alone, unit / 2, multiple=loader.queue, most=most)
-            alone = self._record("alone", self._alone, multiple=turn, most=most)
-            refill = min(2 * unit, loader.queue * alone.seconds / max(1, alone.steps))
-        if loader.queue and not self._ended:
-            block(self._real, refill, multiple=turn)
+                block(self._alone, unit / 2, turn=turn, queued=loader.queue, most=most)
+            alone = self._record("alone", self._alone, turn=turn, most=most)
+            load = alone.seconds / max(1, alone.steps)
+        self._restless |= loader.queue * load > 2 * unit and not loader.one_pass
+        refill = min(2 * unit, loader.queue * load)
+        never_ahead = load > 2 * self._rough_step and turn * load > 2 * unit  # and dear to wait for
+        if loader.queue and not self._ended and not never_ahead:
+            block(self._real, refill, turn=turn)  # until the loader has its usual lead
         for _ in range(2):
             if not self._ended:
-                self._record("real", self._real, multiple=turn)
-        if loader.queue and not self._ended:
-            block(self.replay.run, refill)  # until the loader has filled its queue and rests
-        for _ in range(2):
-            self._record("host", self.on_host.run)
-            if self._on_device:
-                self._record("device", self._on_device.run)
+                self._record("real", self._real, turn=turn)
+        if not self._restless:
+            if loader.queue and not self._ended:
+                block(self.replay.run, refill)  # until the loader has filled its queue and rests
+            for _ in range(2):
+                self._replays()
 
-    def _record(self, name: str, run: Run, multiple: int = 1, most: float = math.inf) -> Block:
-        block = self._clock.block(run, self._unit, multiple=multiple, most=most)
+    def _replays(self) -> None:
+        self._record("host", self.on_host.run)
+        if self._on_device:
+            self._record("device", self._on_device.run)
+
+    def _record(self, name: str, run: Run, turn: int = 1, most: float = math.inf) -> Block:
+        block = self._clock.block(run, self._unit, turn=turn, most=most)
         if block.steps:
             self._blocks[name].append(block)
         return block
@@ -164,6 +181,7 @@ class Experiments:
         self._clock.block(
             lambda count: self._draw(count, lambda batch: kept.append(copy_batch(batch))),
             self._unit * 2,
+            turn=self._loader.workers or 1,
             most=min(most, max(1, MOST_BYTES // int(size)), self._loader.batches or most),
         )
         self.on_host = Replay(self._step, kept or self.on_host.batches, self._clock)
@@ -215,7 +233,7 @@ class Experiments:
         # A loader's collectives would race with the step's, and MPS is not safe across threads.
         if clock.shared or self._ended or stream.one_pass or clock.device.type == "mps":
             return
-        if not clock.has_left(4 * (self._timing("host") or Timing(0.0)).seconds):
+        if not clock.has_left(4 * self._rough_step):
             return
         with stream.read_beside(clock.device) as ask:
 

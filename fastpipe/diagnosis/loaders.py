@@ -67,6 +67,12 @@ def left_as_found(loader: Any, facts: LoaderFacts) -> Iterator[None]:
             source._iterator = theirs
 
 
+def end_workers(facts: LoaderFacts) -> None:
+    """Inside `left_as_found`, once the pass is closed: persistent workers would go on loading."""
+    if isinstance(facts.source, DataLoader):
+        facts.source._iterator = None
+
+
 def _plain_attributes(holder: Any, names: tuple[str, ...]) -> dict[str, Setting]:
     values = {name: getattr(holder, name, None) for name in names}
     return {name: value for name, value in values.items() if type(value) in (bool, int)}

@@ -87,7 +87,6 @@ def _run(
     clock.device = device = device or _device_in_use(model, first)
     clock.restart()
     measured = experiments.run()
-    stream.close()
     notes += experiments.notes
     if stream.one_pass:
         notes.append(f"The loader can be read only once, and {stream.taken:,} batches were used.")

@@ -20,7 +20,7 @@ class Simulation:
     """A loader with workers and a queue, and a step, on a clock that only they move."""
 
     def __init__(self, monkeypatch, *, load, step, workers=0, length=10**6, start=0.0):
-        self.now, self.step_seconds = 0.0, step
+        self.now, self.step_seconds, self.busy_until = 0.0, step, 0.0
         for module in (clock, stream):
             monkeypatch.setattr(module, "perf_counter", lambda: self.now)
         monkeypatch.setattr(experiments.Experiments, "_contend", lambda _: None)
@@ -35,9 +35,14 @@ class Simulation:
                     if workers:
                         simulation.now = max(simulation.now, ready[number])
                         ready.append(max(simulation.now, ready[-workers]) + load)
+                        simulation.busy_until = ready[-1]
                     else:
                         simulation.now += load
-                    yield "batch"
+                    try:
+                        yield "batch"
+                    except GeneratorExit:
+                        simulation.busy_until = 0.0
+                        raise
 
         self.loader = Loader(
             range(length), num_workers=workers, prefetch_factor=(workers and 8) or None
@@ -67,6 +72,33 @@ def test_timings_of_a_simulated_loop(monkeypatch, loop, real, alone):
     assert measured.real.seconds == pytest.approx(real, rel=0.03)
     assert measured.loader_alone.seconds == pytest.approx(alone, rel=0.03)
     assert 6 < simulation.now < 12
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize(("load", "first_step"), [(0.3, 0), (2, 0), (2, 60)])
+def test_slow_workers_neither_slow_the_replay_nor_overrun(monkeypatch, load, first_step):
+    simulation = Simulation(monkeypatch, load=load, step=0.005, workers=8)
+    extra = iter([first_step])
+
+    def step(batch):  # at half speed beside the workers
+        simulation.now += next(extra, 0) + 0.005 * (1 + (simulation.now < simulation.busy_until))
+
+    measured = fastpipe.diagnose(simulation.loader, step, seconds=10).measurements
+    assert measured.host_replay.seconds == pytest.approx(0.005)
+    assert measured.real.seconds == pytest.approx(load / 8, rel=0.05)
+    assert measured.loader_alone.seconds == pytest.approx(load / 8, rel=0.05)
+    assert simulation.now - first_step - load < 13
+
+
+def test_persistent_workers_have_ended_before_the_step_is_profiled():
+    children, profiled_beside = set(multiprocessing.active_children()), []
+
+    def step(batch):
+        if torch.autograd._profiler_enabled():
+            profiled_beside.extend(set(multiprocessing.active_children()) - children)
+
+    diagnose(DataLoader(range(99), 2, num_workers=1, persistent_workers=True), step)
+    assert profiled_beside == []
 
 
 def on_a_simulated_device(monkeypatch, *, load, copy, kernels, takes_moved=True):
