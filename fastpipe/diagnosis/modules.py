@@ -89,7 +89,7 @@ def _plain_name(name: str) -> str:
 
 
 def _checksum(weight: torch.Tensor) -> float:
-    return float(weight.detach().reshape(-1)[:1024].cpu().double().sum())
+    return float(weight.detach().reshape(-1)[:1024].cpu().real.double().sum())
 
 
 class _Timer:

@@ -8,6 +8,7 @@ import copy
 import gc
 import operator
 import random
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,7 +19,7 @@ import torch
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 
 _CONTAINERS = (dict, list, tuple, set, deque)
 _TRAINERS = (Optimizer, LRScheduler, GradScaler)
@@ -116,6 +117,8 @@ class _Saver:
             self._later(_refill, value, inside)
         for item in inside:
             self._value(item)
+        if isinstance(value, OneCycleLR):  # it raises at its end, which quick replays may reach
+            value.total_steps = value._schedule_phases[-1]["end_step"] = sys.maxsize
 
     def _generator(self, value: Any) -> None:
         if isinstance(value, np.random.Generator):

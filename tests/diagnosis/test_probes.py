@@ -314,6 +314,12 @@ def test_a_wrapped_models_modules_keep_their_names():
     assert [(it.name, it.kind) for it in found] == [("model", "Sequential"), ("0", "Linear")]
 
 
+@pytest.mark.filterwarnings("error")
+def test_complex_weights_raise_no_warning():
+    model = nn.Linear(8, 2, dtype=torch.cfloat)
+    assert diagnose(batches(), lambda batch: model(batch[0] * 1j), model=model).measurements.modules
+
+
 def test_a_checkpointed_module_between_updates_is_not_frozen():
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2))
 

@@ -1,5 +1,6 @@
 """Training after a diagnosis equals training without one, bit for bit."""
 
+import copy
 import random
 from contextlib import suppress
 from itertools import count
@@ -116,6 +117,14 @@ def test_schedulers_and_scalers_come_back_whether_listed_or_not(listed, fails):
         return training.model.state_dict(), scaler.get_scale(), scheduler.get_last_lr()
 
     torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+
+
+def test_a_short_one_cycle_schedule_does_not_run_out():
+    training = Training()
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(training.optimizer, 0.1, total_steps=4)
+    before = copy.deepcopy(scheduler.state_dict())
+    training.diagnose(batches(), lambda batch: (training(batch), scheduler.step()))
+    assert scheduler.state_dict() == before
 
 
 def test_an_optimizer_inside_another_comes_back():
