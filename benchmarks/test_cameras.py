@@ -277,8 +277,12 @@ def test_memory_over_1000_batches(benchmark, backend):
 
     benchmark.group = "Four cameras, memory over 1,000 batches"
     benchmark.pedantic(consume, rounds=1)
-    growth = max(resident[800:]) - max(resident[:200])
-    benchmark.extra_info.update(
-        label=backend, samples=1000 * BATCH, columns={"Growth of peak": f"{growth:+.0f} MiB"}
-    )
-    assert growth < 64  # one leaked frame in each batch would be more
+    # The peak swings with the free memory that the allocator keeps. A leak lifts the lowest too.
+    early, late = resident[200:400], resident[800:]
+    growth = min(late) - min(early)
+    columns = {
+        "Growth of lowest": f"{growth:+.0f} MiB",
+        "Growth of peak": f"{max(late) - max(early):+.0f} MiB",
+    }
+    benchmark.extra_info.update(label=backend, samples=1000 * BATCH, columns=columns)
+    assert growth < 24  # one leaked frame in each batch would be more
