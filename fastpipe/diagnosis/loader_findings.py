@@ -151,7 +151,9 @@ def _preload(measured: Measurements, loader: Part) -> Iterator[Finding]:
 
 
 def _slow_loader(measured: Measurements, loader: Part) -> Finding:
-    if measured.waiting < loader.seconds / 2:
+    workers, _ = _workers_and_cores(measured)
+    takes_turns = measured.setup.loader.get("kind") in ("DataLoader", "list") and not workers
+    if measured.waiting < loader.seconds / 2 and not takes_turns:
         return Finding(
             "loader-contention",
             "The step runs slower while the loader works",

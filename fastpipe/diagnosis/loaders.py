@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from fastpipe.diagnosis.measurements import Setting
 from fastpipe.wrapping.wrapper import Wrapper
@@ -36,8 +36,11 @@ def inspect_loader(loader: Any) -> LoaderFacts:
     workers, queue = 0, 0 if isinstance(source, list | tuple) else _ASSUMED_QUEUE
     if isinstance(source, DataLoader):
         settings |= _plain_attributes(source, _DATALOADER_SETTINGS)
-        own_batches = source.batch_size is None and source.batch_sampler is not None
-        settings["sampler"] = type(source.batch_sampler if own_batches else source.sampler).__name__
+        sampler: Any = source.sampler if source.batch_sampler is None else source.batch_sampler
+        if type(sampler) is BatchSampler:
+            settings |= _plain_attributes(sampler, _SETTINGS)
+            sampler = sampler.sampler
+        settings["sampler"] = type(sampler).__name__
         collate = source.collate_fn
         settings["collate_fn"] = str(getattr(collate, "__name__", type(collate).__name__))
         workers = source.num_workers

@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 import fastpipe
 from fastpipe.diagnosis import clock, experiments, stream
@@ -343,6 +343,12 @@ def test_a_batch_that_lists_its_samples_has_the_loaders_size():
     measured = diagnose(loader, len).measurements
     assert (measured.batch_size, measured.larger_batches) == (2, [])
     assert measured.setup.loader["collate_fn"] == "list"
+
+
+def test_a_plain_batch_sampler_is_looked_through():
+    loader = DataLoader(range(8), batch_sampler=BatchSampler(RandomSampler(range(8)), 2, False))
+    settings = diagnose(loader, len).measurements.setup.loader
+    assert (settings["sampler"], settings["batch_size"]) == ("RandomSampler", 2)
 
 
 def test_a_full_device_is_not_blamed_on_the_step(monkeypatch):

@@ -60,6 +60,8 @@ CASES = [
      preloadable(collate_fn="pad")),
     ("slow-loader", slow_loader({}), "py-spy", quick_loader({})),
     ("loader-contention", slow_loader({}, waiting=0.001), "to_zarr", slow_loader({})),
+    ("loader-contention", slow_loader({"kind": "DataLoader", "num_workers": 7}, waiting=0.001),
+     "to_zarr", slow_loader({"kind": "list"}, waiting=0.001)),
     ("unpinned", slow_copy(images()), "pin_memory=True", slow_copy(images(pinned=True))),
     ("copy-not-overlapped", slow_copy(images()), "GPUPrefetcher", quick_loader({}, [images()])),
     ("float-images", slow_copy(images()), "/ 255", slow_copy(images("uint8"))),

@@ -308,7 +308,7 @@ def test_a_closer_look_that_runs_out_of_memory_is_left_out():
 
 
 def test_a_wrapped_models_modules_keep_their_names():
-    training = Training(nn.DataParallel(nn.Sequential(nn.Linear(8, 2)).cpu()))
+    training = Training(nn.DataParallel(nn.Sequential(nn.Linear(8, 2))).cpu())
     training.model.device_ids = []
     found = training.diagnose(batches()).measurements.modules
     assert [(it.name, it.kind) for it in found] == [("model", "Sequential"), ("0", "Linear")]
