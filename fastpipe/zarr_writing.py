@@ -1,5 +1,6 @@
 """Creating Zarr stores: the one place that knows how zarr 2 and zarr 3 differ in writing."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ NEWEST_FORMAT = 2 if zarr.__version__.startswith("2.") else 3
 # For `to_zarr`: what decodes fastest, of the standard codecs that notice damage. LZ4 loads 1.6
 # times as fast as zstd, but only Zarr format 3 can put a checksum after it.
 CHECKED_CODEC = "zstd" if NEWEST_FORMAT == 2 else "blosc-lz4+crc32c"
+_BYTES = bytes if zarr.__version__.startswith("3.0.") else "variable_length_bytes"
 _LEVEL = 1  # higher levels gain little on camera frames, and cost several times the time
 
 
@@ -54,15 +56,20 @@ def create_array(
         )
     else:
         is_format_2 = group.metadata.zarr_format == 2
-        group.create_array(
-            name,
-            shape=shape,
-            chunks=chunks,
-            shards=(shard_rows, *chunks[1:]) if shard_rows else None,
-            dtype="variable_length_bytes" if dtype is bytes else dtype,
-            compressors=_format_2_codec(codec) if is_format_2 else _format_3_codec(codec, dtype),
-            overwrite=True,
-        )
+        with warnings.catch_warnings():
+            # Format 3 has no standard type for bytes yet, which the user can do nothing about.
+            warnings.filterwarnings("ignore", ".*VariableLengthBytes")
+            group.create_array(
+                name,
+                shape=shape,
+                chunks=chunks,
+                shards=(shard_rows, *chunks[1:]) if shard_rows else None,
+                dtype=_BYTES if dtype is bytes else dtype,
+                compressors=_format_2_codec(codec)
+                if is_format_2
+                else _format_3_codec(codec, dtype),
+                overwrite=True,
+            )
     return open_array(group, name)
 
 

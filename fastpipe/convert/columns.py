@@ -108,7 +108,7 @@ def _to_numpy(leaf: Any, path: Path, rows: range) -> tuple[NDArray[Any], Any]:
         raise TypeError(
             f"{path_name(path)} cannot be stored: it is {type(leaf).__name__} {leaf!r:.60}. A "
             "batch may hold dense tensors, numeric arrays, and lists with one str or one bytes "
-            "value for each sample."
+            "value for each sample: give each string a dict key of its own."
         )
     if values.shape[:1] != (len(rows),):
         raise ValueError(

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from fastpipe.device import as_tensor, leaves_with_paths, path_name, replace_leaves
-from fastpipe.samples.stacking import Column
+from fastpipe.device import as_tensor, leaves_with_paths, path_name
+from fastpipe.samples.stacking import Column, assemble
 
 
 class Arrays:
@@ -61,9 +61,8 @@ class Arrays:
     def batch(self, start: int, stop: int) -> Any:
         """Those rows, as copies: a transform may work in place."""
         rows = slice(start, stop) if self._rows is None else self._rows[start:stop]
-        return replace_leaves(
-            self._data, (_copy(column[rows], path) for path, column in self._columns)
-        )
+        copies = (_copy(column[rows], path) for path, column in self._columns)
+        return assemble(self._data, [path for path, _ in self._columns], copies)
 
 
 def _is_array(value: Any) -> bool:
@@ -84,8 +83,17 @@ def _with_array_lists(node: Any) -> Any:
         return getattr(type(node), "_make", tuple)(map(_with_array_lists, node))
     if isinstance(node, list | range):
         rows: list[Any] = list(node)
-        return torch.stack(rows) if rows and torch.is_tensor(rows[0]) else np.asarray(rows)
+        return torch.stack(rows) if rows and torch.is_tensor(rows[0]) else _as_array(rows)
     return node
+
+
+def _as_array(rows: list[Any]) -> Any:
+    """numpy's own text types would drop trailing zeros, and spell out any number beside them."""
+    array = np.asarray(rows)
+    if array.dtype.kind not in "SU":
+        return array
+    exact = np.array(rows, object)
+    return array if all(isinstance(item, np.character) for item in exact.flat) else exact
 
 
 def _copy(rows: Any, path: tuple[Any, ...]) -> Column:

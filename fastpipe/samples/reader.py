@@ -8,11 +8,11 @@ from typing import Any, cast
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from fastpipe.device import path_name, replace_leaves
+from fastpipe.device import path_name
 from fastpipe.errors import warn
 from fastpipe.samples import workers
 from fastpipe.samples.arrays import Arrays
-from fastpipe.samples.stacking import Column, Layout
+from fastpipe.samples.stacking import Column, Layout, assemble
 from fastpipe.support.arguments import whole_number
 
 # A flip with probability one half shows in two reads of 16 samples all but once in 65,536 times.
@@ -50,12 +50,13 @@ class SampleReader:
             yield from (self._arrays.batch(at, min(at + batch_size, stop)) for at in starts)
         elif starts:
             layout = self._layout
+            paths = [field.path for field in layout.fields]
 
             def read(dataset: Any, at: int) -> list[Column]:
                 return _read(layout, dataset, range(at, min(at + batch_size, stop)))
 
             with closing(self._run(read, starts)) as results:
-                yield from (replace_leaves(layout.template, columns) for columns in results)
+                yield from (assemble(layout.template, paths, columns) for columns in results)
 
     def tensors_on(self, device: torch.device) -> Any:
         """The source's own tensors, if it is nothing but contiguous tensors on that device."""

@@ -34,7 +34,7 @@ class Layout:
     @classmethod
     def of(cls, sample: Any) -> "Layout":
         fields = []
-        for path, leaf in leaves_with_paths(sample):
+        for path, leaf in _leaves(sample):
             value = _plain(leaf, path, 0)
             if isinstance(value, torch.Tensor):
                 fields.append(Field(path, tuple(value.shape), value.dtype))
@@ -42,7 +42,9 @@ class Layout:
                 fields.append(Field(path, (), _PYTHON_DTYPES.get(type(value))))
         if not fields:
             raise ValueError(f"sample 0 holds no values: {sample!r}")
-        return cls(replace_leaves(sample, [None] * len(fields)), tuple(fields))
+        blanks = [None] * len(fields)
+        template = type(sample)(blanks) if _is_all_text(sample) else replace_leaves(sample, blanks)
+        return cls(template, tuple(fields))
 
     def stack(self, indices: Sequence[int], samples: Iterable[Any]) -> list[Column]:
         """Each sample is copied before the next is read, since a dataset may reuse its buffer."""
@@ -54,7 +56,7 @@ class Layout:
         ]
         paths = [field.path for field in self.fields]
         for row, (index, sample) in enumerate(zip(indices, samples, strict=True)):
-            values = dict(leaves_with_paths(sample))
+            values = dict(_leaves(sample))
             if list(values) != paths and set(values) != set(paths):
                 raise _other_structure(index, list(values), paths)
             for field, column in zip(self.fields, columns, strict=True):
@@ -65,6 +67,31 @@ class Layout:
                 else:
                     column[row] = value
         return columns
+
+
+def assemble(template: Any, paths: Sequence[Path], columns: Iterable[Column]) -> Any:
+    """A batch, unless its lists of text would be taken for other values than they are."""
+    batch = replace_leaves(template, columns)
+    found = [path for path, _ in leaves_with_paths(batch)]
+    if found != list(paths):
+        odd = next(path for path in paths if path not in found)
+        raise TypeError(
+            f"{path_name(odd, 'sample')} cannot be batched: it is text in a nested tuple, or a "
+            "list of text that is empty or stands alone. Give each string a dict key of its own."
+        )
+    return batch
+
+
+def _is_all_text(sample: Any) -> bool:
+    """In a batch that would be one column. As a whole sample, it is several values."""
+    is_row = type(sample) in (tuple, list) and len(sample) > 0
+    return is_row and all(type(value) in (str, bytes) for value in sample)
+
+
+def _leaves(sample: Any) -> list[tuple[Path, Any]]:
+    if _is_all_text(sample):
+        return [((position,), value) for position, value in enumerate(sample)]
+    return leaves_with_paths(sample)
 
 
 def _plain(leaf: Any, path: Path, index: int) -> Any:
@@ -80,8 +107,8 @@ def _plain(leaf: Any, path: Path, index: int) -> Any:
         return leaf.detach() if leaf.requires_grad else leaf
     if isinstance(leaf, os.PathLike):
         return os.fspath(leaf)
-    if isinstance(leaf, str | bytes):
-        return leaf
+    if isinstance(leaf, str | bytes):  # perhaps an enum, whose str() would be its name
+        return str.__str__(leaf) if isinstance(leaf, str) else bytes(leaf)
     if isinstance(leaf, list | tuple) and all(isinstance(item, str | bytes) for item in leaf):
         return list(leaf)
     if isinstance(leaf, int | float):  # an IntEnum, say

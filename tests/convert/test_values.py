@@ -1,4 +1,5 @@
 import dataclasses
+import enum
 import json
 import shutil
 from collections import namedtuple
@@ -10,11 +11,20 @@ import torch
 import zarr
 from torch.utils.data import Subset
 
-from fastpipe import FastpipeWarning, StoreError, ZarrChunkLoader, ZarrDataset, to_zarr
+from fastpipe import (
+    FastpipeWarning,
+    PreloadedDataset,
+    StoreError,
+    ZarrChunkLoader,
+    ZarrDataset,
+    to_zarr,
+)
 from fastpipe.written import ATTRIBUTE, stored_keys
 from tests.convert.datasets import Pictures, assert_same_samples
 
-pytestmark = pytest.mark.filterwarnings("error::fastpipe.FastpipeWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::fastpipe.FastpipeWarning", "error:.*Zarr V3 specification"
+)
 FIXTURES = Path(__file__).parent / "fixtures"
 
 STRUCTURES = {
@@ -54,6 +64,29 @@ def test_named_tuples_and_dataclasses_become_tuples_and_dicts(tmp_path):
     pair, record = namedtuple("Pair", "x y"), dataclasses.make_dataclass("Record", ["pair"])
     written = to_zarr([record(pair(1, 2))], tmp_path / "out.zarr")
     assert written[0] == {"pair": (1, 2)}
+
+
+@pytest.mark.parametrize("count", [2, 3])  # with as many samples as values, a mix-up would fit
+def test_text_is_never_transposed(tmp_path, count):
+    word = enum.Enum("Word", {"YES": "yes"}, type=str).YES
+    pairs = [(f"a{index}", f"b{index}".encode()) for index in range(count)]
+    for name, (samples, expected) in enumerate(
+        [(pairs, pairs), ([(word, word)] * count, [("yes", "yes")] * count)]
+    ):
+        for dataset in (to_zarr(samples, tmp_path / str(name)), PreloadedDataset(samples)):
+            assert [dataset[index] for index in range(count)] == expected
+    names = np.array([["a", "b"], ["c", "d"], ["e", "f"]])[:count]
+    paths = [{"pair": (Path(one), Path(other))} for one, other in names]
+    for source in (names, list(names), paths, {"pair": (names[:, 0], names[:, 1])}):
+        with pytest.raises(TypeError, match="key of its own"):
+            PreloadedDataset(source)
+
+
+def test_a_list_of_text_is_not_squeezed_into_one_width():
+    assert PreloadedDataset({"x": [[b"a\0"], [b"bc"]]})[0] == {"x": [b"a\0"]}
+    assert PreloadedDataset({"x": list(np.array(["a", "b"]))})[1] == {"x": "b"}
+    with pytest.raises(TypeError, match="neither numbers nor text"):
+        PreloadedDataset({"x": ["a", 1]})
 
 
 def test_image_files_and_hdf5(tmp_path):
