@@ -14,10 +14,13 @@ from fastpipe.convert.windows import array_names, carry_windows, warn_if_windowe
 from fastpipe.convert.writer import Writer
 from fastpipe.dataset import ZarrDataset
 from fastpipe.device import DeviceLike, resolve_device
-from fastpipe.errors import warn
+from fastpipe.errors import StoreError, warn
 from fastpipe.schema.episodes import USUAL_PATH
 from fastpipe.stage import Transform
+from fastpipe.storage import open_sources
+from fastpipe.storage.survey import band_count, verify_bands
 from fastpipe.support.arguments import whole_number
+from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
 from fastpipe.written import store_attributes
 from fastpipe.zarr_writing import CHECKED_CODEC, NEWEST_FORMAT, create_array, open_array, open_group
@@ -136,12 +139,30 @@ def _rows_to_keep(draft: Draft, layout: Any, source: Source, columns: Columns, f
             if not _is_stored(draft, columns, start, [values[: done - start] for values in block]):
                 break
         else:
-            return done
+            if _is_sound(draft, columns, done):
+                return done
     warn(
-        f"The {done:,} rows that an earlier run left in {draft.folder} are not what this call "
-        "computes, so it starts again from the first row."
+        f"The {done:,} rows that an earlier run left in {draft.folder} are damaged, or not what "
+        "this call computes, so it starts again from the first row."
     )
     return 0
+
+
+def _is_sound(draft: Draft, columns: Columns, done: int) -> bool:
+    """A power cut or a cleaner of scratch folders may have cost any chunk, not only the last."""
+    [store] = open_sources(draft.store)
+    arrays = [store.open_array(column.array) for column in columns.all]
+    # Later chunks may be absent, but not damaged: writing a part of one reads it first.
+    needed = [band * a.band_rows < done for a in arrays for band in range(band_count(a))]
+    with progress_bar(len(needed), "Checking earlier rows", "chunks") as bar:
+        for is_needed, band in zip(needed, verify_bands(arrays, usable_cores()), strict=True):
+            found = band[0] if band else True  # rows of no size have no chunk
+            if isinstance(found, OSError):
+                raise found
+            if isinstance(found, StoreError) or (is_needed and not found):
+                return False
+            bar.update()
+    return True
 
 
 def _is_stored(draft: Draft, columns: Columns, start: int, block: Block) -> bool:

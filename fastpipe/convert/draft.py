@@ -5,6 +5,7 @@ the old store during the swap. The folder itself is no Zarr store, so no tool op
 """
 
 import json
+import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -89,6 +90,7 @@ class Draft:
         """Put the finished store at the target, in place of what is there."""
         try:
             if self._target.exists():
+                _sync(self.store)  # or a power cut could cost both stores
                 self._target.rename(self._replaced)
             self.store.rename(self._target)
         finally:
@@ -116,3 +118,10 @@ class Draft:
             return False
         entries = {entry.name for entry in self.folder.iterdir()} - {".DS_Store"}
         return not entries or (entries <= _OWN_ENTRIES and bool(entries & {_LOCK, _PROGRESS}))
+
+
+def _sync(folder: Path) -> None:
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with open(os.path.join(parent, name), "rb+") as file:
+                os.fsync(file.fileno())

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,6 +16,7 @@ from fastpipe.support.sizes import format_size
 
 _MARKERS = ("zarr.json", ".zgroup", ".zarray")
 _OTHER_METADATA = (".zattrs", ".zmetadata", ".DS_Store", "Thumbs.db", "desktop.ini")
+_CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*(\.\w+\.partial)?")  # the last is zarr's, after a kill
 _COMPRESSION_SAMPLE = 2**22
 
 
@@ -99,9 +101,10 @@ def _is_within(inner: Path, outer: Path) -> bool:
 
 def _stray_file(folder: Path) -> Path | None:
     """A file that is neither metadata nor a chunk. `zarr.open` marks any folder as a group."""
-    if _is_array(folder):
-        return None
+    is_array = _is_array(folder)
     for entry in folder.iterdir():
+        if is_array and _CHUNK_NAME.fullmatch(entry.name):
+            continue
         if entry.is_dir() and not entry.is_symlink():
             if stray := _stray_file(entry):
                 return stray

@@ -1,5 +1,6 @@
 import errno
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -111,6 +112,31 @@ def test_rows_that_differ_are_never_mixed_in(tmp_path, out, change):
         assert_same_samples(to_zarr(source, out, batch_size=5), source)
 
 
+@pytest.mark.parametrize(("chunk", "stored"), [(3, None), (3, b""), (11, b"")])
+def test_a_rerun_keeps_no_lost_or_damaged_chunk(tmp_path, out, monkeypatch, chunk, stored):
+    monkeypatch.setattr("fastpipe.convert.conversion._CHECKED_BATCHES", 2)
+    fail(out)
+    folder = tmp_path / "out.zarr.partial/store/data/0"
+    file = folder / (f"c/{chunk}/0/0/0" if (folder / "c").exists() else f"{chunk}.0.0.0")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.unlink() if stored is None else file.write_bytes(stored)
+    with pytest.warns(FastpipeWarning, match="starts again"):
+        assert_same_samples(to_zarr(Pictures(), out, batch_size=5), Pictures())
+
+
+def test_a_replacement_reaches_the_disk_before_the_old_store_goes(tmp_path, out, monkeypatch):
+    to_zarr(Pictures(seed=1), out)
+    before, synced = snapshot(out), set()
+
+    def sync(descriptor):
+        assert snapshot(out) == before
+        synced.add(os.fstat(descriptor).st_ino)
+
+    monkeypatch.setattr(os, "fsync", sync)
+    to_zarr(Pictures(), out, overwrite=True)
+    assert synced >= {path.stat().st_ino for path in out.rglob("*") if path.is_file()}
+
+
 def test_a_failed_write_loses_no_row(out, monkeypatch):
     write, calls = zarr.Array.__setitem__, []
 
@@ -163,10 +189,17 @@ def test_a_swap_that_was_killed_halfway_is_undone(tmp_path, out):
     assert snapshot(out) == before
 
 
-@pytest.mark.parametrize("name", ["file", "folder", "marked", "busy"])
+@pytest.mark.parametrize("name", ["file", "folder", "marked", "array", "busy"])
 def test_nothing_but_a_zarr_store_is_replaced(tmp_path, name):
     zarr.open_group(str(tmp_path / "marked"), mode="w")
-    for file in ("file", "folder/notes", "marked/photos/cat.jpg", "busy.partial/store/notes"):
+    zarr.open_array(str(tmp_path / "array"), mode="w", shape=(1,), dtype="u1")
+    for file in (
+        "file",
+        "folder/notes",
+        "marked/photos/cat.jpg",
+        "array/1.jpg",
+        "busy.partial/store/notes",
+    ):
         (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / file).write_text("precious")
     before = snapshot(tmp_path)
