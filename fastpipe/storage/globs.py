@@ -30,6 +30,11 @@ def match_files(pattern: str) -> list[str]:
 
 
 def match_keys(store: Store, pattern: str) -> list[str]:
+    if "**" in pattern.split("/"):  # it would list every chunk
+        raise ValueError(
+            f'{join(store.name, pattern)}: "**" works only among local folders. Give a "*" for '
+            "each level, and a list of such globs if the depths differ"
+        )
     paths = [""]
     for part in pattern.split("/"):
         if not is_pattern(part):

@@ -31,6 +31,7 @@ class Hierarchy:
         self._version = version  # that of the first node found; a hierarchy has only one
         self._nodes: dict[str, Node | None] = {}
         self._attributes: dict[str, Document] = {}
+        self._children: dict[str, list[str]] = {}
         self._consolidated: dict[str, dict[str, Any]] = {}  # by group: documents by full key
 
     def node(self, path: str) -> Node | None:
@@ -50,6 +51,11 @@ class Hierarchy:
 
     def children(self, path: str) -> list[str]:
         """Names that may be nodes."""
+        if path not in self._children:
+            self._children[path] = self._list(path)
+        return self._children[path]
+
+    def _list(self, path: str) -> list[str]:
         try:
             names = list(self.store.children(path))
         except OSError as error:
@@ -69,9 +75,7 @@ class Hierarchy:
                 continue
             try:
                 document = self._document(join(path, name))
-            except (
-                PermissionError
-            ) as error:  # how S3 hides an absent key from those who cannot list
+            except PermissionError as error:  # S3's "not found", to those who may not list
                 refusal = refusal or error
                 continue
             if document is None:

@@ -16,7 +16,7 @@ from fastpipe.storage.failures import located
 from fastpipe.storage.globs import is_pattern, match_files, match_keys, natural_order
 from fastpipe.storage.hierarchy import Hierarchy
 from fastpipe.storage.interface import Source
-from fastpipe.storage.source import ZarrSource
+from fastpipe.storage.source import Joined, ZarrSource
 from fastpipe.storage.stores.base import Store, join
 from fastpipe.storage.stores.concurrent import map_concurrently
 from fastpipe.storage.stores.folder import FolderStore
@@ -36,8 +36,9 @@ Found = list[tuple[Hierarchy, str]]
 
 def open_sources(source: Any, storage_options: Mapping[str, Any] | None = None) -> list[Source]:
     """Open a path, URL, glob, zarr object or list of these, read-only, in the order of joining."""
-    warned: set[str] = set()
-    return [ZarrSource(*place, warned) for place in _Opener(storage_options).open(source)]
+    places = _Opener(storage_options).open(source)
+    joined = Joined(places)
+    return [ZarrSource(*place, joined) for place in places]
 
 
 class _Opener:

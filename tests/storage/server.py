@@ -18,7 +18,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.delay = Path(folder), delay
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.lists = self.honours_ranges = True
+        self.lists = self.honours_ranges = self.stamps = True
         self.absent_status = 404
         self.faults = {}  # by the end of a path: what to do to its next requests, in turn
         self.meeting = None  # a barrier at which requests for chunks wait for each other
@@ -78,7 +78,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(self.server.absent_status)
         about = file.stat()
         status, start, end = 200, 0, about.st_size
-        headers = {"ETag": f'"{about.st_mtime_ns}"'}
+        headers = {"ETag": f'"{about.st_mtime_ns}"'} if self.server.stamps else {}
         match = re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers["Range"] or "")
         if match and self.server.honours_ranges:
             start = int(match[1]) if match[1] else max(0, end - int(match[2]))

@@ -148,3 +148,11 @@ def test_the_first_format_still_opens_and_no_other_is_read(tmp_path):
     assert DiskCache(tmp_path / "old", 1000).get("name") == b"value"
     (tmp_path / "old" / FOLDER).rename(tmp_path / "old" / "fastpipe-cache-v2")
     assert DiskCache(tmp_path / "old", 1000).get("name") is None
+
+
+def test_nothing_outlives_a_run_where_the_server_dates_nothing(server, tmp_path):
+    server.stamps = False
+    for data in (DATA, DATA + 1):
+        write_v3(server.folder, data, (4, *DATA.shape[1:]))
+        array = open_array(server.url).with_cache_dir(tmp_path / "cache", 2**20)
+        assert_same(read_all(array), data)

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import zarr
 
-from fastpipe import StoreError
+from fastpipe import FastpipeWarning, StoreError
 from fastpipe.storage import open_sources
 from tests.storage.helpers import (
     BYTES,
@@ -239,3 +239,22 @@ def test_reading_a_folder_imports_neither_torch_nor_zarr(tmp_path):
         "assert not {'torch', 'zarr', 'fsspec'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == 0
+
+
+@pytest.mark.parametrize("fault", ["lost metadata", "no group", "other format"])
+def test_data_that_is_no_part_of_its_group_is_warned_of(tmp_path, fault):
+    data = values((8, 2))
+    root = write_group(tmp_path / "run", x=data)
+    (root / "videos").mkdir()
+    for name in ("videos/0.mp4", "README.md"):
+        (root / name).write_text("no Zarr data")
+    if fault == "lost metadata":
+        (write_v2(root / "cam", data, (4, 2)) / ".zarray").unlink()
+    elif fault == "no group":
+        write_v2(root / "cam/left", data, (4, 2))
+    else:
+        write_v3(root / "cam", data, (4, 2))
+    with pytest.warns(FastpipeWarning, match="cam holds Zarr data") as caught:
+        for source in open_sources([root, zip_folder(root, tmp_path / "run.zip")]):
+            assert list(source.array_shapes()) == ["x"]
+    assert len(caught) == 1

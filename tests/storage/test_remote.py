@@ -4,15 +4,19 @@ import json
 import multiprocessing
 import os
 import pickle
+import shutil
+import ssl
+import subprocess
 import sys
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
-from fastpipe import FastpipeWarning, StoreError, ZarrChunkLoader
+from fastpipe import FastpipeWarning, StoreError, ZarrChunkLoader, ZarrDataset
 from fastpipe.storage import open_sources
 from fastpipe.storage.stores import remote
 from tests.storage.helpers import (
@@ -29,6 +33,7 @@ from tests.storage.helpers import (
     write_v3,
     zip_folder,
 )
+from tests.storage.server import Server
 
 DATA = values((16, 6), "i2")
 DUMMY_S3 = {
@@ -71,6 +76,48 @@ def test_groups_globs_lists_and_zips(server, version):
         )
     with pytest.raises(FileNotFoundError, match="no Zarr store at http"):
         open_sources(f"{server.url}/mistyped")
+
+
+def test_a_recursive_glob_is_refused_rather_than_matched_in_part(server):
+    for path in ("a/1", "a/b/1"):
+        write_group(server.folder / "runs" / path, x=DATA)
+    zipped = zip_folder(server.folder / "runs", server.folder / "runs.zip", prefix="runs/")
+    for source in (f"{server.url}/runs/**/1", f"{zipped}/runs/**/1"):
+        with pytest.raises(ValueError, match="each level"):
+            open_sources(source)
+
+
+@pytest.mark.parametrize("keys", [None, ["x"]])
+@pytest.mark.parametrize("version", [2, 3])
+def test_joined_sources_open_together(server, monkeypatch, version, keys):
+    for number in range(12):
+        write_group(server.folder / f"episode_{number}", version, x=DATA + number)
+    get, alone = remote.HttpTransport.get, []
+
+    def note(transport, path, wanted):
+        if threading.current_thread() is threading.main_thread():
+            alone.append(path)
+        return get(transport, path, wanted)
+
+    def by_helpers(work, items):
+        with ThreadPoolExecutor(4) as pool:
+            return list(pool.map(work, items))
+
+    monkeypatch.setattr(remote.HttpTransport, "get", note)
+    for module in ("stores.base", "source"):
+        monkeypatch.setattr(f"fastpipe.storage.{module}.map_concurrently", by_helpers)
+    dataset = ZarrDataset(f"{server.url}/episode_*", keys)
+    assert not [path for path in alone if "episode_" in path and "episode_0" not in path]
+    assert len(set(server.requests)) == len(server.requests)
+    assert [dataset[16 * number]["x"][0] - DATA[0, 0] for number in range(12)] == [*range(12)]
+
+
+def test_a_fault_in_one_joined_source_is_raised_for_it(server):
+    for number in range(4):
+        write_group(server.folder / f"episode_{number}", x=DATA)
+    server.faults = {"episode_2/x/.zarray": [500] * 9}
+    with pytest.raises(OSError, match=r"episode_2/x/\.zarray.*500"):
+        ZarrDataset(f"{server.url}/episode_*", storage_options={"retries": 0})
 
 
 def test_passing_faults_are_retried(server, flaky):
@@ -118,6 +165,65 @@ def test_only_not_found_is_absent(server, flaky):
         server.faults, expected = {"c/1/0": [404]}, DATA.copy()
         expected[rows] = 0
         assert_same(read(f"{url}/{name}", **options), expected)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_deleted_store_is_not_read_as_fill(server, flaky, tmp_path, cached):
+    url, options = flaky
+    arrays = [open_array(f"{url}/{name}", **options) for name in ("plain", "sharded")]
+    shutil.rmtree(server.folder / "bucket")
+    for array in arrays:
+        with pytest.raises(OSError, match=r"chunk.*deleted or moved"):
+            read_all(array.with_cache_dir(tmp_path / "cache", 2**20) if cached else array)
+
+
+@pytest.mark.parametrize("wrapper", ["simplecache", "filecache"])
+@pytest.mark.parametrize(("fault", "error"), [(403, PermissionError), (503, OSError)])
+def test_a_wrapped_file_system_hides_no_failure(server, tmp_path, wrapper, fault, error):
+    write_v3(server.folder / "plain", DATA, (4, 6))
+    write_v3(server.folder / "sharded", DATA, (4, 6), [sharding((2, 6), location="start")])
+    options = {"retries": 1, wrapper: {"cache_storage": str(tmp_path / "cache")}}
+    expected = DATA.copy()
+    expected[4:8] = 0
+    for name in ("plain", "sharded"):
+        url, server.faults = f"{wrapper}::{server.url}/{name}", {"c/1/0": [fault] * 99}
+        with pytest.raises(error, match=f"c/1/0.*{fault}"):
+            read(url, **options)
+        server.faults = {"c/1/0": [404] * 99}
+        assert_same(read(url, **options), expected)
+
+
+def test_google_storage_takes_one_request_a_chunk(server):
+    # The plain class, since the default one would ask Google for the kind of bucket.
+    kind = pytest.importorskip("gcsfs.core").GCSFileSystem
+    write_v3(server.folder / "download/storage/v1/b/bucket/o/x", DATA, (4, 6))
+    source = kind(token="anon", endpoint_url=server.url).get_mapper("bucket/x")
+    assert_same(read(source), DATA)
+    assert len(server.requests) == 1 + 4
+    server.faults = {"c/1/0": [403]}
+    with pytest.raises(PermissionError, match="c/1/0"):
+        read(source)
+    server.faults = {"c/1/0": [404]}
+    with pytest.raises(StoreError, match="absent"):
+        read(source, missing="raise")
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_https(server, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -nodes -newkey rsa:2048 -subj /CN=test -addext"
+    files = ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*command.split(), *files], check=True, capture_output=True)
+    context, secure = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), Server(server.folder)
+    context.load_cert_chain(certificate, key)
+    secure.socket = context.wrap_socket(secure.socket, server_side=True)
+    write_v3(server.folder, DATA, (8, 6), [sharding((2, 6))])
+    with secure:
+        url, secure.faults = secure.url.replace("http", "https"), {"c/1/0": ["reset", "short"]}
+        assert_same(read(url, ssl=ssl.create_default_context(cafile=certificate)), DATA)
+        with pytest.raises(OSError, match="certificate verify failed") as caught:
+            read(url)
+        assert "tried" not in str(caught.value)
 
 
 def test_damage_on_the_server(server, flaky):

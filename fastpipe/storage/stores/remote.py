@@ -23,7 +23,9 @@ TIMEOUT_SECONDS = 20.0
 RETRIES = 6
 FIRST_WAIT_SECONDS = 0.1
 _LONGEST_WAIT_SECONDS = 10.0
-_STAMPED = (".zarray", "zarr.json", ".zip")
+_ARRAY_FILES = (".zarray", "zarr.json")
+_STAMPED = (*_ARRAY_FILES, ".zip")
+_TRUSTED_SECONDS = 1.0  # so that a sparse array does not cost two requests for each absent chunk
 _JITTER = random.SystemRandom()  # the global generator is the user's, and ranks seed it alike
 # By name, since each comes from a library that may not be installed.
 _PASSING_FAULTS = {
@@ -74,7 +76,8 @@ class RemoteStore(Store):
         """`root` is the file system's own spelling of `url`."""
         self._transport, self._retries = connection.transport, connection.retries
         self._root, self.name = root, without_credentials(url).rstrip("/")
-        self._stamps: dict[str, str] = {}
+        self._stamps: dict[str, str] = {}  # of the metadata read so far; "" if the server gave none
+        self._confirmed: dict[str, float] = {}  # when that metadata last vouched for an absence
 
     def read(self, key: str, limit: int) -> memoryview | None:
         reply = self._get(key, Wanted(None, limit))
@@ -94,7 +97,7 @@ class RemoteStore(Store):
         return self._persist(lambda: self._transport.list(self._path(path)))
 
     def identity(self, key: str) -> str:
-        if key not in self._stamps:
+        if not self._stamps.get(key):
             self._stamps[key] = self._stamp(key)
         options = self._transport.options
         endpoint = options.get("endpoint_url") or (options.get("client_kwargs") or {}).get(
@@ -106,7 +109,7 @@ class RemoteStore(Store):
         if type(self._transport) is Transport:
             return str(self._persist(lambda: self._transport.file_system.ukey(self._path(key))))
         reply = self._get(key, Wanted(0, 1))
-        return reply.stamp if reply else uuid.uuid4().hex
+        return (reply and reply.stamp) or uuid.uuid4().hex  # nothing would show a later change
 
     def _path(self, key: str) -> str:
         if isinstance(self._transport, HttpTransport):
@@ -115,9 +118,23 @@ class RemoteStore(Store):
 
     def _get(self, key: str, wanted: Wanted) -> Reply | None:
         reply = self._persist(lambda: self._transport.get(self._path(key), wanted))
-        if reply and reply.stamp and key.endswith(_STAMPED):
-            self._stamps[key] = reply.stamp
+        if reply and key.endswith(_STAMPED):
+            self._stamps[key] = reply.stamp or self._stamps.get(key, "")
+        elif reply is None and key[-1:].isdigit():
+            self._check_array_remains(key)
         return reply
+
+    def _check_array_remains(self, chunk_key: str) -> None:
+        """Every chunk of a deleted array is "not found" too."""
+        parts = chunk_key.split("/")
+        folders = ("/".join(parts[:depth]) for depth in reversed(range(len(parts))))
+        nearest = (join(folder, name) for folder in folders for name in _ARRAY_FILES)
+        key = next((key for key in nearest if key in self._stamps), None)
+        if key is None or abs(time.time() - self._confirmed.get(key, 0)) < _TRUSTED_SECONDS:
+            return
+        if self._get(key, Wanted(0, 1)) is None:
+            raise OSError(errno.ENOENT, "the array has been deleted or moved")
+        self._confirmed[key] = time.time()
 
     def _persist(self, attempt: Callable[[], Result]) -> Result:
         tries = 0
@@ -138,10 +155,11 @@ class RemoteStore(Store):
 
     def _failure(self, error: Exception, tries: int) -> OSError:
         text = str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
-        text = scrub(text, [self._root, self._transport.options]).rstrip(": ")
+        url = self._root if "://" in self._root else ""  # a bucket's path is no secret
+        text = scrub(text, [url, self._transport.options]).rstrip(": ")
         if tries > 1:
             text += f" (tried {tries} times)"
-        if isinstance(error, PermissionError) or getattr(error, "status", 0) in (401, 403):
+        if _is_denial(error):
             return PermissionError(
                 errno.EACCES, f"{text}; check the credentials in storage_options"
             )
@@ -153,6 +171,12 @@ class RemoteStore(Store):
         if isinstance(error, Refusal) and error.status == 404:
             return FileNotFoundError(errno.ENOENT, text)
         return OSError(errno.EIO, text)
+
+
+def _is_denial(error: Exception) -> bool:
+    status = getattr(error, "status", None) or getattr(error, "code", None)
+    is_from_gcsfs = str(error).startswith("Forbidden")
+    return isinstance(error, PermissionError) or status in (401, 403) or is_from_gcsfs
 
 
 def _may_pass(error: BaseException) -> bool:

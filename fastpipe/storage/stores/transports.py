@@ -1,8 +1,10 @@
 """One attempt at one request, through fsspec's file systems."""
 
+import asyncio
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from fastpipe.storage.scratch import new_buffer
@@ -66,18 +68,16 @@ class Transport:
 
     def get(self, path: str, wanted: Wanted) -> Reply | None:
         """None if, and only if, the value was not found."""
-        start, size = wanted.start, None
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return self._read(path, wanted)
+        # Those that wrap HTTP call any failure "not found", and keep its cause only here.
         try:
-            if start is None or start < 0:  # these file systems cannot stop a reply halfway
-                size = self.file_system.size(path)
-            if start is None and size is not None and size > wanted.length:
-                raise too_long(wanted.length)
-            if start is not None and start < 0:
-                start = max(0, size - wanted.length) if size is not None else -wanted.length
-            end = None if start is None or size is not None or start < 0 else start + wanted.length
-            return Reply(memoryview(self.file_system.cat_file(path, start=start, end=end)), size)
-        except (FileNotFoundError, NotADirectoryError):
+            self.file_system.size(path)
+        except (FileNotFoundError, NotADirectoryError) as error:
+            if hidden := _hidden_failure(error):
+                raise hidden from None
             return None
+        raise ConnectionError("it exists, but the file system could not read it")
 
     def list(self, path: str) -> list[str]:
         self.file_system.invalidate_cache(path)
@@ -86,6 +86,19 @@ class Transport:
         except FileNotFoundError:
             return []
         return [name.rpartition("/")[2] for name in found if name != path.rstrip("/")]
+
+    def _read(self, path: str, wanted: Wanted) -> Reply:
+        system, (start, length) = self.file_system, wanted
+        if start is None and "gcs" in system.protocol:  # a size would cost two more requests
+            return Reply(memoryview(system.cat_file(path, start=0, end=length + 1)))
+        if start is not None and start >= 0:
+            return Reply(memoryview(system.cat_file(path, start=start, end=start + length)))
+        size = system.size(path)  # these file systems cannot stop a reply halfway
+        if start is not None:
+            start = -length if size is None else max(0, size - length)
+        elif size is not None and size > length:
+            raise too_long(length)
+        return Reply(memoryview(system.cat_file(path, start=start)), size)
 
     def _make(self, **defaults: Any) -> Any:
         options = {**self.options, **defaults, "skip_instance_cache": True}
@@ -98,9 +111,22 @@ class Transport:
         return sync(self.file_system.loop, request, *arguments, timeout=30 * self.timeout)
 
 
+def _hidden_failure(error: BaseException) -> BaseException | None:
+    """What lies behind a "not found" that was no 404."""
+    cause = error.__cause__
+    if cause is None:
+        return None
+    if isinstance(cause, asyncio.TimeoutError) or type(cause).__module__.startswith("aiohttp"):
+        if (status := getattr(cause, "status", 0)) == 404:
+            return None
+        return Refusal(status, getattr(cause, "message", "")) if status else cause
+    return _hidden_failure(cause)
+
+
 async def read_reply(status: int, headers: Mapping[str, str], read: Any, wanted: Wanted) -> Reply:
     """Take in a successful HTTP reply, which must be all that was asked for and no more."""
     stamp = f"{headers.get('etag', '')} {headers.get('last-modified', '')}"
+    stamp = stamp if stamp.strip() else ""
     declared = headers.get("content-length", "")
     length = int(declared) if declared.isdecimal() and "content-encoding" not in headers else None
     if wanted.start is None:
