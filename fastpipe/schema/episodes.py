@@ -10,24 +10,44 @@ from fastpipe.errors import StoreError
 from fastpipe.plan import Integers, offsets_of
 from fastpipe.plan.samples import Episodes
 from fastpipe.schema.discovery import find_array
-from fastpipe.storage import Source
+from fastpipe.storage import Source, StoredArray
+from fastpipe.storage.stores.concurrent import map_concurrently
 
 USUAL_PATH = "meta/episode_ends"
 _MOST_EPISODES = 10**8
 
 
-def stored_ends(source: Source, episodes: Any) -> Integers | None:
-    """The ends that this source itself holds, if `episodes` refers to any."""
-    if not isinstance(episodes, str) or (episodes == "auto" and not source.has_array(USUAL_PATH)):
+def stored_ends(sources: Sequence[Source], episodes: Any) -> list[Integers | None]:
+    """The ends that each source itself holds, if `episodes` refers to any."""
+    arrays = [_array_of_ends(source, episodes) for source in sources]
+    if any(array is not None and array.is_remote for array in arrays):
+        return map_concurrently(_read_ends, arrays)
+    return list(map(_read_ends, arrays))
+
+
+def _array_of_ends(source: Source, episodes: Any) -> StoredArray | None:
+    if not isinstance(episodes, str):
         return None
-    path = USUAL_PATH if episodes == "auto" else find_array(source, episodes)
-    array = source.open_array(path)
+    if episodes == "auto" and not source.has_array(USUAL_PATH):
+        if source.has_stray_data(USUAL_PATH):  # else windows would run across episodes
+            raise StoreError(
+                f"{source.name}/{USUAL_PATH} holds chunks, but no metadata in the store's format. "
+                "Copy it again in full, or pass the ends, or None, as episodes=."
+            )
+        return None
+    array = source.open_array(USUAL_PATH if episodes == "auto" else find_array(source, episodes))
     if len(array.shape) != 1 or array.shape[0] > _MOST_EPISODES:
         raise StoreError(
             f"{array.name} must list episode ends, at most {_MOST_EPISODES:,}; "
             f"its shape is {array.shape}"
         )
-    column = Column(path, [array], np.array(array.shape, np.int64))
+    return array
+
+
+def _read_ends(array: StoredArray | None) -> Integers | None:
+    if array is None:
+        return None
+    column = Column(array.name, [array], np.array(array.shape, np.int64))
     bands = [column.read_band(band) for band in range(column.grid.band_count)]
     return checked_ends(np.concatenate(bands) if bands else [], array.name)
 

@@ -30,11 +30,15 @@ class Table:
         length_attribute: str | None,
         missing: str,
     ) -> None:
-        self.sources, self._missing = list(sources), missing
+        self.sources = list(sources)
         self._is_padded = length_attribute is not None
         stated = [_stated_rows(source, length_attribute) for source in sources]
-        ends = [stored_ends(source, episodes) for source in sources]
+        ends = stored_ends(sources, episodes)
         written = [stored_keys(source.attributes, source.name) for source in sources]
+        # to_zarr writes every chunk, so there an absent one is a loss.
+        self._missing = [
+            "warn" if own is not None and missing == "fill" else missing for own in written
+        ]
         if keys is None:
             keys = written[0]
         if keys is None and sources[0].is_array:
@@ -79,7 +83,8 @@ class Table:
 
     def _open(self, name: str) -> list[StoredArray]:
         arrays = [
-            source.open_array(find_array(source, name), self._missing) for source in self.sources
+            source.open_array(find_array(source, name), missing)
+            for source, missing in zip(self.sources, self._missing, strict=True)
         ]
         for array in arrays:
             if not array.shape:

@@ -36,7 +36,7 @@ class Array:
                 f"a row spans {count:,} chunks; the limit is {limits.CHUNKS_PER_BAND:,}"
             )
         self.band_rows = self._choose_band_rows()
-        self._fill = metadata.fill if missing == "fill" else None
+        self._fill = None if missing == "raise" else metadata.fill
         shape = (self.band_rows, *self.chunks.shape[1:]) if self.shape else ()
         spec = ChunkSpec(shape, self.dtype, self._fill, nesting=int(bool(self.chunks.shards)))
         self.decoder = ChunkDecoder(self.chunks.codecs, spec)
@@ -48,6 +48,7 @@ class Array:
         self._chunk_bytes = self.decoder.nbytes if self._band_is_chunk else None
         # Listing a remote array is dear, so that waits until a chunk turns out to be absent.
         self._may_be_empty = self.is_remote
+        self._warns_of_loss = missing == "warn"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._store, self._path, self.metadata, self._missing)
@@ -163,6 +164,12 @@ class Array:
         self._store.check_intact(join(self._path, self.metadata.file_name))
         if self._fill is None:
             raise StoreError('it is absent, and missing="raise"')
+        if self._warns_of_loss:
+            self._warns_of_loss = False
+            warn(
+                f"the array {self.name} was written whole, but has lost a chunk, which reads as "
+                f'{self._fill[()]!s}. Was it copied in full? missing="raise" names the chunk.'
+            )
         if self._may_be_empty:
             self._may_be_empty = False
             self.warn_if_empty()

@@ -81,5 +81,11 @@ class Source(Protocol):
     def has_group(self, path: str) -> bool:
         """Needs no listing."""
 
+    def has_stray_data(self, path: str) -> bool:
+        """Whether a local folder has chunks, but no metadata."""
+
     def open_array(self, path: str, missing: str = "fill") -> StoredArray:
-        """Raises at once if the array's metadata, type or codecs cannot be read."""
+        """Raises at once if the array's metadata, type or codecs cannot be read.
+
+        `missing` is "fill", "raise", or "warn", which fills and says so once.
+        """

@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from operator import floordiv, mod
@@ -32,6 +33,8 @@ class _IndexCache:
     """One for the process, so that ten thousand arrays hold no more than one does."""
 
     def __init__(self) -> None:
+        # Owners that are gone. The garbage collector adds to this, so it can take no lock.
+        self.retired: list[int] = []
         self.clear()
 
     def clear(self) -> None:
@@ -43,6 +46,10 @@ class _IndexCache:
             if entry := self._entries.get(name):
                 self._entries.move_to_end(name)
                 return entry
+            if self.retired:
+                gone = {self.retired.pop() for _ in range(len(self.retired))}
+                for old in [old for old in self._entries if old[0] in gone]:
+                    self._held -= self._entries.pop(old).nbytes
             entry = self._entries[name] = _Entry(nbytes)
             self._held += entry.nbytes
             while self._held > _CACHE_BYTES and len(self._entries) > 1:
@@ -60,7 +67,7 @@ class Shards:
     """The shards of one array. Shapes and positions are in the array's own axis order."""
 
     def __init__(self, store: Store, metadata: ArrayMetadata) -> None:
-        self._store, self._owner = store, next(_OWNERS)
+        self._store, self._owner, self._has_entries = store, next(_OWNERS), False
         *transposes, sharding = metadata.codecs
         order = tuple(range(len(metadata.shape)))
         for codec in transposes:
@@ -97,6 +104,9 @@ class Shards:
         return None if start == ABSENT else (start, length)
 
     def _read_index(self, key: str) -> NDArray[np.uint64] | None:
+        if not self._has_entries:
+            self._has_entries = True
+            weakref.finalize(self, _CACHE.retired.append, self._owner)
         if self._index_is_last:
             data, size = self._store.read_end(key, self._decoder.nbytes) or (None, None)
         else:

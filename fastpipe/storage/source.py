@@ -89,8 +89,11 @@ class ZarrSource:
         node = self._node(path)
         return node is not None and not node.is_array
 
+    def has_stray_data(self, path: str) -> bool:
+        return self._node(path) is None and self._holds_data(join(self._path, path))
+
     def open_array(self, path: str, missing: str = "fill") -> Array:
-        one_of(missing, "missing", ("fill", "raise"))
+        one_of(missing, "missing", ("fill", "warn", "raise"))
         node = self._node(path)
         if node is None or not node.is_array:
             raise FileNotFoundError(f"{self.name} has no array {path!r}")

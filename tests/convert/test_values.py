@@ -112,6 +112,8 @@ def test_damage_to_the_store_is_noticed(tmp_path):
     chunk.unlink()
     with pytest.raises((StoreError, FileNotFoundError)):
         next(iter(ZarrChunkLoader(written)))
+    with pytest.warns(FastpipeWarning, match="lost a chunk"):
+        next(iter(ZarrChunkLoader(tmp_path / "out.zarr")))
 
 
 def test_the_transform_runs_once_without_gradients(tmp_path):

@@ -10,7 +10,7 @@ import zarr
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from fastpipe import FastpipeWarning, StoreError, ZarrChunkLoader, ZarrDataset
-from tests.loader.stores import numbered, write_array, write_store
+from tests.loader.stores import numbered, write_array, write_group, write_store
 
 
 @pytest.fixture
@@ -255,3 +255,13 @@ def test_repr_shows_what_a_sample_holds(store):
     text = repr(ZarrDataset(store, windows={"action": range(3)}, pad=True))
     assert "30 samples, 3 episode(s)" in text
     assert "float32 (3,), 7 row(s) a chunk" in text
+
+
+def test_episode_ends_that_lost_their_metadata_are_not_taken_for_one_episode(tmp_path):
+    root = write_group(tmp_path / "run")
+    write_array(root / "x", np.arange(30), 10)
+    write_array(write_group(root / "meta") / "episode_ends", np.array([10, 30]), 10)
+    (root / "meta/episode_ends/.zarray").unlink()
+    with pytest.raises(StoreError, match="episode_ends holds chunks, but no metadata"):
+        ZarrDataset(root, "x")
+    assert len(ZarrDataset(root, "x", episodes=None)) == 30

@@ -1,5 +1,6 @@
 """Valid stores give the right values."""
 
+import gc
 import json
 import warnings
 
@@ -375,3 +376,14 @@ def test_one_warning_for_an_array_with_no_chunk(tmp_path):
         for source in open_sources(tmp_path / "*"):
             read_all(source.open_array("x")), read_all(source.open_array("y"))
     assert len(caught) == 1
+
+
+def test_the_shard_indexes_of_a_dropped_array_are_let_go(tmp_path):
+    write_v3(tmp_path, values((40, 2)), (8, 2), [sharding((2, 2))])
+    shards._CACHE.clear()
+    kept = open_array(tmp_path)
+    read_all(kept)
+    for _ in range(3):
+        read_all(open_array(tmp_path))
+        gc.collect()
+    assert len(shards._CACHE._entries) == 10  # those of `kept`, and of the last one dropped

@@ -408,3 +408,12 @@ def test_a_missing_library_names_the_extra(server, monkeypatch):
     monkeypatch.setitem(sys.modules, "aiohttp", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[remote\]"'):
         open_sources(server.url)
+
+
+def test_the_episode_ends_of_joined_sources_are_read_together(server):
+    for number in range(4):
+        root = write_group(server.folder / f"run{number}", x=DATA)
+        write_group(root / "meta", episode_ends=np.array([3, len(DATA)]))
+    server.meeting = threading.Barrier(4)
+    urls = [f"{server.url}/run{number}/" for number in range(4)]
+    assert len(ZarrDataset(urls, "x", storage_options={"retries": 0}).episode_ends) == 8
