@@ -17,6 +17,8 @@ from fastpipe.device.choice import DeviceLike, parse_device, resolve_device
 from fastpipe.device.overwrites import OverwriteWatch
 from fastpipe.device.transfer import StreamTransfer, Transfer
 from fastpipe.stage import Allocate, Mark, Pass, Stage
+from fastpipe.wrapping.epochs import is_accelerates
+from fastpipe.wrapping.foreign import ForeignLoader
 from fastpipe.wrapping.wrapper import Wrapper
 
 # Runs on the background thread, with the device and the side stream current. `transfer.move` takes
@@ -59,17 +61,25 @@ class Feed:
         """Open a pass of `inner`, and apply `work` to its batches, up to `depth` ahead."""
         device = self.device
         streams = seam.streams_for(device)
+        if _ends_epochs_for_accelerate(inner) or (streams is None and _needs_users_thread(inner)):
+            depth = 0
         if streams is None:
-            depth = 0 if _needs_users_thread(inner) else depth
             return _AheadPass(inner.open_pass(allocate), Transfer(device), work, finish, depth)
         if device not in self._side_streams:
             self._side_streams[device] = streams.new_stream()
         source = inner.open_pass(streams.empty_pinned)
-        transfer = StreamTransfer(streams, self._side_streams[device])
-        return _AheadPass(source, transfer, work, finish, depth)
+        side = self._side_streams[device] if depth else streams.current_stream()
+        return _AheadPass(source, StreamTransfer(streams, side), work, finish, depth)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Feed, (self.wanted,)  # streams cannot be pickled
+
+
+def _ends_epochs_for_accelerate(stage: Any) -> bool:
+    """Read ahead, it would have gradients synced and metrics trimmed at the wrong batch."""
+    while isinstance(stage, Wrapper | ForeignLoader):
+        stage = stage.loader
+    return is_accelerates(stage)
 
 
 def _needs_users_thread(stage: Stage) -> bool:
@@ -109,8 +119,9 @@ class _Inline:
         self._source, self._transfer, self._work = source, transfer, work
 
     def take(self) -> tuple[Mark, Any]:
+        self._transfer.settle()
         mark, batch = next(self._source)
-        return mark, _apply(self._work, mark, batch, self._transfer)
+        return mark, self._transfer.seal(_apply(self._work, mark, batch, self._transfer))
 
     def stop(self) -> None:
         self._source.close()

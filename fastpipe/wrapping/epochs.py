@@ -4,8 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 
+def is_accelerates(loader: Any) -> bool:
+    """Such a loader counts its own epochs, and tells Accelerate which batch is the last."""
+    return hasattr(loader, "gradient_state") and hasattr(loader, "iteration")
+
+
 def epoch_sampler(loader: Any) -> Any:
-    """The loader's sampler that takes `set_epoch`, or None."""
+    """The loader's sampler that takes `set_epoch` from outside, or None."""
+    if is_accelerates(loader):
+        return None
     batch_sampler = getattr(loader, "batch_sampler", None)
     samplers = (
         getattr(loader, "sampler", None),

@@ -15,7 +15,7 @@ from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomS
 from fastpipe.errors import warn
 from fastpipe.stage import Allocate, Mark, Pass, Stage
 from fastpipe.support.arguments import whole_number
-from fastpipe.wrapping.epochs import SamplerView, epoch_sampler, sampler_epoch
+from fastpipe.wrapping.epochs import SamplerView, epoch_sampler, is_accelerates, sampler_epoch
 
 STATE_FORMAT = "fastpipe.wrapper"
 STATE_VERSION = 1
@@ -39,8 +39,8 @@ class ForeignLoader(Stage):
 
     def __init__(self, loader: Iterable[Any]) -> None:
         _check_is_loader(loader)
-        self._loader: Any = loader
-        self._stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        self.loader: Any = loader
+        self._stateful = _is_stateful(loader)
         self._position = _Position(sampler_epoch=0)
         self._latest: _Progress | None = None
         # An abandoned pass may still be inside the loader when the next one starts.
@@ -49,13 +49,13 @@ class ForeignLoader(Stage):
     @property
     def sampler(self) -> Any:
         """The loader's sampler, or else a stand-in that only takes `set_epoch`."""
-        sampler = getattr(self._loader, "sampler", None)
+        sampler = getattr(self.loader, "sampler", None)
         return SamplerView(None, set_epoch=self.set_epoch) if sampler is None else sampler
 
     @property
     def batch_sampler(self) -> Any:
         """Lightning calls `batch_sampler.sampler.set_epoch` too, so we hear of every epoch here."""
-        real = getattr(self._loader, "batch_sampler", None)
+        real = getattr(self.loader, "batch_sampler", None)
         if real is None:
             return None
         listener = SamplerView(getattr(real, "sampler", None), set_epoch=self.set_epoch)
@@ -69,9 +69,9 @@ class ForeignLoader(Stage):
         position = self._position
         position.begun = True
         with self._turn:
-            iterator, earlier = iter(self._loader), self._latest
+            iterator, earlier = iter(self.loader), self._latest
             # Persistent workers share one iterator, from which an open pass would take batches.
-            if earlier and earlier.iterator_id == id(iterator) and isinstance(self._loader, Sized):
+            if earlier and earlier.iterator_id == id(iterator) and isinstance(self.loader, Sized):
                 earlier.overtaken = True
             self._latest = progress = _Progress(id(iterator))
         batches = self._batches(iterator, replace(position), progress)
@@ -94,17 +94,17 @@ class ForeignLoader(Stage):
         finally:
             self._position, self._latest = position, latest
             if self._stateful and not position.begun:
-                self._loader.load_state_dict(position.loader_state or loader_state)
+                self.loader.load_state_dict(position.loader_state or loader_state)
 
     def set_epoch(self, epoch: int) -> None:
         epoch = whole_number(epoch, "epoch")
-        if hasattr(self._loader, "set_epoch"):
-            self._loader.set_epoch(epoch)
-        elif (sampler := epoch_sampler(self._loader)) is not None:
+        if hasattr(self.loader, "set_epoch"):
+            self.loader.set_epoch(epoch)
+        elif (sampler := epoch_sampler(self.loader)) is not None:
             sampler.set_epoch(epoch)
         if self._position.begun or epoch != self._position.epoch:  # else keep a resumed position
             self._start_of(epoch)
-        self._position.sampler_epoch = sampler_epoch(self._loader)
+        self._position.sampler_epoch = sampler_epoch(self.loader)
         self._position.follows_sampler = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -130,7 +130,7 @@ class ForeignLoader(Stage):
                     "this state was not saved by a wrapper around such a loader: load it into the "
                     "same chain of loaders that saved it"
                 )
-            self._loader.load_state_dict(state)  # saved before the loader was wrapped
+            self.loader.load_state_dict(state)  # saved before the loader was wrapped
             self._start_of(self._position.epoch)
             return
         if whole_number(state.get("version"), "the state's version") > STATE_VERSION:
@@ -142,23 +142,25 @@ class ForeignLoader(Stage):
         loader_state = state.get("loader") if self._stateful else None
         if (
             state.get("sampler_epoch") is not None
-            and (sampler := epoch_sampler(self._loader)) is not None
+            and (sampler := epoch_sampler(self.loader)) is not None
         ):
             sampler.set_epoch(state["sampler_epoch"])
+        if is_accelerates(self.loader):
+            self.loader.set_epoch(epoch)
         if loader_state is not None:
-            self._loader.load_state_dict(loader_state)
-        elif batch and isinstance(getattr(self._loader, "sampler", None), _UNREPEATABLE):
+            self.loader.load_state_dict(loader_state)
+        elif batch and _shuffles_unrepeatably(self.loader):
             warn(
                 f"resuming after batch {batch} of a loader that cannot repeat its shuffle: the "
                 "rest of this epoch has the right length, but other samples. For an exact resume "
                 "use ZarrChunkLoader, PreloadedLoader or torchdata's StatefulDataLoader."
             )
         self._position = _Position(
-            epoch, batch, loader_state, sampler_epoch=sampler_epoch(self._loader)
+            epoch, batch, loader_state, sampler_epoch=sampler_epoch(self.loader)
         )
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self.loader)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_turn"}
@@ -178,12 +180,12 @@ class ForeignLoader(Stage):
             yield batch, self._snapshot()
         if count == 0 and start.loader_state is not None:
             # Saved after an epoch's last batch, the loader had yet to notice that epoch's end.
-            yield from self._batches(iter(self._loader), _Position(), progress)
+            yield from self._batches(iter(self.loader), _Position(), progress)
         else:
             progress.length = count
 
     def _snapshot(self) -> Any:
-        return copy.deepcopy(self._loader.state_dict()) if self._stateful else None
+        return copy.deepcopy(self.loader.state_dict()) if self._stateful else None
 
     def _start_of(self, epoch: int) -> None:
         self._position = replace(self._position, epoch=epoch, batch=0, begun=False)
@@ -193,13 +195,13 @@ class ForeignLoader(Stage):
         if self._latest is not None and self._latest.length is not None:
             return self._latest.length
         try:
-            return len(self._loader)
+            return len(self.loader)
         except (TypeError, NotImplementedError):
             return None
 
     def _follow_sampler(self) -> None:
         """Users and Lightning call `set_epoch` on the sampler itself, which tells nobody."""
-        epoch = sampler_epoch(self._loader)
+        epoch = sampler_epoch(self.loader)
         if epoch is not None and epoch != self._position.sampler_epoch:
             if epoch != self._position.epoch or self._position.begun:
                 self._start_of(epoch)
@@ -257,3 +259,17 @@ def _check_is_loader(loader: Any) -> None:
             f"expected a loader, that is, an iterable of batches; got {type(loader).__name__}. "
             "Give data to ZarrChunkLoader, PreloadedLoader or a DataLoader first, and wrap that."
         )
+
+
+def _shuffles_unrepeatably(loader: Any) -> bool:
+    holders = [loader]  # a batch sampler may itself be wrapped, to share it among ranks
+    while len(holders) < 3 and (inner := getattr(holders[-1], "batch_sampler", None)) is not None:
+        holders.append(inner)
+    samplers = (getattr(holder, "sampler", None) for holder in holders)
+    return any(isinstance(s, _UNREPEATABLE) and not hasattr(s, "set_epoch") for s in samplers)
+
+
+def _is_stateful(loader: Any) -> bool:
+    # Accelerate's loaders have these methods even where they do not work.
+    has_methods = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    return has_methods and bool(getattr(loader, "use_stateful_dataloader", True))

@@ -126,6 +126,26 @@ def test_transform_runs_on_the_device_after_the_copy(order):
     assert gpu.faults == []
 
 
+class AsAccelerates:
+    gradient_state = iteration = None
+
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        for batch in self.batches:
+            assert threading.current_thread() is threading.main_thread()
+            yield batch
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("source", SOURCES)
+def test_batches_are_right_where_no_wrapper_may_work_ahead(order, source):
+    gpu = SimulatedDevice(order)
+    assert train(gpu, source, lambda batches: twice(AsAccelerates(batches))) == []
+    assert gpu.faults == []
+
+
 def test_a_consumer_may_change_stream_between_batches():
     gpu = SimulatedDevice("side first")
     own = [gpu.new_stream(), gpu.new_stream()]
