@@ -65,6 +65,11 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
         elif fault == "stall":
             server.stopped.wait(10)
+        elif fault == "trickle":
+            self.send_response(200)
+            self.end_headers()
+            while not server.stopped.wait(0.01):
+                self.wfile.write(b" ")
         elif isinstance(fault, bytes):
             self.answer(200, fault)
         else:

@@ -149,6 +149,13 @@ def test_silence_times_out(server, flaky):
         read(f"{url}/plain", timeout=0.5, retries=0, **options)
 
 
+def test_a_reply_that_never_ends_times_out(server):
+    write_v2(server.folder, DATA, (16, 6))
+    server.faults = {"0.0": ["trickle"]}
+    with pytest.raises(TimeoutError, match="timed out"):
+        read(server.url, timeout=0.05, retries=0)
+
+
 def test_only_not_found_is_absent(server, flaky):
     url, options = flaky
     for name, rows in [("plain", slice(4, 8)), ("sharded", slice(8, 16))]:

@@ -3,7 +3,9 @@
 import asyncio
 import os
 import re
+import time
 from collections.abc import Mapping
+from queue import Empty, SimpleQueue
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -105,10 +107,25 @@ class Transport:
         return self._kind(*self._arguments, **options)
 
     def _run(self, request: Any, *arguments: Any) -> Any:
-        from fsspec.asyn import sync
+        """Wait for a coroutine. With fsspec's `sync`, small chunks load a seventh slower."""
+        loop, tasks = self.file_system.loop, list[Any]()
+        finished: SimpleQueue[Any] = SimpleQueue()
 
-        # The time-out is for silence. This one ends a reply that trickles on for ever.
-        return sync(self.file_system.loop, request, *arguments, timeout=30 * self.timeout)
+        def start() -> None:
+            tasks.append(loop.create_task(request(*arguments)))
+            tasks[0].add_done_callback(finished.put)
+
+        loop.call_soon_threadsafe(start)
+        # The time-out is for silence. This deadline ends a reply that trickles on for ever.
+        deadline = time.monotonic() + 30 * self.timeout
+        while (left := deadline - time.monotonic()) > 0:
+            try:
+                task = finished.get(timeout=min(left, 1))  # on Windows, Ctrl-C ends no wait
+            except Empty:
+                continue
+            return task.result()
+        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        raise TimeoutError("the reply did not end")
 
 
 def _hidden_failure(error: BaseException) -> BaseException | None:
