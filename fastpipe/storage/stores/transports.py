@@ -5,8 +5,8 @@ import os
 import re
 import time
 from collections.abc import Mapping
-from queue import Empty, SimpleQueue
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from fastpipe.storage.scratch import new_buffer
