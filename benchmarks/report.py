@@ -19,9 +19,10 @@ import os
 import re
 import sys
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
+from statistics import median
 
 _PACKAGES = ("torch", "numpy", "zarr", "numcodecs", "pillow", "tensorstore")
 
@@ -48,12 +49,14 @@ def describe_machine():
 
 @dataclass
 class Row:
+    test: str
     label: str
     speed: float  # samples a second, or rounds a second where the samples were not counted
     counts_samples: bool
     is_baseline: bool
     is_peer: bool
     columns: dict
+    ratios: tuple = ()  # to the baseline, one from each run
 
     @property
     def figure(self):
@@ -76,15 +79,14 @@ class Table:
         return next((row for row in self.rows if row.is_baseline), self.rows[0])
 
     def ratio(self, row):
-        baseline = self.baseline
-        if row.counts_samples != baseline.counts_samples:
+        if row.counts_samples != self.baseline.counts_samples:
             return ""
-        ratio = row.speed / baseline.speed
+        ratio = median(row.ratios)
         return f"{ratio:.2f} x" if ratio < 10 else f"{ratio:,.0f} x"
 
 
 def read_tables(files):
-    """Ratios are taken within one run only: a later file's group replaces an earlier one's."""
+    """Ratios are taken within one run only. A group that is in several files gets the medians."""
     tables = {}
     for file in files:
         try:
@@ -98,8 +100,23 @@ def read_tables(files):
                 f"{file} is not the output of `pytest --benchmark-json` ({error!r})"
             ) from error
         for title, rows in groups.items():
-            tables[title, machine] = Table(title, machine, rows)
-    return list(tables.values())
+            unit = Table(title, machine, rows).baseline.speed
+            for row in rows:
+                runs = tables.setdefault((title, machine), {}).setdefault(row.test, [])
+                runs.append(replace(row, ratios=(row.speed / unit,)))
+    return [Table(*key, list(map(_pooled, rows.values()))) for key, rows in tables.items()]
+
+
+def _pooled(runs):
+    """The label is that of the middle run, and a column shows each text that a run gave."""
+    middle = sorted(runs, key=lambda row: row.speed)[len(runs) // 2]
+    texts = {name: [row.columns.get(name, "") for row in runs] for name in middle.columns}
+    return replace(
+        middle,
+        speed=median(row.speed for row in runs),
+        ratios=tuple(row.ratios[0] for row in runs),
+        columns={name: " / ".join(dict.fromkeys(each)) for name, each in texts.items()},
+    )
 
 
 def markdown(tables):
@@ -182,6 +199,7 @@ def _row(result):
     info = result["extra_info"]
     note = {"Note": info["note"]} if info.get("note") else {}
     return Row(
+        test=result["name"],
         label=str(info.get("label", result["name"])),
         speed=info.get("samples", 1) / result["stats"]["median"],
         counts_samples="samples" in info,

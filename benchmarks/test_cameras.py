@@ -1,11 +1,12 @@
 """Four cameras, batch 32, with crop, jitter and normalisation, to float batches on the CPU."""
 
+import ctypes
 import io
 import itertools
+import platform
 import time
 from contextlib import closing
-from functools import cache
-from statistics import median
+from functools import cache, partial
 
 import numpy as np
 import psutil
@@ -16,6 +17,7 @@ from PIL import Image, ImageEnhance
 from torch.utils.data import DataLoader, Dataset
 
 import fastpipe
+from benchmarks.workload import in_alternate_rounds, record, seconds
 from fastpipe.support.cpus import usable_cores
 
 CAMERAS = ["cam0", "cam1", "cam2", "cam3"]
@@ -159,33 +161,16 @@ def bare_dali(batches, kind):
     return epoch
 
 
-def seconds(epoch):
-    start = time.perf_counter()
-    shapes = {batch["cam3"].shape for batch in epoch()}
-    assert shapes == {(BATCH, 3, CROP, CROP)}
-    return time.perf_counter() - start
+def check(epoch):
+    assert {batch["cam3"].shape for batch in epoch()} == {(BATCH, 3, CROP, CROP)}
 
 
 def measure(benchmark, group, samples, way, rivals=()):
-    """A way is a label and an epoch. Rivals run between the rounds: machines drift in speed."""
-    (label, epoch), own, others = way, [], {name: [] for name, _ in rivals}
-
-    def run_rivals():
-        for name, rival in rivals:
-            others[name].append(seconds(rival))
-
-    benchmark.group = group
-    benchmark.extra_info.update(label=label, samples=samples)
-    rounds = 5 if rivals else 3
-    benchmark.pedantic(
-        lambda: own.append(seconds(epoch)), setup=run_rivals, rounds=rounds, warmup_rounds=1
-    )
-    ratios = [
-        f"{median(np.divide(theirs, own)[-rounds:]):.2f} x {name}"
-        for name, theirs in others.items()
-    ]
-    if ratios:
-        benchmark.extra_info["columns"] = {"In alternate rounds": "; ".join(ratios)}
+    """A way, like each rival, is a label and an epoch."""
+    label, epoch = way
+    runs = {name: partial(check, rival) for name, rival in rivals}
+    in_alternate_rounds(benchmark, partial(check, epoch), runs, rounds=5 if rivals else 3)
+    record(benchmark, group, label, samples)
 
 
 @pytest.fixture(scope="module")
@@ -200,7 +185,7 @@ def best_pillow(store):
     def best_workers(*data):
         def trial(workers):
             epoch = loader(*inputs(*data), workers).__iter__
-            return min(seconds(epoch), seconds(epoch))
+            return min(seconds(partial(check, epoch)) for _ in range(2))
 
         return min(WORKERS, key=trial)
 
@@ -263,26 +248,27 @@ def test_from_zarr(benchmark, full_size, store, best_pillow, kind, way):
     measure(benchmark, group, samples, chosen, rivals)
 
 
+def resident_mib():
+    return psutil.Process().memory_info().rss / 2**20
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's malloc_trim")
 @pytest.mark.parametrize("backend", ["torch", "dali"])
 def test_memory_over_1000_batches(benchmark, backend):
-    kind, resident = "JPEG 128x128", []
-    source = itertools.islice(itertools.cycle(in_batches(recording(kind, 256))), 1000)
+    kind, resident, in_use = "JPEG 128x128", [], []
+    source = itertools.cycle(in_batches(recording(kind, 256)))
 
     def consume():
         with closing(iter(pipeline(source, kind, backend))) as batches:
-            for number, _ in enumerate(batches):
-                if number == 10:
+            for number, _ in enumerate(itertools.islice(batches, 1101)):
+                resident.append(resident_mib())
+                if number in (100, 1100):
                     time.sleep(2)  # lets the work ahead fill up, which is not growth
-                resident.append(psutil.Process().memory_info().rss / 2**20)
+                    ctypes.CDLL(None).malloc_trim(0)  # nor is free memory that glibc keeps
+                    in_use.append(resident_mib())
 
-    benchmark.group = "Four cameras, memory over 1,000 batches"
     benchmark.pedantic(consume, rounds=1)
-    # The peak swings with the free memory that the allocator keeps. A leak lifts the lowest too.
-    early, late = resident[200:400], resident[800:]
-    growth = min(late) - min(early)
-    columns = {
-        "Growth of lowest": f"{growth:+.0f} MiB",
-        "Growth of peak": f"{max(late) - max(early):+.0f} MiB",
-    }
-    benchmark.extra_info.update(label=backend, samples=1000 * BATCH, columns=columns)
-    assert growth < 24  # one leaked frame in each batch would be more
+    growth, swing = in_use[1] - in_use[0], max(resident[200:]) - min(resident[200:])
+    columns = {"Growth in use": f"{growth:+.0f} MiB", "Resident swings by": f"{swing:.0f} MiB"}
+    record(benchmark, "Four cameras, memory over 1,000 batches", backend, columns=columns)
+    assert growth < 32  # one leaked frame in each batch would be more

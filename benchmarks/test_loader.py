@@ -14,6 +14,7 @@ from benchmarks.workload import (
     LAYOUTS,
     MEMORY,
     drain,
+    in_alternate_rounds,
     record,
     robot_dataset,
     robot_store,
@@ -118,8 +119,10 @@ def test_ours_first_epoch(benchmark, case):
 def test_ours_later_epochs(benchmark, case):
     title, store, frames = case
     loader = ZarrChunkLoader(robot_dataset(store), BATCH, shuffle=True, memory=MEMORY)
-    with MemoryWatch() as memory, loader:
-        benchmark.pedantic(drain, (loader,), rounds=5, warmup_rounds=1)
+    with loader:
+        with MemoryWatch() as memory:
+            drain(loader), drain(loader)
+        in_alternate_rounds(benchmark, partial(drain, loader), {"floor": Floor(store)}, rounds=9)
     note = f"memory grew by {memory.peak_bytes / 2**20:.0f} MiB"
     record(benchmark, title, "ZarrChunkLoader, later epochs", frames, note=note)
 

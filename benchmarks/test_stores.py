@@ -4,12 +4,14 @@ import os
 import shutil
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import imagecodecs.numcodecs as image_codecs
 import numpy as np
 import pytest
 import torch
 
+from benchmarks.workload import drain, in_alternate_rounds, record
 from fastpipe import ZarrChunkLoader, ZarrDataset
 from fastpipe.reference import make_robot_store
 from fastpipe.support.cpus import usable_cores
@@ -20,16 +22,6 @@ IMAGE_CODECS = {
     "JPEG 2000": image_codecs.Jpeg2k(level=50, numthreads=1),  # Diffusion Policy's settings
     "JPEG XL": image_codecs.Jpegxl(level=99, numthreads=1),  # UMI's
 }
-
-
-def drain(batches):
-    for _ in batches:
-        pass
-
-
-def record(benchmark, group, label, samples):
-    benchmark.group = group
-    benchmark.extra_info.update(label=label, samples=samples)
 
 
 @pytest.fixture(scope="module", params=[("blosc-lz4", 40), ("blosc-lz4", 1)], ids=str)
@@ -46,22 +38,21 @@ def zipped(request, tmp_path_factory, full_size):
 
 @pytest.mark.filterwarnings("ignore:.*too few to mix")
 @pytest.mark.parametrize("epoch", ["first", "later"])
-@pytest.mark.parametrize("kind", ["folder", "zip"])
-def test_zip(benchmark, zipped, kind, epoch):
+def test_zip(benchmark, zipped, epoch):
     """A zip's checksums are checked in the first epoch."""
     root, layout = zipped
 
-    def make():
+    def make(kind):
         return ZarrChunkLoader(root / kind, BATCH, True, memory="256MiB")
 
-    loader = make()
-    drain(loader)
-    record(
-        benchmark, f"A zip against its folder: {layout}, {epoch} epoch", kind, len(loader.dataset)
-    )
-    benchmark.pedantic(
-        drain, setup=lambda: ((make() if epoch == "first" else loader,), {}), rounds=3
-    )
+    kept = {kind: make(kind) for kind in ("folder", "zip")}
+
+    def run(kind):
+        drain(make(kind) if epoch == "first" else kept[kind])
+
+    in_alternate_rounds(benchmark, partial(run, "zip"), {"folder": partial(run, "folder")}, 9)
+    label = f"{layout}, {epoch} epoch"
+    record(benchmark, "A zip against its folder", label, len(kept["zip"].dataset))
 
 
 @pytest.fixture(scope="module", params=IMAGE_CODECS)
@@ -74,7 +65,7 @@ def images(request, tmp_path_factory, full_size):
     shutil.rmtree(root)
 
 
-def test_image_floor(benchmark, images):
+def test_image_first_epoch(benchmark, images):
     name, path, codec, frames = images
     files, threads = sorted(path.glob("[0-9]*")), usable_cores()
 
@@ -83,31 +74,22 @@ def test_image_floor(benchmark, images):
         for file in files[thread::threads]:
             codec.decode(file.read_bytes(), out=out)
 
-    record(benchmark, f"{name}, first epoch", "decode floor", len(frames))
     with ThreadPoolExecutor(threads) as pool:
-        benchmark.pedantic(
-            lambda: drain(pool.map(decode, range(threads))), rounds=3, warmup_rounds=1
-        )
+        floor = {"decode floor": lambda: drain(pool.map(decode, range(threads)))}
+        in_alternate_rounds(benchmark, lambda: drain(ZarrChunkLoader(path, BATCH, True)), floor, 5)
+    record(benchmark, "Image codecs, first epoch", name, len(frames))
 
 
-def test_image_first_epoch(benchmark, images):
-    name, path, _, frames = images
-    record(benchmark, f"{name}, first epoch", "ZarrChunkLoader", len(frames))
-    benchmark.pedantic(lambda: drain(ZarrChunkLoader(path, BATCH, True)), rounds=3, warmup_rounds=1)
-
-
-@pytest.mark.parametrize("label", ["numpy array in RAM", "ZarrChunkLoader"])
-def test_image_later_epochs(benchmark, images, label):
+def test_image_later_epochs(benchmark, images):
     name, path, _, frames = images
     loader, chance = ZarrChunkLoader(path, BATCH, True), np.random.default_rng(0)
 
     def from_ram():
         for rows in chance.permutation(len(frames)).reshape(-1, BATCH):
-            yield torch.from_numpy(frames[rows])
+            torch.from_numpy(frames[rows])
 
-    record(benchmark, f"{name}, later epochs", label, len(frames))
-    batches = from_ram if "RAM" in label else loader.__iter__
-    benchmark.pedantic(lambda: drain(batches()), rounds=20, warmup_rounds=2)
+    in_alternate_rounds(benchmark, partial(drain, loader), {"numpy in RAM": from_ram}, 40)
+    record(benchmark, "Image codecs, later epochs", name, len(frames))
 
 
 def test_opening_ten_thousand_stores(benchmark, tmp_path):

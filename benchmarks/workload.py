@@ -1,6 +1,8 @@
 """The four-camera workload, in the layouts that people store it in."""
 
 import time
+from operator import truediv
+from statistics import median
 
 from fastpipe import ZarrDataset
 
@@ -62,3 +64,22 @@ def record(benchmark, group, label, samples=None, **more):
     benchmark.extra_info.update(label=label, **more)
     if samples is not None:
         benchmark.extra_info["samples"] = samples
+
+
+def in_alternate_rounds(benchmark, run, rivals, rounds):
+    """Time `run`, with each rival run before each round, since machines drift in speed."""
+    own, others = [], {name: [] for name in rivals}
+
+    def run_rivals():
+        for name, rival in rivals.items():
+            others[name].append(seconds(rival))
+
+    benchmark.pedantic(
+        lambda: own.append(seconds(run)), setup=run_rivals, rounds=rounds, warmup_rounds=1
+    )
+    ratios = [
+        f"{median(map(truediv, theirs[-rounds:], own[-rounds:])):.2f} x {name}"
+        for name, theirs in others.items()
+    ]
+    if ratios:
+        benchmark.extra_info["columns"] = {"In alternate rounds": "; ".join(ratios)}
