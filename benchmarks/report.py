@@ -110,7 +110,10 @@ def read_tables(files):
 def _pooled(runs):
     """The label is that of the middle run, and a column shows each text that a run gave."""
     middle = sorted(runs, key=lambda row: row.speed)[len(runs) // 2]
-    texts = {name: [row.columns.get(name, "") for row in runs] for name in middle.columns}
+    texts = {}
+    for row in runs:
+        for name, text in row.columns.items():
+            texts.setdefault(name, []).append(text)
     return replace(
         middle,
         speed=median(row.speed for row in runs),

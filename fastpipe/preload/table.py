@@ -115,26 +115,39 @@ class Table:
         dtype, row_shape, steps = column.dtype, column.shape[1:], plan.steps
         plain = dtype in _GATHERED_AS_THEY_ARE
         bits = column if plain else column.view(_BITS.get(dtype.itemsize, dtype))
-        indices = plan.indices
-        if not column.is_cpu:
-            allocate = None
-        elif allocate is None and column[0].nbytes * len(indices[0]) >= _SMALLEST_POOLED:
-            allocate = self._pool.empty
-        if plain and allocate is None and not steps and not blanks:
-            return lambda batch: torch.index_select(column, 0, indices[batch])
+        select = self._selector(bits, plan, allocate)
+        if plain and not steps and not blanks:
+            return select
 
         def take(batch: int) -> torch.Tensor:
-            rows = indices[batch]
-            if allocate is None:
-                values = torch.index_select(bits, 0, rows)
-            else:
-                values = allocate((len(rows), *row_shape), bits.dtype)
-                torch.index_select(bits, 0, rows, out=values)
+            values = select(batch)
             if blanks:
                 values.masked_fill_(plan.masks[batch].view(-1, *[1] * len(row_shape)), 0)
             return values.view(dtype).view(plan.sizes[batch], *steps, *row_shape)
 
         return take
+
+    def _selector(
+        self, column: torch.Tensor, plan: "_Plan", allocate: Allocate | None
+    ) -> Callable[[int], torch.Tensor]:
+        """A batch's rows, one after another."""
+        if not (column.is_cpu and column.is_contiguous()):  # numpy would copy all of it first
+            indices = plan.indices
+            return lambda batch: torch.index_select(column, 0, indices[batch])
+        # Behind a wrapper, torch would start a second team of threads, which slows a step on
+        # the CPU by a fifth.
+        array, rows = column.numpy(), plan.host_indices
+        if allocate is None and array[0].nbytes * len(rows[0]) >= _SMALLEST_POOLED:
+            allocate = self._pool.empty
+        if allocate is None:
+            return lambda batch: torch.from_numpy(array.take(rows[batch], 0))
+
+        def select(batch: int) -> torch.Tensor:
+            values = allocate((len(rows[batch]), *array.shape[1:]), column.dtype)
+            array.take(rows[batch], 0, values.numpy(), "clip")  # the default mode copies twice
+            return values
+
+        return select
 
 
 class _Plan:
@@ -150,6 +163,10 @@ class _Plan:
     def indices(self) -> tuple[torch.Tensor, ...]:
         width = self.steps[0] if self.steps else 1
         return tuple(self._upload(self._rows.reshape(-1)).split([n * width for n in self.sizes]))
+
+    @cached_property
+    def host_indices(self) -> list[Integers]:
+        return [self._rows[start:end].ravel() for start, end in pairwise(self._bounds)]
 
     @cached_property
     def masks(self) -> tuple[torch.Tensor, ...]:

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -38,6 +39,19 @@ def test_groups_become_tables_with_hardware_and_versions(results, capsys):
         "| test_slow | 4.00 ms | 1.00 x |",
         "| test_fast | 50.0 us | 80 x |",
     ]
+
+
+def test_several_runs_give_the_median_of_their_own_ratios(tmp_path, results, capsys):
+    document, files = json.loads(Path(results).read_text()), []
+    for number, (slow, fast) in enumerate([(1.0, 0.5), (2.0, 0.1), (4.0, 1.0)]):
+        document["benchmarks"] = [
+            result("slow", "Loading", slow, samples=100),
+            result("fast", "Loading", fast, samples=100, **({"note": "cold"} if number else {})),
+        ]
+        files.append(tmp_path / f"{number}.json")
+        files[-1].write_text(json.dumps(document))
+    main(list(map(str, files)))
+    assert "| fast | 200 | 4.00 x | cold |" in capsys.readouterr().out.splitlines()
 
 
 def test_the_chart_is_drawn_and_linked(tmp_path, results):
