@@ -112,8 +112,9 @@ def test_damage_to_the_store_is_noticed(tmp_path):
     chunk.unlink()
     with pytest.raises((StoreError, FileNotFoundError)):
         next(iter(ZarrChunkLoader(written)))
-    with pytest.warns(FastpipeWarning, match="lost a chunk"):
+    with pytest.warns(FastpipeWarning) as caught:  # it may also have been the only chunk
         next(iter(ZarrChunkLoader(tmp_path / "out.zarr")))
+    assert sum("lost a chunk" in str(warning.message) for warning in caught) == 1
 
 
 def test_the_transform_runs_once_without_gradients(tmp_path):
