@@ -19,6 +19,14 @@ Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 _StageT = TypeVar("_StageT", bound="Stage")
 
 
+def apply_transform(transform: Callable[..., Any], *arguments: Any) -> Any:
+    """Call it, so that a StopIteration of its own cannot pass for the end of the epoch."""
+    try:
+        return transform(*arguments)
+    except StopIteration as error:
+        raise RuntimeError("a transform raised StopIteration") from error
+
+
 class Mark(NamedTuple):
     """Where a batch stands. An unbroken run and a resumed one give a batch the same mark."""
 

@@ -14,7 +14,7 @@ from fastpipe.plan.recipe import Population, Quota, Recipe
 from fastpipe.plan.sampled import SampledSchedule, length_of
 from fastpipe.plan.schedule import Progress, Schedule, Span, samples_per_rank
 from fastpipe.plan.state import read_state, write_state
-from fastpipe.stage import Allocate, Mark, Pass, Stage, Transform
+from fastpipe.stage import Allocate, Mark, Pass, Stage, Transform, apply_transform
 from fastpipe.support.arguments import list_choices
 
 
@@ -207,10 +207,7 @@ class _MarkedPass:
     def __next__(self) -> tuple[Mark, Any]:
         batch = next(self._batches)
         if self._transform is not None:
-            try:
-                batch = self._transform(batch)
-            except StopIteration as error:  # it would end the epoch in silence
-                raise RuntimeError("transform raised StopIteration") from error
+            batch = apply_transform(self._transform, batch)
         number = self._start.batches + self._count
         self._count += 1
         progress = self._schedule.progress_after(self._count)

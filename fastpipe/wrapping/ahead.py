@@ -16,7 +16,7 @@ from fastpipe.device import streams as seam
 from fastpipe.device.choice import DeviceLike, parse_device, resolve_device
 from fastpipe.device.overwrites import OverwriteWatch
 from fastpipe.device.transfer import StreamTransfer, Transfer
-from fastpipe.stage import Allocate, Mark, Pass, Stage
+from fastpipe.stage import Allocate, Mark, Pass, Stage, apply_transform
 from fastpipe.wrapping.epochs import is_accelerates
 from fastpipe.wrapping.foreign import ForeignLoader
 from fastpipe.wrapping.wrapper import Wrapper
@@ -106,7 +106,7 @@ class _AheadPass:
     def __next__(self) -> tuple[Mark, Any]:
         mark, sealed = self._worker.take()
         batch = self._transfer.hand_over(sealed)
-        return mark, batch if self._finish is None else _apply(self._finish, mark, batch)
+        return mark, batch if self._finish is None else apply_transform(self._finish, mark, batch)
 
     def close(self) -> None:
         self._stop()
@@ -121,7 +121,7 @@ class _Inline:
     def take(self) -> tuple[Mark, Any]:
         self._transfer.settle()
         mark, batch = next(self._source)
-        return mark, self._transfer.seal(_apply(self._work, mark, batch, self._transfer))
+        return mark, self._transfer.seal(apply_transform(self._work, mark, batch, self._transfer))
 
     def stop(self) -> None:
         self._source.close()
@@ -219,16 +219,9 @@ class _Worker:
         if self._stopped:
             return
         self._transfer.receive(batch)
-        batch = _apply(self._work, mark, batch, self._transfer)
+        batch = apply_transform(self._work, mark, batch, self._transfer)
         watch.check(batch)
         self._results.put((mark, self._transfer.seal(batch)))
-
-
-def _apply(function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except StopIteration as error:  # it would pass for the end of the epoch
-        raise RuntimeError("a transform of a batch raised StopIteration") from error
 
 
 @atexit.register
