@@ -8,6 +8,9 @@ OLD_ZARR := .tools/zarr2
 PINS := $(shell $(PYTHON) -c 'import sys; print("-c requirements/constraints.txt" * (sys.version_info >= (3, 11)))')
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PINS)
 
+STORAGE_TESTS := tests/stores tests/formats tests/datasets tests/engine tests/cli/test_inspect.py \
+	tests/cli/test_bench.py
+
 .PHONY: demo test test-zarr2 lint bench
 
 demo: $(VENV)/core.stamp
@@ -22,7 +25,7 @@ test-zarr2: $(VENV)/dev.stamp $(OLD_ZARR)/stamp
 	PYTHONPATH=$(abspath $(OLD_ZARR)) $(BIN)/python -c \
 		'import numpy, zarr; assert (zarr.__version__[:4], numpy.__version__[:4]) == ("2.18", "1.26")'
 	PYTHONPATH=$(abspath $(OLD_ZARR)) $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile \
-		-p no:zarr tests/storage tests/loader tests/plan tests/convert tests/promises/test_saved_states.py
+		-p no:zarr $(STORAGE_TESTS) tests/plan tests/convert tests/loaders/test_saved_states.py
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
@@ -44,7 +47,7 @@ $(VENV)/core.stamp: pyproject.toml requirements/constraints.txt
 	touch $@
 
 $(VENV)/dev.stamp: $(VENV)/core.stamp requirements/dev.txt
-	$(INSTALL) --editable ".[images,remote,reference,dali-cuda12]" -r requirements/dev.txt
+	$(INSTALL) --editable ".[hdf5,lerobot,images,remote,reference,dali-cuda12]" -r requirements/dev.txt
 	touch $@
 
 $(OLD_ZARR)/stamp: requirements/zarr2.txt | $(VENV)/core.stamp

@@ -5,8 +5,8 @@ import warnings
 import torch
 from torch.utils.data import DataLoader
 
-from fastpipe.bench.measure import measure
-from fastpipe.bench.naive import worker_counts
+from fastpipe.cli.timing.measure import measure
+from fastpipe.cli.timing.naive import worker_counts
 
 _TRIAL_SECONDS = 1.5
 

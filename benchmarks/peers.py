@@ -12,7 +12,7 @@ import numcodecs
 import numpy as np
 import torch
 
-from fastpipe.storage.codecs import native
+from fastpipe.formats.codecs import libraries
 from fastpipe.support.cpus import usable_cores
 
 CAMERAS = ["cam0", "cam1", "cam2", "cam3"]
@@ -66,7 +66,7 @@ class Floor:
                 if offset >= 0:
                     os.preadv(file, [stored[:length]], offset)
                     # The loader's own quickest call, so that the floor really is one.
-                    if not (is_zstd and native.zstd_into(stored, length, decoded)):
+                    if not (is_zstd and libraries.zstd_into(stored, length, decoded)):
                         self.codec.decode(stored[:length], decoded)
             os.close(file)
 

@@ -29,7 +29,7 @@ import zarr
 
 import fastpipe
 from fastpipe.reference import make_robot_store
-from fastpipe.storage.stores.folder import FolderStore
+from fastpipe.stores.folder import FolderStore
 
 FRAMES, SIZE, HORIZON = 3000, 32, 8
 LAYOUTS = [

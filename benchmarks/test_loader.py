@@ -22,8 +22,8 @@ from benchmarks.workload import (
     unpadded_dataset,
 )
 from fastpipe import ZarrChunkLoader
-from fastpipe.bench.measure import MemoryWatch
-from fastpipe.bench.naive import NaiveDataset, naive_loader, worker_counts
+from fastpipe.cli.timing.measure import MemoryWatch
+from fastpipe.cli.timing.naive import NaiveDataset, naive_loader, worker_counts
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -26,8 +26,8 @@ from benchmarks.workload import (
     unpadded_dataset,
 )
 from fastpipe import ZarrChunkLoader, cycle
-from fastpipe.bench.measure import MemoryWatch
-from fastpipe.bench.naive import NaiveDataset, naive_loader
+from fastpipe.cli.timing.measure import MemoryWatch
+from fastpipe.cli.timing.naive import NaiveDataset, naive_loader
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -151,7 +151,7 @@ def test_slowing_of_a_step_of_tiny_operations(benchmark, store_folder, layout):
 FIRST_BATCH = """
 import json, sys, time, warnings
 from fastpipe import ZarrChunkLoader
-from fastpipe.bench.measure import MemoryWatch
+from fastpipe.cli.timing.measure import MemoryWatch
 warnings.simplefilter("ignore")
 with MemoryWatch() as memory:
     began = time.perf_counter()

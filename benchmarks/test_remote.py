@@ -8,7 +8,7 @@ import pytest
 
 from fastpipe import ZarrChunkLoader, ZarrDataset
 from fastpipe.reference import make_robot_store
-from tests.storage import server
+from tests.stores import server
 
 DELAY_SECONDS = 0.05
 CAMERAS = [f"cam{number}" for number in range(4)]

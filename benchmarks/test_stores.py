@@ -15,7 +15,7 @@ from benchmarks.workload import drain, in_alternate_rounds, record
 from fastpipe import ZarrChunkLoader, ZarrDataset
 from fastpipe.reference import make_robot_store
 from fastpipe.support.cpus import usable_cores
-from tests.storage.helpers import read, write_group, write_v2, zip_folder
+from tests.formats.helpers import read, write_group, write_v2, zip_folder
 
 BATCH = 32
 IMAGE_CODECS = {

@@ -17,7 +17,7 @@ from fastpipe import (
     cycle,
     to_zarr,
 )
-from fastpipe.bench.naive import NaiveDataset
+from fastpipe.cli.timing.naive import NaiveDataset
 from fastpipe.device import move_blocking, resolve_device
 from fastpipe.reference import IMAGENET_MEAN, IMAGENET_STD, DiTPolicy, TrainingStep
 

@@ -21,7 +21,7 @@ from benchmarks.workload import (
     unpadded_dataset,
 )
 from fastpipe import GPUPrefetcher, PreloadedLoader, ZarrChunkLoader
-from fastpipe.bench.naive import NaiveDataset
+from fastpipe.cli.timing.naive import NaiveDataset
 from fastpipe.device import move_blocking, resolve_device
 
 LABELS = {

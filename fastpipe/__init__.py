@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fastpipe.cameras import MultiCameraPipeline, save_contact_sheet
     from fastpipe.convert import to_zarr
-    from fastpipe.cycling import cycle
-    from fastpipe.dataset import ZarrDataset
+    from fastpipe.datasets.chunked import ZarrDataset
     from fastpipe.diagnosis import Report, diagnose, watch
     from fastpipe.errors import FastpipeWarning, StoreError
-    from fastpipe.loader import ZarrChunkLoader
+    from fastpipe.loaders.chunked import ZarrChunkLoader
+    from fastpipe.loaders.preloaded import PreloadedDataset, PreloadedLoader
+    from fastpipe.loaders.wrappers.cycling import cycle
+    from fastpipe.loaders.wrappers.prefetch import GPUPrefetcher
     from fastpipe.normalize import Normalize
-    from fastpipe.prefetch import GPUPrefetcher
-    from fastpipe.preload import PreloadedDataset, PreloadedLoader
 
 __version__ = "0.1.0"
 
@@ -38,16 +38,16 @@ __all__ = [
 # Each part loads on first use, so that importing the package costs next to nothing.
 _HOMES = {
     "FastpipeWarning": "errors",
-    "GPUPrefetcher": "prefetch",
+    "GPUPrefetcher": "loaders.wrappers.prefetch",
     "MultiCameraPipeline": "cameras",
     "Normalize": "normalize",
-    "PreloadedDataset": "preload",
-    "PreloadedLoader": "preload",
+    "PreloadedDataset": "loaders.preloaded",
+    "PreloadedLoader": "loaders.preloaded",
     "Report": "diagnosis",
     "StoreError": "errors",
-    "ZarrChunkLoader": "loader",
-    "ZarrDataset": "dataset",
-    "cycle": "cycling",
+    "ZarrChunkLoader": "loaders.chunked",
+    "ZarrDataset": "datasets.chunked",
+    "cycle": "loaders.wrappers.cycling",
     "diagnose": "diagnosis",
     "save_contact_sheet": "cameras",
     "to_zarr": "convert",

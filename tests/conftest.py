@@ -1,8 +1,14 @@
+import threading
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from fastpipe.engine.loads import Job
+from fastpipe.stores import remote
+from tests.stores.server import Server
 
 settings.register_profile(
     "seeded",
@@ -22,6 +28,29 @@ def outside_data():
     if not OUTSIDE_DATA.is_dir():
         pytest.skip("the outside test data (../shared/data) is absent")
     return OUTSIDE_DATA
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """Counts each decoding, by (array, band)."""
+    counts, lock, decode = Counter(), threading.Lock(), Job.decode
+
+    def counting(job, fetched):
+        with lock:
+            counts.update((load.array.name, load.band) for load in job.loads)
+        decode(job, fetched)
+
+    monkeypatch.setattr(Job, "decode", counting)
+    return counts
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    pytest.importorskip("aiohttp")
+    monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0.001)
+    (tmp_path / "served").mkdir()
+    with Server(tmp_path / "served") as running:
+        yield running
 
 
 def pytest_runtest_setup(item):

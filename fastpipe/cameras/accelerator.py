@@ -7,14 +7,16 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from fastpipe.cameras.jobs import Job
+from fastpipe.cameras.jobs import CameraJob
 from fastpipe.cameras.resizing import resize
 from fastpipe.device.transfer import Transfer
 
 _PIECE_BYTES = 256 * 2**20  # of frames as floats; bounds the memory that a large batch needs
 
 
-def transform(job: Job, pixels: torch.Tensor, output: torch.Tensor, transfer: Transfer) -> None:
+def transform(
+    job: CameraJob, pixels: torch.Tensor, output: torch.Tensor, transfer: Transfer
+) -> None:
     """Fill `output`, (B, T, C, H, W), from `pixels`, (B * T, H, W, C), on the same device."""
     steps = job.frames.steps
     largest = max(math.prod(pixels.shape[1:3]), math.prod(job.size))
@@ -31,7 +33,7 @@ def transform(job: Job, pixels: torch.Tensor, output: torch.Tensor, transfer: Tr
 
 
 def _crop(
-    job: Job, planes: torch.Tensor, corner: NDArray[np.int64], transfer: Transfer
+    job: CameraJob, planes: torch.Tensor, corner: NDArray[np.int64], transfer: Transfer
 ) -> torch.Tensor:
     if not job.crops:
         return planes
@@ -42,7 +44,7 @@ def _crop(
     return windows[frame, :, top, left]
 
 
-def _paint(job: Job, planes: torch.Tensor, part: slice, transfer: Transfer) -> torch.Tensor:
+def _paint(job: CameraJob, planes: torch.Tensor, part: slice, transfer: Transfer) -> torch.Tensor:
     """Channel by channel, since a GPU's matrix product may round to TF32."""
     colours = job.normalised
     matrix, black, white = transfer.move((colours.matrix[part], colours.black, colours.white))

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 
 from fastpipe.cameras.frames import Frames
-from fastpipe.cameras.jobs import Backend, Job, plan_job
+from fastpipe.cameras.jobs import Backend, CameraJob, plan_job
 from fastpipe.cameras.layouts import as_tensor_or_bytes, holds_bytes, infer_layout, read_frames
 from fastpipe.cameras.names import mask_path, name_of, put_stack, select
 from fastpipe.cameras.settings import Settings, SettingsTable
-from fastpipe.device import Path, leaves_with_paths, replace_leaves
+from fastpipe.device import Allocate, Path, leaves_with_paths, replace_leaves
 from fastpipe.device.transfer import Transfer
 from fastpipe.errors import warn
-from fastpipe.stage import Allocate, Mark
+from fastpipe.loaders.stage import Mark
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CameraPlan:
     """What a pass is to do."""
 
     patterns: list[str]
@@ -33,7 +33,7 @@ class BatchWork:
     """Called for each batch of one pass, on that pass's background thread."""
 
     def __init__(
-        self, recipe: Recipe, make_backend: Callable[[Transfer], Backend], empty_host: Allocate
+        self, recipe: CameraPlan, make_backend: Callable[[Transfer], Backend], empty_host: Allocate
     ) -> None:
         self._recipe = recipe
         self._make_backend = make_backend
@@ -72,7 +72,7 @@ class BatchWork:
         batch = replace_leaves(batch, moved)
         return batch if stack is None else put_stack(batch, list(done), stack, stacked)
 
-    def _run(self, jobs: list[Job], results: list[torch.Tensor], transfer: Transfer) -> None:
+    def _run(self, jobs: list[CameraJob], results: list[torch.Tensor], transfer: Transfer) -> None:
         if self._backend is None:
             self._backend = self._make_backend(transfer)
         self._backend.run(jobs, [each if each.ndim == 5 else each[:, None] for each in results])

@@ -15,9 +15,9 @@ from fastpipe.cameras.names import name_of, parse_cameras, select
 from fastpipe.cameras.pipeline import MultiCameraPipeline, PerCamera, preview
 from fastpipe.cameras.settings import Settings, SettingsTable
 from fastpipe.device import leaves_with_paths
+from fastpipe.loaders.wrappers.wrapper import Wrapper
 from fastpipe.support.arguments import whole_number
 from fastpipe.support.extras import require
-from fastpipe.wrapping.wrapper import Wrapper
 
 Row = tuple[str, NDArray[np.uint8]]  # a label, and (samples, H, W, 3)
 _GAP = 4

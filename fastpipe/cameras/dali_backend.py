@@ -8,7 +8,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from fastpipe.cameras.dali_graph import Branch, decoder, define_pipeline, import_dali
-from fastpipe.cameras.jobs import Job
+from fastpipe.cameras.jobs import CameraJob
 from fastpipe.device.transfer import Transfer
 
 
@@ -27,7 +27,7 @@ class DaliBackend:
         self._branches: list[Branch] = []
         self._padded: set[str] = set()  # cameras that have had blank frames
 
-    def run(self, jobs: list[Job], outputs: list[torch.Tensor]) -> None:
+    def run(self, jobs: list[CameraJob], outputs: list[torch.Tensor]) -> None:
         # A pipeline's inputs all have one length, and its decoder takes no sequences. So a camera
         # with more frames than the others is cut along time, into several branches.
         steps = math.gcd(*(job.frames.steps for job in jobs))
@@ -62,7 +62,7 @@ class DaliBackend:
             self._branches = branches
         return self._pipeline
 
-    def _prepare(self, job: Job, steps: slice) -> tuple[Branch, dict[str, Any]]:
+    def _prepare(self, job: CameraJob, steps: slice) -> tuple[Branch, dict[str, Any]]:
         """The branch for these frames of each sample of a job, and its inputs."""
         chosen = np.arange(len(job.frames.sizes)).reshape(job.frames.samples, -1)[:, steps].ravel()
         pixels, source = job.frames.pixels, "encoded"
@@ -96,7 +96,7 @@ class DaliBackend:
         return branch, {"frames": frames, **{k: parameters[k][chosen] for k in branch.parameters}}
 
 
-def _copy_clipped(job: Job, source: torch.Tensor, place: torch.Tensor) -> None:
+def _copy_clipped(job: CameraJob, source: torch.Tensor, place: torch.Tensor) -> None:
     """Clipping costs nothing during this copy. In DALI's CPU operators it adds a fifth."""
     if not job.jittered:
         place.copy_(source)
@@ -109,7 +109,7 @@ def _copy_clipped(job: Job, source: torch.Tensor, place: torch.Tensor) -> None:
         place.copy_(source)
 
 
-def _raise_for_damaged_frame(jobs: list[Job], error: RuntimeError) -> None:
+def _raise_for_damaged_frame(jobs: list[CameraJob], error: RuntimeError) -> None:
     """DALI does not say which input failed, so decode the frames again, one by one."""
     dali = import_dali()
     probe = dali.Pipeline(batch_size=1, num_threads=1, device_id=None, prefetch_queue_depth=1)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastpipe.cameras.jobs import Job
+from fastpipe.cameras.jobs import CameraJob
 from fastpipe.cameras.settings import Size
 from fastpipe.support.extras import require
 
@@ -31,7 +31,7 @@ class Branch(NamedTuple):
     std: tuple[float, ...]
 
     @classmethod
-    def of(cls, job: Job, pixels: torch.Tensor | None, source: str) -> "Branch":
+    def of(cls, job: CameraJob, pixels: torch.Tensor | None, source: str) -> "Branch":
         """The branch that does `job` to `pixels`, which is None for encoded frames."""
         frames, settings = job.frames, job.settings
         return cls(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from fastpipe.errors import StoreError
-from fastpipe.stage import Mark
+from fastpipe.loaders.stage import Mark
 
 
 @dataclass

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from fastpipe.cameras.decoding import decode_into
-from fastpipe.cameras.jobs import Job
+from fastpipe.cameras.jobs import CameraJob
 from fastpipe.cameras.resizing import resize
 
 Floats = NDArray[np.float32]
@@ -18,7 +18,7 @@ _CACHE_BYTES = 640 * 1024  # of floats at once; with the result, about a core's 
 _BLOCK_PIXELS = 28_000  # in one matrix product; on more, BLAS would start threads of its own
 
 
-def transform(job: Job, pixels: torch.Tensor | None, samples: range, output: Floats) -> None:
+def transform(job: CameraJob, pixels: torch.Tensor | None, samples: range, output: Floats) -> None:
     """Fill these samples of `output`, (B, T, C, H * W). `pixels` is None for encoded frames."""
     steps = job.frames.steps
     frames = range(samples.start * steps, samples.stop * steps)
@@ -41,7 +41,9 @@ def transform(job: Job, pixels: torch.Tensor | None, samples: range, output: Flo
         _paint(job, values.reshape(*values.shape[:2], -1), part, output[start:stop])
 
 
-def _crop(job: Job, planes: NDArray[np.generic], corner: NDArray[np.int64]) -> NDArray[np.generic]:
+def _crop(
+    job: CameraJob, planes: NDArray[np.generic], corner: NDArray[np.int64]
+) -> NDArray[np.generic]:
     if not job.crops:
         return planes
     if margin := job.settings.padding:
@@ -54,7 +56,7 @@ def _crop(job: Job, planes: NDArray[np.generic], corner: NDArray[np.int64]) -> N
     return crops
 
 
-def _paint(job: Job, values: Floats, part: slice, output: Floats) -> None:
+def _paint(job: CameraJob, values: Floats, part: slice, output: Floats) -> None:
     matrix, pivot, black, white = job.normalised
     offset = black
     if pivot is not None:

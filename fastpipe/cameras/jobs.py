@@ -27,7 +27,7 @@ class Normalised(NamedTuple):
 
 
 @dataclass
-class Job:
+class CameraJob:
     """Resize to `size`, pad, crop, flip, map the colours, clip if jittered, and normalise."""
 
     frames: Frames
@@ -72,11 +72,11 @@ class Job:
 class Backend(Protocol):
     """Serves one pass, from that pass's thread."""
 
-    def run(self, jobs: list[Job], outputs: list[torch.Tensor]) -> None:
+    def run(self, jobs: list[CameraJob], outputs: list[torch.Tensor]) -> None:
         """Fill each job's output, a (B, T, C, H, W) view whose samples need not be adjacent."""
 
 
-def plan_job(frames: Frames, settings: Settings, seed: int | None) -> Job:
+def plan_job(frames: Frames, settings: Settings, seed: int | None) -> CameraJob:
     """Check `settings` against the frames, and draw. With no seed, nothing is random."""
     size = settings.resize or _common_size(frames)
     crop = settings.crop or size
@@ -100,7 +100,7 @@ def plan_job(frames: Frames, settings: Settings, seed: int | None) -> Job:
     stored_to_rgb = to_rgb(frames.channels, settings.bgr) * (255 / _white(frames, settings))
     matrix, pivot = colour_map(draws, stored_to_rgb, channels)
     jittered = seed is not None and settings.jitter is not None
-    return Job(
+    return CameraJob(
         frames, settings, size, crop, channels, jittered, draws.corner, draws.flip, matrix, pivot
     )
 

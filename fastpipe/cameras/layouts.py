@@ -11,7 +11,7 @@ import torch
 from fastpipe.cameras.frames import Frames
 from fastpipe.cameras.headers import JPEG_MAGIC, PNG_MAGIC, lacks_its_end, read_header
 from fastpipe.device import as_tensor
-from fastpipe.stage import Mark
+from fastpipe.loaders.stage import Mark
 
 _FRAME_AXES = {"HWC": 3, "CHW": 3, "HW": 2, "encoded": 1}
 _FORMS = (

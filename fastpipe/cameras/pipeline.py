@@ -9,22 +9,22 @@ import torch
 from torch.utils.data import default_collate
 
 from fastpipe.cameras import state as saved
-from fastpipe.cameras.batches import BatchWork, Recipe
+from fastpipe.cameras.batches import BatchWork, CameraPlan
 from fastpipe.cameras.dali_backend import DaliBackend
 from fastpipe.cameras.dali_graph import import_dali
 from fastpipe.cameras.jobs import Backend
 from fastpipe.cameras.names import parse_cameras
 from fastpipe.cameras.settings import SettingsTable
 from fastpipe.cameras.torch_backend import AcceleratorBackend, HostBackend
-from fastpipe.device import DeviceLike
+from fastpipe.device import Allocate, DeviceLike
+from fastpipe.device.buffers import BufferPool
 from fastpipe.device.streams import streams_for
 from fastpipe.device.transfer import Transfer
-from fastpipe.engine.buffers import BufferPool
-from fastpipe.stage import Allocate, Pass
+from fastpipe.loaders.stage import Pass
+from fastpipe.loaders.wrappers.ahead import Feed
+from fastpipe.loaders.wrappers.wrapper import Wrapper
 from fastpipe.support.arguments import one_of, whole_number
 from fastpipe.support.cpus import usable_cores
-from fastpipe.wrapping.ahead import Feed
-from fastpipe.wrapping.wrapper import Wrapper
 
 _T = TypeVar("_T")
 PerCamera: TypeAlias = _T | Mapping[Any, _T | None] | None
@@ -135,7 +135,7 @@ class MultiCameraPipeline(Wrapper):
         return self._open(self._stack, allocate)
 
     def _open(self, stack: str | None, allocate: Allocate | None) -> Pass:
-        recipe = Recipe(
+        recipe = CameraPlan(
             patterns=self._patterns,
             settings=self._settings,
             seed=self._seed if self._train else None,

@@ -9,10 +9,10 @@ import torch
 
 from fastpipe.cameras import accelerator, host
 from fastpipe.cameras.decoding import decode_into
-from fastpipe.cameras.jobs import Job
+from fastpipe.cameras.jobs import CameraJob
 from fastpipe.cameras.resizing import resize
+from fastpipe.device import Allocate
 from fastpipe.device.transfer import Transfer
-from fastpipe.stage import Allocate
 
 Task = Callable[[], None]
 _TASKS_PER_THREAD = 4  # so that the threads end a batch at about the same time
@@ -26,7 +26,7 @@ class HostBackend:
         self._threads = threads
         self._empty = empty
 
-    def run(self, jobs: list[Job], outputs: list[torch.Tensor]) -> None:
+    def run(self, jobs: list[CameraJob], outputs: list[torch.Tensor]) -> None:
         floats = [
             each if each.dtype == torch.float32 else self._empty(each.shape, torch.float32)
             for each in outputs
@@ -53,7 +53,7 @@ class AcceleratorBackend:
         self._threads = threads
         self._empty_pinned = empty_pinned
 
-    def run(self, jobs: list[Job], outputs: list[torch.Tensor]) -> None:
+    def run(self, jobs: list[CameraJob], outputs: list[torch.Tensor]) -> None:
         sources = []
         tasks: list[Task] = []
         for job in jobs:
@@ -70,7 +70,7 @@ class AcceleratorBackend:
             accelerator.transform(job, self._transfer.move(pixels), output, self._transfer)
 
 
-def _shares(job: Job, cameras: int, threads: int) -> list[range]:
+def _shares(job: CameraJob, cameras: int, threads: int) -> list[range]:
     """A job's samples, cut into tasks."""
     samples = range(job.frames.samples)
     even = len(samples) * cameras / (threads * _TASKS_PER_THREAD)

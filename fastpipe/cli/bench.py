@@ -14,13 +14,13 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from fastpipe.bench.measure import Result, measure
-from fastpipe.bench.naive import NaiveDataset, naive_loader, worker_counts
-from fastpipe.dataset import ZarrDataset
+from fastpipe.cli.timing.measure import Result, measure
+from fastpipe.cli.timing.naive import NaiveDataset, naive_loader, worker_counts
+from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.keys import Leaf
 from fastpipe.device import leaves_with_paths, path_name
 from fastpipe.engine.budget import DEFAULT_MEMORY
-from fastpipe.loader import ZarrChunkLoader
-from fastpipe.schema.keys import Leaf
+from fastpipe.loaders.chunked import ZarrChunkLoader
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
 from fastpipe.support.sizes import format_size

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastpipe.dataset import ZarrDataset
+from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.discovery import find_array
+from fastpipe.datasets.fields import Column
 from fastpipe.engine.budget import DEFAULT_MEMORY, memory_for_exact_shuffle, memory_to_mix_well
-from fastpipe.engine.fields import Column
 from fastpipe.errors import FastpipeWarning
-from fastpipe.schema.discovery import find_array
-from fastpipe.storage import Source, StoredArray, open_sources
-from fastpipe.storage.survey import Cost, band_count, sample_cost, verify_bands
+from fastpipe.formats import Source, StoredArray, open_sources
+from fastpipe.formats.survey import Cost, band_count, sample_cost, verify_bands
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
 from fastpipe.support.sizes import format_size, parse_size, size_argument
@@ -32,7 +32,7 @@ _MANY = 1000
 _READ_ERRORS = (OSError, ValueError, ImportError)
 
 
-class _Entry(NamedTuple):
+class _Listing(NamedTuple):
     """One array of the first source that has it, with its rows counted over all sources."""
 
     path: str
@@ -106,17 +106,17 @@ def _find_arrays(sources: Sequence[Source], keys: list[str] | None) -> dict[str,
     return holders
 
 
-def _entry(path: str, sources: list[Source]) -> _Entry:
+def _entry(path: str, sources: list[Source]) -> _Listing:
     array, rows = None, 0
     try:
         array = sources[0].open_array(path)
         rows = sum((source.open_array(path).shape or (1,))[0] for source in sources)
-        return _Entry(path, array, rows, sample_cost(array))
+        return _Listing(path, array, rows, sample_cost(array))
     except _READ_ERRORS as error:
-        return _Entry(path, array, rows, error=error)
+        return _Listing(path, array, rows, error=error)
 
 
-def _print_table(entries: list[_Entry]) -> None:
+def _print_table(entries: list[_Listing]) -> None:
     table = [["array", "shape", "type", "chunks", "codecs", "decoded", "stored", "per row", "path"]]
     for path, array, rows, cost, _ in entries:
         cells = ["unreadable"]
@@ -139,7 +139,7 @@ def _print_table(entries: list[_Entry]) -> None:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _report_samples(dataset: ZarrDataset, entries: list[_Entry]) -> list[str]:
+def _report_samples(dataset: ZarrDataset, entries: list[_Listing]) -> list[str]:
     """Prints the figures, and returns advice."""
     lengths = np.diff(dataset.episode_ends, prepend=0)
     print(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from fastpipe import __version__
-from fastpipe.checks import Skipped, cameras, compiled, cuda, portable
+from fastpipe.cli.checks import Skipped, cameras, compiled, cuda, portable
 from fastpipe.device import resolve_device
 
 CHECKS: list[tuple[str, Callable[[torch.device], str]]] = [

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fastpipe.device import Path, as_tensor, leaves_with_paths, map_with_paths, path_name
 
-Block = list[NDArray[Any]]  # consecutive rows of every column
+RowBlock = list[NDArray[Any]]  # consecutive rows of every column
 
 # Large enough that opening a file costs little; small enough that the loader's default memory
 # holds hundreds of chunks of each of several cameras, and so mixes well.
@@ -22,7 +22,7 @@ _WINDOWS_DEVICES = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
-class Column:
+class ArrayToWrite:
     """One array of the store."""
 
     array: str
@@ -40,19 +40,19 @@ class Columns:
     """
 
     def __init__(self, batch: Any, rows: range, names: Mapping[Path, str]) -> None:
-        self._by_path: dict[Path, Column] = {}
+        self._by_path: dict[Path, ArrayToWrite] = {}
         taken: set[str] = set()
         for path, leaf in leaves_with_paths(batch):
             values, dtype = _to_numpy(leaf, path, rows)
             name = _array_name(names.get(path) or "_".join(map(str, path)) or "value", taken)
-            self._by_path[path] = Column(f"data/{name}", values.shape[1:], dtype)
+            self._by_path[path] = ArrayToWrite(f"data/{name}", values.shape[1:], dtype)
         if not self._by_path:
             raise ValueError(f"There is nothing to write: a batch is {batch!r}")
         self.paths = list(self._by_path)
         self.all = list(self._by_path.values())
         self.keys = _plain(map_with_paths(lambda path, _: self._by_path[path].array, batch))
 
-    def block(self, batch: Any, rows: range) -> Block:
+    def block(self, batch: Any, rows: range) -> RowBlock:
         """The batch's values on the host, checked against the first batch."""
         found = dict(leaves_with_paths(batch))
         if found.keys() != self._by_path.keys():
@@ -64,7 +64,7 @@ class Columns:
         block = []
         for path, column in self._by_path.items():
             values, dtype = _to_numpy(found[path], path, rows)
-            if (actual := Column(column.array, values.shape[1:], dtype)) != column:
+            if (actual := ArrayToWrite(column.array, values.shape[1:], dtype)) != column:
                 raise ValueError(
                     f"A row of {path_name(path)} is {actual} in {_batch_name(rows)}, and {column} "
                     "in the first batch. Give every row one shape and type."

@@ -7,23 +7,28 @@ from typing import Any
 import numpy as np
 
 from fastpipe.convert import target as checks
-from fastpipe.convert.columns import Block, Columns, chunk_rows, same_values
+from fastpipe.convert.columns import Columns, RowBlock, chunk_rows, same_values
 from fastpipe.convert.draft import Draft
-from fastpipe.convert.source import Source, parts_of, paths_read
+from fastpipe.convert.source import RowReader, parts_of, paths_read
 from fastpipe.convert.windows import array_names, carry_windows, warn_if_windowed
 from fastpipe.convert.writer import Writer
-from fastpipe.dataset import ZarrDataset
-from fastpipe.device import DeviceLike, resolve_device
+from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.episodes import USUAL_PATH
+from fastpipe.device import DeviceLike, Transform, resolve_device
 from fastpipe.errors import StoreError, warn
-from fastpipe.schema.episodes import USUAL_PATH
-from fastpipe.stage import Transform
-from fastpipe.storage import open_sources
-from fastpipe.storage.survey import band_count, verify_bands
+from fastpipe.formats import open_sources
+from fastpipe.formats.survey import band_count, verify_bands
+from fastpipe.formats.zarr.writing import (
+    CHECKED_CODEC,
+    NEWEST_FORMAT,
+    create_array,
+    open_array,
+    open_group,
+)
+from fastpipe.formats.zarr.written import store_attributes
 from fastpipe.support.arguments import whole_number
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
-from fastpipe.written import store_attributes
-from fastpipe.zarr_writing import CHECKED_CODEC, NEWEST_FORMAT, create_array, open_array, open_group
 
 _CHECKED_BATCHES = 8
 
@@ -55,7 +60,7 @@ def to_zarr(
         raise TypeError(f"transform must map a batch to a batch; got {transform!r}")
     batch_size = whole_number(batch_size, "batch_size", least=1)
     num_workers = whole_number(num_workers, "num_workers")
-    source = Source(dataset, transform, batch_size, num_workers, resolve_device(device))
+    source = RowReader(dataset, transform, batch_size, num_workers, resolve_device(device))
     target = checks.local_folder(path)
     checks.check_apart(target, paths_read(source.dataset))
     checks.check_replaceable(target, overwrite)
@@ -75,7 +80,7 @@ def to_zarr(
     return ZarrDataset(target, missing="raise", **sampling)
 
 
-def _write(draft: Draft, source: Source, columns: Columns, first: Block) -> None:
+def _write(draft: Draft, source: RowReader, columns: Columns, first: RowBlock) -> None:
     total = len(source)
     ends = source.zarr.episode_ends if source.zarr else None
     layout = {
@@ -124,7 +129,9 @@ def _write(draft: Draft, source: Source, columns: Columns, first: Block) -> None
     group.attrs.update(store_attributes(columns.keys, complete=True))
 
 
-def _rows_to_keep(draft: Draft, layout: Any, source: Source, columns: Columns, first: Block) -> int:
+def _rows_to_keep(
+    draft: Draft, layout: Any, source: RowReader, columns: Columns, first: RowBlock
+) -> int:
     """The rows of an earlier run, if batches spread over them recompute to the same bits."""
     done, earlier_layout = draft.progress()
     if not done or not draft.store.exists():
@@ -165,7 +172,7 @@ def _is_sound(draft: Draft, columns: Columns, done: int) -> bool:
     return True
 
 
-def _is_stored(draft: Draft, columns: Columns, start: int, block: Block) -> bool:
+def _is_stored(draft: Draft, columns: Columns, start: int, block: RowBlock) -> bool:
     try:
         group = open_group(draft.store, NEWEST_FORMAT)
         return all(

@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from fastpipe.dataset import ZarrDataset
-from fastpipe.device import move_blocking
+from fastpipe.datasets.bulk import SampleReader
+from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.device import Transform, move_blocking
 from fastpipe.engine.budget import least_memory
 from fastpipe.errors import warn
-from fastpipe.loader import ZarrChunkLoader
-from fastpipe.samples import SampleReader
-from fastpipe.stage import Transform
+from fastpipe.loaders.chunked import ZarrChunkLoader
 
 _READ_AHEAD = 256 * 2**20
 _SEARCH_DEPTH, _SEARCH_WIDTH = 6, 20_000
@@ -25,7 +24,7 @@ _RANDOM_ADVICE = (
 )
 
 
-class Source:
+class RowReader:
     """Batches of consecutive rows. A ZarrDataset is read without its windows."""
 
     def __init__(

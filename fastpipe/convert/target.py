@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numcodecs
 
-from fastpipe.convert.columns import Block, count_bytes
+from fastpipe.convert.columns import RowBlock, count_bytes
 from fastpipe.errors import warn
 from fastpipe.support.sizes import format_size
 
@@ -62,7 +62,7 @@ def check_replaceable(target: Path, overwrite: bool) -> None:
         )
 
 
-def check_space(folder: Path, sample: Block, rows: int) -> None:
+def check_space(folder: Path, sample: RowBlock, rows: int) -> None:
     """Refuse if `rows` rows would not fit, supposing that they compress as `sample` does."""
     free = shutil.disk_usage(folder).free
     sizes = [count_bytes(values) / len(values) * rows for values in sample]

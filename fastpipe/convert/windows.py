@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from fastpipe.convert.columns import Block, Columns
-from fastpipe.dataset import ZarrDataset
+from fastpipe.convert.columns import Columns, RowBlock
+from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.fields import Field
+from fastpipe.datasets.keys import Leaf, leaves_of, parse_keys, resolve_windows
 from fastpipe.device import Path, leaves_with_paths, path_name
-from fastpipe.engine.fields import Field
 from fastpipe.errors import warn
-from fastpipe.schema.keys import Leaf, leaves_of, parse_keys, resolve_windows
 
 
 def array_names(source: ZarrDataset, batch: Any) -> dict[Path, str]:
@@ -52,7 +52,7 @@ def carry_windows(source: ZarrDataset, columns: Columns) -> dict[str, Any]:
     return {"windows": windows, "pad": source.sampling["pad"], "pad_mode": pad_mode}
 
 
-def warn_if_windowed(parts: Iterable[Any], columns: Columns, block: Block) -> None:
+def warn_if_windowed(parts: Iterable[Any], columns: Columns, block: RowBlock) -> None:
     """For a dataset whose windows cannot be taken off: a Subset, say, or the user's own class."""
     lengths = {
         repr(field.name): len(field.window.steps)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastpipe.convert.columns import Block, count_bytes
+from fastpipe.convert.columns import RowBlock, count_bytes
 from fastpipe.support.cpus import usable_cores
 
 # Rows are written once this many bytes or seconds have gathered. A kill loses two such rounds.
@@ -32,7 +32,7 @@ class Writer:
         # One round at a time, because two rounds may share a chunk.
         self._rounds = ThreadPoolExecutor(1, "fastpipe-write")
         self._round: Future[None] | None = None
-        self._blocks: list[Block] = []
+        self._blocks: list[RowBlock] = []
         self._bytes, self._since = 0, time.monotonic()
 
     def __enter__(self) -> "Writer":
@@ -43,7 +43,7 @@ class Writer:
             self._start_round()
             self._finish_round()
 
-    def append(self, block: Block) -> None:
+    def append(self, block: RowBlock) -> None:
         self._blocks.append(block)
         self._bytes += sum(map(count_bytes, block))
         if self._bytes >= _ROUND_BYTES or time.monotonic() - self._since >= _ROUND_SECONDS:
@@ -61,7 +61,7 @@ class Writer:
         if self._round is not None:
             self._round.result()
 
-    def _write(self, blocks: list[Block]) -> None:
+    def _write(self, blocks: list[RowBlock]) -> None:
         start = self._written
         stop = start + sum(len(block[0]) for block in blocks)
         tasks = []

@@ -1,8 +1,10 @@
 """Nested batches, the choice of device, and the one seam to streams and pinned memory."""
 
+from fastpipe.device.buffers import Allocate
 from fastpipe.device.choice import DeviceLike, resolve_device
 from fastpipe.device.nested import (
     Path,
+    Transform,
     leaves,
     leaves_with_paths,
     map_leaves,
@@ -14,8 +16,10 @@ from fastpipe.device.streams import pinned_allocator
 from fastpipe.device.tensors import as_tensor, move_blocking, tensors_in
 
 __all__ = [
+    "Allocate",
     "DeviceLike",
     "Path",
+    "Transform",
     "as_tensor",
     "leaves",
     "leaves_with_paths",

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 Path = tuple[Any, ...]  # keys, positions and field names, from the outside in
+Transform = Callable[[Any], Any]  # a batch to a batch
 _TEXT = {str, bytes}
 _ROWS = {list, tuple}
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from fastpipe.device import Allocate
 from fastpipe.device.choice import resolve_device
-from fastpipe.stage import Allocate
 
 Stream = Any
 Event = Any

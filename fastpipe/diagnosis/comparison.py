@@ -6,7 +6,7 @@ from typing import TypeGuard
 
 from fastpipe.diagnosis.measurements import Measurements, ModuleTime, Setting, Timing
 from fastpipe.diagnosis.report import Report
-from fastpipe.diagnosis.sections import EXPERIMENTS, Table, flat_settings
+from fastpipe.diagnosis.sections import EXPERIMENTS, FigureTable, flat_settings
 from fastpipe.diagnosis.text import table_lines
 from fastpipe.diagnosis.wording import duration, printable, times
 
@@ -39,7 +39,10 @@ def compare(a: Report, b: Report, names: tuple[str, str] = ("a", "b")) -> str:
     for title, rows, left in sections:
         shown = rows[:_MOST_MODULES] if title.startswith("Modules") else rows
         if shown:
-            lines += ["", *table_lines(Table(title, ["", "a", "b", "b against a"], shown), left)]
+            lines += [
+                "",
+                *table_lines(FigureTable(title, ["", "a", "b", "b against a"], shown), left),
+            ]
         if len(shown) < len(rows):
             lines.append(f"  and {len(rows) - len(shown)} smaller differences")
     if not any(rows for _, rows, _ in sections):

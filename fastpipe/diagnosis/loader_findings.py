@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from fastpipe.diagnosis.finding import WORTHWHILE, Finding
-from fastpipe.diagnosis.measurements import Leaf, Measurements, Setting
+from fastpipe.diagnosis.measurements import BatchValue, Measurements, Setting
 from fastpipe.diagnosis.verdict import Part, gain_from_loader, gain_from_step
 from fastpipe.diagnosis.wording import duration
 from fastpipe.support.sizes import format_size
@@ -192,7 +192,7 @@ def _copies(measured: Measurements, copy: Part) -> Iterator[Finding]:
     )
 
 
-def _is_float_image(leaf: Leaf) -> bool:
+def _is_float_image(leaf: BatchValue) -> bool:
     if leaf.dtype not in ("float32", "float64") or leaf.device != "cpu" or len(leaf.shape) < 4:
         return False
     first, middle, last = leaf.shape[-3:]

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from fastpipe.diagnosis.measurements import Setting
-from fastpipe.wrapping.wrapper import Wrapper
+from fastpipe.loaders.wrappers.wrapper import Wrapper
 
 _ASSUMED_QUEUE = 4
 _DATALOADER_SETTINGS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")

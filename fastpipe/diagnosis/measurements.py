@@ -81,7 +81,7 @@ class LargerBatch:
 
 
 @dataclass(frozen=True)
-class Leaf:
+class BatchValue:
     """One tensor or array of a batch."""
 
     name: str
@@ -96,7 +96,7 @@ class Leaf:
 class Setup:
     """What was being run, and on what."""
 
-    batch: list[Leaf] = field(default_factory=list)
+    batch: list[BatchValue] = field(default_factory=list)
     loader: dict[str, Setting] = field(default_factory=dict)
     model: dict[str, Setting] = field(default_factory=dict)
     machine: dict[str, Setting] = field(default_factory=dict)

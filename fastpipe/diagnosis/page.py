@@ -2,7 +2,7 @@
 
 from html import escape
 
-from fastpipe.diagnosis.sections import Outline, Table
+from fastpipe.diagnosis.sections import FigureTable, Outline
 from fastpipe.diagnosis.wording import printable
 
 # Distinct to colour-blind readers, on light and dark grounds.
@@ -91,7 +91,7 @@ def _chart(report: Outline) -> str:
     return f'<div class="chart" role="img" aria-label="{label}">{"".join(bars)}</div>'
 
 
-def _table(table: Table, keys: list[str] | None = None) -> str:
+def _table(table: FigureTable, keys: list[str] | None = None) -> str:
     lines = ["".join(_tag("th", heading) for heading in table.headings)]
     for number, (first, *others) in enumerate(table.rows):
         name = f"<td>{keys[number] if keys else ''}{_tag('span', first)}</td>"

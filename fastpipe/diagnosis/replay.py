@@ -10,7 +10,7 @@ import torch
 
 from fastpipe.device import leaves, leaves_with_paths, map_leaves, path_name, tensors_in
 from fastpipe.diagnosis.clock import Chunk, Clock
-from fastpipe.diagnosis.measurements import Leaf
+from fastpipe.diagnosis.measurements import BatchValue
 
 Step = Callable[[Any], object]
 MOST_BYTES = 128 * 2**20  # of kept batches, and again of the copies made ahead of a timed run
@@ -102,20 +102,24 @@ def bytes_of(batch: Any) -> int:
     return sum(leaf.bytes for leaf in describe(batch))
 
 
-def describe(batch: Any) -> list[Leaf]:
+def describe(batch: Any) -> list[BatchValue]:
     """The batch's tensors and arrays."""
-    found: list[Leaf] = []
+    found: list[BatchValue] = []
     for path, leaf in leaves_with_paths(batch):
         name = path_name(path)
         if isinstance(leaf, np.ndarray):
-            found.append(Leaf(name, list(leaf.shape), str(leaf.dtype), "cpu", False, leaf.nbytes))
+            found.append(
+                BatchValue(name, list(leaf.shape), str(leaf.dtype), "cpu", False, leaf.nbytes)
+            )
             continue
         tensors = tensors_in([leaf])
         for number, tensor in enumerate(tensors):
             label = name if len(tensors) == 1 else f"{name}.{number}"
             dtype, device = str(tensor.dtype).removeprefix("torch."), str(tensor.device)
             pinned = _is_pinned(tensor)
-            found.append(Leaf(label, list(tensor.shape), dtype, device, pinned, tensor.nbytes))
+            found.append(
+                BatchValue(label, list(tensor.shape), dtype, device, pinned, tensor.nbytes)
+            )
     return found
 
 

@@ -18,7 +18,7 @@ EXPERIMENTS = {
 
 
 @dataclass(frozen=True)
-class Table:
+class FigureTable:
     title: str
     headings: list[str]
     rows: list[list[str]]
@@ -30,11 +30,11 @@ class Outline:
     reason: str
     summary: str
     parts: list[Part]
-    breakdown: Table  # a row for each part
+    breakdown: FigureTable  # a row for each part
     findings: list[tuple[str, Finding]]  # each with its gain in words
-    tables: list[Table]
+    tables: list[FigureTable]
     notes: list[str]
-    setup: Table
+    setup: FigureTable
 
 
 def outline(
@@ -45,7 +45,7 @@ def outline(
     notes: list[str],
     measured: Measurements,
 ) -> Outline:
-    breakdown = Table(
+    breakdown = FigureTable(
         "Where the time goes",
         ["part", "share", "per step", "+/-", "gain if free"],
         [
@@ -65,7 +65,7 @@ def outline(
         advice,
         tables,
         notes,
-        Table("Setup", ["setting", "value"], settings),
+        FigureTable("Setup", ["setting", "value"], settings),
     )
 
 
@@ -97,7 +97,7 @@ def _summary(measured: Measurements) -> str:
     return ", ".join(facts) + "."
 
 
-def _experiments(measured: Measurements) -> Table:
+def _experiments(measured: Measurements) -> FigureTable:
     timings = [(label, getattr(measured, name)) for name, label in EXPERIMENTS.items()]
     timings += [(f"replay, batch x{it.factor}", it.timing) for it in measured.larger_batches]
     rows = [
@@ -105,10 +105,10 @@ def _experiments(measured: Measurements) -> Table:
         for label, timing in timings
         if timing
     ]
-    return Table("Experiments", ["experiment", "per step", "+/-", "steps"], rows)
+    return FigureTable("Experiments", ["experiment", "per step", "+/-", "steps"], rows)
 
 
-def _modules(measured: Measurements) -> Table:
+def _modules(measured: Measurements) -> FigureTable:
     by_cost = sorted(measured.modules, key=lambda module: -module.forward - module.backward)
     shown = set(by_cost[:_MOST_MODULES])
     rows = [
@@ -116,4 +116,6 @@ def _modules(measured: Measurements) -> Table:
         for module in measured.modules
         if module in shown
     ]
-    return Table("Slowest modules, children included", ["module", "forward", "backward"], rows)
+    return FigureTable(
+        "Slowest modules, children included", ["module", "forward", "backward"], rows
+    )

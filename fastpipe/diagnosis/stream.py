@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fastpipe.stage import StageIterator
+from fastpipe.loaders.stage import StageIterator
 
 _ENDED = object()
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import fastpipe
-from fastpipe.diagnosis.measurements import Leaf, Setting, Setup
+from fastpipe.diagnosis.measurements import BatchValue, Setting, Setup
 from fastpipe.support.cpus import usable_cores
 
 # Exact names, never prefixes: reports get shared, and a prefix might one day match a secret.
@@ -55,7 +55,10 @@ _FLAGS: dict[str, Any] = {
 
 
 def describe_setup(
-    batch: list[Leaf], loader: dict[str, Setting], model: nn.Module | None, device: torch.device
+    batch: list[BatchValue],
+    loader: dict[str, Setting],
+    model: nn.Module | None,
+    device: torch.device,
 ) -> Setup:
     environment: dict[str, Setting] = {
         name: os.environ[name] for name in _VARIABLES if name in os.environ

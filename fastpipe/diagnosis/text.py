@@ -2,7 +2,7 @@
 
 import textwrap
 
-from fastpipe.diagnosis.sections import Outline, Table
+from fastpipe.diagnosis.sections import FigureTable, Outline
 from fastpipe.diagnosis.wording import printable
 
 _WIDTH = 88
@@ -28,7 +28,7 @@ def as_text(report: Outline) -> str:
     return "\n".join(lines)
 
 
-def table_lines(table: Table, left: int = 1) -> list[str]:
+def table_lines(table: FigureTable, left: int = 1) -> list[str]:
     """The title, the headings and the rows, with the first `left` columns flush left."""
     rows = [[printable(cell) for cell in row] for row in (table.headings, *table.rows)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

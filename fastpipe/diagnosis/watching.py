@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
+from fastpipe.device import Allocate
 from fastpipe.diagnosis.wording import duration
-from fastpipe.stage import Allocate, Mark, Pass
+from fastpipe.loaders.stage import Mark, Pass
+from fastpipe.loaders.wrappers.wrapper import Wrapper
 from fastpipe.support.arguments import whole_number
-from fastpipe.wrapping.wrapper import Wrapper
 
 _NOTABLE_SHARE = 0.1
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
-from fastpipe.dataset import _INDEXING_MEMORY, ZarrDataset
+from fastpipe.datasets.chunked import _INDEXING_MEMORY, ZarrDataset
 from fastpipe.engine.budget import least_memory, memory_for_exact_shuffle
 
 _READERS = ("get_basic_selection", "get_orthogonal_selection", "get_coordinate_selection")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fastpipe.engine.fields import Field
+from fastpipe.datasets.fields import Field
 from fastpipe.engine.groups import Group, merge_alike, one_group_per_column
 from fastpipe.plan.grid import Grid
 from fastpipe.plan.recipe import Recipe

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fastpipe.datasets.fields import Field
 from fastpipe.engine.budget import Budget
-from fastpipe.engine.fields import Field
 from fastpipe.engine.gather import Gatherer
 from fastpipe.engine.loads import Job
 from fastpipe.engine.paged import PagedCache, Pressure

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastpipe.engine.buffers import BufferPool
-from fastpipe.engine.fields import Field
+from fastpipe.datasets.fields import Field
+from fastpipe.device import Allocate
+from fastpipe.device.buffers import BufferPool
 from fastpipe.engine.groups import Group
 from fastpipe.engine.pieces import Piece, distinct_windows
 from fastpipe.plan import Integers
-from fastpipe.stage import Allocate
 
 
 class _Source(NamedTuple):

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from fastpipe.engine.fields import Column, Field
+from fastpipe.datasets.fields import Column, Field
 from fastpipe.plan import Integers
 from fastpipe.plan.grid import Grid
 from fastpipe.plan.samples import SampleIndex

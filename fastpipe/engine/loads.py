@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastpipe.engine.fields import Column
+from fastpipe.datasets.fields import Column
+from fastpipe.formats import StoredArray
 from fastpipe.plan import Integers
-from fastpipe.storage import StoredArray
 
 # Small bands are handed over several at a time, since each hand-over takes a lock.
 _JOB_BYTES = 512 * 1024

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastpipe.engine.fields import Field
+from fastpipe.datasets.fields import Field
 from fastpipe.engine.groups import Group
 from fastpipe.plan import Integers
 from fastpipe.plan.lanes import Holds

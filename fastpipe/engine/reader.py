@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastpipe.datasets.fields import Field
+from fastpipe.device import Allocate
 from fastpipe.engine.budget import Budget
 from fastpipe.engine.caches import Admission, Caches
-from fastpipe.engine.fields import Field
 from fastpipe.engine.gather import join_parts
 from fastpipe.engine.paged import Pressure
 from fastpipe.engine.pieces import Piece, distinct_windows, pieces_of
@@ -23,7 +24,6 @@ from fastpipe.engine.workers import Step, Stopped, Workers
 from fastpipe.plan import Integers
 from fastpipe.plan.samples import SampleIndex
 from fastpipe.plan.schedule import Span
-from fastpipe.stage import Allocate
 from fastpipe.support.cpus import usable_cores
 
 DEFAULT_REQUESTS = 128

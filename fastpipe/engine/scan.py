@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastpipe.datasets.fields import Column, Field
 from fastpipe.engine.budget import least_memory, plan_budget
-from fastpipe.engine.fields import Column, Field
 from fastpipe.engine.reader import DEFAULT_REQUESTS, Engine, default_threads
 from fastpipe.plan.samples import SampleIndex
 from fastpipe.plan.schedule import Span

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from fastpipe.dataset import ZarrDataset
+from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.device import resolve_device
 from fastpipe.reference.policy import DiTPolicy
 from fastpipe.reference.scene import CAMERAS

@@ -7,7 +7,7 @@ import torch
 from torch import distributed
 
 from fastpipe.convert import to_zarr
-from fastpipe.dataset import ZarrDataset
+from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.device import tensors_in
 from fastpipe.reference.policy import DiTPolicy
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from fastpipe.formats.zarr.writing import CODECS, NEWEST_FORMAT, create_array, open_group
 from fastpipe.reference.scene import CAMERAS, Scene
 from fastpipe.support.arguments import one_of, whole_number
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
-from fastpipe.zarr_writing import CODECS, NEWEST_FORMAT, create_array, open_group
 
 _OWN_MARK = {"made_by": "fastpipe.reference.make_robot_store"}
 _BYTES_PER_TASK = 8 * 2**20

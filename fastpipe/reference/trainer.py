@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastpipe.cycling import cycle
-from fastpipe.dataset import ZarrDataset
+from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.device import DeviceLike, resolve_device
-from fastpipe.loader import ZarrChunkLoader
+from fastpipe.loaders.chunked import ZarrChunkLoader
+from fastpipe.loaders.wrappers.cycling import cycle
+from fastpipe.loaders.wrappers.prefetch import GPUPrefetcher
 from fastpipe.normalize import Normalize
-from fastpipe.prefetch import GPUPrefetcher
 from fastpipe.reference.checkpoint import load_checkpoint, save_checkpoint
 from fastpipe.reference.features import cached_features
 from fastpipe.reference.policy import DiTPolicy

@@ -15,7 +15,7 @@ class DiffusionTransformer(nn.Module):
         super().__init__()
         self.embed = nn.Linear(values, width)
         self.positions = nn.Parameter(_waves(tokens, width))
-        self.blocks = nn.ModuleList(_Block(width, heads) for _ in range(layers))
+        self.blocks = nn.ModuleList(_TransformerBlock(width, heads) for _ in range(layers))
         self.modulation = _zero_linear(width, 2 * width)
         self.project = _zero_linear(width, values)
 
@@ -29,7 +29,7 @@ class DiffusionTransformer(nn.Module):
         return output
 
 
-class _Block(nn.Module):
+class _TransformerBlock(nn.Module):
     """Starts as the identity, because its gates start at zero."""
 
     def __init__(self, width: int, heads: int) -> None:

@@ -10,7 +10,7 @@ from fastpipe import MultiCameraPipeline
 from fastpipe.cameras.draws import draw
 from fastpipe.cameras.frames import Frames
 from fastpipe.cameras.settings import SettingsTable
-from fastpipe.stage import Mark
+from fastpipe.loaders.stage import Mark
 
 
 def pictures(*lead, size=(24, 32), seed=0, levels=(0, 255)):

@@ -14,7 +14,7 @@ from fastpipe.cameras.settings import SettingsTable
 from fastpipe.cameras.torch_backend import AcceleratorBackend, HostBackend
 from fastpipe.device import move_blocking
 from fastpipe.device.transfer import Transfer
-from fastpipe.stage import Mark
+from fastpipe.loaders.stage import Mark
 from tests.cameras.pictures import encode, gap, levels, pictures
 
 EVERYTHING = {"resize": 22, "padding": 1, "crop": 18, "flip": True, "jitter": (0.3, 0.3, 0.3, 0.1)}

@@ -19,7 +19,7 @@ from fastpipe import (
     ZarrDataset,
     to_zarr,
 )
-from fastpipe.written import ATTRIBUTE, stored_keys
+from fastpipe.formats.zarr.written import ATTRIBUTE, stored_keys
 from tests.convert.datasets import Pictures, assert_same_samples
 
 pytestmark = pytest.mark.filterwarnings(

@@ -1,6 +1,6 @@
 """Measurements made up for a test, in milliseconds."""
 
-from fastpipe.diagnosis.measurements import Leaf, Measurements, Setup, Timing, Trace
+from fastpipe.diagnosis.measurements import BatchValue, Measurements, Setup, Timing, Trace
 
 
 def ms(value, noise=0.0, steps=100):
@@ -30,4 +30,4 @@ def given(real, host, device=None, *, busy, alone=None, contended=None, on="cuda
 
 def images(dtype="float32", *, pinned=False, shape=(64, 3, 128, 128)):
     size = (4 if dtype == "float32" else 1) * 64 * 3 * 128 * 128
-    return Leaf("batch[0]", list(shape), dtype, "cpu", pinned, size)
+    return BatchValue("batch[0]", list(shape), dtype, "cpu", pinned, size)

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 import zarr
 
+from fastpipe.formats.zarr.writing import CODECS, NEWEST_FORMAT
 from fastpipe.reference import make_robot_store
-from fastpipe.zarr_writing import CODECS, NEWEST_FORMAT
 from tests.reference.small import CAMERAS
 
 NAMES = [*(f"data/{name}" for name in (*CAMERAS, "state", "action")), "meta/episode_ends"]

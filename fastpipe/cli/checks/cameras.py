@@ -1,0 +1,19 @@
+"""The camera pipeline's checks."""
+
+import torch
+
+from fastpipe.cameras.check import check_backend
+from fastpipe.cli.checks import Skipped
+
+
+def torch_backend(device: torch.device) -> str:
+    return check_backend(device, "torch")
+
+
+def dali_backend(device: torch.device) -> str:
+    if device.type not in ("cpu", "cuda"):
+        raise Skipped(f"DALI does not run on {device.type}")
+    try:
+        return check_backend(device, "dali")
+    except ImportError as error:
+        raise Skipped(str(error)) from error

@@ -1,0 +1,146 @@
+"""Turns a dataset into batches, in order."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from functools import cached_property, partial
+from typing import Any, cast
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from fastpipe.datasets.bulk import workers
+from fastpipe.datasets.bulk.arrays import Arrays
+from fastpipe.datasets.bulk.stacking import Column, Layout, assemble
+from fastpipe.device import path_name
+from fastpipe.errors import warn
+from fastpipe.support.arguments import whole_number
+
+# A flip with probability one half shows in two reads of 16 samples all but once in 65,536 times.
+_PROBES = 16
+
+
+class SampleReader:
+    """Reads a map-style dataset, or a tensor, tuple or dict of tensors or arrays.
+
+    A batch has the structure of a sample. Numbers, arrays and PIL images (height, width[, channel])
+    become tensors that the caller owns; strings and bytes become lists.
+    """
+
+    def __init__(self, source: Any, num_workers: int = 0) -> None:
+        self._workers = whole_number(num_workers, "num_workers")
+        self._arrays = Arrays.find(source)
+        self._source = source
+        self._forking = workers.can_fork()
+        if self._arrays is None:
+            _check_is_map_style(source)
+        self._length = len(source if self._arrays is None else self._arrays)
+        if not self._length:
+            raise ValueError("the dataset is empty: it has no sample to take shapes and types from")
+
+    def __len__(self) -> int:
+        return self._length
+
+    def batches(
+        self, batch_size: int, start: int = 0, stop: int | None = None
+    ) -> Generator[Any, None, None]:
+        """Samples `start` to `stop`, in order. Close the generator to stop the workers early."""
+        stop = self._length if stop is None else min(stop, self._length)
+        starts = range(start, stop, batch_size)
+        if self._arrays is not None:
+            yield from (self._arrays.batch(at, min(at + batch_size, stop)) for at in starts)
+        elif starts:
+            layout = self._layout
+            paths = [field.path for field in layout.fields]
+
+            def read(dataset: Any, at: int) -> list[Column]:
+                return _read(layout, dataset, range(at, min(at + batch_size, stop)))
+
+            with closing(self._run(read, starts)) as results:
+                yield from (assemble(layout.template, paths, columns) for columns in results)
+
+    def tensors_on(self, device: torch.device) -> Any:
+        """The source's own tensors, if it is nothing but contiguous tensors on that device."""
+        return None if self._arrays is None else self._arrays.tensors_on(device)
+
+    def warn_if_random(self, advice: str) -> None:
+        """Warn, ending with `advice`, if two reads of the same sample differ."""
+        if self._arrays is not None:
+            return
+        indices = [probe * self._length // _PROBES for probe in range(_PROBES)]
+        (found,) = self._run(partial(_first_change, self._layout), [indices])
+        if found is not None:
+            warn(f"{found} differs between two reads, as under random augmentation. {advice}")
+
+    @cached_property
+    def _layout(self) -> Layout:
+        try:
+            (layout,) = self._run(_layout_of, [0])
+        except (RuntimeError, AssertionError) as error:
+            if not (self._workers and self._forking and "CUDA" in str(error)):
+                raise
+            self._forking = False  # the dataset uses a GPU, which a forked process cannot
+            (layout,) = self._run(_layout_of, [0])
+        return cast(Layout, layout)
+
+    def _run(self, read: workers.Read, tasks: Sequence[Any]) -> Generator[Any, None, None]:
+        # With workers, even one read goes to a worker: a file that the dataset opened here, on
+        # first use, would be inherited by all of them along with its offset.
+        if not self._workers:
+            return (read(self._source, task) for task in tasks)
+        run = workers.in_processes if self._forking else workers.in_threads
+        return run(read, self._source, tasks, min(self._workers, len(tasks)))
+
+
+def _check_is_map_style(source: Any) -> None:
+    if isinstance(source, DataLoader):
+        raise TypeError("expected a dataset, and got a DataLoader: pass its .dataset")
+    indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    if not indexed or isinstance(source, IterableDataset | str | bytes):
+        raise TypeError(
+            "expected a dataset with __len__ and __getitem__, or a tensor, tuple or dict of "
+            f"arrays; got {type(source).__name__}. Make a list of an iterable dataset first, and "
+            "open a Zarr store with ZarrDataset."
+        )
+
+
+def _layout_of(dataset: Any, index: int) -> Layout:
+    return Layout.of(next(_samples(dataset, [index])))
+
+
+def _read(layout: Layout, dataset: Any, indices: Sequence[int]) -> list[Column]:
+    return layout.stack(indices, _samples(dataset, indices))
+
+
+def _samples(dataset: Any, indices: Sequence[int]) -> Iterator[Any]:
+    # Asked of the type: a wrapper that forwards attributes would skip its own `__getitem__`.
+    inner = dataset
+    while isinstance(inner, torch.utils.data.Subset):
+        inner = inner.dataset
+    if getattr(type(inner), "__getitems__", None) and getattr(type(dataset), "__getitems__", None):
+        samples = dataset.__getitems__(list(indices))
+        if isinstance(samples, list) and len(samples) == len(indices):
+            yield from samples
+            return
+    for index in indices:
+        try:
+            sample = dataset[index]
+        except Exception as error:
+            error.__dict__.setdefault("__notes__", []).append(f"while reading dataset[{index}]")
+            raise
+        yield sample
+
+
+def _first_change(layout: Layout, dataset: Any, indices: Sequence[int]) -> str | None:
+    for index in indices:
+        first, second = _read(layout, dataset, [index]), _read(layout, dataset, [index])
+        for field, one, other in zip(layout.fields, first, second, strict=True):
+            if _contents(one) != _contents(other):
+                return path_name(field.path, f"dataset[{index}]")
+    return None
+
+
+def _contents(column: Column) -> Any:
+    """Bytes, so that NaN equals NaN."""
+    if isinstance(column, list):
+        return column
+    return column.flatten().view(torch.uint8).numpy().tobytes()

@@ -1,0 +1,128 @@
+"""Finds arrays by name, and finds the ones that have a row per frame."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from fastpipe.errors import StoreError, warn
+from fastpipe.formats import Source
+from fastpipe.support.arguments import list_choices
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def find_array(source: Source, name: str) -> str:
+    """The array's path. In a store with `data/` and `meta/`, the `data/` may be left out."""
+    path = name.strip("/")
+    for candidate in (path, f"data/{path}"):
+        if source.has_array(candidate):
+            return candidate
+    try:
+        choices = list_choices(name, _short_names(source, list(source.array_shapes())).values())
+    except (OSError, ValueError):  # a server that cannot list
+        choices = ""
+    raise ValueError(f"{source.name} has no array {name!r}. {choices}".strip())
+
+
+def frame_arrays(
+    sources: Sequence[Source], known_rows: Sequence[int | None], padded: bool, ignored: str
+) -> list[str]:
+    """The names that `keys=None` stands for.
+
+    `known_rows` has each source's row count where something states it; `padded` says that the
+    arrays may be longer than that. `ignored` is the path of the episode ends.
+    """
+    all_shapes = [_shapes(source, ignored) for source in sources]
+    chosen = [
+        _per_frame(source, shapes, rows, padded)
+        for source, shapes, rows in zip(sources, all_shapes, known_rows, strict=True)
+    ]
+    votes = Counter(name for names in chosen for name in names)
+    # In a short episode an unrelated array may have the right length by chance.
+    holders = Counter(name for shapes in all_shapes for name in shapes)
+    names = [name for name, count in votes.items() if 2 * count >= holders[name]]
+    if not names:
+        raise StoreError(
+            f"The joined sources disagree: {sources[0].name} has frames in {chosen[0]}, and "
+            f"{sources[-1].name} in {chosen[-1]}. Pass keys= to choose."
+        )
+    left_out = {n: s for shapes in all_shapes[::-1] for n, s in shapes.items() if n not in names}
+    if left_out:
+        warn(
+            f"Left out, since they do not have one row per frame: {_listed(left_out)}. "
+            "Pass keys= to choose arrays without this warning."
+        )
+    return names
+
+
+def _short_names(source: Source, paths: list[str]) -> dict[str, str]:
+    if not (source.has_group("data") and source.has_group("meta")):
+        return {path: path for path in paths}
+    taken = set(paths)
+    short = {path: path.removeprefix("data/") for path in paths}
+    return {path: path if name in taken else name for path, name in short.items()}
+
+
+def _shapes(source: Source, ignored: str) -> Shapes:
+    listed = source.array_shapes()
+    names = _short_names(source, list(listed))
+    has_meta = source.has_group("data") and source.has_group("meta")
+    return {
+        # An array whose shape is unreadable might be one of frames: opening it says what is wrong.
+        names[path]: source.open_array(path).shape if shape is None else shape
+        for path, shape in listed.items()
+        if path != ignored and not (has_meta and path.startswith("meta/"))
+    }
+
+
+def _per_frame(source: Source, shapes: Shapes, rows: int | None, padded: bool) -> list[str]:
+    shapes = _on_frame_axis(source, {name: shape for name, shape in shapes.items() if shape})
+    if not shapes:
+        raise StoreError(f"{source.name} holds no array with rows")
+    if rows is None:
+        rows = _common_length(source, shapes)
+    if padded:
+        # Padding stops short of doubling, except in a tiny episode; a faster stream does not.
+        least = min((shape[0] for shape in shapes.values() if shape[0] >= rows), default=rows)
+        names = [n for n, s in shapes.items() if s[0] == least or rows <= s[0] < 2 * rows]
+    else:
+        names = [name for name, shape in shapes.items() if shape[0] == rows]
+    if not names:
+        stated = "length_attribute gives" if padded else "its episode ends finish at"
+        raise StoreError(
+            f"In {source.name}, {stated} {rows} rows, which no array has: {_listed(shapes)}"
+        )
+    return names
+
+
+def _on_frame_axis(source: Source, shapes: Shapes) -> Shapes:
+    """Without the coordinates of other axes, which xarray stores beside the data."""
+    axes = {n: source.dimension_names(n) if source.has_array(n) else None for n in shapes}
+    coordinates = {n: a[0] for n, a in axes.items() if a == (n.rsplit("/", 1)[-1],)}
+    leading = {a[0] for name, a in axes.items() if a and name not in coordinates}
+    return {
+        name: shape
+        for name, shape in shapes.items()
+        if not leading or name not in coordinates or coordinates[name] in leading
+    }
+
+
+def _common_length(source: Source, shapes: Shapes) -> int:
+    """The length of the most arrays, provided that they also hold the most values."""
+    arrays: Counter[int] = Counter()
+    values: Counter[int] = Counter()
+    for shape in shapes.values():
+        arrays[shape[0]] += 1
+        values[shape[0]] += math.prod(shape)
+    (length, count), *others = arrays.most_common()
+    if any(rivals == count or values[other] > values[length] for other, rivals in others):
+        raise StoreError(
+            f"It is not clear how many rows {source.name} has: {_listed(shapes)}. "
+            "Pass keys= to choose arrays of one length."
+        )
+    return length
+
+
+def _listed(shapes: Shapes) -> str:
+    items = [f"{n!r} ({f'{s[0]} rows' if s else 'a scalar'})" for n, s in shapes.items()]
+    return ", ".join(items[:30]) + (f" and {len(items) - 30} more" if len(items) > 30 else "")

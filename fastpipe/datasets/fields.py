@@ -1,0 +1,69 @@
+"""What the engine is asked to read."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastpipe.errors import StoreError
+from fastpipe.formats import StoredArray
+from fastpipe.plan import Integers
+from fastpipe.plan.grid import Grid
+from fastpipe.plan.hashing import permute
+from fastpipe.plan.windows import Window
+
+_ROWS_SAMPLED = 32
+_LEAST_BANDS_SAMPLED = 8
+_BYTES_PER_OBJECT = 48  # a pointer, and Python's header
+
+
+class Column:
+    """One array of every joined source, end to end."""
+
+    def __init__(self, name: str, arrays: Sequence[StoredArray], source_rows: Integers) -> None:
+        self.name, self.arrays = name, list(arrays)
+        self.row_shape = tuple(arrays[0].shape[1:])
+        # Fixed-width strings may be of another width in each source.
+        self.dtype = max((np.dtype(array.dtype) for array in arrays), key=lambda d: d.itemsize)
+        self.holds_strings = self.dtype.kind in "OSU"
+        self.is_remote = any(array.is_remote for array in arrays)
+        self.grid = Grid(source_rows, np.array([array.band_rows for array in arrays], np.int64))
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """Decoded. For variable-length strings, the mean over a few fixed bands."""
+        values = math.prod(self.row_shape)
+        if self.dtype.kind != "O":
+            return max(1, values * self.dtype.itemsize)
+        count = max(_LEAST_BANDS_SAMPLED, _ROWS_SAMPLED // self.grid.longest_band)
+        bands = np.arange(min(count, self.grid.band_count), dtype=np.int64)
+        lengths: list[int] = []
+        for band in permute(bands, self.grid.band_count, 0).tolist():
+            # The order depends on the result, so only damage, which every rank sees, is passed
+            # over. It is raised again at the batch that needs this band.
+            with suppress(StoreError):
+                lengths += map(len, self.read_band(band).flat)
+        return max(1, values * (sum(lengths) // max(1, len(lengths)) + _BYTES_PER_OBJECT))
+
+    def read_band(self, band: int) -> NDArray[Any]:
+        """One band, in fresh memory."""
+        bands = np.array([band], np.int64)
+        (source,), (number,) = self.grid.origin(bands)
+        (first,), (end,) = self.grid.bounds(bands)
+        array = self.arrays[source]
+        out = np.empty((end - first, *self.row_shape), array.dtype)
+        array.read_band(int(number), out)
+        return out
+
+
+class Field(NamedTuple):
+    """One leaf of a sample."""
+
+    name: str
+    kind: str  # "value"; "mask", true where a window is padded; the anchor's "episode" or "row"
+    window: Window
+    column: Column | None = None  # for a value

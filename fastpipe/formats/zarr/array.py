@@ -1,0 +1,187 @@
+"""An array, read in bands of chunks."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastpipe.errors import StoreError, warn
+from fastpipe.formats.protocol import Layout
+from fastpipe.formats.zarr.chunks import Chunks, Position
+from fastpipe.formats.zarr.decoder import ChunkDecoder, ChunkSpec
+from fastpipe.formats.zarr.direct import DirectReader
+from fastpipe.formats.zarr.metadata import ArrayMetadata, Named
+from fastpipe.stores import limits
+from fastpipe.stores.base import Store, join
+from fastpipe.stores.cached import CachedStore
+from fastpipe.stores.disk_cache import DiskCache
+from fastpipe.stores.scratch import DECODED
+
+Fetched = dict[Position, memoryview]  # a band's chunks, less the absent ones
+
+
+class Array:
+    """See `StoredArray`."""
+
+    def __init__(self, store: Store, path: str, metadata: ArrayMetadata, missing: str) -> None:
+        self._store, self._path, self.metadata, self._missing = store, path, metadata, missing
+        self.name = join(store.name, path)
+        self.shape, self.dtype, self.is_remote = metadata.shape, metadata.dtype, store.is_remote
+        self.chunks = Chunks(store, path, metadata)
+        if (count := math.prod(self.chunks.grid[1:])) > limits.CHUNKS_PER_BAND:
+            raise StoreError(
+                f"a row spans {count:,} chunks; the limit is {limits.CHUNKS_PER_BAND:,}"
+            )
+        self.band_rows = self._choose_band_rows()
+        self._fill = None if missing == "raise" else metadata.fill
+        shape = (self.band_rows, *self.chunks.shape[1:]) if self.shape else ()
+        spec = ChunkSpec(shape, self.dtype, self._fill, nesting=int(bool(self.chunks.shards)))
+        self.decoder = ChunkDecoder(self.chunks.codecs, spec)
+        self._direct = None
+        if store.local_path is not None and self.decoder.is_plain:
+            self._direct = DirectReader(store, self.decoder)
+        self._band_is_chunk = bool(self.shape) and self.chunks.shape[1:] == self.shape[1:]
+        self._other_axes = (0,) * (len(self.shape) - 1)
+        self._chunk_bytes = self.decoder.nbytes if self._band_is_chunk else None
+        # Listing a remote array is dear, so that waits until a chunk turns out to be absent.
+        self._may_be_empty = self.is_remote
+        self._warns_of_loss = missing == "warn"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._store, self._path, self.metadata, self._missing)
+
+    def __repr__(self) -> str:
+        return f"<array {self.name}: {self.shape} {self.dtype}>"
+
+    def read_band(self, band: int, out: NDArray[Any], fetched: Fetched | None = None) -> None:
+        if self._direct and fetched is None and out.nbytes == self._chunk_bytes:
+            # The commonest case, ahead of the layers below: they cost a tenth of a small chunk.
+            try:
+                place = self.chunks.locate_band(band)
+                if place and self._direct.read(out.data.cast("B"), *place):
+                    return
+            except (OSError, StoreError) as error:
+                raise self.chunks.failed(error, (int(band), *self._other_axes)) from error
+        if self._band_is_chunk:
+            self._read_chunk((int(band), *self._other_axes), out, fetched)
+            return
+        if fetched is None and self.is_remote:
+            [fetched] = self.fetch([band])
+        for position in self.chunks.in_band(int(band)):
+            self._read_chunk(position, self._part(out, position), fetched)
+
+    def fetch(self, bands: Sequence[int]) -> list[Fetched]:
+        wanted = [list(self.chunks.in_band(int(band))) for band in bands]
+        found = self.chunks.fetch([p for band in wanted for p in band], self.decoder.stored.most)
+        if found:
+            self._may_be_empty = False
+        return [{p: found[p] for p in band if p in found} for band in wanted]
+
+    def request_of(self, band: int) -> int:
+        return band // self.chunks.shards.grid[0] if self.chunks.shards and self.shape else band
+
+    def with_cache_dir(self, cache_dir: str | os.PathLike[str], limit: int) -> "Array":
+        if not self.is_remote:
+            return self
+        # Writing an array again rewrites its metadata, so what was cached before is not used.
+        written = self._store.identity(join(self._path, self.metadata.file_name))
+        about = self.metadata
+        layout = (about.shape, about.chunk_shape, about.dtype.str, [*map(tuple, about.codecs)])
+        store = CachedStore(self._store, DiskCache(cache_dir, limit), f"{written} {layout}")
+        return type(self)(store, self._path, self.metadata, self._missing)
+
+    def layout(self) -> Layout:
+        shard_shape = self.metadata.chunk_shape if self.chunks.shards else None
+        codecs = tuple(filter(None, map(_codec_label, self.chunks.codecs)))
+        return Layout(
+            self.metadata.version, self.chunks.shape, shard_shape, codecs, self.decoder.is_tuned
+        )
+
+    def size_of(self, fetched: Fetched) -> int:
+        return sum(map(len, fetched.values()))
+
+    def verify(self, band: int) -> Iterator[bool | Exception]:
+        out = np.empty(self.chunks.shape, self.dtype)
+        for position in self.chunks.in_band(band):
+            try:
+                yield self._read_chunk(position, out, None)
+            except (OSError, StoreError) as error:
+                yield error
+
+    def warn_if_empty(self) -> bool:
+        if 0 in self.shape or self._fill is None or not self.chunks.are_all_absent():
+            return False
+        warn(
+            f"the array {self.name} has no chunk at all, so every value reads as its fill value "
+            f"({self._fill[()]}). If that is not meant, was it written or copied in full?"
+        )
+        return True
+
+    def _choose_band_rows(self) -> int:
+        return self.chunks.shape[0] if self.shape else 1
+
+    def _part(self, out: NDArray[Any], position: Position) -> NDArray[Any]:
+        """The part of a band that one chunk fills."""
+        if not position:
+            return out.reshape(())
+        cuts = [slice(i * n, i * n + n) for i, n in zip(position, self.chunks.shape, strict=True)]
+        return out[(slice(None), *cuts[1:])]
+
+    def _read_chunk(self, position: Position, out: NDArray[Any], fetched: Fetched | None) -> bool:
+        """Fill `out` from the chunk's first corner, and say whether the chunk is present."""
+        decoder, room = self.decoder, None
+        in_place = decoder.is_plain and out.nbytes == decoder.nbytes and out.flags.c_contiguous
+        if in_place:
+            room = out.data.cast("B")
+        elif decoder.steps or self._direct:
+            room = DECODED.take(decoder.nbytes)
+        try:
+            if fetched is not None:
+                data = fetched.get(position)
+            elif (place := self.chunks.locate(position)) is None:
+                data = None
+            elif self._direct and room and self._direct.read(room, *place):
+                if not in_place:
+                    copy_corner(np.frombuffer(room, self.dtype).reshape(self.chunks.shape), out)
+                return True
+            else:
+                data = self.chunks.read(place, decoder.stored.most)
+            if data is None:
+                out[...] = self._absent()
+            else:
+                # numpy skips this copy where the values were decoded in place.
+                copy_corner(decoder.decode(data, room), out)
+        except (OSError, StoreError) as error:
+            if self.is_remote and isinstance(error, StoreError):
+                self.chunks.forget(position)
+            raise self.chunks.failed(error, position) from error
+        return data is not None
+
+    def _absent(self) -> NDArray[Any]:
+        self._store.check_intact(join(self._path, self.metadata.file_name))
+        if self._fill is None:
+            raise StoreError('it is absent, and missing="raise"')
+        if self._warns_of_loss:
+            self._warns_of_loss = False
+            warn(
+                f"the array {self.name} was written whole, but has lost a chunk, which reads as "
+                f'{self._fill[()]!s}. Was it copied in full? missing="raise" names the chunk.'
+            )
+        if self._may_be_empty:
+            self._may_be_empty = False
+            self.warn_if_empty()
+        return self._fill
+
+
+def copy_corner(values: NDArray[Any], out: NDArray[Any]) -> None:
+    out[...] = values[tuple(map(slice, out.shape))]
+
+
+def _codec_label(codec: Named) -> str:
+    if codec.name == "bytes":
+        return "big-endian" if codec.configuration.get("endian") == "big" else ""
+    name = codec.name.removeprefix("numcodecs.").removeprefix("imagecodecs_")
+    return f"blosc-{codec.configuration.get('cname', 'lz4')}" if name == "blosc" else name

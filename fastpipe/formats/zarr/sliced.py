@@ -1,0 +1,99 @@
+"""Arrays of huge uncompressed chunks, read a slice at a time so that any budget holds them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastpipe.errors import StoreError
+from fastpipe.formats.codecs.step import Size
+from fastpipe.formats.zarr.array import Array, Fetched, copy_corner
+from fastpipe.formats.zarr.chunks import Position
+from fastpipe.formats.zarr.metadata import ArrayMetadata
+from fastpipe.stores.base import ByteRange, Store
+
+# The order of an epoch depends on band_rows, so saved loader states rely on these never changing.
+_SLICED_ABOVE_BYTES = 8 * 2**20
+_SLICE_BYTES = 2**20
+
+
+def should_slice(metadata: ArrayMetadata) -> bool:
+    chunk_bytes = math.prod(metadata.chunk_shape) * metadata.dtype.itemsize
+    is_raw = [codec.name for codec in metadata.codecs] == ["bytes"]
+    return is_raw and chunk_bytes > _SLICED_ABOVE_BYTES and metadata.chunk_shape[:1] > (1,)
+
+
+class SlicedArray(Array):
+    """A band is a run of rows, which may lie across the edge between two chunks."""
+
+    def __init__(self, store: Store, path: str, metadata: ArrayMetadata, missing: str) -> None:
+        super().__init__(store, path, metadata, missing)
+        is_big = metadata.codecs[0].configuration.get("endian") == "big"
+        self._stored_dtype = self.dtype.newbyteorder(">" if is_big else "<")
+        self._row_bytes = math.prod(self.chunks.shape[1:]) * self.dtype.itemsize
+        self._of_right_length: set[str] = set()
+
+    def read_band(self, band: int, out: NDArray[Any], fetched: Fetched | None = None) -> None:
+        if fetched is None and self.is_remote:
+            [fetched] = self.fetch([band])
+        for position, rows, span in self._slices(int(band)):
+            part = self._part(out[rows], position)
+            try:
+                data = self._read(position, span) if fetched is None else fetched.get(position)
+                if data is None:
+                    part[...] = self._absent()
+                else:
+                    values = np.frombuffer(data, self._stored_dtype)
+                    copy_corner(values.reshape(-1, *self.chunks.shape[1:]), part)
+            except (OSError, StoreError) as error:
+                raise self.chunks.failed(error, position) from error
+
+    def fetch(self, bands: Sequence[int]) -> list[Fetched]:
+        def read(wanted: tuple[Position, slice, ByteRange]) -> tuple[Position, memoryview | None]:
+            try:
+                return wanted[0], self._read(wanted[0], wanted[2])
+            except (OSError, StoreError) as error:
+                raise self.chunks.failed(error, wanted[0]) from error
+
+        found = (self._store.map(read, list(self._slices(int(band)))) for band in bands)
+        return [{position: data for position, data in band if data is not None} for band in found]
+
+    def verify(self, band: int) -> Iterator[bool | Exception]:
+        for position, _, span in self._slices(band):
+            try:
+                found: bool | Exception = self._read(position, span) is not None
+                if not found:
+                    self._absent()
+            except (OSError, StoreError) as error:
+                found = self.chunks.failed(error, position)
+            if span[0] == 0 or isinstance(found, Exception):  # a sound chunk counts once
+                yield found
+
+    def _choose_band_rows(self) -> int:
+        row_bytes = max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
+        padded_bytes = math.prod(self.chunks.shape[1:]) * self.dtype.itemsize
+        return max(1, _SLICE_BYTES // max(row_bytes, padded_bytes))
+
+    def _slices(self, band: int) -> Iterator[tuple[Position, slice, ByteRange]]:
+        """Each chunk that the band touches, with the band's rows and the chunk's bytes."""
+        first, chunk_rows = band * self.band_rows, self.chunks.shape[0]
+        end = min(first + self.band_rows, self.shape[0])
+        for number in range(first // chunk_rows, -(-end // chunk_rows)):
+            top = number * chunk_rows
+            start, stop = max(first, top), min(end, top + chunk_rows)
+            span = ((start - top) * self._row_bytes, (stop - start) * self._row_bytes)
+            for position in self.chunks.in_band(number):
+                yield position, slice(start - first, stop - first), span
+
+    def _read(self, position: Position, span: ByteRange) -> memoryview | None:
+        key = self.chunks.key(position)
+        if key not in self._of_right_length:
+            found = self._store.read_end(key, 1)
+            if found is None:
+                return None
+            if found[1] is not None:
+                Size(self.chunks.shape[0] * self._row_bytes, True).check(found[1])
+            self._of_right_length.add(key)
+        return self.chunks.read((key, span), span[1])

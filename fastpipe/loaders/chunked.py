@@ -1,0 +1,191 @@
+"""ZarrChunkLoader: batches from a ZarrDataset, with each chunk decoded about once an epoch."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.fingerprint import fingerprint
+from fastpipe.device import Allocate, Transform, pinned_allocator
+from fastpipe.engine.budget import DEFAULT_MEMORY, memory_to_mix_well, mixes_poorly, plan_budget
+from fastpipe.engine.reader import DEFAULT_REQUESTS, Engine, default_threads
+from fastpipe.errors import warn
+from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, OrderSettings
+from fastpipe.loaders.planned import PlannedLoader
+from fastpipe.plan.quotas import share_out
+from fastpipe.plan.recipe import Population
+from fastpipe.plan.schedule import Span
+from fastpipe.support.arguments import list_choices, whole_number
+from fastpipe.support.per_process import PerProcess
+from fastpipe.support.sizes import format_size, parse_size, size_argument
+
+_DATASET_ARGUMENTS = tuple(inspect.signature(ZarrDataset.__init__).parameters)[2:]
+_COSTLY_REREADS = 3
+
+
+class ZarrChunkLoader(PlannedLoader):
+    """A DataLoader's stand-in for Zarr data.
+
+    Args:
+        dataset: A ZarrDataset, or any source that one takes, with its arguments as keywords.
+        seed: With the epoch, fixes the order. It must be the same on every rank.
+        memory: The cap on decoded data held, in bytes or as text such as "512MiB". Data that fits
+            is decoded once and shuffled exactly; other data is shuffled as widely as this allows.
+        threads: For decoding. None suits the machine, and 0 uses none.
+        transform: Maps a batch to a batch, on every pass.
+        rank, world_size: By default, those of torch.distributed.
+        weights: Each joined source's share of an epoch.
+        samples_per_epoch: The length of an epoch, over all ranks.
+        cache_dir: Keeps remote chunks on disk, up to `cache_size`.
+        requests: The most requests to a remote store in flight at once.
+
+    DataLoader's other arguments are accepted too; `num_workers` has no effect.
+    """
+
+    dataset: ZarrDataset
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        *,
+        drop_last: bool = False,
+        seed: int = 0,
+        memory: int | str = DEFAULT_MEMORY,
+        threads: int | None = None,
+        pin_memory: bool = False,
+        transform: Transform | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        weights: Sequence[float] | None = None,
+        samples_per_epoch: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_size: int | str = "50GiB",
+        requests: int = DEFAULT_REQUESTS,
+        **dataset_arguments: Any,
+    ) -> None:
+        settings = OrderSettings(batch_size, shuffle, drop_last, seed, rank, world_size)
+        self.memory, self.pin_memory = parse_size(memory, "memory"), bool(pin_memory)
+        self._threads = None if threads is None else whole_number(threads, "threads")
+        self._requests = whole_number(requests, "requests", least=1)
+        copied = {
+            n: dataset_arguments.pop(n) for n in DATALOADER_ARGUMENTS if n in dataset_arguments
+        }
+        super().__init__(_as_dataset(dataset, dataset_arguments), settings, transform, copied)
+        index, self._fields = self.dataset.index, self.dataset.fields
+        if cache_dir is not None:
+            limit = parse_size(cache_size, "cache_size")
+            self._fields = self.dataset._with_cache_dir(cache_dir, limit).fields
+        access = "shuffled" if settings.shuffle else "sequential"
+        if settings.batches is not None:
+            if weights is not None or samples_per_epoch is not None:
+                raise ValueError(
+                    "A sampler chooses the samples: drop weights and samples_per_epoch"
+                )
+            access = "sampled"
+        self._budget = plan_budget(self._fields, index, self.memory, self.batch_size, access)
+        self._recipe = self._budget.recipe
+        grids = {field.column.name: field.column.grid for field in self._fields if field.column}
+        bounds = index.samples_before(next(iter(grids.values())).row_offsets).tolist()
+        self._population = Population(share_out(bounds, weights, samples_per_epoch), index, grids)
+        self._facts.update(
+            fingerprint(self._fields, index),
+            memory=self.memory,
+            samples_per_epoch=len(self._population),
+            weights=None if weights is None else [float(weight) for weight in weights],
+        )
+        self._engine: PerProcess[Engine] = PerProcess()
+        self._watches_rereads = access == "sampled" and bool(self._budget.streamed)
+        if mixes_poorly(self._budget):
+            enough = size_argument(memory_to_mix_well(self._fields, index, self.batch_size))
+            warn(
+                f"With memory={format_size(self.memory)}, a batch draws on only "
+                f"{self._recipe.lanes} chunk(s) at a time, too few to mix well if neighbouring "
+                f'rows are alike. memory="{enough}" would be enough.'
+            )
+
+    def __repr__(self) -> str:
+        order = {
+            "sequential": "in order" if self._settings.batches is None else "in a sampler's order",
+            "exact": "shuffled exactly",
+            "lanes": f"shuffled over {self._recipe.lanes} open chunks",
+        }[self._recipe.kind]
+        held = "streamed through" if self._budget.streamed else "kept within"
+        return (
+            f"ZarrChunkLoader(batches of {self.batch_size}, {order}, {held} "
+            f"{format_size(self.memory)}) over {self.dataset!r}"
+        )
+
+    def close(self) -> None:
+        """End every pass under way, and free the cache. A new pass may follow."""
+        super().close()
+        self._engine.clear()
+
+    def _batches(self, spans: Iterator[Span], allocate: Allocate | None) -> Iterator[Any]:
+        if allocate is None and self.pin_memory:
+            allocate = pinned_allocator()
+        engine = self._engine.get(self._make_engine)
+        build = self._warning_of_rereads(engine) if self._watches_rereads else None
+        return engine.open(spans, allocate, build or self.dataset.build_batch)
+
+    def _make_engine(self) -> Engine:
+        threads = self._threads
+        if threads is None:
+            threads = min(default_threads(), self._budget.most_threads)
+        return Engine(self._fields, self.dataset.index, self._budget, threads, self._requests)
+
+    def _warning_of_rereads(self, engine: Engine) -> Callable[[list[Any]], Any]:
+        decoded_before, used = engine.bytes_decoded, 0
+
+        def build(values: list[Any]) -> Any:
+            nonlocal used
+            used += len(values[0]) * engine.sample_bytes
+            decoded = engine.bytes_decoded - decoded_before
+            if self._watches_rereads and decoded > self.memory + _COSTLY_REREADS * used:
+                self._watches_rereads = False
+                warn(
+                    "This sampler jumps between more chunks than memory holds: "
+                    f"{format_size(decoded)} decoded for {format_size(used)} of samples so far. "
+                    "shuffle=True and weights= decode each chunk about once; or raise memory."
+                )
+            return self.dataset.build_batch(values)
+
+        return build
+
+
+def _as_dataset(dataset: Any, arguments: dict[str, Any]) -> ZarrDataset:
+    for name in arguments:
+        if name not in _DATASET_ARGUMENTS:
+            own = list(inspect.signature(ZarrChunkLoader.__init__).parameters)[2:-1]
+            choices = list_choices(name, [*own, *_DATASET_ARGUMENTS, *DATALOADER_ARGUMENTS])
+            raise TypeError(f"ZarrChunkLoader has no argument {name!r}. {choices}")
+    if isinstance(dataset, ZarrDataset):
+        for method in ("__getitem__", "__getitems__", "__len__"):
+            if getattr(type(dataset), method) is not getattr(ZarrDataset, method):
+                raise TypeError(
+                    f"{type(dataset).__name__} overrides {method}, which this loader bypasses. "
+                    "Move that work into transform=, which maps a batch to a batch."
+                )
+        if arguments:
+            raise TypeError(f"Give {', '.join(arguments)} to the ZarrDataset, not to its loader")
+        return dataset
+    if isinstance(dataset, Dataset) or _indexes_samples(dataset):
+        hint = " For a part of a ZarrDataset, use its split() or select_episodes()."
+        raise TypeError(
+            f"ZarrChunkLoader reads Zarr itself, so it cannot take a {type(dataset).__name__}. "
+            "Pass the store's path; or write the dataset out once with fastpipe.to_zarr; or, if it "
+            "is small, use fastpipe.PreloadedLoader."
+            + (hint if isinstance(getattr(dataset, "dataset", None), ZarrDataset) else "")
+        )
+    return ZarrDataset(dataset, **arguments)
+
+
+def _indexes_samples(value: Any) -> bool:
+    """A map-style dataset need not inherit from Dataset."""
+    from_zarr = any(kind.__module__.split(".")[0] == "zarr" for kind in type(value).__mro__)
+    is_source = from_zarr or isinstance(value, (str, list, tuple)) or hasattr(value, "keys")
+    return hasattr(value, "__getitem__") and not is_source

@@ -1,0 +1,250 @@
+"""The half of a loader that knows no data: order, ranks, epochs and resume."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from fastpipe.device import Allocate, Transform
+from fastpipe.errors import warn
+from fastpipe.loaders.cursor import Cursor
+from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, OrderSettings
+from fastpipe.loaders.stage import Mark, Pass, Stage, apply_transform
+from fastpipe.plan.recipe import Population, Quota, Recipe
+from fastpipe.plan.sampled import SampledSchedule, length_of
+from fastpipe.plan.schedule import Progress, Schedule, Span, samples_per_rank
+from fastpipe.plan.state import read_state, write_state
+from fastpipe.support.arguments import list_choices
+
+
+class PlannedLoader(Stage):
+    """A subclass turns sample numbers into batches, and gets the loader promises from here.
+
+    It may replace `_population` and `_recipe`, and add to `_facts`.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        settings: OrderSettings,
+        transform: Transform | None,
+        dataloader_arguments: Mapping[str, Any],
+    ) -> None:
+        for name in dataloader_arguments:
+            if name not in DATALOADER_ARGUMENTS:
+                raise TypeError(
+                    f"{type(self).__name__} has no argument {name!r}. Besides its own, it takes "
+                    f"these of DataLoader's. {list_choices(name, DATALOADER_ARGUMENTS)}"
+                )
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must map a batch to a batch; got {transform!r}")
+        size = len(dataset)
+        if size == 0:
+            raise ValueError("The dataset has no samples, so there is nothing to load")
+        settings.adopt(dict(dataloader_arguments), size)
+        self.dataset, self.transform, self._settings = dataset, transform, settings
+        self._population = Population((Quota(0, size, size),))
+        self._recipe = Recipe("exact" if settings.shuffle else "sequential")
+        self._cursor = Cursor(settings.distributed_sampler)
+        self._sampler_epoch: int | None = None  # what a user's sampler was last told
+        self._has_warned_of_ranks = False
+        # What a saved state must agree on.
+        self._facts: dict[str, Any] = {
+            "samples": size,
+            "batch_size": settings.batch_size,
+            "shuffle": settings.shuffle,
+            "drop_last": settings.drop_last,
+            "seed": settings.seed,
+            # A sampler's position is a count of batches, which another length makes meaningless.
+            "sampler": settings.batches is not None and f"{length_of(settings.batches)} batches",
+        }
+
+    @abstractmethod
+    def _batches(self, spans: Iterator[Span], allocate: Allocate | None) -> Iterator[Any]:
+        """One batch for each in `spans`. The result has a `close()`, as a generator does."""
+
+    @property
+    def batch_size(self) -> int:
+        return self._settings.batch_size
+
+    @property
+    def drop_last(self) -> bool:
+        return self._settings.drop_last
+
+    @property
+    def sampler(self) -> Any:
+        """Has `set_epoch`. Iterating it lists the next pass's sample numbers on this rank."""
+        return _SamplerView(self)
+
+    @property
+    def batch_sampler(self) -> Any:
+        """What a user's sampler makes batches with, or None. Lightning looks for it."""
+        return self._settings.batches
+
+    @property
+    def rank(self) -> int:
+        return self._rank_and_world_size()[0]
+
+    @property
+    def world_size(self) -> int:
+        return self._rank_and_world_size()[1]
+
+    def __len__(self) -> int:
+        batches: Any = self._settings.batches
+        return len(batches) if batches is not None else -(-self._rank_samples() // self.batch_size)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._cursor.set_epoch(epoch)
+        self._tell_sampler(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return write_state(self._cursor.reached, self._facts)
+
+    def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
+        progress = read_state(state, self._facts, self._population, strict)
+        self._cursor.move_to(progress)
+        if progress.sampler_epoch is not None:
+            self._tell_sampler(progress.sampler_epoch)
+
+    def keeping_position(self) -> AbstractContextManager[None]:
+        return self._cursor.kept()
+
+    def record_delivery(self, mark: Mark) -> None:
+        self._cursor.record(mark.progress)
+
+    def open_pass(self, allocate: Allocate | None = None) -> Pass:
+        start = self._cursor.begin_pass()
+        if self._settings.batches is not None:
+            own = getattr(self._settings.sampler, "epoch", None)
+            start = start._replace(
+                sampler_epoch=own if isinstance(own, int) else self._sampler_epoch
+            )
+        schedule = self._schedule(start)
+        self._warn_of_traps()
+        batches = self._batches(schedule.spans(), allocate)
+        opened = _MarkedPass(batches, schedule, start, self.rank, self.transform)
+        self._end_on_close(opened)  # a wrapper's pass too must end when this loader is closed
+        return opened
+
+    def _tell_sampler(self, epoch: int) -> None:
+        batches: Any = self._settings.batches
+        for sampler in (batches, getattr(batches, "sampler", None)):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)  # type: ignore[union-attr]
+                self._sampler_epoch = epoch
+
+    def _warn_of_traps(self) -> None:
+        if self._settings.batches is None and self._rank_samples() == 0:
+            warn(
+                f"drop_last=True leaves no batch: {len(self._population)} samples on "
+                f"{self.world_size} rank(s) do not fill one of {self.batch_size}"
+            )
+        trap = self._settings.trap_on_many_ranks()
+        if trap and self.world_size > 1 and not self._has_warned_of_ranks:
+            self._has_warned_of_ranks = True
+            warn(trap)
+
+    def _schedule(self, start: Progress) -> Schedule | SampledSchedule:
+        settings = self._settings
+        rank, world_size = self._rank_and_world_size()
+        if settings.batches is not None:
+            return SampledSchedule(settings.batches, len(self.dataset), start, rank)
+        return Schedule(
+            self._population,
+            self._recipe,
+            start,
+            seed=settings.seed,
+            rank=rank,
+            world_size=world_size,
+            batch_size=settings.batch_size,
+            drop_last=settings.drop_last,
+            pad_ranks=settings.pads_ranks,
+        )
+
+    def _rank_samples(self) -> int:
+        settings = self._settings
+        return samples_per_rank(
+            len(self._population),
+            self.world_size,
+            settings.batch_size,
+            settings.drop_last,
+            settings.pads_ranks,
+        )
+
+    def _rank_and_world_size(self) -> tuple[int, int]:
+        """Read afresh each time: `len(loader)` is often asked before the process group exists."""
+        rank, world_size = self._settings.rank, self._settings.world_size
+        grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if world_size is None:
+            world_size = torch.distributed.get_world_size() if grouped else 1
+        if rank is None:
+            if world_size > 1 and not grouped:
+                raise ValueError(
+                    f"world_size={world_size} needs a rank: pass rank=, or call "
+                    "torch.distributed.init_process_group first"
+                )
+            rank = torch.distributed.get_rank() if world_size > 1 else 0
+        if rank >= world_size:
+            raise ValueError(f"rank {rank} is not below the world size, {world_size}: pass both")
+        return rank, world_size
+
+
+class _MarkedPass:
+    """Not a generator, since another thread may close it while it is waiting for a batch."""
+
+    def __init__(
+        self,
+        batches: Any,
+        schedule: Schedule | SampledSchedule,
+        start: Progress,
+        rank: int,
+        transform: Transform | None,
+    ) -> None:
+        self._batches, self._schedule, self._transform = batches, schedule, transform
+        self._start, self._rank, self._count = start, rank, 0
+
+    def __next__(self) -> tuple[Mark, Any]:
+        batch = next(self._batches)
+        if self._transform is not None:
+            batch = apply_transform(self._transform, batch)
+        number = self._start.batches + self._count
+        self._count += 1
+        progress = self._schedule.progress_after(self._count)
+        return Mark(self._start.epoch, self._rank, number, progress), batch
+
+    def close(self) -> None:
+        if not getattr(self._batches, "gi_running", False):
+            self._batches.close()
+
+
+class _SamplerView:
+    """Stands where training code looks for a sampler, in front of the user's own, if any."""
+
+    _loader: PlannedLoader
+
+    def __init__(self, loader: PlannedLoader) -> None:
+        vars(self)["_loader"] = loader
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or self._loader._settings.sampler is None:
+            raise AttributeError(f"This loader's sampler has no attribute {name!r}")
+        return getattr(self._loader._settings.sampler, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        getattr(self, name)
+        setattr(self._loader._settings.sampler, name, value)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        batches: Any = self._loader._settings.batches
+        if batches is None:
+            return self._loader._rank_samples()
+        return len(batches.sampler if hasattr(batches, "sampler") else self._loader.dataset)
+
+    def __iter__(self) -> Iterator[int]:
+        for span in self._loader._schedule(self._loader._cursor.upcoming).spans():
+            yield from span.samples.tolist()

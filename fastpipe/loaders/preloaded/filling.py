@@ -1,0 +1,140 @@
+"""Copies batches into columns that are allocated once, at their full size."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fastpipe.device import (
+    Path,
+    Transform,
+    as_tensor,
+    leaves_with_paths,
+    move_blocking,
+    path_name,
+    replace_leaves,
+)
+from fastpipe.device.memory import free_memory
+from fastpipe.support.progress import progress_bar
+from fastpipe.support.sizes import format_size
+
+Column = torch.Tensor | NDArray[np.object_]  # text stays on the host
+_HOST = torch.device("cpu")
+_BATCH_BYTES = 4 * 2**20
+_LARGEST_BATCH = 256
+
+
+def rows_per_batch(row_bytes: int) -> int:
+    """Few enough that the batches in flight add little to the one copy."""
+    return max(1, min(_LARGEST_BATCH, _BATCH_BYTES // max(1, row_bytes)))
+
+
+def fill(
+    batches: Iterable[Any], rows: int, device: torch.device, transform: Transform | None
+) -> tuple[Any, dict[Path, Column]]:
+    """The structure of a batch, with None for each leaf, and the column for each of its paths."""
+    template: Any = None
+    columns: dict[Path, Column] = {}
+    at = 0
+    with progress_bar(rows, "Preloading") as progress, torch.no_grad():
+        for batch in batches:
+            count = len(leaves_with_paths(batch)[0][1])
+            if transform is not None:
+                batch = transform(move_blocking(batch, device))
+            values = _values(batch, count)
+            if not columns:
+                template = replace_leaves(batch, [None] * len(values))
+                columns = _allocate(values, count, rows, device)
+            _store(values, columns, slice(at, at + count))
+            at += count
+            progress.update(count)
+    return template, columns
+
+
+def moved(columns: list[Column], device: torch.device) -> list[Column]:
+    """The same columns on another device."""
+    away = [column for column in columns if torch.is_tensor(column) and column.device != device]
+    _check_fits(sum(column.nbytes for column in away), device)
+    return [column.to(device) if torch.is_tensor(column) else column for column in columns]
+
+
+def _values(batch: Any, count: int) -> dict[Path, Any]:
+    values = {path: as_tensor(leaf) for path, leaf in leaves_with_paths(batch)}
+    if not values:
+        raise ValueError(f"transform must return a batch; got {batch!r}")
+    for path, value in values.items():
+        shape = value.shape if isinstance(value, torch.Tensor) else None
+        if isinstance(value, list | tuple):
+            shape = torch.Size([len(value)])
+        if shape is None or shape[:1] != (count,):
+            found = f"is {value!r:.40}" if shape is None else f"has shape {tuple(shape)}"
+            raise ValueError(
+                f"transform must return tensors, or lists of text, with one row per sample: "
+                f"given {count} samples, its {path_name(path, 'result')} {found}"
+            )
+    return values
+
+
+def _allocate(
+    values: dict[Path, Any], count: int, rows: int, device: torch.device
+) -> dict[Path, Column]:
+    sizes = {device: 0, _HOST: 0}
+    for value in values.values():
+        sizes[device if torch.is_tensor(value) else _HOST] += size_of(value) * rows // count
+    for place, size in sizes.items():
+        _check_fits(size, place)
+    try:
+        return {
+            path: torch.empty((rows, *value.shape[1:]), dtype=value.dtype, device=device)
+            if torch.is_tensor(value)
+            else np.empty(rows, object)
+            for path, value in values.items()
+        }
+    except torch.cuda.OutOfMemoryError:  # free, but in pieces, or just taken by another process
+        pass
+    raise _too_large(sizes[device], device)
+
+
+def _store(values: dict[Path, Any], columns: dict[Path, Column], rows: slice) -> None:
+    for path in [*values, *columns]:
+        value, column = values.get(path), columns.get(path)
+        if _describe(value) != _describe(column):
+            raise ValueError(
+                f"samples differ after the transform: {path_name(path, 'result')} is "
+                f"{_describe(value)} from sample {rows.start} on, and {_describe(column)} before"
+            )
+    for path, column in columns.items():
+        value = values[path]
+        if isinstance(column, torch.Tensor):
+            column[rows].copy_(value)
+        else:
+            column[rows] = np.fromiter(value, object, len(value))
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"{value.dtype} of shape {tuple(value.shape[1:])}"
+    return "absent" if value is None else "text"
+
+
+def size_of(value: Any) -> int:
+    """The bytes in a tensor, in text, or in lists of these."""
+    if isinstance(value, torch.Tensor):
+        return value.nbytes
+    return len(value) if isinstance(value, str | bytes) else sum(map(size_of, value))
+
+
+def _check_fits(size: int, device: torch.device) -> None:
+    if size and size > free_memory(device):
+        raise _too_large(size, device)
+
+
+def _too_large(size: int, device: torch.device) -> MemoryError:
+    smaller = "" if device == _HOST else ', or preload with device="cpu" and add a GPUPrefetcher'
+    return MemoryError(
+        f"preloading needs {format_size(size)} on {device}, which has "
+        f"{format_size(free_memory(device))} free. Stream the data with ZarrChunkLoader (to_zarr "
+        f"converts any dataset), or keep images as uint8 and convert each batch{smaller}."
+    )

@@ -1,0 +1,67 @@
+"""PreloadedLoader: batches gathered on the device."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fastpipe.datasets.bulk import SampleReader
+from fastpipe.device import Allocate, DeviceLike, Transform, resolve_device
+from fastpipe.loaders.dropin import OrderSettings
+from fastpipe.loaders.planned import PlannedLoader
+from fastpipe.loaders.preloaded.dataset import PreloadedDataset
+from fastpipe.plan.schedule import Span
+
+
+class PreloadedLoader(PlannedLoader):
+    """Stands in for a DataLoader over data that fits on the device.
+
+    Args:
+        dataset: a `PreloadedDataset`, or anything that one takes, which is then preloaded now.
+        batch_size, shuffle, drop_last: as in DataLoader. Its other arguments are accepted too, and
+            `num_workers` serves the preloading.
+        seed: with the epoch, decides the order.
+        device: None is where the data is preloaded already, else the current accelerator, else
+            the CPU.
+        transform: maps a batch to a batch, on the device, on every pass.
+        rank, world_size: default to those of `torch.distributed`.
+    """
+
+    dataset: PreloadedDataset
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        *,
+        drop_last: bool = False,
+        seed: int = 0,
+        device: DeviceLike = None,
+        transform: Transform | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        **dataloader_arguments: Any,
+    ) -> None:
+        settings = OrderSettings(batch_size, shuffle, drop_last, seed, rank, world_size)
+        # The length alone at first, so that a wrong argument is refused before the long load.
+        super().__init__(SampleReader(dataset), settings, transform, dataloader_arguments)
+        plain = type(dataset) is PreloadedDataset
+        if not plain or (device is not None and resolve_device(device) != dataset.device):
+            workers = dataloader_arguments.get("num_workers", 0)
+            dataset = PreloadedDataset(dataset, device, num_workers=workers)
+        self.dataset = dataset
+        self._facts.update(dataset._table.fingerprint())
+
+    @property
+    def device(self) -> torch.device:
+        """Where the batches are."""
+        return self.dataset.device
+
+    def _batches(self, spans: Iterator[Span], allocate: Allocate | None) -> Iterator[Any]:
+        table = self.dataset._table
+        for span in spans:
+            yield from map(table.build_batch, table.gather(span.samples, span.cuts, allocate))
+
+    def __repr__(self) -> str:
+        return f"PreloadedLoader({self.dataset!r}, batch_size={self.batch_size})"

@@ -1,0 +1,214 @@
+"""Columns on a device, and the gathering of batches from them."""
+
+import zlib
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fastpipe.device import Allocate, leaves_with_paths, replace_leaves
+from fastpipe.device import streams as seam
+from fastpipe.device.buffers import BufferPool
+from fastpipe.loaders.preloaded.filling import Column
+from fastpipe.plan import Integers
+from fastpipe.plan.samples import SampleIndex
+from fastpipe.plan.windows import Window
+
+# Gathering only moves bits, and many kernels know no uint16 or float8.
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_GATHERED_AS_THEY_ARE = {*_BITS.values(), torch.float32, torch.float64, torch.bool, torch.float16}
+# Row numbers go to the device for many batches at once, but never more than about this many.
+_MOST_ROWS_PLANNED = 2**20
+# On the host, fresh pages for a value this large cost more than gathering it does.
+_SMALLEST_POOLED = 4 * 2**20
+
+
+class Output(NamedTuple):
+    """One value of a sample."""
+
+    column: int | None  # None: the window's padding mask
+    window: Window = Window()
+
+
+@dataclass(frozen=True)
+class Table:
+    """`outputs` are the leaves of `template`, in order."""
+
+    device: torch.device
+    columns: list[Column]
+    template: Any
+    outputs: list[Output]
+    index: SampleIndex | None = None  # None: sample i is row i
+    chosen: Integers | None = None  # a subset's sample numbers
+
+    def __len__(self) -> int:
+        if self.chosen is not None:
+            return len(self.chosen)
+        return len(self.columns[0] if self.index is None else self.index)
+
+    def gather(
+        self, samples: Integers, cuts: list[int], allocate: Allocate | None = None
+    ) -> Generator[list[Any], None, None]:
+        """For each batch `samples[cuts[i] : cuts[i + 1]]`, its leaves, in new memory."""
+        if self.chosen is not None:
+            samples = self.chosen[samples]
+        rows_per_batch = max(1, cuts[1] - cuts[0]) * sum(len(w.steps) for w in self._windows)
+        step = max(1, _MOST_ROWS_PLANNED // rows_per_batch)
+        for first in range(0, len(cuts) - 1, step):
+            part = cuts[first : first + step + 1]
+            own, bounds = samples[part[0] : part[-1]], [cut - part[0] for cut in part]
+            plans = {window: self._plan(window, own, bounds) for window in self._windows}
+            takers = [self._taker(out, plans[out.window], allocate) for out in self.outputs]
+            for batch in range(len(part) - 1):
+                yield [take(batch) for take in takers]
+
+    def fingerprint(self) -> dict[str, str]:
+        """What a saved position depends on, short of the values themselves."""
+        columns = [(list(c.shape), str(c.dtype)) for c in self.columns]
+        windows = [(output.window.offsets, output.window.pad_mode) for output in self.outputs]
+        names = [path for path, _ in leaves_with_paths(self.template)]
+        samples = [self.chosen, None if self.index is None else self.index.offsets]
+        return {
+            "keys, shapes and dtypes": _digest(repr((names, columns)).encode()),
+            "windows": _digest(repr(windows).encode()),
+            "episodes or subset": _digest(
+                b"".join(part.astype("<i8").tobytes() for part in samples if part is not None)
+            ),
+        }
+
+    @cached_property
+    def build_batch(self) -> Callable[[list[Any]], Any]:
+        """Puts leaves into the structure. Tuples become lists, as `default_collate` makes them."""
+        template = _tuples_as_lists(self.template)
+        if type(template) is list and all(value is None for value in template):
+            return list
+        return _Builder(template)
+
+    @cached_property
+    def _pool(self) -> BufferPool:
+        return BufferPool(most_idle=4 * len(self.outputs))
+
+    @cached_property
+    def _windows(self) -> list[Window]:
+        return list(dict.fromkeys(output.window for output in self.outputs))
+
+    def _plan(self, window: Window, samples: Integers, bounds: list[int]) -> "_Plan":
+        if self.index is None:
+            return _Plan(samples, None, bounds, self.device)
+        return _Plan(*window.rows(self.index.locate(samples)), bounds, self.device)
+
+    def _taker(
+        self, output: Output, plan: "_Plan", allocate: Allocate | None
+    ) -> Callable[[int], Any]:
+        if output.column is None:
+            masks = plan.masks
+            return lambda batch: masks[batch].clone()
+        column = self.columns[output.column]
+        blanks = output.window.pad_mode == "zeros" and plan.has_padding
+        if not isinstance(column, torch.Tensor):
+            return lambda batch: plan.take_text(column, batch, blanks)
+        dtype, row_shape, steps = column.dtype, column.shape[1:], plan.steps
+        plain = dtype in _GATHERED_AS_THEY_ARE
+        bits = column if plain else column.view(_BITS.get(dtype.itemsize, dtype))
+        select = self._selector(bits, plan, allocate)
+        if plain and not steps and not blanks:
+            return select
+
+        def take(batch: int) -> torch.Tensor:
+            values = select(batch)
+            if blanks:
+                values.masked_fill_(plan.masks[batch].view(-1, *[1] * len(row_shape)), 0)
+            return values.view(dtype).view(plan.sizes[batch], *steps, *row_shape)
+
+        return take
+
+    def _selector(
+        self, column: torch.Tensor, plan: "_Plan", allocate: Allocate | None
+    ) -> Callable[[int], torch.Tensor]:
+        """A batch's rows, one after another."""
+        if not (column.is_cpu and column.is_contiguous()):  # numpy would copy all of it first
+            indices = plan.indices
+            return lambda batch: torch.index_select(column, 0, indices[batch])
+        # Behind a wrapper, torch would start a second team of threads, which slows a step on
+        # the CPU by a fifth.
+        array, rows = column.numpy(), plan.host_indices
+        if allocate is None and array[0].nbytes * len(rows[0]) >= _SMALLEST_POOLED:
+            allocate = self._pool.empty
+        if allocate is None:
+            return lambda batch: torch.from_numpy(array.take(rows[batch], 0))
+
+        def select(batch: int) -> torch.Tensor:
+            values = allocate((len(rows[batch]), *array.shape[1:]), column.dtype)
+            array.take(rows[batch], 0, values.numpy(), "clip")  # the default mode copies twice
+            return values
+
+        return select
+
+
+class _Plan:
+    """One window's rows for some batches. Each part goes to the device once, when first needed."""
+
+    def __init__(self, rows: Integers, is_pad: Any, bounds: list[int], device: torch.device):
+        self._rows, self._is_pad, self._bounds, self._device = rows, is_pad, bounds, device
+        self.sizes = [end - start for start, end in pairwise(bounds)]
+        self.steps: tuple[int, ...] = rows.shape[1:]
+        self.has_padding = is_pad is not None and bool(is_pad.any())
+
+    @cached_property
+    def indices(self) -> tuple[torch.Tensor, ...]:
+        width = self.steps[0] if self.steps else 1
+        return tuple(self._upload(self._rows.reshape(-1)).split([n * width for n in self.sizes]))
+
+    @cached_property
+    def host_indices(self) -> list[Integers]:
+        return [self._rows[start:end].ravel() for start, end in pairwise(self._bounds)]
+
+    @cached_property
+    def masks(self) -> tuple[torch.Tensor, ...]:
+        return tuple(self._upload(self._is_pad).split(self.sizes))
+
+    def take_text(self, column: Any, batch: int, blanks: bool) -> Any:
+        part = slice(self._bounds[batch], self._bounds[batch + 1])
+        values = column[self._rows[part]]
+        if blanks:
+            values[self._is_pad[part]] = column[0][:0]
+        if not isinstance(column[0], str | bytes):  # a list per row, which the user may change
+            values = np.frompyfunc(list, 1, 1)(values)
+        return values.tolist()
+
+    def _upload(self, array: Any) -> torch.Tensor:
+        """Without making the host wait for the steps that are queued."""
+        tensor = torch.from_numpy(np.ascontiguousarray(array))
+        if self._device.type == "cpu":
+            return tensor
+        streams = seam.streams_for(self._device)
+        return (
+            tensor.to(self._device) if streams is None else streams.copy_async(streams.pin(tensor))
+        )
+
+
+class _Builder:
+    def __init__(self, template: Any) -> None:
+        self._template = template
+        self._flat = type(template) is dict and all(value is None for value in template.values())
+
+    def __call__(self, values: list[Any]) -> Any:
+        if self._flat:
+            return dict(zip(self._template, values, strict=True))
+        return replace_leaves(self._template, values)
+
+
+def _digest(data: bytes) -> str:
+    return f"{zlib.crc32(data):08x}"
+
+
+def _tuples_as_lists(node: Any) -> Any:
+    if type(node) in (tuple, list):
+        return [_tuples_as_lists(child) for child in node]
+    if type(node) is dict:
+        return {key: _tuples_as_lists(child) for key, child in node.items()}
+    return node

@@ -1,5 +1,0 @@
-"""Reads any map-style dataset, or a set of arrays, once and in bulk."""
-
-from fastpipe.samples.reader import SampleReader
-
-__all__ = ["SampleReader"]

@@ -1,0 +1,50 @@
+"""Patterns that name several sources, and the order in which they join."""
+
+import fnmatch
+import glob
+import os
+import re
+from pathlib import Path
+
+from fastpipe.stores.base import Store, join
+
+_MAGIC = re.compile(r"[*?\[]")
+
+
+def natural_order(text: str) -> tuple[list[tuple[int | str, ...]], str]:
+    """A sort key that puts 2 before 10."""
+    names = (re.split(r"([0-9]{1,30})", name) for name in re.split(r"[/\\]", text))
+    return [tuple(int(p) if i % 2 else p for i, p in enumerate(parts)) for parts in names], text
+
+
+def is_pattern(text: str) -> bool:
+    return _MAGIC.search(text) is not None
+
+
+def match_files(pattern: str) -> list[str]:
+    """The part of `pattern` that exists is taken literally, brackets and all."""
+    base = next((path for path in Path(pattern).parents if path.exists()), None)
+    if base is not None:
+        pattern = os.path.join(glob.escape(str(base)), Path(pattern).relative_to(base))
+    return sorted(glob.glob(pattern, recursive=True), key=natural_order)
+
+
+def match_keys(store: Store, pattern: str) -> list[str]:
+    if "**" in pattern.split("/"):  # it would list every chunk
+        raise ValueError(
+            f'{join(store.name, pattern)}: "**" works only among local folders. Give a "*" for '
+            "each level, and a list of such globs if the depths differ"
+        )
+    paths = [""]
+    for part in pattern.split("/"):
+        if not is_pattern(part):
+            paths = [join(path, part) for path in paths]
+            continue
+        listed = store.map(lambda path: list(dict.fromkeys(store.children(path))), paths)
+        paths = [
+            join(path, name)
+            for path, names in zip(paths, listed, strict=True)
+            for name in names
+            if name == part or (fnmatch.fnmatchcase(name, part) and not name.startswith("."))
+        ]
+    return sorted(paths, key=natural_order)

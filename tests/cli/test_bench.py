@@ -1,0 +1,45 @@
+import pytest
+
+from fastpipe import to_zarr
+from fastpipe.cli.main import main
+from fastpipe.cli.timing.naive import NaiveDataset
+from tests.datasets.stores import numbered, write_store
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+
+
+@pytest.fixture
+def store(tmp_path):
+    arrays = {"[red]x": numbered(60), "action": numbered(60, 2)}
+    return str(write_store(tmp_path / "s", arrays, 8, [25, 60]))
+
+
+def test_bench_makes_its_own_store(capsys):
+    assert main(["bench", "--frames", "120", "--seconds", "0.05", "--batch-size", "2"]) == 0
+    output = capsys.readouterr().out
+    assert "same samples" in output and "Naive DataLoader, 0 workers" in output
+    assert "x as fast" in output
+
+
+def test_bench_notices_a_wrong_sample(store, capsys, monkeypatch):
+    read = NaiveDataset.__getitem__
+    monkeypatch.setattr(NaiveDataset, "__getitem__", lambda self, n: read(self, n // 2 * 2))
+    assert main(["bench", store, "--window", "action=5"]) == 1
+    output = capsys.readouterr().out
+    assert "disagree" in output and "[red]x" in output
+
+
+def test_bench_says_when_zarr_cannot_be_the_baseline(store, capsys):
+    assert main(["bench", store + "/data/action", "--seconds", "0.02"]) == 0
+    assert "zarr-python cannot serve as the baseline" in capsys.readouterr().out
+
+
+def test_a_mistyped_path_is_one_line_and_creates_nothing(tmp_path, capsys):
+    assert main(["bench", str(tmp_path / "absent.zarr")]) == 2
+    assert "absent.zarr" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_bench_takes_a_nested_store(tmp_path):
+    to_zarr({"obs": {"image": numbered(40)}, "label": numbered(40, 1)}, tmp_path / "s")
+    assert main(["bench", str(tmp_path / "s"), "--seconds", "0.02"]) == 0

@@ -1,0 +1,196 @@
+"""Errors, interruptions and exits."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+from fastpipe import GPUPrefetcher, StoreError, ZarrChunkLoader
+from fastpipe.device.buffers import BufferPool
+from fastpipe.engine import paged
+from fastpipe.engine.loads import Job
+from fastpipe.engine.workers import Workers
+from tests.datasets.stores import numbered, write_store
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*too few to mix well")
+WIDTH = 8192  # so that batches are recycled, and gathered on the threads
+
+
+@pytest.fixture
+def store(tmp_path):
+    return write_store(tmp_path / "s", {"x": numbered(400, WIDTH)}, 10)
+
+
+def streaming(store, shuffle=True, **arguments):
+    return ZarrChunkLoader(store, 8, shuffle, keys="x", memory=100 * 4 * WIDTH, **arguments)
+
+
+def assert_epoch_is_right(loader):
+    order = list(loader.sampler)
+    assert torch.equal(torch.cat(list(loader)), torch.from_numpy(numbered(400, WIDTH))[order])
+
+
+@pytest.mark.parametrize("threads", [0, 1, 4])
+@pytest.mark.parametrize("memory", ["1GiB", "3MiB"])
+def test_a_bad_chunk_fails_its_own_batch_and_is_never_cached(store, threads, memory):
+    chunk = store / "x" / "25.0"
+    whole = chunk.read_bytes()
+    chunk.write_bytes(whole[:-9])
+    loader, delivered = ZarrChunkLoader(store, 8, keys="x", threads=threads, memory=memory), []
+    for _ in range(2):
+        delivered.clear()
+        with pytest.raises(StoreError, match=r"chunk 25\.0"):
+            delivered.extend(loader)
+        assert len(delivered) == 250 // 8
+    chunk.write_bytes(whole)
+    assert_epoch_is_right(loader)
+
+
+def test_the_order_is_the_same_on_any_thread_count(store):
+    epochs = [torch.cat(list(streaming(store, threads=threads))) for threads in (0, 1, 5)]
+    assert torch.equal(epochs[0], epochs[1]) and torch.equal(epochs[0], epochs[2])
+
+
+def test_a_slice_of_a_dropped_batch_keeps_its_values(store):
+    loader = streaming(store)
+    order = list(loader.sampler)
+    kept = [batch[3].numpy()[100:102] for batch in loader]
+    assert [int(part[0]) for part in kept] == order[3::8]
+
+
+def test_batch_memory_is_reused_only_once_dropped():
+    pool = BufferPool()
+    first = pool.empty((2**18,), torch.uint8)
+    address, alias = first.data_ptr(), first[5:]
+    del first
+    second = pool.empty((2**18,), torch.uint8)
+    assert second.data_ptr() != address
+    del alias
+    assert pool.empty((2**18,), torch.uint8).data_ptr() == address
+
+
+def test_batches_are_gathered_into_the_memory_that_is_offered(store):
+    offered = []
+
+    def allocate(shape, dtype):
+        offered.append(torch.empty(shape, dtype=dtype))
+        return offered[-1]
+
+    loader = ZarrChunkLoader(store, 8, windows={"x": [0, 1]}, pad=True, with_index=True)
+    _, batch = next(loader.open_pass(allocate))
+    assert all(any(value is tensor for tensor in offered) for value in batch.values())
+    assert batch["x"][:, :, 0].tolist() == [[row, row + 1] for row in range(8)]
+
+
+def test_pin_memory_pins_where_it_can(store):
+    batch = next(iter(streaming(store, pin_memory=True)))
+    assert batch.is_pinned() == torch.cuda.is_available()
+
+
+def test_abandoned_iterators_leave_threads_and_files_flat(store):
+    process, loader = psutil.Process(), streaming(store, threads=3)
+    count_files = process.num_handles if sys.platform == "win32" else process.num_fds
+    gc.collect()
+    threads, files = threading.active_count(), count_files()
+    for _ in range(200):
+        next(iter(loader))
+    assert threading.active_count() <= threads and count_files() <= files
+    assert_epoch_is_right(loader)
+
+
+def test_an_interruption_while_planning_leaves_no_false_entry(store, monkeypatch):
+    loader, calls, make_jobs = streaming(store), iter(range(10**6)), paged.make_jobs
+
+    def interrupted(*arguments):
+        if next(calls) == 6:  # the bands are in the table by now, but will never be loaded
+            raise KeyboardInterrupt
+        return make_jobs(*arguments)
+
+    monkeypatch.setattr(paged, "make_jobs", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        list(loader)
+    assert_epoch_is_right(loader)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize("ending", ["Ctrl-C", "close"])
+def test_a_waiting_consumer_can_be_stopped(store, monkeypatch, request, ending):
+    loader, decode, once = streaming(store, threads=2), Job.decode, threading.Lock()
+
+    def slow(job, fetched):
+        if once.acquire(blocking=False):
+            time.sleep(0.1)
+            if ending == "close":
+                threading.Thread(target=loader.close).start()
+            else:
+                os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.3)
+        decode(job, fetched)
+
+    monkeypatch.setattr(Job, "decode", slow)
+    # A shell's background job starts with Ctrl-C ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+    with pytest.raises(StopIteration if ending == "close" else KeyboardInterrupt):
+        next(iter(loader))
+    assert_epoch_is_right(loader)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_can_use_a_loader_that_was_running(store):
+    loader = streaming(store)
+    batches = iter(loader)
+    next(batches)
+
+    def in_child():
+        assert sorted(row for batch in loader for row in batch.numpy()[:, 0]) == list(range(400))
+
+    child = multiprocessing.get_context("fork").Process(target=in_child)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    assert len(list(batches)) == 49
+
+
+def test_a_process_that_exits_mid_epoch_says_nothing(store):
+    program = (
+        "import sys, fastpipe\n"
+        "batches = iter(fastpipe.ZarrChunkLoader(sys.argv[1], 8, True, threads=4))\n"
+        "ahead = iter(fastpipe.GPUPrefetcher(fastpipe.ZarrChunkLoader(sys.argv[1], 8, True)))\n"
+        "next(batches), next(ahead)\n"
+    )
+    ended = subprocess.run([sys.executable, "-c", program, store], capture_output=True, timeout=120)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, b"", b"")
+
+
+@pytest.mark.timeout(30)
+def test_close_from_a_signal_handler_that_interrupts_the_lock(store, monkeypatch):
+    loader, wake, calls = streaming(store, threads=2), Workers._wake, iter(range(10**6))
+
+    def interrupted(workers):
+        if threading.current_thread() is main and next(calls) == 12:
+            loader.close()
+        wake(workers)
+
+    main = threading.current_thread()
+    monkeypatch.setattr(Workers, "_wake", interrupted)
+    assert len(list(loader)) < len(loader)
+    assert_epoch_is_right(loader)
+
+
+def test_closing_a_wrapped_loader_stops_its_threads(store):
+    gc.collect()
+    before, loader = set(threading.enumerate()), streaming(store, threads=2)
+    batches = iter(GPUPrefetcher(loader, "cpu"))
+    next(batches)
+    loader.close()
+    assert "fastpipe-reader" not in {thread.name for thread in set(threading.enumerate()) - before}

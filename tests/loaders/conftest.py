@@ -1,0 +1,33 @@
+"""Every stage, behind one interface. Each sample carries its own number, as "number"."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.datasets.stores import write_store
+from tests.loaders.stages import STAGES, make_stage
+
+
+@pytest.fixture(scope="session")
+def stores(tmp_path_factory):
+    made = {}
+
+    def store(rows, chunk):
+        if (rows, chunk) not in made:
+            images = np.random.RandomState(0).randint(0, 256, (rows, 6, 6, 3)).astype("u1")
+            arrays = {"image": images, "number": np.arange(rows)}
+            made[rows, chunk] = write_store(tmp_path_factory.mktemp("store") / "s", arrays, chunk)
+        return made[rows, chunk]
+
+    return store
+
+
+@pytest.fixture(params=STAGES)
+def make(request, stores):
+    def make(rows=150, chunk=4, batch_size=8, shuffle=True, **arguments):
+        return make_stage(request.param, stores(rows, chunk), batch_size, shuffle, **arguments)
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield make
+    torch.set_num_threads(threads)

@@ -1,0 +1,28 @@
+"""The loaders behind the committed states. Add cases; never change or regenerate one."""
+
+import numpy as np
+
+import fastpipe
+from tests.datasets.stores import numbered, write_store
+
+
+def write_sources(folder):
+    first = {"x": numbered(230), "y": numbered(230, 1)}
+    second = {"x": numbered(90, first=230), "y": numbered(90, 1)}
+    return [
+        write_store(folder / "a", first, {"x": 7, "y": 50}, [40, 43, 150, 230]),
+        write_store(folder / "b", second, 5, [90]),
+    ]
+
+
+def make_loader(kind, sources, **arguments):
+    if kind == "arrays":
+        return fastpipe.PreloadedLoader({"x": numbered(101)}, device="cpu", **arguments)
+    dataset = fastpipe.ZarrDataset(sources, windows={"y": [-1, 0, 3]}, pad=(1, 2))
+    if kind == "preloaded":
+        return fastpipe.PreloadedLoader(dataset, device="cpu", **arguments)
+    return fastpipe.ZarrChunkLoader(dataset, **arguments)
+
+
+def rest_of_epoch(loader):
+    return np.concatenate([batch["x"][:, 0] for batch in loader]).tolist()

@@ -1,0 +1,125 @@
+"""Real Lightning, Accelerate and torchrun."""
+
+import json
+import os
+import subprocess
+import sys
+from itertools import islice
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.loaders.stages import STAGES, assert_same, make_stage, numbers
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def fit(make, folder, stop_at=None, resume=None, **trainer_arguments):
+    """The training batches of three epochs, and the validation samples."""
+    lightning = pytest.importorskip("lightning")
+    trained, validated = [], []
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch, _):
+            if len(trained) == stop_at:
+                raise InterruptedError
+            trained.append(batch)
+            return self.weight * batch["number"].float().mean()
+
+        def validation_step(self, batch, _):
+            validated.extend(batch["number"].tolist())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(
+        folder, "last", enable_version_counter=False, **trainer_arguments
+    )
+    trainer = lightning.Trainer(
+        max_epochs=3,
+        accelerator="cpu",
+        logger=False,
+        callbacks=[saver],
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    try:
+        trainer.fit(Module(), make(40), make(10, shuffle=False), ckpt_path=resume)
+    except InterruptedError:
+        assert stop_at is not None
+    return trained, validated
+
+
+def three_epochs(make):
+    loader = make(40)
+    return [batch for _ in range(3) for batch in loader]
+
+
+def test_lightning_shuffles_anew_and_validates(make, tmp_path):
+    trained, validated = fit(make, tmp_path)
+    assert_same(trained, three_epochs(make))
+    assert validated == list(range(10)) * 4  # a sanity check, then one pass an epoch
+
+
+@pytest.mark.parametrize(
+    ("stop_at", "saving", "kept"),
+    [
+        (7, {"every_n_train_steps": 1}, 7),
+        (10, {"every_n_train_steps": 1}, 10),
+        (7, {"every_n_epochs": 1}, 5),
+        (7, {"save_on_train_epoch_end": True}, 5),
+    ],
+)
+def test_lightning_resumes(make, tmp_path, stop_at, saving, kept):
+    fit(make, tmp_path, stop_at, **saving)
+    trained, _ = fit(make, tmp_path, resume=tmp_path / "last.ckpt", **saving)
+    assert_same(trained, three_epochs(make)[kept:])
+
+
+@pytest.mark.parametrize("stop_at", [2, 5])
+def test_accelerate_leaves_the_loader_alone_and_resumes_it(make, tmp_path, stop_at):
+    accelerate = pytest.importorskip("accelerate")
+
+    def prepared():
+        accelerator, loader = accelerate.Accelerator(cpu=True), make(40)
+        assert accelerator.prepare(torch.nn.Linear(1, 1), loader)[1] is loader
+        accelerator.register_for_checkpointing(loader)
+        return accelerator, loader
+
+    accelerator, loader = prepared()
+    before = list(islice(loader, stop_at))
+    accelerator.save_state(tmp_path)
+    accelerator, loader = prepared()
+    accelerator.load_state(tmp_path)
+    after = list(loader) + list(loader)
+    assert_same(before + after, three_epochs(make)[: 10 if stop_at < 5 else 15])
+
+
+def test_torchrun_with_ddp_lightning_and_accelerate(stores, tmp_path):
+    pytest.importorskip("lightning"), pytest.importorskip("accelerate")
+    store = stores(75, 4)
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    subprocess.run(
+        [sys.executable, *launch, "-m", "tests.loaders.ranks", store, tmp_path],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+        check=True,
+        timeout=300,
+    )
+    results = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+    assert results[0]["weights"] == results[1]["weights"]
+    for name, kind in [
+        *zip(STAGES, STAGES, strict=True),
+        ("lightning", "whole stack"),
+        ("accelerate", "streamed"),
+    ]:
+        for rank, result in enumerate(results):
+            alone = make_stage(kind, store, 8, True, rank=rank, world_size=2)
+            assert result[name] == numbers(alone) + numbers(alone), name
+        assert {*results[0][name][:38], *results[1][name][:38]} == set(range(75))

@@ -1,0 +1,67 @@
+"""States saved by earlier releases must resume to the very same samples."""
+
+import copy
+import json
+from pathlib import Path
+
+import pytest
+
+from fastpipe.engine import budget
+from tests.loaders.saved_cases import make_loader, rest_of_epoch, write_sources
+
+pytestmark = pytest.mark.filterwarnings("ignore::fastpipe.FastpipeWarning")
+CASES = {
+    case["name"]: case
+    for file in sorted(Path(__file__).with_name("fixtures").glob("states-*.json"))
+    for case in json.loads(file.read_text())
+}
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    return write_sources(tmp_path_factory.mktemp("saved"))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_committed_state_resumes_after_any_tuning(name, sources, monkeypatch):
+    monkeypatch.setattr(budget, "_READ_AHEAD_SHARE", 0.45)
+    monkeypatch.setattr(budget, "_TOLERATED_REREADS", -1)
+    case = CASES[name]
+    for rank in case["ranks"]:
+        loader = make_loader(case["kind"], sources, **rank["arguments"])
+        loader.load_state_dict(case["state"])
+        assert rest_of_epoch(loader) == rank["rows"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "Upgrade fastpipe"),
+        ({"algorithm": 2}, "Upgrade fastpipe"),
+        ({"format": None}, "not a fastpipe loader's state"),
+        ({"legs": [[1, 10**6]]}, "past the end"),
+        ({"legs": [[0, 1]]}, "damaged"),
+        ({"recipe": {"kind": "lanes", "lead": "z"}}, "damaged"),
+        ({"epoch": -1}, "damaged"),
+        ({"fingerprint": None}, "damaged"),
+    ],
+)
+def test_a_bad_state_is_refused_and_changes_nothing(sources, change, message):
+    case = CASES["lanes"]
+    loader = make_loader("zarr", sources, **case["ranks"][0]["arguments"])
+    before = loader.state_dict()
+    with pytest.raises(ValueError, match=message):
+        loader.load_state_dict({**copy.deepcopy(case["state"]), **change})
+    assert loader.state_dict() == before
+
+
+def test_other_data_or_memory_is_named(sources):
+    case = CASES["lanes"]
+    arguments = case["ranks"][0]["arguments"]
+    with pytest.raises(ValueError, match=r"chunks: saved.*episodes: saved"):
+        make_loader("zarr", sources[::-1], **arguments).load_state_dict(case["state"], strict=False)
+    larger = make_loader("zarr", sources, **{**arguments, "memory": "1GiB"})
+    with pytest.raises(ValueError, match=r"memory: saved 24000.*strict=False"):
+        larger.load_state_dict(case["state"])
+    larger.load_state_dict(case["state"], strict=False)
+    assert rest_of_epoch(larger) == case["ranks"][0]["rows"]
