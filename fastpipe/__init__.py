@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fastpipe.cameras import MultiCameraPipeline, save_contact_sheet
     from fastpipe.convert import to_zarr
-    from fastpipe.datasets.chunked import ZarrDataset
+    from fastpipe.datasets.chunked import ChunkDataset, ZarrDataset
     from fastpipe.diagnosis import Report, diagnose, watch
     from fastpipe.errors import FastpipeWarning, StoreError
-    from fastpipe.loaders.chunked import ZarrChunkLoader
+    from fastpipe.loaders.chunked import ChunkLoader, ZarrChunkLoader
     from fastpipe.loaders.preloaded import PreloadedDataset, PreloadedLoader
     from fastpipe.loaders.wrappers.cycling import cycle
     from fastpipe.loaders.wrappers.prefetch import GPUPrefetcher
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "ChunkDataset",
+    "ChunkLoader",
     "FastpipeWarning",
     "GPUPrefetcher",
     "MultiCameraPipeline",
@@ -37,6 +39,8 @@ __all__ = [
 
 # Each part loads on first use, so that importing the package costs next to nothing.
 _HOMES = {
+    "ChunkDataset": "datasets.chunked",
+    "ChunkLoader": "loaders.chunked",
     "FastpipeWarning": "errors",
     "GPUPrefetcher": "loaders.wrappers.prefetch",
     "MultiCameraPipeline": "cameras",

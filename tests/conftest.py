@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from fastpipe.engine.loads import Job
+from fastpipe.formats import StoredArray
 from fastpipe.stores import remote
 from tests.stores.server import Server
 
@@ -40,7 +41,13 @@ def decoded(monkeypatch):
             counts.update((load.array.name, load.band) for load in job.loads)
         decode(job, fetched)
 
+    def counting_one(array, band, new_band=StoredArray.new_band):
+        with lock:
+            counts[array.name, band] += 1
+        return new_band(array, band)
+
     monkeypatch.setattr(Job, "decode", counting)
+    monkeypatch.setattr(StoredArray, "new_band", counting_one)
     return counts
 
 

@@ -17,7 +17,8 @@ from fastpipe.datasets.fields import Column
 from fastpipe.engine.budget import DEFAULT_MEMORY, memory_for_exact_shuffle, memory_to_mix_well
 from fastpipe.errors import FastpipeWarning
 from fastpipe.formats import Source, StoredArray, open_sources
-from fastpipe.formats.survey import Cost, band_count, sample_cost, verify_bands
+from fastpipe.formats.abilities import Describable, Storage
+from fastpipe.formats.survey import Cost, sample_cost, verify_bands
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
 from fastpipe.support.sizes import format_size, parse_size, size_argument
@@ -121,13 +122,13 @@ def _print_table(entries: list[_Listing]) -> None:
     for path, array, rows, cost, _ in entries:
         cells = ["unreadable"]
         if array is not None:
-            layout = array.layout()
+            layout = array.storage() if isinstance(array, Describable) else Storage("")
             shards = f" in {_shape(layout.shard_shape)}" if layout.shard_shape else ""
             cells = [
                 _shape((rows, *array.shape[1:]) if array.shape else ()),
                 "strings" if array.dtype.hasobject else str(array.dtype),
-                _shape(layout.chunk_shape) + shards,
-                f"v{layout.version} {'+'.join(layout.codecs) or 'raw'}",
+                _shape(array.chunk_shape) + shards,
+                layout.encoding,
                 format_size(rows * cost.decoded_bytes) if cost else "-",
                 "~" + format_size(rows * cost.stored_bytes) if cost else "-",
                 _duration(cost.decode_seconds) if cost else "-",
@@ -177,7 +178,7 @@ def _report_samples(dataset: ZarrDataset, entries: list[_Listing]) -> list[str]:
 
 def _advise(column: Column, cost: Cost | None) -> Iterator[str]:
     array, name = column.arrays[0], column.name or "The array"
-    layout, remedy = array.layout(), "fastpipe.to_zarr would write a copy that reads faster."
+    remedy = "fastpipe.to_zarr would write a copy that reads faster."
     if cost is None:
         return
     seconds = cost.decode_seconds
@@ -189,7 +190,7 @@ def _advise(column: Column, cost: Cost | None) -> Iterator[str]:
     if column.grid.band_count > _MANY and array.band_rows * cost.decoded_bytes < _TINY_BAND_BYTES:
         yield f"{name} has {column.grid.band_count:,} tiny chunks, each a read of its own. {remedy}"
     across = math.prod(
-        -(-n // c) for n, c in zip(array.shape[1:], layout.chunk_shape[1:], strict=True)
+        -(-n // c) for n, c in zip(array.shape[1:], array.chunk_shape[1:], strict=True)
     )
     if across > 1:
         yield f"{name} spreads each row over {across:,} chunks, which costs an extra copy. {remedy}"
@@ -214,7 +215,7 @@ def _verify(holders: dict[str, list[Source]], missing: str) -> int:
             except _READ_ERRORS as error:
                 faults[str(error)] = None
     threads = _REMOTE_THREADS if any(array.is_remote for array in arrays) else usable_cores()
-    with progress_bar(sum(map(band_count, arrays)), "Verifying", "bands") as bar:
+    with progress_bar(sum(array.band_count for array in arrays), "Verifying", "bands") as bar:
         for findings in verify_bands(arrays, threads):
             present.update(found for found in findings if isinstance(found, bool))
             faults.update({str(found): None for found in findings if isinstance(found, Exception)})

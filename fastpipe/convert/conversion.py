@@ -13,11 +13,11 @@ from fastpipe.convert.source import RowReader, parts_of, paths_read
 from fastpipe.convert.windows import array_names, carry_windows, warn_if_windowed
 from fastpipe.convert.writer import Writer
 from fastpipe.datasets.chunked import ZarrDataset
-from fastpipe.datasets.episodes import USUAL_PATH
 from fastpipe.device import DeviceLike, Transform, resolve_device
 from fastpipe.errors import StoreError, warn
 from fastpipe.formats import open_sources
-from fastpipe.formats.survey import band_count, verify_bands
+from fastpipe.formats.survey import verify_bands
+from fastpipe.formats.zarr.conventions import EPISODE_ENDS
 from fastpipe.formats.zarr.writing import (
     CHECKED_CODEC,
     NEWEST_FORMAT,
@@ -123,7 +123,7 @@ def _write(draft: Draft, source: RowReader, columns: Columns, first: RowBlock) -
                 bar.update(len(rows))
     if ends is not None:
         array = create_array(
-            group, USUAL_PATH, ends.shape, ends.dtype, chunk_rows=len(ends), codec=CHECKED_CODEC
+            group, EPISODE_ENDS, ends.shape, ends.dtype, chunk_rows=len(ends), codec=CHECKED_CODEC
         )
         array[:] = ends
     group.attrs.update(store_attributes(columns.keys, complete=True))
@@ -160,7 +160,7 @@ def _is_sound(draft: Draft, columns: Columns, done: int) -> bool:
     [store] = open_sources(draft.store)
     arrays = [store.open_array(column.array) for column in columns.all]
     # Later chunks may be absent, but not damaged: writing a part of one reads it first.
-    needed = [band * a.band_rows < done for a in arrays for band in range(band_count(a))]
+    needed = [band * a.band_rows < done for a in arrays for band in range(a.band_count)]
     with progress_bar(len(needed), "Checking earlier rows", "chunks") as bar:
         for is_needed, band in zip(needed, verify_bands(arrays, usable_cores()), strict=True):
             found = band[0] if band else True  # rows of no size have no chunk

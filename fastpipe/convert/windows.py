@@ -11,6 +11,7 @@ from fastpipe.datasets.fields import Field
 from fastpipe.datasets.keys import Leaf, leaves_of, parse_keys, resolve_windows
 from fastpipe.device import Path, leaves_with_paths, path_name
 from fastpipe.errors import warn
+from fastpipe.formats.zarr.conventions import without_data
 
 
 def array_names(source: ZarrDataset, batch: Any) -> dict[Path, str]:
@@ -27,7 +28,7 @@ def array_names(source: ZarrDataset, batch: Any) -> dict[Path, str]:
 
 def carry_windows(source: ZarrDataset, columns: Columns) -> dict[str, Any]:
     """The `windows`, `pad` and `pad_mode` that do for the new store what the source's did."""
-    leaves = leaves_of(parse_keys(columns.keys))
+    leaves = leaves_of(parse_keys(columns.keys, without_data))
     windows, pad_mode = source.sampling["windows"], source.sampling["pad_mode"]
     fields = _row_fields(source)
     if fields.keys() == set(columns.paths):

@@ -1,1 +1,1 @@
-"""From what the user wrote and what the store holds, to the fields of a sample."""
+"""What a sample is: from what the user wrote and what the sources hold, to its fields."""

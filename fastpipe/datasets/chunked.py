@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset
 
@@ -13,22 +12,16 @@ from fastpipe.datasets import episodes as episode_choice
 from fastpipe.datasets import keys as sample_keys
 from fastpipe.datasets.describe import describe
 from fastpipe.datasets.fields import Field
-from fastpipe.datasets.statistics import summarize
+from fastpipe.datasets.indexing import read_values
+from fastpipe.datasets.statistics import scan, summarize
 from fastpipe.datasets.table import Table
-from fastpipe.engine.budget import least_memory, plan_budget
-from fastpipe.engine.reader import Engine
-from fastpipe.engine.scan import read_rows
 from fastpipe.errors import warn
 from fastpipe.formats import open_sources
 from fastpipe.plan import Integers
 from fastpipe.plan.samples import Episodes, SampleIndex, check_sample_numbers
-from fastpipe.plan.schedule import Span
 from fastpipe.plan.windows import anchor_margins
 from fastpipe.support.arguments import one_of, whole_number
-from fastpipe.support.per_process import PerProcess
 from fastpipe.support.progress import progress_bar
-
-_INDEXING_MEMORY = 64 * 2**20  # for each DataLoader worker
 
 
 class ZarrDataset(Dataset[Any]):
@@ -89,15 +82,9 @@ class ZarrDataset(Dataset[Any]):
         numbers = check_sample_numbers(samples, len(self))
         if not len(numbers):
             return []
-        order = np.argsort(numbers, kind="stable")  # so that neighbours share a chunk's decoding
-        spans = iter([Span(numbers[order], [0, len(numbers)])])
-        (values,) = self._engine.get(self._make_engine).open(spans, None, list)
+        values = read_values(self.fields, self.index.locate(numbers))
         rows = [value if isinstance(value, list) else value.unbind() for value in values]
-        by_sample = list(zip(*rows, strict=True))
-        return [
-            sample_keys.fill(self._structure, by_sample[place], tuple)
-            for place in np.argsort(order).tolist()
-        ]
+        return [sample_keys.fill(self._structure, row, tuple) for row in zip(*rows, strict=True)]
 
     def __repr__(self) -> str:
         return describe(self.table, self.fields, self.index)
@@ -144,7 +131,7 @@ class ZarrDataset(Dataset[Any]):
             if column.dtype.kind not in "biuf":
                 raise TypeError(f"{name!r} holds {column.dtype}; statistics need real numbers")
             with progress_bar(len(index), f"Statistics of {name}", "rows") as bar:
-                batches = _counted(read_rows(column, index), bar)
+                batches = _counted(scan(column, index), bar)
                 result[name] = summarize(batches, len(index) * column.row_bytes, last_axes)
         return result
 
@@ -178,7 +165,6 @@ class ZarrDataset(Dataset[Any]):
             with_index=self.sampling["with_index"],
         )
         self.index = SampleIndex(episodes, *anchor_margins(list(windows.values()), pad))
-        self._engine: PerProcess[Engine] = PerProcess()
         if len(self.index) == 0:
             longest = int((episodes.ends - episodes.starts).max(initial=0))
             cause = "there are no rows"
@@ -200,10 +186,8 @@ class ZarrDataset(Dataset[Any]):
                 f"the {self._rows_needed()} row(s) that one needs. pad=True uses every row."
             )
 
-    def _make_engine(self) -> Engine:
-        memory = _INDEXING_MEMORY + 2 * least_memory(self.fields, self.index)
-        budget = plan_budget(self.fields, self.index, memory, 1, "sampled")
-        return Engine(self.fields, self.index, budget, threads=0, requests=0)
+
+ChunkDataset = ZarrDataset  # it reads every format
 
 
 def _counted(batches: Iterable[Any], bar: Any) -> Iterator[Any]:

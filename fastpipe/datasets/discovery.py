@@ -5,20 +5,16 @@ from collections import Counter
 from collections.abc import Sequence
 
 from fastpipe.errors import StoreError, warn
-from fastpipe.formats import Source
+from fastpipe.formats.protocol import Shapes, Source, ask_each
 from fastpipe.support.arguments import list_choices
-
-Shapes = dict[str, tuple[int, ...]]
 
 
 def find_array(source: Source, name: str) -> str:
-    """The array's path. In a store with `data/` and `meta/`, the `data/` may be left out."""
-    path = name.strip("/")
-    for candidate in (path, f"data/{path}"):
-        if source.has_array(candidate):
-            return candidate
+    """The path of the array that a user means by `name`."""
+    if (path := source.path_of(name)) is not None:
+        return path
     try:
-        choices = list_choices(name, _short_names(source, list(source.array_shapes())).values())
+        choices = list_choices(name, map(source.short_name, source.array_shapes()))
     except (OSError, ValueError):  # a server that cannot list
         choices = ""
     raise ValueError(f"{source.name} has no array {name!r}. {choices}".strip())
@@ -32,11 +28,9 @@ def frame_arrays(
     `known_rows` has each source's row count where something states it; `padded` says that the
     arrays may be longer than that. `ignored` is the path of the episode ends.
     """
-    all_shapes = [_shapes(source, ignored) for source in sources]
-    chosen = [
-        _per_frame(source, shapes, rows, padded)
-        for source, shapes, rows in zip(sources, all_shapes, known_rows, strict=True)
-    ]
+    all_shapes = ask_each(sources, lambda source: _shapes(source, ignored))
+    known = dict(zip(sources, zip(all_shapes, known_rows, strict=True), strict=True))
+    chosen = ask_each(sources, lambda source: _per_frame(source, *known[source], padded))
     votes = Counter(name for names in chosen for name in names)
     # In a short episode an unrelated array may have the right length by chance.
     holders = Counter(name for shapes in all_shapes for name in shapes)
@@ -55,24 +49,12 @@ def frame_arrays(
     return names
 
 
-def _short_names(source: Source, paths: list[str]) -> dict[str, str]:
-    if not (source.has_group("data") and source.has_group("meta")):
-        return {path: path for path in paths}
-    taken = set(paths)
-    short = {path: path.removeprefix("data/") for path in paths}
-    return {path: path if name in taken else name for path, name in short.items()}
-
-
 def _shapes(source: Source, ignored: str) -> Shapes:
-    listed = source.array_shapes()
-    names = _short_names(source, list(listed))
-    has_meta = source.has_group("data") and source.has_group("meta")
-    return {
-        # An array whose shape is unreadable might be one of frames: opening it says what is wrong.
-        names[path]: source.open_array(path).shape if shape is None else shape
-        for path, shape in listed.items()
-        if path != ignored and not (has_meta and path.startswith("meta/"))
-    }
+    shapes = source.frame_shapes()
+    path = source.path_of(ignored) if ignored else None
+    if path is not None:
+        shapes = {name: shape for name, shape in shapes.items() if source.path_of(name) != path}
+    return shapes
 
 
 def _per_frame(source: Source, shapes: Shapes, rows: int | None, padded: bool) -> list[str]:

@@ -6,69 +6,27 @@ from typing import Any
 import numpy as np
 
 from fastpipe.datasets.discovery import find_array
-from fastpipe.datasets.fields import Column
 from fastpipe.errors import StoreError
-from fastpipe.formats import Source, StoredArray
+from fastpipe.formats.episode_ends import checked_ends, read_ends
+from fastpipe.formats.protocol import Source, StoredEpisodes
 from fastpipe.plan import Integers, offsets_of
 from fastpipe.plan.samples import Episodes
-from fastpipe.stores.concurrent import map_concurrently
-
-USUAL_PATH = "meta/episode_ends"
-_MOST_EPISODES = 10**8
 
 
-def stored_ends(sources: Sequence[Source], episodes: Any) -> list[Integers | None]:
-    """The ends that each source itself holds, if `episodes` refers to any."""
-    arrays = [_array_of_ends(source, episodes) for source in sources]
-    if any(array is not None and array.is_remote for array in arrays):
-        return map_concurrently(_read_ends, arrays)
-    return list(map(_read_ends, arrays))
-
-
-def _array_of_ends(source: Source, episodes: Any) -> StoredArray | None:
+def stored_episodes(source: Source, episodes: Any) -> StoredEpisodes | None:
+    """Those that the source itself holds, if the argument `episodes` refers to any."""
     if not isinstance(episodes, str):
         return None
-    if episodes == "auto" and not source.has_array(USUAL_PATH):
-        if source.has_stray_data(USUAL_PATH):  # else windows would run across episodes
-            raise StoreError(
-                f"{source.name}/{USUAL_PATH} holds chunks, but no metadata in the store's format. "
-                "Copy it again in full, or pass the ends, or None, as episodes=."
-            )
-        return None
-    array = source.open_array(USUAL_PATH if episodes == "auto" else find_array(source, episodes))
-    if len(array.shape) != 1 or array.shape[0] > _MOST_EPISODES:
-        raise StoreError(
-            f"{array.name} must list episode ends, at most {_MOST_EPISODES:,}; "
-            f"its shape is {array.shape}"
-        )
-    return array
-
-
-def _read_ends(array: StoredArray | None) -> Integers | None:
-    if array is None:
-        return None
-    column = Column(array.name, [array], np.array(array.shape, np.int64))
-    bands = [column.read_band(band) for band in range(column.grid.band_count)]
-    return checked_ends(np.concatenate(bands) if bands else [], array.name)
-
-
-def checked_ends(values: Any, where: str) -> Integers:
-    ends = np.asarray(values)
-    if ends.ndim != 1 or ends.dtype.kind not in "iuf" or not np.array_equal(ends, np.floor(ends)):
-        raise StoreError(f"{where} must be a list of whole numbers, each episode's exclusive end")
-    ends = ends.astype(np.int64)
-    falls = np.flatnonzero(np.diff(ends, prepend=0) < 0)
-    if len(falls):
-        at = int(falls[0])
-        raise StoreError(
-            f"{where} must not fall, but entry {at} is {ends[at]} after "
-            f"{ends[at - 1] if at else 0}. If these are lengths, pass episodes=np.cumsum(lengths)."
-        )
-    return ends
+    if episodes == "auto":
+        return source.episodes()
+    return StoredEpisodes(read_ends(source.open_array(find_array(source, episodes))))
 
 
 def join_episodes(
-    sources: Sequence[Source], source_rows: Integers, stored: Sequence[Integers | None], given: Any
+    sources: Sequence[Source],
+    source_rows: Integers,
+    stored: Sequence[StoredEpisodes | None],
+    given: Any,
 ) -> Episodes:
     offsets = offsets_of(source_rows)
     if given is None:
@@ -80,9 +38,13 @@ def join_episodes(
     parts = []
     for source, rows, offset, own in zip(sources, source_rows, offsets, stored, strict=False):
         if own is not None:
-            _check_last(own, int(rows), f"The episode ends of {source.name}")
-        parts.append(offset + (np.array([rows]) if own is None else own))
-    return Episodes.from_ends(np.concatenate(parts))
+            _check_last(own.ends, int(rows), f"The episode ends of {source.name}")
+        parts.append(offset + (np.array([rows]) if own is None else own.ends))
+    joined = Episodes.from_ends(np.concatenate(parts))
+    # The numbers of joined sources would collide, so those are counted afresh.
+    if len(stored) == 1 and stored[0] is not None and stored[0].numbers is not None:
+        return joined._replace(numbers=stored[0].numbers)
+    return joined
 
 
 def choose(episodes: Episodes, numbers: Any) -> Episodes:

@@ -1,4 +1,4 @@
-"""What the engine is asked to read."""
+"""The values of a sample, and the stored columns that they come from."""
 
 import math
 from collections.abc import Sequence
@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError
 from fastpipe.formats import StoredArray
+from fastpipe.formats.abilities import Fetchable
 from fastpipe.plan import Integers
 from fastpipe.plan.grid import Grid
 from fastpipe.plan.hashing import permute
+from fastpipe.plan.samples import Anchors
 from fastpipe.plan.windows import Window
 
 _ROWS_SAMPLED = 32
@@ -30,8 +32,9 @@ class Column:
         # Fixed-width strings may be of another width in each source.
         self.dtype = max((np.dtype(array.dtype) for array in arrays), key=lambda d: d.itemsize)
         self.holds_strings = self.dtype.kind in "OSU"
-        self.is_remote = any(array.is_remote for array in arrays)
-        self.grid = Grid(source_rows, np.array([array.band_rows for array in arrays], np.int64))
+        self.is_remote = any(array.is_remote and isinstance(array, Fetchable) for array in arrays)
+        band_rows = np.array([array.band_rows for array in arrays], np.int64)
+        self.grid = Grid(source_rows, band_rows, [array.band_edges for array in arrays])
 
     @cached_property
     def row_bytes(self) -> int:
@@ -67,3 +70,14 @@ class Field(NamedTuple):
     kind: str  # "value"; "mask", true where a window is padded; the anchor's "episode" or "row"
     window: Window
     column: Column | None = None  # for a value
+
+    def derive(self, anchors: Anchors, is_pad: NDArray[np.bool_]) -> NDArray[Any]:
+        """The values of a field that has no column, which follow from where its samples lie."""
+        if self.kind == "mask":
+            return is_pad
+        return anchors.inside() if self.kind == "row" else anchors.episodes
+
+    def blank(self, values: NDArray[Any], is_pad: NDArray[np.bool_]) -> None:
+        """Under pad_mode="zeros", clear the rows that stand in for padding."""
+        if self.window.pad_mode == "zeros" and values.size:
+            values[is_pad] = values.flat[0][:0] if values.dtype.kind in "OSU" else 0

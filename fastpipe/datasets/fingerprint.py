@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastpipe.datasets.fields import Field
+from fastpipe.plan.grid import Grid
 from fastpipe.plan.samples import SampleIndex
 from fastpipe.plan.state import digest
 
@@ -17,7 +18,7 @@ def fingerprint(fields: Sequence[Field], index: SampleIndex) -> dict[str, Any]:
         "arrays": [
             f"{name} {column.dtype.name} {list(column.row_shape)}" for name, column in columns
         ],
-        "chunks": [f"{name} {_lengths(column.grid.band_rows)}" for name, column in columns],
+        "chunks": [f"{name} {_lengths(column.grid)}" for name, column in columns],
         "episodes": f"{len(index.counts)} #{digest(index.episodes.starts, index.episodes.ends)}",
         "windows": sorted(
             f"{field.name} {list(field.window.offsets)} {field.window.pad_mode}"
@@ -28,5 +29,6 @@ def fingerprint(fields: Sequence[Field], index: SampleIndex) -> dict[str, Any]:
     }
 
 
-def _lengths(lengths: Any) -> str:
+def _lengths(grid: Grid) -> str:
+    lengths = grid.band_rows if grid.edges is None else np.diff(grid.edges)
     return str(lengths[0]) if len(np.unique(lengths)) == 1 else f"#{digest(lengths)}"

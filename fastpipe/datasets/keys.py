@@ -20,20 +20,23 @@ class Leaf(NamedTuple):
     array: str
     name: str  # its key in a dict; elsewhere the array's name
     path: str  # the names from the top of the sample, joined by "/"
+    short_name: str = ""  # another that settings may call it by
 
 
-def parse_keys(keys: Any, name: str | None = None, above: str = "") -> Any:
+def parse_keys(
+    keys: Any, shorten: Callable[[str], str], name: str | None = None, above: str = ""
+) -> Any:
     """Nested dicts and tuples of `Leaf`."""
     if isinstance(keys, str):
         name = keys if name is None else name
-        return Leaf(keys, name, above + name)
+        return Leaf(keys, name, above + name, shorten(name))
     above = above if name is None else f"{above}{name}/"
     if isinstance(keys, list) and all(isinstance(key, str) for key in keys):
         keys = {key: key for key in keys}
     if isinstance(keys, Mapping) and keys:
-        return {key: parse_keys(inner, str(key), above) for key, inner in keys.items()}
+        return {key: parse_keys(inner, shorten, str(key), above) for key, inner in keys.items()}
     if isinstance(keys, tuple) and keys:
-        return tuple(parse_keys(inner, None, above) for inner in keys)
+        return tuple(parse_keys(inner, shorten, None, above) for inner in keys)
     raise TypeError(
         "keys must be an array's name, a list of names, or a tuple or dict of those, and none of "
         f"them empty; got {keys!r}"
@@ -177,7 +180,7 @@ def _by_leaf(leaves: Sequence[Leaf], settings: Mapping[str, Any], argument: str)
 def _closeness(leaf: Leaf, pattern: str) -> int:
     if pattern == leaf.path:
         return 3
-    names = {leaf.name, leaf.name.removeprefix("data/")}
+    names = {leaf.name, leaf.short_name or leaf.name}
     if pattern in names:
         return 2
     if "/" in pattern:

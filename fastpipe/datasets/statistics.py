@@ -1,16 +1,48 @@
 """Statistics of one column over some episodes, in one pass and bounded memory."""
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fastpipe.datasets.fields import Column
+from fastpipe.datasets.indexing import read_rows
 from fastpipe.plan.hashing import mix
+from fastpipe.plan.samples import SampleIndex
+from fastpipe.support.cpus import usable_cores
 
 # Quantiles need the values themselves. Past this many bytes, a fixed random subset of rows serves.
 QUANTILE_BYTES = 256 * 2**20
+_BATCH_BYTES = 2 * 2**20
+_MOST_BATCH_ROWS = 2**16
+_MEMORY = 128 * 2**20
+_REMOTE_THREADS = 32
+
+
+def scan(column: Column, index: SampleIndex) -> Iterator[NDArray[Any]]:
+    """The rows of the index's episodes in order, a few MiB at a time, decoded on every core."""
+    band = column.grid.longest_band
+    step = max(1, min(_BATCH_BYTES // column.row_bytes, _MOST_BATCH_ROWS))
+    threads = _REMOTE_THREADS if column.is_remote else usable_cores()
+    task_rows = max(step, band)  # so that threads work on different bands
+    threads = max(1, min(threads, _MEMORY // (task_rows * column.row_bytes)))
+
+    def read(start: int) -> NDArray[Any]:
+        samples = np.arange(start, min(start + task_rows, len(index)), dtype=np.int64)
+        return read_rows(column, index.locate(samples).rows)
+
+    with ThreadPoolExecutor(threads, "fastpipe-statistics") as pool:
+        starts = iter(range(0, len(index), task_rows))
+        pending = deque(pool.submit(read, start) for start in islice(starts, threads))
+        while pending:
+            rows = pending.popleft().result()
+            pending.extend(pool.submit(read, start) for start in islice(starts, 1))
+            yield from (rows[at : at + step] for at in range(0, len(rows), step))
 
 
 def summarize(

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from fastpipe.datasets.discovery import find_array, frame_arrays
-from fastpipe.datasets.episodes import join_episodes, stored_ends
+from fastpipe.datasets.episodes import join_episodes, stored_episodes
 from fastpipe.datasets.fields import Column
 from fastpipe.datasets.keys import leaves_of, parse_keys
 from fastpipe.errors import StoreError
 from fastpipe.formats import Source, StoredArray
-from fastpipe.formats.zarr.written import stored_keys
+from fastpipe.formats.abilities import Fetchable
+from fastpipe.formats.protocol import ask_each
 from fastpipe.support.arguments import list_choices
 
 
@@ -32,20 +33,16 @@ class Table:
     ) -> None:
         self.sources = list(sources)
         self._is_padded = length_attribute is not None
-        stated = [_stated_rows(source, length_attribute) for source in sources]
-        ends = stored_ends(sources, episodes)
-        written = [stored_keys(source.attributes, source.name) for source in sources]
-        # to_zarr writes every chunk, so there an absent one is a loss.
-        self._missing = [
-            "warn" if own is not None and missing == "fill" else missing for own in written
-        ]
+        self._missing = missing
+        stated = ask_each(sources, lambda source: _stated_rows(source, length_attribute))
+        ends = ask_each(sources, lambda source: stored_episodes(source, episodes))
+        # Asked of all, since it is where a source says that it is unfinished.
+        default_keys = ask_each(sources, lambda source: source.default_keys())[0]
         if keys is None:
-            keys = written[0]
-        if keys is None and sources[0].is_array:
-            keys = ""
+            keys = default_keys
         if keys is None:
             known = [
-                rows if rows is not None or own is None else int(own.max(initial=0))
+                rows if rows is not None or own is None else int(own.ends.max(initial=0))
                 for rows, own in zip(stated, ends, strict=True)
             ]
             if len(sources) == 1 and known[0] is None and np.ndim(episodes) == 1 and len(episodes):
@@ -53,7 +50,7 @@ class Table:
             ignored = episodes if isinstance(episodes, str) and episodes != "auto" else ""
             keys = frame_arrays(sources, known, self._is_padded, ignored.strip("/"))
         own_name = re.split(r"[/\\]", sources[0].name)[-1] if keys == "" else None
-        self.keys, self.tree = keys, parse_keys(keys, own_name)
+        self.keys, self.tree = keys, parse_keys(keys, sources[0].short_name, own_name)
         names = list(dict.fromkeys(leaf.array for leaf in leaves_of(self.tree)))
         opened = {name: self._open(name) for name in names}
         lengths = [array.shape[0] for array in opened[names[0]]]
@@ -74,7 +71,10 @@ class Table:
         table.columns = {
             name: Column(
                 column.name,
-                [array.with_cache_dir(cache_dir, limit) for array in column.arrays],
+                [
+                    a.with_cache_dir(cache_dir, limit) if isinstance(a, Fetchable) else a
+                    for a in column.arrays
+                ],
                 self.source_rows,
             )
             for name, column in self.columns.items()
@@ -82,10 +82,9 @@ class Table:
         return table
 
     def _open(self, name: str) -> list[StoredArray]:
-        arrays = [
-            source.open_array(find_array(source, name), missing)
-            for source, missing in zip(self.sources, self._missing, strict=True)
-        ]
+        arrays = ask_each(
+            self.sources, lambda source: source.open_array(find_array(source, name), self._missing)
+        )
         for array in arrays:
             if not array.shape:
                 raise StoreError(f"{array.name} is a scalar, so it has no rows to load")
@@ -105,7 +104,7 @@ class Table:
                     f"Joined sources disagree: a row of {first.name} is {first.dtype} "
                     f"{first.shape[1:]}, and of {array.name} is {array.dtype} {array.shape[1:]}"
                 )
-        column = Column(name.strip("/").removeprefix("data/"), arrays, self.source_rows)
+        column = Column(self.sources[0].short_name(name.strip("/")), arrays, self.source_rows)
         if not column.holds_strings:
             try:
                 torch.from_numpy(np.empty(0, column.dtype))

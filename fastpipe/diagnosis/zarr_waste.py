@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
-from fastpipe.datasets.chunked import _INDEXING_MEMORY, ZarrDataset
-from fastpipe.engine.budget import least_memory, memory_for_exact_shuffle
+from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.indexing import indexing_memory
+from fastpipe.engine.budget import memory_for_exact_shuffle
 
 _READERS = ("get_basic_selection", "get_orthogonal_selection", "get_coordinate_selection")
 _SEARCH_DEPTH = 5
@@ -34,7 +35,7 @@ def _estimated(dataset: ZarrDataset, loader: DataLoader[Any]) -> float | None:
     if isinstance(sampler, SequentialSampler) or not getattr(sampler, "shuffle", True):
         return None
     total = memory_for_exact_shuffle(dataset.fields, dataset.index)
-    kept = _INDEXING_MEMORY + 2 * least_memory(dataset.fields, dataset.index)
+    kept = indexing_memory(dataset.fields)
     decoded = used = 0
     for field in dataset.fields:
         if field.column is not None:

@@ -59,12 +59,11 @@ class Gatherer:
                 blank = is_pad[part] if field.window.pad_mode == "zeros" else None
                 values.append(self._take(source, wanted, blank, allocate))
                 continue
-            numbers: NDArray[Any] = is_pad
-            if field.kind != "mask":
-                numbers = (
-                    located.windows[window][0] if field.kind == "row" else located.anchors.episodes
-                )
-            tensor = torch.from_numpy(numbers[part].copy())
+            numbers = field.derive(located.anchors, is_pad)[part]
+            if numbers.dtype.kind in "OSU":
+                values.append(numbers.tolist())
+                continue
+            tensor = torch.from_numpy(numbers.copy())
             values.append(tensor if allocate is None else _moved(tensor, allocate))
         return values
 

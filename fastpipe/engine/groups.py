@@ -104,7 +104,7 @@ def one_group_per_column(fields: Sequence[Field], index: SampleIndex) -> list[Gr
 def merge_alike(groups: Sequence[Group]) -> list[Group]:
     alike: dict[object, list[Group]] = {}
     for group in groups:
-        alike.setdefault((group.grid.band_rows.tobytes(), *group.windows), []).append(group)
+        alike.setdefault((group.grid.signature, *group.windows), []).append(group)
     return [
         Group([c for group in same for c in group.columns], same[0].windows, same[0].index)
         for same in alike.values()

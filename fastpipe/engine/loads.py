@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fastpipe.datasets.fields import Column
 from fastpipe.formats import StoredArray
+from fastpipe.formats.abilities import Fetchable
 from fastpipe.plan import Integers
 
 # Small bands are handed over several at a time, since each hand-over takes a lock.
@@ -32,7 +33,9 @@ class Job(NamedTuple):
     is_remote: bool
 
     def fetch(self) -> list[Any]:
-        return self.loads[0].array.fetch([load.band for load in self.loads])
+        array = self.loads[0].array
+        assert isinstance(array, Fetchable)
+        return array.fetch([load.band for load in self.loads]).result()
 
     def decode(self, fetched: Sequence[Any] | None) -> None:
         arena = self.arena
@@ -77,6 +80,14 @@ def make_jobs(
 def _by_request(loads: list[Load], band_bytes: int) -> list[list[Load]]:
     requests: dict[tuple[int, int], list[Load]] = {}
     for load in loads:
-        requests.setdefault((id(load.array), load.array.request_of(load.band)), []).append(load)
+        requests.setdefault(
+            (
+                id(load.array),
+                load.array.request_of(load.band)
+                if isinstance(load.array, Fetchable)
+                else load.band,
+            ),
+            [],
+        ).append(load)
     step = max(1, min(16 * _JOB_BYTES // band_bytes, _MOST_BANDS_PER_REQUEST))
     return [same[at : at + step] for same in requests.values() for at in range(0, len(same), step)]

@@ -4,6 +4,7 @@ import numpy as np
 
 from fastpipe.engine.groups import Group
 from fastpipe.engine.loads import Job, make_jobs
+from fastpipe.formats.abilities import Fetchable
 from fastpipe.plan import Integers, offsets_of, segment_of
 
 _REQUEST_BYTES = 4 * 2**20
@@ -70,7 +71,10 @@ class WholeCache:
 def _bands_per_request(group: Group) -> int:
     """All bands will be needed, so those in a remote shard may as well share a request."""
     arrays = [column.arrays[0] for column in group.columns]
-    if not all(a.is_remote and a.request_of(0) == a.request_of(1) for a in arrays):
+    if not all(
+        a.is_remote and isinstance(a, Fetchable) and a.request_of(0) == a.request_of(1)
+        for a in arrays
+    ):
         return 1
     band_bytes = group.grid.longest_band * group.row_bytes // len(arrays)
     return max(1, min(_REQUEST_BYTES // band_bytes, _MOST_BANDS_TOGETHER))

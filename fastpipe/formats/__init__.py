@@ -1,6 +1,6 @@
 """Stored bytes to rows. Nothing here knows of samples, or imports torch."""
 
 from fastpipe.formats.opening import open_sources
-from fastpipe.formats.protocol import Layout, Source, StoredArray
+from fastpipe.formats.protocol import Source, StoredArray
 
-__all__ = ["Layout", "Source", "StoredArray", "open_sources"]
+__all__ = ["Source", "StoredArray", "open_sources"]

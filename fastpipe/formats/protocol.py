@@ -1,91 +1,195 @@
-"""What the rest of the package sees of storage.
+"""What a format provides: how to know it, what its arrays and episodes are, and how to read a band.
 
-Everything here is read-only, safe on many threads, picklable and safe across a fork.
+Everything here is read-only, safe on many threads, picklable and safe across a fork. What a
+format may add to that is in `abilities.py`.
 """
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
+from fastpipe.formats.chunk_map import ChunkMap
+from fastpipe.plan import Integers
+from fastpipe.stores.access import Access
+from fastpipe.stores.base import Store
+from fastpipe.stores.concurrent import map_concurrently
+from fastpipe.stores.stored_file import StoredFile
 
-class Layout(NamedTuple):
-    """How an array is stored, for people to read."""
-
-    version: int
-    chunk_shape: tuple[int, ...]
-    shard_shape: tuple[int, ...] | None
-    codecs: tuple[str, ...]
-    is_tuned: bool  # False where a codec is left to numcodecs or zarr-python, with extra copies
+Position = tuple[int, ...]  # of a chunk, in its array's grid of chunks
+Shapes = dict[str, tuple[int, ...]]
+_Answer = TypeVar("_Answer")
 
 
-class StoredArray(Protocol):
-    """An array, read in bands. A band is the chunks (inner ones, if sharded) that share rows."""
+class StoredArray(ABC):
+    """An array whose first axis is the row, read in bands: the chunks that share some rows."""
 
     name: str  # for messages: the store and the path, free of credentials
     shape: tuple[int, ...]
-    dtype: Any  # a numpy dtype in native byte order; object for variable-length bytes or text
-    band_rows: int  # band b holds rows b * band_rows onwards; may exceed shape[0]
-    is_remote: bool  # reads wait on a network, so many should be in flight
+    dtype: np.dtype[Any]  # in native byte order; object for variable-length bytes or text
+    # Band b holds rows b * band_rows onwards. Orders depend on it, so a release never changes it.
+    band_rows: int
+    # Where bands differ in length: each one's first row, then shape[0]. band_rows is the longest.
+    band_edges: Integers | None = None
+    is_remote = False  # reads wait on a network, so many should be in flight
 
+    @abstractmethod
     def read_band(self, band: int, out: NDArray[Any], fetched: Any = None) -> None:
         """Fill all of `out` with the band's first `len(out)` rows, or raise.
 
         `out` is C-contiguous, of this dtype and row shape, and may hold old data. `fetched` is
-        this band's entry from `fetch`; without it, the bytes are read here.
+        this band's entry from `Fetchable.fetch`; without it, the bytes are read here.
         """
 
-    def fetch(self, bands: Sequence[int]) -> list[Any]:
-        """The stored bytes of each band, not decoded, with neighbours in a shard read together."""
+    @property
+    def chunk_shape(self) -> tuple[int, ...]:
+        """The least that can be decoded by itself."""
+        return (self.band_rows, *self.shape[1:]) if self.shape else ()
 
-    def request_of(self, band: int) -> int:
-        """Equal for bands that `fetch` may serve with one request (those of one shard)."""
+    def read_chunk(self, position: Position) -> NDArray[Any]:
+        """One chunk in fresh memory, cut at the array's edges. Its first coordinate is its band."""
+        return self.new_band(position[0]) if position else self.new_band(0).reshape(())
 
-    def with_cache_dir(self, cache_dir: str | os.PathLike[str], limit: int) -> "StoredArray":
-        """The same array, keeping what it fetches from a network on disk, up to `limit` bytes."""
-
-    def layout(self) -> Layout:
-        """Reads nothing."""
-
-    def size_of(self, fetched: Any) -> int:
-        """The count of stored bytes in one entry from `fetch`."""
-
-    def verify(self, band: int) -> Iterator[bool | Exception]:
-        """Decode each chunk of the band, and yield its error, or else whether it is present."""
-
-
-class Source(Protocol):
-    """A group, or a lone array, whose one array then has the path ""."""
-
-    name: str  # for messages, free of credentials
-    is_array: bool
-    local_path: str | None  # the folder or zip that it lies in, with links resolved
+    def chunk_map(self) -> ChunkMap | None:
+        """What the native core needs in order to fill bands by itself, if it can. Asked once."""
+        return None
 
     @property
     def attributes(self) -> Mapping[str, Any]:
-        """Read when first asked for."""
+        return {}
 
+    @property
+    def band_count(self) -> int:
+        if self.band_edges is not None:
+            return len(self.band_edges) - 1
+        return -(-(self.shape or (1,))[0] // self.band_rows)
+
+    def rows_of(self, band: int) -> range:
+        if self.band_edges is not None:
+            return range(self.band_edges[band], self.band_edges[band + 1])
+        first = band * self.band_rows
+        return range(first, min(first + self.band_rows, (self.shape or (1,))[0]))
+
+    def new_band(self, band: int) -> NDArray[Any]:
+        """One band, in fresh memory. A scalar counts as one row."""
+        out = np.empty((len(self.rows_of(band)), *self.shape[1:]), self.dtype)
+        self.read_band(band, out)
+        return out
+
+    def room_for_chunk(self, position: Position) -> NDArray[Any]:
+        sides = zip(position, self.chunk_shape, self.shape, strict=True)
+        return np.empty([min(side, end - at * side) for at, side, end in sides], self.dtype)
+
+    def read_all(self) -> NDArray[Any]:
+        """For small arrays."""
+        bands = [self.new_band(band) for band in range(self.band_count)]
+        return (np.concatenate(bands) if bands else np.empty(0, self.dtype)).reshape(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<array {self.name}: {self.shape} {self.dtype}>"
+
+
+class StoredEpisodes(NamedTuple):
+    """The episodes that a source itself records."""
+
+    ends: Integers  # exclusive, in the source's own rows
+    numbers: Integers | None = None  # ascending; None counts from 0
+
+
+class Source(ABC):
+    """Arrays that share their rows; or a lone array, which then has the path ""."""
+
+    name: str  # for messages, free of credentials
+    is_array = False
+    is_remote = False
+    local_path: str | None = None  # the folder or file that it lies in, with links resolved
+    item = 0  # which entry of the user's list it came from
+
+    @abstractmethod
     def array_shapes(self) -> dict[str, tuple[int, ...] | None]:
         """Every array below, by "/"-joined path in natural order; None if even that is unreadable.
 
         An array that cannot be decoded is still listed. Raises where the store cannot list.
         """
 
-    def dimension_names(self, path: str) -> tuple[str | None, ...] | None:
-        """An array's axis names, from Zarr v3 or xarray, if it has any."""
-
-    def has_array(self, path: str) -> bool:
-        """Needs no listing."""
-
-    def has_group(self, path: str) -> bool:
-        """Needs no listing."""
-
-    def has_stray_data(self, path: str) -> bool:
-        """Whether a local folder has chunks, but no metadata."""
-
+    @abstractmethod
     def open_array(self, path: str, missing: str = "fill") -> StoredArray:
         """Raises at once if the array's metadata, type or codecs cannot be read.
 
-        `missing` is "fill", "raise", or "warn", which fills and says so once.
+        `missing` says what an absent chunk does: "fill" or "raise".
         """
+
+    def has_array(self, path: str) -> bool:
+        return path in self.array_shapes()
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        return {}
+
+    def dimension_names(self, path: str) -> tuple[str | None, ...] | None:
+        """An array's axis names, if it has any."""
+        return None
+
+    def episodes(self) -> StoredEpisodes | None:
+        """What `episodes="auto"` means. None makes the whole source one episode."""
+        return None
+
+    def subsets(self) -> Mapping[str, NDArray[np.bool_]]:
+        """Named choices of episodes, such as "train": a flag for each of this source's."""
+        return {}
+
+    def check_episodes(self, chosen: Integers, paths: Sequence[str]) -> None:  # noqa: B027
+        """Raise if these arrays are known to lack the episodes at these places in `episodes()`."""
+
+    def default_keys(self) -> Any:
+        """What `keys=None` means, where the source says so itself. Else None."""
+        return "" if self.is_array else None
+
+    def frame_shapes(self) -> Shapes:
+        """The arrays that `keys=None` chooses among, by the names that a sample gives them."""
+        return {
+            # An array whose shape is unreadable might hold frames: opening it says what is wrong.
+            path: self.open_array(path).shape if shape is None else shape
+            for path, shape in self.array_shapes().items()
+        }
+
+    def path_of(self, name: str) -> str | None:
+        """The array that a user means by a name, if there is one."""
+        return name.strip("/") if self.has_array(name.strip("/")) else None
+
+    def short_name(self, name: str) -> str:
+        """The name without what a user may leave out of it."""
+        return name
+
+    def __repr__(self) -> str:
+        return f"<{'array' if self.is_array else 'group'} {self.name}>"
+
+
+class Format:
+    """Knows its own data by content. Each method gives None for what is another format's.
+
+    One is made for each opening, so that the sources opened together can share what they read.
+    """
+
+    def __init__(self, access: Access) -> None:
+        self.access = access
+
+    def open_folder(self, store: Store, path: str) -> Sequence[Source] | None:
+        return None
+
+    def open_file(self, file: StoredFile, inner: str) -> Sequence[Source] | None:
+        """`inner` is a path or a glob inside the file, or ""."""
+        return None
+
+    def open_object(self, value: Any) -> Sequence[Source] | None:
+        """For an object of the format's own library."""
+        return None
+
+
+def ask_each(sources: Sequence[Source], ask: Callable[[Source], _Answer]) -> list[_Answer]:
+    """Remote sources are asked together: in turn, each would cost a round trip."""
+    if any(source.is_remote for source in sources):
+        return map_concurrently(ask, sources)
+    return [ask(source) for source in sources]

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastpipe.errors import StoreError
+from fastpipe.formats.abilities import Describable, Fetchable, Verifiable
 from fastpipe.formats.protocol import StoredArray
 
 _BANDS_SAMPLED = 5
@@ -23,39 +25,45 @@ class Cost(NamedTuple):
     decode_seconds: float
 
 
-def band_count(array: StoredArray) -> int:
-    return -(-(array.shape or (1,))[0] // array.band_rows)
-
-
 def sample_cost(array: StoredArray) -> Cost | None:
     """From a few bands spread over the array. None if it has no rows, or bands too large."""
-    total = (array.shape or (1,))[0]
-    shape = (min(array.band_rows, total), *array.shape[1:])
+    shape = (min(array.band_rows, (array.shape or (1,))[0]), *array.shape[1:])
     band_bytes = max(1, math.prod(shape) * array.dtype.itemsize)
-    count = min(_BANDS_SAMPLED, band_count(array), _MOST_SAMPLED_BYTES // band_bytes)
+    count = min(_BANDS_SAMPLED, array.band_count, _MOST_SAMPLED_BYTES // band_bytes)
     if not count:
         return None
     room = np.empty(shape, array.dtype)
     rows, stored, decoded, seconds = 0, 0, 0, 0.0
     for number in range(count):
-        band = number * band_count(array) // count
-        out = room[: total - band * array.band_rows]
-        [fetched] = array.fetch([band])
+        band = number * array.band_count // count
+        out = room[: len(array.rows_of(band))]
+        fetched = array.fetch([band]).result()[0] if isinstance(array, Fetchable) else None
         if not number:  # page faults and imports are not the codec's cost
             array.read_band(band, out, fetched)
         start = time.perf_counter()
         array.read_band(band, out, fetched)
         seconds += time.perf_counter() - start
         rows += len(out)
-        stored += array.size_of(fetched)
-        decoded += sum(map(len, out.flat)) if array.dtype.hasobject else out.nbytes
+        size = sum(map(len, out.flat)) if array.dtype.hasobject else out.nbytes
+        stored += array.stored_bytes(band) if isinstance(array, Describable) else size
+        decoded += size
     return Cost(stored / rows, decoded / rows, seconds / rows)
 
 
 def verify_bands(arrays: Iterable[StoredArray], threads: int) -> Iterator[list[bool | Exception]]:
-    """What `StoredArray.verify` finds in each band of each array, in order."""
-    bands = ((array, band) for array in arrays for band in range(band_count(array)))
+    """For each band of each array, in order: each chunk's error, or else whether it is present."""
+    bands = ((array, band) for array in arrays for band in range(array.band_count))
     with ThreadPoolExecutor(threads) as pool:
         # In lots, since `map` would queue a billion bands at once.
         while lot := list(itertools.islice(bands, 32 * threads)):
-            yield from pool.map(lambda item: list(item[0].verify(item[1])), lot)
+            yield from pool.map(lambda item: _verify(*item), lot)
+
+
+def _verify(array: StoredArray, band: int) -> list[bool | Exception]:
+    if isinstance(array, Verifiable):
+        return list(array.verify(band))
+    try:
+        array.new_band(band)
+    except (OSError, StoreError) as error:
+        return [error]
+    return [True]

@@ -157,6 +157,9 @@ class ZarrChunkLoader(PlannedLoader):
         return build
 
 
+ChunkLoader = ZarrChunkLoader  # it reads every format
+
+
 def _as_dataset(dataset: Any, arguments: dict[str, Any]) -> ZarrDataset:
     for name in arguments:
         if name not in _DATASET_ARGUMENTS:

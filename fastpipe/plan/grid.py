@@ -1,24 +1,49 @@
 """Joined sources, each cut into bands of its own length."""
 
+from collections.abc import Sequence
+from functools import cached_property
+
 import numpy as np
 
 from fastpipe.plan import Integers, offsets_of, segment_of
 
 
 class Grid:
-    """Numbers the bands of one array across all sources, with no table of bands."""
+    """Numbers the bands of one array across all sources. Regular ones need no table of bands."""
 
-    def __init__(self, source_rows: Integers, band_rows: Integers) -> None:
+    def __init__(
+        self, source_rows: Integers, band_rows: Integers, edges: Sequence[Integers | None] = ()
+    ) -> None:
+        """A source whose bands differ in length has their first rows in `edges`."""
         self.source_rows = source_rows
         # A band longer than its source holds only that source's rows.
-        self.band_rows = np.maximum(1, np.minimum(band_rows, source_rows))
+        self.band_rows = np.maximum(1, np.minimum(band_rows, source_rows))  # each source's longest
         self.row_offsets = offsets_of(source_rows)
-        self.band_offsets = offsets_of(-(-source_rows // self.band_rows))
+        counts = -(-source_rows // self.band_rows)
+        self.edges: Integers | None = None  # every band's first row, then the count of rows
+        if any(own is not None for own in edges):
+            firsts = [
+                offset + (np.arange(0, rows, step) if own is None else own[own < rows])
+                for offset, rows, step, own in zip(
+                    self.row_offsets, source_rows, self.band_rows, edges, strict=False
+                )
+            ]
+            counts = np.array(list(map(len, firsts)), np.int64)
+            self.edges = np.concatenate([*firsts, self.row_offsets[-1:]]).astype(np.int64)
+        self.band_offsets = offsets_of(counts)
         self.band_count = int(self.band_offsets[-1])
         self.longest_band = int(self.band_rows.max())
 
+    @cached_property
+    def signature(self) -> tuple[bool, bytes]:
+        """Equal for grids that cut the same sources alike."""
+        return self.edges is None, (self.band_rows if self.edges is None else self.edges).tobytes()
+
     def locate(self, rows: Integers) -> tuple[Integers, Integers]:
         """Each row's band, and its place within that band."""
+        if self.edges is not None:
+            bands = segment_of(self.edges, rows)
+            return bands, rows - self.edges[bands]
         if len(self.source_rows) == 1:
             return np.divmod(rows, self.longest_band)
         source = segment_of(self.row_offsets, rows)
@@ -34,6 +59,8 @@ class Grid:
 
     def bounds(self, bands: Integers) -> tuple[Integers, Integers]:
         """Each band's first row and exclusive end."""
+        if self.edges is not None:
+            return self.edges[bands], self.edges[bands + 1]
         if len(self.source_rows) == 1:
             first = bands * self.longest_band
             return first, np.minimum(first + self.longest_band, self.row_offsets[1])

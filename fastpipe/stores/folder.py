@@ -9,6 +9,8 @@ from fastpipe.stores.files import READ_FLAGS, read_fully, scatter
 
 
 class FolderStore(Store):
+    local_path: str
+
     def __init__(self, folder: str) -> None:
         self.name = os.path.abspath(folder)
         # Resolved now, so that neither a later chdir nor a moved link changes what is read.

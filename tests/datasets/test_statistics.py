@@ -9,7 +9,6 @@ import torch
 
 from fastpipe import FastpipeWarning, Normalize, ZarrChunkLoader, ZarrDataset
 from fastpipe.datasets import statistics
-from fastpipe.engine import scan
 from tests.datasets.stores import write_store
 
 RANDOM = np.random.RandomState(0)
@@ -31,7 +30,7 @@ def dataset(tmp_path_factory):
 def test_stats_cover_this_datasets_rows_and_read_one_array(
     dataset, decoded, monkeypatch, name, array
 ):
-    monkeypatch.setattr(scan, "_MOST_BATCH_ROWS", 50)
+    monkeypatch.setattr(statistics, "_MOST_BATCH_ROWS", 50)
     values = np.delete(ARRAYS[array], slice(300, 500), axis=0).astype("f8")
     stats = dataset.select_episodes([0, 2]).stats([name])[name]
     low, high = np.quantile(values, [0.01, 0.99], axis=0)

@@ -35,7 +35,7 @@ def read_all(array, fetch=False):
     if not out.dtype.hasobject:
         out.reshape(-1).view("u1")[:] = 0xEE
     bands = range(-(-len(out) // array.band_rows))
-    fetched = array.fetch(bands) if fetch else [None] * len(bands)
+    fetched = array.fetch(bands).result() if fetch else [None] * len(bands)
     for band in bands:
         array.read_band(band, out[band * array.band_rows :][: array.band_rows], fetched[band])
     return out.reshape(array.shape)

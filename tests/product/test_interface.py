@@ -52,7 +52,9 @@ def describe_interface():
     for module in (fastpipe, fastpipe.reference):
         for name in module.__all__:
             value, full_name = getattr(module, name), f"{module.__name__}.{name}"
-            if inspect.isclass(value):
+            if getattr(value, "__name__", name) != name:  # a second name
+                yield f"{full_name} is {value.__name__}"
+            elif inspect.isclass(value):
                 yield from members_of(full_name, value)
             else:
                 yield from parameters_of(full_name, value) if callable(value) else [full_name]

@@ -74,7 +74,7 @@ def test_groups_globs_lists_and_zips(server, version):
         assert_same(
             np.stack([read_all(a, fetch=True) for a in arrays]), np.stack([DATA + 2, DATA + 10])
         )
-    with pytest.raises(FileNotFoundError, match="no Zarr store at http"):
+    with pytest.raises(FileNotFoundError, match="no store at http"):
         open_sources(f"{server.url}/mistyped")
 
 
@@ -104,7 +104,7 @@ def test_joined_sources_open_together(server, monkeypatch, version, keys):
             return list(pool.map(work, items))
 
     monkeypatch.setattr(remote.HttpTransport, "get", note)
-    for module in ("stores.base", "formats.zarr.source"):
+    for module in ("stores.base", "formats.protocol"):
         monkeypatch.setattr(f"fastpipe.{module}.map_concurrently", by_helpers)
     dataset = ZarrDataset(f"{server.url}/episode_*", keys)
     assert not [path for path in alone if "episode_" in path and "episode_0" not in path]
@@ -252,7 +252,7 @@ def test_neighbours_in_a_shard_share_a_request(server):
     array, out = open_array(server.url), np.empty_like(data[:1])
     server.requests.clear()
     bands = [6, 0, 1, 2, 7]
-    for band, fetched in zip(bands, array.fetch(bands), strict=True):
+    for band, fetched in zip(bands, array.fetch(bands).result(), strict=True):
         array.read_band(band, out, fetched)
         assert_same(out[0], data[band])
     size = data.shape[1]  # the chunks lie in reverse order

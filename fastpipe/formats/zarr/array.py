@@ -2,31 +2,37 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError, warn
-from fastpipe.formats.protocol import Layout
-from fastpipe.formats.zarr.chunks import Chunks, Position
+from fastpipe.formats.abilities import Describable, Fetchable, Storage, Verifiable
+from fastpipe.formats.protocol import Position, StoredArray
+from fastpipe.formats.zarr.chunks import Chunks
 from fastpipe.formats.zarr.decoder import ChunkDecoder, ChunkSpec
 from fastpipe.formats.zarr.direct import DirectReader
+from fastpipe.formats.zarr.hierarchy import Hierarchy
 from fastpipe.formats.zarr.metadata import ArrayMetadata, Named
 from fastpipe.stores import limits
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.cached import CachedStore
+from fastpipe.stores.concurrent import in_background
 from fastpipe.stores.disk_cache import DiskCache
 from fastpipe.stores.scratch import DECODED
 
 Fetched = dict[Position, memoryview]  # a band's chunks, less the absent ones
 
 
-class Array:
-    """See `StoredArray`."""
-
-    def __init__(self, store: Store, path: str, metadata: ArrayMetadata, missing: str) -> None:
+class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
+    def __init__(
+        self, store: Store, path: str, metadata: ArrayMetadata, missing: str, hierarchy: Hierarchy
+    ) -> None:
+        """`missing` may also be "warn", which fills and says so once."""
+        self._hierarchy = hierarchy
         self._store, self._path, self.metadata, self._missing = store, path, metadata, missing
         self.name = join(store.name, path)
         self.shape, self.dtype, self.is_remote = metadata.shape, metadata.dtype, store.is_remote
@@ -51,10 +57,20 @@ class Array:
         self._warns_of_loss = missing == "warn"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._store, self._path, self.metadata, self._missing)
+        return type(self), (self._store, self._path, self.metadata, self._missing, self._hierarchy)
 
-    def __repr__(self) -> str:
-        return f"<array {self.name}: {self.shape} {self.dtype}>"
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        return self._hierarchy.attributes(self._path)
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...]:
+        return (self.band_rows, *self.chunks.shape[1:]) if self.shape else ()
+
+    def read_chunk(self, position: Position) -> NDArray[Any]:
+        out = self.room_for_chunk(position)
+        self._read_chunk(position, out, None)
+        return out
 
     def read_band(self, band: int, out: NDArray[Any], fetched: Fetched | None = None) -> None:
         if self._direct and fetched is None and out.nbytes == self._chunk_bytes:
@@ -69,11 +85,14 @@ class Array:
             self._read_chunk((int(band), *self._other_axes), out, fetched)
             return
         if fetched is None and self.is_remote:
-            [fetched] = self.fetch([band])
+            [fetched] = self._fetch([band])
         for position in self.chunks.in_band(int(band)):
             self._read_chunk(position, self._part(out, position), fetched)
 
-    def fetch(self, bands: Sequence[int]) -> list[Fetched]:
+    def fetch(self, bands: Sequence[int]) -> Future[list[Any]]:
+        return in_background(lambda: self._fetch(bands), self.is_remote)
+
+    def _fetch(self, bands: Sequence[int]) -> list[Fetched]:
         wanted = [list(self.chunks.in_band(int(band))) for band in bands]
         found = self.chunks.fetch([p for band in wanted for p in band], self.decoder.stored.most)
         if found:
@@ -83,7 +102,7 @@ class Array:
     def request_of(self, band: int) -> int:
         return band // self.chunks.shards.grid[0] if self.chunks.shards and self.shape else band
 
-    def with_cache_dir(self, cache_dir: str | os.PathLike[str], limit: int) -> "Array":
+    def with_cache_dir(self, cache_dir: str | os.PathLike[str], limit: int) -> "ZarrArray":
         if not self.is_remote:
             return self
         # Writing an array again rewrites its metadata, so what was cached before is not used.
@@ -91,17 +110,15 @@ class Array:
         about = self.metadata
         layout = (about.shape, about.chunk_shape, about.dtype.str, [*map(tuple, about.codecs)])
         store = CachedStore(self._store, DiskCache(cache_dir, limit), f"{written} {layout}")
-        return type(self)(store, self._path, self.metadata, self._missing)
+        return type(self)(store, self._path, self.metadata, self._missing, self._hierarchy)
 
-    def layout(self) -> Layout:
+    def storage(self) -> Storage:
         shard_shape = self.metadata.chunk_shape if self.chunks.shards else None
-        codecs = tuple(filter(None, map(_codec_label, self.chunks.codecs)))
-        return Layout(
-            self.metadata.version, self.chunks.shape, shard_shape, codecs, self.decoder.is_tuned
-        )
+        codecs = "+".join(filter(None, map(_codec_label, self.chunks.codecs))) or "raw"
+        return Storage(f"v{self.metadata.version} {codecs}", shard_shape, self.decoder.is_tuned)
 
-    def size_of(self, fetched: Fetched) -> int:
-        return sum(map(len, fetched.values()))
+    def stored_bytes(self, band: int) -> int:
+        return sum(map(len, self._fetch([band])[0].values()))
 
     def verify(self, band: int) -> Iterator[bool | Exception]:
         out = np.empty(self.chunks.shape, self.dtype)

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from fastpipe.errors import StoreError
+from fastpipe.formats.protocol import Position
 from fastpipe.formats.zarr.metadata import ArrayMetadata
 from fastpipe.formats.zarr.shards import Shards
 from fastpipe.stores.base import ByteRange, Store, join, too_long
 from fastpipe.stores.failures import located
 
-Position = tuple[int, ...]
 Place = tuple[str, ByteRange | None]  # a key, and the part of its value if not the whole
 
 

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError
 from fastpipe.formats.codecs.step import Size
-from fastpipe.formats.zarr.array import Array, Fetched, copy_corner
-from fastpipe.formats.zarr.chunks import Position
+from fastpipe.formats.protocol import Position
+from fastpipe.formats.zarr.array import Fetched, ZarrArray, copy_corner
 from fastpipe.formats.zarr.metadata import ArrayMetadata
 from fastpipe.stores.base import ByteRange, Store
 
@@ -25,11 +25,11 @@ def should_slice(metadata: ArrayMetadata) -> bool:
     return is_raw and chunk_bytes > _SLICED_ABOVE_BYTES and metadata.chunk_shape[:1] > (1,)
 
 
-class SlicedArray(Array):
+class SlicedArray(ZarrArray):
     """A band is a run of rows, which may lie across the edge between two chunks."""
 
-    def __init__(self, store: Store, path: str, metadata: ArrayMetadata, missing: str) -> None:
-        super().__init__(store, path, metadata, missing)
+    def __init__(self, store: Store, path: str, metadata: ArrayMetadata, *rest: Any) -> None:
+        super().__init__(store, path, metadata, *rest)
         is_big = metadata.codecs[0].configuration.get("endian") == "big"
         self._stored_dtype = self.dtype.newbyteorder(">" if is_big else "<")
         self._row_bytes = math.prod(self.chunks.shape[1:]) * self.dtype.itemsize
@@ -37,20 +37,31 @@ class SlicedArray(Array):
 
     def read_band(self, band: int, out: NDArray[Any], fetched: Fetched | None = None) -> None:
         if fetched is None and self.is_remote:
-            [fetched] = self.fetch([band])
+            [fetched] = self._fetch([band])
         for position, rows, span in self._slices(int(band)):
-            part = self._part(out[rows], position)
-            try:
-                data = self._read(position, span) if fetched is None else fetched.get(position)
-                if data is None:
-                    part[...] = self._absent()
-                else:
-                    values = np.frombuffer(data, self._stored_dtype)
-                    copy_corner(values.reshape(-1, *self.chunks.shape[1:]), part)
-            except (OSError, StoreError) as error:
-                raise self.chunks.failed(error, position) from error
+            self._fill_slice(position, span, self._part(out[rows], position), fetched)
 
-    def fetch(self, bands: Sequence[int]) -> list[Fetched]:
+    def read_chunk(self, position: Position) -> NDArray[Any]:
+        out = self.room_for_chunk(position)
+        for stored, rows, span in self._slices(position[0]):
+            if stored[1:] == position[1:]:
+                self._fill_slice(stored, span, out[rows], None)
+        return out
+
+    def _fill_slice(
+        self, position: Position, span: ByteRange, part: NDArray[Any], fetched: Fetched | None
+    ) -> None:
+        try:
+            data = self._read(position, span) if fetched is None else fetched.get(position)
+            if data is None:
+                part[...] = self._absent()
+            else:
+                values = np.frombuffer(data, self._stored_dtype)
+                copy_corner(values.reshape(-1, *self.chunks.shape[1:]), part)
+        except (OSError, StoreError) as error:
+            raise self.chunks.failed(error, position) from error
+
+    def _fetch(self, bands: Sequence[int]) -> list[Fetched]:
         def read(wanted: tuple[Position, slice, ByteRange]) -> tuple[Position, memoryview | None]:
             try:
                 return wanted[0], self._read(wanted[0], wanted[2])

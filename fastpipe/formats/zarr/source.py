@@ -1,74 +1,109 @@
-"""A group or a lone array, opened for reading."""
+"""Knowing a Zarr group or lone array, and opening it for reading."""
 
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
-from operator import methodcaller
 from typing import Any
 
 from fastpipe.errors import StoreError, warn
-from fastpipe.formats.zarr.array import Array
+from fastpipe.formats.protocol import Format, Source, StoredEpisodes
+from fastpipe.formats.zarr.array import ZarrArray
+from fastpipe.formats.zarr.conventions import EPISODE_ENDS, GroupSource
 from fastpipe.formats.zarr.hierarchy import Hierarchy, Node
 from fastpipe.formats.zarr.metadata import parse_array, parse_shape
 from fastpipe.formats.zarr.sliced import SlicedArray, should_slice
+from fastpipe.formats.zarr.written import ATTRIBUTE, stored_keys
+from fastpipe.formats.zarr.zarr_python import unwrap
 from fastpipe.stores import limits
-from fastpipe.stores.base import join
-from fastpipe.stores.concurrent import map_concurrently
+from fastpipe.stores.access import Access
+from fastpipe.stores.base import Store, join
 from fastpipe.stores.failures import located
+from fastpipe.stores.folder import FolderStore
 from fastpipe.stores.globs import natural_order
+from fastpipe.stores.stored_file import StoredFile
+from fastpipe.stores.zip import ZipStore
 from fastpipe.support.arguments import one_of
 
 _CHUNK_OR_METADATA = re.compile(r"c|\d+(\.\d+)*|zarr\.json|\.zarray|\.zgroup")
 _NAMES_TRIED = 8
 
 
-class Joined:
-    """What the sources that are joined end to end share."""
+class ZarrFormat(Format):
+    def __init__(self, access: Access) -> None:
+        super().__init__(access)
+        self._zips: dict[Store, Hierarchy] = {}  # so that groups in one zip share its metadata
+        self._warned: set[str] = set()  # so that what joined sources all lack is reported once
 
-    def __init__(self, places: Sequence[tuple[Hierarchy, str]] = ()) -> None:
-        self.warned: set[str] = set()  # so that an empty array is reported once
-        self._remote = [place for place in places if place[0].store.is_remote]
-        self._asked_first: dict[tuple[str, ...], str | None] = {}
+    def open_folder(self, store: Store, path: str) -> list[Source] | None:
+        return self._open(store, path, None)
 
-    def note(self, asked: str, method: str, *arguments: str) -> None:
-        """Once two sources get the same question, put it to all at once, so that they remember.
+    def open_file(self, file: StoredFile, inner: str) -> None:
+        if file.key in ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"):
+            raise StoreError(
+                f"{file.name} is a store's metadata: name its folder, {file.store.name}"
+            )
 
-        Callers go through the sources in turn, which would cost a round trip for each.
-        """
-        question = (method, *arguments)
-        if not self._remote or self._asked_first.setdefault(question, asked) in (asked, None):
-            return
-        self._asked_first[question] = None
-        ask = methodcaller(method, *arguments)
-        with suppress(OSError, StoreError):  # raised again when that source's turn comes
-            map_concurrently(lambda place: ask(ZarrSource(*place, Joined())), self._remote)
+    def open_object(self, value: Any) -> list[Source] | None:
+        found = unwrap(value)
+        if found is None:
+            return None
+        backing, path = found.backing, found.path.strip("/")
+        if isinstance(backing, tuple):
+            system, backing = backing
+            if type(system).__name__ != "LocalFileSystem":
+                url = backing if "://" in backing else system.unstrip_protocol(backing)
+                backing = self.access.on_file_system(system, backing, url)
+        if isinstance(backing, str):
+            is_zip = os.path.isfile(backing)
+            backing = (
+                self.access.local_zip(backing, found.open_zip) if is_zip else FolderStore(backing)
+            )
+        if sources := self._open(backing, path, found.version):
+            return sources
+        raise FileNotFoundError(
+            f"there is no store at {join(backing.name, path)}: it has no zarr.json, .zgroup "
+            "or .zarray"
+        )
+
+    def _open(self, store: Store, path: str, version: int | None) -> list[Source] | None:
+        hierarchy = Hierarchy(store, version)
+        if isinstance(store, ZipStore):
+            hierarchy = self._zips.setdefault(store, hierarchy)
+        return None if hierarchy.node(path) is None else [ZarrSource(hierarchy, path, self._warned)]
 
 
-class ZarrSource:
-    """See `Source`."""
-
-    def __init__(self, hierarchy: Hierarchy, path: str, joined: Joined) -> None:
-        self._hierarchy, self._path, self._joined = hierarchy, path, joined
-        self.local_path = hierarchy.store.local_path
+class ZarrSource(GroupSource):
+    def __init__(self, hierarchy: Hierarchy, path: str, warned: set[str]) -> None:
+        self._hierarchy, self._path, self._warned = hierarchy, path, warned
+        self.local_path, self.is_remote = hierarchy.store.local_path, hierarchy.store.is_remote
         self.name = join(hierarchy.store.name, path)
         node = hierarchy.node(path)
         self.is_array = node is not None and node.is_array
 
-    def __repr__(self) -> str:
-        return f"<{'array' if self.is_array else 'group'} {self.name}>"
-
     @property
     def attributes(self) -> Mapping[str, Any]:
-        return self._attributes()
+        return self._hierarchy.attributes(self._path)
+
+    def default_keys(self) -> Any:
+        written = stored_keys(self.attributes, self.name)
+        return super().default_keys() if written is None else written
+
+    def episodes(self) -> StoredEpisodes | None:
+        path = join(self._path, EPISODE_ENDS)
+        if self._node(EPISODE_ENDS) is None and self._holds_data(path):  # windows would cross them
+            raise StoreError(
+                f"{self.name}/{EPISODE_ENDS} holds chunks, but no metadata in the store's format. "
+                "Copy it again in full, or pass the ends, or None, as episodes=."
+            )
+        return super().episodes()
 
     def array_shapes(self) -> dict[str, tuple[int, ...] | None]:
-        self._joined.note(self.name, "array_shapes")
         found = {"": _shape(self._node(""))} if self.is_array else dict(self._walk(""))
         return {path: found[path] for path in sorted(found, key=natural_order)}
 
     def dimension_names(self, path: str) -> tuple[str | None, ...] | None:
-        self._joined.note(self.name, "dimension_names", path)
         try:
             node = self._node(path)
             names = node and node.document.get("dimension_names")
@@ -80,37 +115,38 @@ class ZarrSource:
         return tuple(names) if is_valid and names else None
 
     def has_array(self, path: str) -> bool:
-        self._joined.note(self.name, "_node", path)
         node = self._node(path)
         return node is not None and node.is_array
 
     def has_group(self, path: str) -> bool:
-        self._joined.note(self.name, "_node", path)
         node = self._node(path)
         return node is not None and not node.is_array
 
-    def has_stray_data(self, path: str) -> bool:
-        return self._node(path) is None and self._holds_data(join(self._path, path))
-
-    def open_array(self, path: str, missing: str = "fill") -> Array:
-        one_of(missing, "missing", ("fill", "warn", "raise"))
+    def open_array(self, path: str, missing: str = "fill") -> ZarrArray:
+        one_of(missing, "missing", ("fill", "raise"))
         node = self._node(path)
         if node is None or not node.is_array:
             raise FileNotFoundError(f"{self.name} has no array {path!r}")
         store, full_path = self._hierarchy.store, join(self._path, path.strip("/"))
+        if missing == "fill" and self._is_written_whole():
+            missing = "warn"
         try:
             metadata = parse_array(node.document)
-            kind = SlicedArray if should_slice(metadata) else Array
-            array = kind(store, full_path, metadata, missing)
+            kind = SlicedArray if should_slice(metadata) else ZarrArray
+            array = kind(store, full_path, metadata, missing, self._hierarchy)
         except StoreError as error:
             raise located(error, f"array {join(store.name, full_path)}") from error
-        if not store.is_remote and path not in self._joined.warned and array.warn_if_empty():
-            self._joined.warned.add(path)
+        if not store.is_remote and path not in self._warned and array.warn_if_empty():
+            self._warned.add(path)
         return array
 
-    def _attributes(self) -> Mapping[str, Any]:
-        self._joined.note(self.name, "_attributes")
-        return self._hierarchy.attributes(self._path)
+    def _is_written_whole(self) -> bool:
+        """to_zarr writes every chunk, so there an absent one is a loss."""
+        try:
+            record = self.attributes.get(ATTRIBUTE)
+        except (OSError, StoreError):  # reported to whoever asks for the attributes themselves
+            return False
+        return isinstance(record, Mapping) and record.get("complete") is True
 
     def _node(self, path: str) -> Node | None:
         path = path.strip("/")
@@ -132,8 +168,8 @@ class ZarrSource:
                 yield path, _shape(node)
             elif node is not None:
                 yield from self._walk(path)
-            elif path not in self._joined.warned and self._holds_data(join(self._path, path)):
-                self._joined.warned.add(path)
+            elif path not in self._warned and self._holds_data(join(self._path, path)):
+                self._warned.add(path)
                 warn(
                     f"{join(self.name, path)} holds Zarr data, but is left out: it has no "
                     "metadata in the format of its group. Was it written or copied in full?"

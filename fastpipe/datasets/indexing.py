@@ -1,0 +1,58 @@
+"""A few samples, read on the caller's own thread. This serves `dataset[i]`; loaders plan ahead."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fastpipe.datasets.fields import Column, Field
+from fastpipe.formats.cache import CACHE, DEFAULT_BYTES
+from fastpipe.plan import Integers
+from fastpipe.plan.samples import Anchors
+
+
+def indexing_memory(fields: Sequence[Field]) -> int:
+    """Room for the bands of two samples, so that reading in order decodes each band once."""
+    held = DEFAULT_BYTES
+    for field in fields:
+        if field.column is not None:
+            band, (least, greatest) = field.column.grid.longest_band, field.window.reach
+            bands = min(len(field.window.steps), -(-(greatest - least) // band) + 1)
+            held += 2 * bands * band * field.column.row_bytes
+    return held
+
+
+def read_values(fields: Sequence[Field], anchors: Anchors) -> list[Any]:
+    """For each field, its values for these samples: a tensor, or a list of text."""
+    CACHE.limit = max(CACHE.limit, indexing_memory(fields))
+    windows = {field.window: None for field in fields}
+    rows = {window: window.rows(anchors) for window in windows}
+    values = []
+    for field in fields:
+        wanted, is_pad = rows[field.window]
+        if field.column is None:
+            found = field.derive(anchors, is_pad).copy()
+        else:
+            found = read_rows(field.column, wanted)
+            field.blank(found, is_pad)
+        values.append(found.tolist() if found.dtype.kind in "OSU" else torch.from_numpy(found))
+    return values
+
+
+def read_rows(column: Column, rows: Integers) -> NDArray[Any]:
+    """Each band is taken from the cache once, however many of the rows lie in it."""
+    bands, places = column.grid.locate(rows.ravel())
+    out = np.empty((rows.size, *column.row_shape), column.dtype)
+    order = bands.argsort(kind="stable")
+    cuts = [0, *(np.flatnonzero(np.diff(bands[order])) + 1).tolist(), rows.size]
+    sources, numbers = column.grid.origin(bands[order[cuts[:-1]]])
+    for source, band, (start, stop) in zip(
+        sources.tolist(), numbers.tolist(), pairwise(cuts), strict=True
+    ):
+        array, same = column.arrays[source], order[start:stop]
+        out[same] = CACHE.get((array, band), partial(array.new_band, band))[places[same]]
+    return out.reshape(*rows.shape, *column.row_shape)

@@ -1,0 +1,56 @@
+"""Where a local array's chunks lie and how they are encoded, in values that C can read.
+
+Chunks are numbered in C order over the array's grid, so those of one band are consecutive. Edge
+chunks are stored at full size. The native core declines any band that is not as described here,
+absent chunks included, and `StoredArray.read_band` then reads it or explains it.
+"""
+
+from typing import NamedTuple
+
+from fastpipe.plan import Integers
+from fastpipe.stores.stored_file import Stamp
+
+# What the core can undo. "shuffle" is by the size of an item, "lz4" has numcodecs' header, and
+# "lzf" and "fletcher32" are HDF5's.
+FILTERS = ("zstd", "blosc", "lz4", "zlib", "gzip", "lzf", "shuffle", "crc32c", "fletcher32")
+
+
+class InRows(NamedTuple):
+    """Whole rows, one after another in a file, with no padding after the last."""
+
+    path: str
+    stamp: Stamp
+    start: int
+
+
+class InTable(NamedTuple):
+    """Anywhere in one file."""
+
+    path: str
+    stamp: Stamp
+    # A row for each chunk: its start, its length (0 if absent), and a bit for each filter that it
+    # skipped. In a zip: the start of its header, its length, and its CRC-32.
+    table: Integers
+    is_zip: bool = False
+
+
+class InFiles(NamedTuple):
+    """Chunk j of band b is the whole file `f"{prefix}{b}{suffixes[j]}"`."""
+
+    prefix: str
+    suffixes: tuple[str, ...]
+
+
+class InShards(NamedTuple):
+    """Zarr's shards, named as `InFiles` names chunks. An index is little-endian, with a CRC-32C."""
+
+    prefix: str
+    suffixes: tuple[str, ...]
+    grid: tuple[int, ...]  # of the chunks within a shard
+    index_is_last: bool
+
+
+class ChunkMap(NamedTuple):
+    where: InRows | InTable | InFiles | InShards
+    filters: tuple[str, ...] = ()  # of FILTERS, in the order of encoding
+    swap: int = 0  # the width of the numbers whose bytes are stored in reverse, if they are

@@ -1,0 +1,87 @@
+"""Uncompressed rows that lie one after another in a file, and so can be cut into any bands."""
+
+import copy
+import math
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastpipe.errors import StoreError
+from fastpipe.formats.abilities import Describable, Fetchable, Storage
+from fastpipe.formats.chunk_map import ChunkMap, InRows
+from fastpipe.formats.protocol import StoredArray
+from fastpipe.stores.base import ByteRange
+from fastpipe.stores.failures import located
+from fastpipe.stores.stored_file import StoredFile
+
+# Orders depend on these, so saved loader states rely on their never changing.
+_BAND_BYTES = 4096  # a disk reads no less, so rows of over 2 KiB are shuffled exactly
+_REMOTE_BAND_BYTES = 256 * 1024
+
+_REQUEST_BYTES = 4 * 2**20
+
+
+class ContiguousArray(StoredArray, Fetchable, Describable):
+    def __init__(
+        self, name: str, file: StoredFile, start: int, shape: tuple[int, ...], stored: np.dtype[Any]
+    ) -> None:
+        """`stored` is the type in the file's byte order, and `start` the offset of row 0."""
+        self.name, self.shape, self.dtype = name, shape, stored.newbyteorder("=")
+        self._file, self._start, self._stored = file, start, stored
+        self.is_remote = file.store.is_remote
+        self._row_bytes = math.prod(shape[1:]) * stored.itemsize
+        band_bytes = _REMOTE_BAND_BYTES if self.is_remote else _BAND_BYTES
+        self.band_rows = max(1, band_bytes // max(1, self._row_bytes))
+
+    def read_band(self, band: int, out: NDArray[Any], fetched: Any = None) -> None:
+        if not out.size:
+            return
+        try:
+            self._read(band, out, fetched)
+        except (OSError, StoreError) as error:
+            raise located(error, f"array {self.name}, row {self.rows_of(band).start}") from error
+        if not self._stored.isnative:
+            out.byteswap(inplace=True)
+
+    def chunk_map(self) -> ChunkMap | None:
+        if self._file.path is None or self._file.stamp is None:
+            return None
+        where = InRows(self._file.path, self._file.stamp, self._start)
+        return ChunkMap(where, swap=swapped_width(self._stored))
+
+    def fetch(self, bands: Sequence[int]) -> Future[list[Any]]:
+        return self._file.fetch(list(map(self._range_of, bands)))
+
+    def request_of(self, band: int) -> int:
+        return band * self.band_rows * self._row_bytes // _REQUEST_BYTES
+
+    def with_cache_dir(self, cache_dir: str | os.PathLike[str], limit: int) -> "ContiguousArray":
+        array = copy.copy(self)
+        array._file = self._file.with_cache_dir(cache_dir, limit)
+        return array
+
+    def storage(self) -> Storage:
+        return Storage("raw" if self._stored.isnative else "raw, byte-swapped")
+
+    def stored_bytes(self, band: int) -> int:
+        return self._range_of(band)[1]
+
+    def _range_of(self, band: int) -> ByteRange:
+        rows = self.rows_of(band)
+        return self._start + rows.start * self._row_bytes, len(rows) * self._row_bytes
+
+    def _read(self, band: int, out: NDArray[Any], fetched: Any) -> None:
+        room = out.reshape(-1).view(np.uint8).data
+        if fetched is None:
+            self._file.read_into(room, self._range_of(band)[0])
+        else:
+            room[:] = fetched[: len(room)]
+
+
+def swapped_width(stored: np.dtype[Any]) -> int:
+    """The `swap` of a ChunkMap."""
+    return 0 if stored.isnative else stored.alignment if stored.kind in "cU" else stored.itemsize

@@ -1,0 +1,156 @@
+"""numpy's .npy files, alone or as a folder of arrays that share their rows."""
+
+import io
+import math
+import mmap
+from collections.abc import Sequence
+from concurrent.futures import Future
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastpipe.errors import StoreError
+from fastpipe.formats.abilities import Storage
+from fastpipe.formats.contiguous import ContiguousArray
+from fastpipe.formats.protocol import Format, Source
+from fastpipe.stores.base import ByteRange, Store, join
+from fastpipe.stores.concurrent import then
+from fastpipe.stores.failures import located
+from fastpipe.stores.globs import natural_order
+from fastpipe.stores.stored_file import StoredFile
+
+_MAGIC = b"\x93NUMPY"
+# In Fortran order a band is a short run from every column. Orders depend on both figures.
+_RUN_BYTES, _MOST_BAND_BYTES = 512, 4 * 2**20
+
+
+class NpyFormat(Format):
+    def open_file(self, file: StoredFile, inner: str) -> list[Source] | None:
+        if not file.head.startswith(_MAGIC):
+            return None
+        if inner:
+            raise FileNotFoundError(f"{file.name} is one array, with no {inner!r} inside")
+        return [NpySource(file.name, file.store, {"": file.key})]
+
+    def open_folder(self, store: Store, path: str) -> list[Source] | None:
+        try:
+            names = sorted(set(store.children(path)), key=natural_order)
+        except OSError:
+            return None
+        # By name, so that a damaged file is reported and not left out. macOS adds "._" files.
+        files = {
+            name[:-4]: join(path, name)
+            for name in names
+            if name.lower().endswith(".npy") and not name.startswith(".")
+        }
+        return [NpySource(join(store.name, path), store, files)] if files else None
+
+
+class NpySource(Source):
+    def __init__(self, name: str, store: Store, files: dict[str, str]) -> None:
+        self.name, self._store, self._files = name, store, files
+        self.is_array, self.is_remote = "" in files, store.is_remote
+        self.local_path = store.local_path and join(store.local_path, files.get("", ""))
+        self._arrays: dict[str, ContiguousArray] = {}
+
+    def array_shapes(self) -> dict[str, tuple[int, ...] | None]:
+        return dict(zip(self._files, self._store.map(self._shape, [*self._files]), strict=True))
+
+    def has_array(self, path: str) -> bool:
+        return path in self._files
+
+    def open_array(self, path: str, missing: str = "fill") -> ContiguousArray:
+        if path not in self._files:
+            raise FileNotFoundError(f"{self.name} has no array {path!r}")
+        if path not in self._arrays:
+            key = self._files[path]
+            try:
+                self._arrays[path] = _open(StoredFile.find(self._store, key))
+            except (OSError, StoreError) as error:
+                raise located(error, f"array {join(self._store.name, key)}") from error
+        return self._arrays[path]
+
+    def _shape(self, path: str) -> tuple[int, ...] | None:
+        try:
+            return self.open_array(path).shape
+        except StoreError:
+            return None
+
+
+class FortranArray(ContiguousArray):
+    """Each element of a row has a column of its own in the file."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        most = _MOST_BAND_BYTES // max(1, self._row_bytes)
+        self.band_rows = max(self.band_rows, min(_RUN_BYTES // self.dtype.itemsize, most))
+
+    def chunk_map(self) -> None:
+        return None
+
+    def fetch(self, bands: Sequence[int]) -> Future[list[Any]]:
+        count = math.prod(self.shape[1:])
+        return then(
+            self._file.fetch([run for band in bands for run in self._runs(band)]),
+            lambda runs: [runs[at * count : (at + 1) * count] for at in range(len(bands))],
+        )
+
+    def storage(self) -> Storage:
+        return Storage("raw, Fortran order", is_tuned=False)
+
+    def _runs(self, band: int) -> list[ByteRange]:
+        rows, width = self.rows_of(band), self.dtype.itemsize
+        firsts = range(rows.start, math.prod(self.shape), self.shape[0])
+        return [(self._start + first * width, len(rows) * width) for first in firsts]
+
+    def _read(self, band: int, out: NDArray[Any], fetched: Any) -> None:
+        if fetched is not None or self._file.path is None:
+            runs = b"".join(fetched or self._file.read(self._runs(band)))
+            out[...] = np.frombuffer(runs, self.dtype).reshape(*self.shape[:0:-1], -1).T[: len(out)]
+            return
+        # Mapped for this band alone, so that the file's pages never count as ours for long.
+        with self._file.opened() as descriptor:
+            mapped = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+        whole = np.ndarray(self.shape, self.dtype, mapped, self._start, order="F")
+        # Gathered in the file's order first: the transposition then works within the CPU's cache.
+        out[...] = whole[band * self.band_rows :][: len(out)].copy(order="F")
+
+
+def _open(file: StoredFile | None) -> ContiguousArray:
+    if file is None:
+        raise FileNotFoundError("it is not a file")
+    shape, is_fortran, dtype, start = _read_header(file)
+    if dtype.hasobject:
+        raise StoreError(
+            "it holds Python objects, which are refused because unpickling them can run any code. "
+            "If you trust the file, load it with numpy and save arrays of numbers or text"
+        )
+    if dtype.kind not in "biufcSUmM" or not dtype.itemsize:
+        raise StoreError(f"its type {dtype} is not supported: save each field as a file of its own")
+    if dtype.kind in "mM":
+        dtype = np.dtype("i8").newbyteorder(dtype.byteorder)
+    size, needed = file.size(), start + math.prod(shape) * dtype.itemsize
+    if size is not None and size < needed:
+        raise StoreError(
+            f"it is cut short: {shape} {dtype} needs {needed:,} bytes, and it has {size:,}. "
+            "Copy or save it again"
+        )
+    kind = FortranArray if is_fortran and len(shape) > 1 else ContiguousArray
+    return kind(file.name, file, start, shape, dtype)
+
+
+def _read_header(file: StoredFile) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+    head, npy = io.BytesIO(file.head), np.lib.format
+    try:
+        # Version 3 differs from 2 only in the names of fields, which are refused anyway.
+        read = (
+            npy.read_array_header_1_0 if npy.read_magic(head)[0] == 1 else npy.read_array_header_2_0
+        )
+        shape, is_fortran, dtype = read(head)
+        if min(shape, default=0) < 0:
+            raise ValueError(f"its shape is {shape}")
+    except (ValueError, TypeError, SyntaxError, TokenError, RecursionError) as error:
+        raise StoreError(f"its header is cut short, damaged or not numpy's ({error})") from None
+    return shape, is_fortran, dtype, head.tell()
