@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from fastpipe.engine.loads import Job
 from fastpipe.formats import StoredArray
+from fastpipe.formats.cache import CACHE
 from fastpipe.stores import remote
 from tests.stores.server import Server
 
@@ -46,6 +47,7 @@ def decoded(monkeypatch):
             counts[array.name, band] += 1
         return new_band(array, band)
 
+    CACHE.clear()
     monkeypatch.setattr(Job, "decode", counting)
     monkeypatch.setattr(StoredArray, "new_band", counting_one)
     return counts

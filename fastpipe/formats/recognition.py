@@ -7,6 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from fastpipe.errors import StoreError
+from fastpipe.formats.hdf5 import Hdf5Format
+from fastpipe.formats.lerobot import LeRobotFormat
 from fastpipe.formats.npy import NpyFormat
 from fastpipe.formats.protocol import Format, Source
 from fastpipe.formats.zarr.source import ZarrFormat
@@ -20,6 +22,8 @@ from fastpipe.stores.stored_file import StoredFile
 # Asked in this order. Those that need a folder listed come last.
 FORMATS: tuple[type[Format], ...] = (
     ZarrFormat,
+    LeRobotFormat,
+    Hdf5Format,
     NpyFormat,
 )
 _MOST_NEIGHBOURS = 200

@@ -207,6 +207,7 @@ def test_only_a_costly_sampler_warns_and_only_once(ragged):
 
 def test_indexing_in_order_decodes_each_chunk_once(ragged, decoded):
     dataset = ZarrDataset(ragged, "cam0")
+    decoded.clear()
     assert [int(dataset[row][0]) for row in range(200)] == list(range(200))
     assert decoded.total() == 5
 

@@ -1,0 +1,7 @@
+"""LeRobot datasets."""
+
+from fastpipe.formats.protocol import Format
+
+
+class LeRobotFormat(Format):
+    """Recognises nothing yet."""
