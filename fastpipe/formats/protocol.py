@@ -56,6 +56,10 @@ class StoredArray(ABC):
         """What the native core needs in order to fill bands by itself, if it can. Asked once."""
         return None
 
+    def identity(self, band: int) -> str | None:
+        """Text that changes whenever the band's values may. None keeps it out of `decoded_dir`."""
+        return None
+
     @property
     def attributes(self) -> Mapping[str, Any]:
         return {}

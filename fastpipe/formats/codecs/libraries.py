@@ -1,22 +1,36 @@
-"""Entry points of the C libraries inside numcodecs that its Python interface does not reach.
+"""Entry points of the C libraries inside our dependencies, which Python's interfaces do not reach.
 
-Each is None where numcodecs does not export it (Windows), and callers then use that interface.
+Each is None where it is not exported (Windows), and callers then use those interfaces.
 """
 
 import ctypes
 import threading
-from ctypes import c_int, c_size_t, c_void_p
+from ctypes import c_int, c_size_t, c_uint, c_void_p
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
-from numcodecs import blosc, zstd
 
 
-def _function(module: Any, name: str, result: Any, *arguments: Any) -> Any:
+def entry_point(module: str, name: str) -> int | None:
+    """The address of a function in an extension module, or in a library that it links."""
     try:
-        return ctypes.CFUNCTYPE(result, *arguments)((name, ctypes.CDLL(module.__file__)))
-    except (OSError, AttributeError):
+        library = ctypes.CDLL(import_module(module).__file__)
+        return ctypes.cast(getattr(library, name), c_void_p).value
+    except (ImportError, OSError, AttributeError):
         return None
+
+
+def _function(module: str, name: str, result: Any, *arguments: Any) -> Any:
+    found = entry_point(module, name)
+    return found and ctypes.CFUNCTYPE(result, *arguments)(found)
+
+
+@cache
+def lzf_decompress() -> Any:
+    """h5py's: (data, its length, room, its length) to the decoded length, or 0 on a failure."""
+    return _function("h5py.h5z", "lzf_decompress", c_uint, c_void_p, c_uint, c_void_p, c_uint)
 
 
 def address(data: memoryview) -> int:
@@ -29,15 +43,22 @@ def address(data: memoryview) -> int:
 # Takes no lock and starts no thread. numcodecs chooses it only off the main thread, or by a
 # global setting that is the user's.
 blosc_decompress = _function(
-    blosc, "blosc_decompress_ctx", c_int, c_void_p, c_void_p, c_size_t, c_int
+    "numcodecs.blosc", "blosc_decompress_ctx", c_int, c_void_p, c_void_p, c_size_t, c_int
 )
 
 # numcodecs makes a context for each call, which costs a tenth of decoding a small frame.
 zstd_decompress = _function(
-    zstd, "ZSTD_decompressDCtx", c_size_t, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t
+    "numcodecs.zstd",
+    "ZSTD_decompressDCtx",
+    c_size_t,
+    c_void_p,
+    c_void_p,
+    c_size_t,
+    c_void_p,
+    c_size_t,
 )
-_zstd_create = _function(zstd, "ZSTD_createDCtx", c_void_p)
-_zstd_free = _function(zstd, "ZSTD_freeDCtx", c_size_t, c_void_p)
+_zstd_create = _function("numcodecs.zstd", "ZSTD_createDCtx", c_void_p)
+_zstd_free = _function("numcodecs.zstd", "ZSTD_freeDCtx", c_size_t, c_void_p)
 
 
 class _ZstdContext:
