@@ -37,12 +37,24 @@ class Progress(NamedTuple):
 
 
 def samples_per_rank(
-    size: int, world_size: int, batch_size: int, drop_last: bool, pad_ranks: bool = True
+    size: int,
+    world_size: int,
+    batch_size: int,
+    drop_last: bool,
+    pad_ranks: bool = True,
+    *,
+    even: bool = True,
+    rank: int = 0,
 ) -> int:
-    """Ranks are evened out by repeating samples, or by dropping them if any may be dropped."""
-    if drop_last:
-        return size // world_size // batch_size * batch_size
-    return -(-size // world_size) if pad_ranks else size // world_size
+    """Ranks are evened out by repeating samples, or by dropping them if any may be dropped.
+
+    With `even=False` each keeps its own share, and `drop_last` drops its own short batch.
+    """
+    if not even:
+        share = (rank + 1) * size // world_size - rank * size // world_size
+    else:
+        share = -(-size // world_size) if pad_ranks and not drop_last else size // world_size
+    return share - share % batch_size if drop_last else share
 
 
 class Schedule:
@@ -63,6 +75,7 @@ class Schedule:
         batch_size: int,
         drop_last: bool,
         pad_ranks: bool = True,
+        even: bool = True,
     ) -> None:
         self._recipe = recipe = start.recipe or recipe
         self._deck = Deck(population, recipe, seed, start.epoch)
@@ -76,8 +89,12 @@ class Schedule:
             cards = Intervals.join([lanes.left_after(taken) for lanes, _ in shares])
         self._lanes, self._own = self._share(cards, rank, world_size)
         unread = max(0, len(cards) - self._begin * world_size)
-        self._end = self._begin + samples_per_rank(
-            unread, world_size, batch_size, drop_last, pad_ranks
+        self._end, self._end_of_epoch = (
+            self._begin
+            + samples_per_rank(
+                unread, world_size, batch_size, drop_last, pad_ranks, even=even, rank=number
+            )
+            for number in (rank, world_size - 1)  # no share is longer than the last
         )
         # A rank one sample short repeats one as its very last, where no resume can inherit it.
         self._spare = np.zeros(0, np.int64)
@@ -98,9 +115,12 @@ class Schedule:
             yield Span(samples, [*range(0, end - begin, self._batch_size), end - begin], holds)
 
     def progress_after(self, batches: int) -> Progress:
-        """Where the epoch stands once this pass has delivered so many batches."""
+        """Where the epoch stands once this pass has delivered so many batches.
+
+        It is not over while another rank has a batch left, so that any rank's state serves all.
+        """
         taken = self._begin + batches * self._batch_size
-        if taken >= self._end:
+        if taken >= self._end_of_epoch:
             return Progress(self._start.epoch + 1)
         legs = (*self._old_legs, (self._world_size, taken))
         return Progress(self._start.epoch, self._start.batches + batches, legs, self._recipe)

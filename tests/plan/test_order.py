@@ -12,7 +12,7 @@ from fastpipe.plan.hashing import derive_key, mix, permute
 from fastpipe.plan.quotas import share_out
 from fastpipe.plan.recipe import Population, Recipe
 from fastpipe.plan.samples import Episodes, SampleIndex
-from fastpipe.plan.schedule import Progress, Schedule
+from fastpipe.plan.schedule import Progress, Schedule, samples_per_rank
 
 
 def population_of(lengths, bands, lead=0, trail=0, weights=None, draws=None):
@@ -22,8 +22,8 @@ def population_of(lengths, bands, lead=0, trail=0, weights=None, draws=None):
     return Population(share_out(bounds, weights, draws), index, {"x": grid})
 
 
-def plan(population, recipe, start, rank=0, world_size=1, batch_size=4):
-    arguments = {"rank": rank, "world_size": world_size, "batch_size": batch_size}
+def plan(population, recipe, start, rank=0, world_size=1, batch_size=4, even=True):
+    arguments = {"rank": rank, "world_size": world_size, "batch_size": batch_size, "even": even}
     return Schedule(population, recipe, start, seed=3, drop_last=False, **arguments)
 
 
@@ -87,6 +87,26 @@ def test_any_chain_of_resumes_delivers_the_epoch(seed, monkeypatch):
             )
     assert not expected - seen
     assert (seen - expected).total() < ranks
+
+
+@pytest.mark.parametrize("recipe", [Recipe("sequential"), Recipe("exact"), Recipe("lanes", 3, "x")])
+def test_uneven_ranks_deliver_each_sample_once_through_any_resumes(recipe):
+    draw = random.Random(0)
+    for _ in range(30):
+        samples, progress, seen = draw.randint(1, 60), Progress(0), []
+        population = population_of([samples], [4])
+        while progress.epoch == 0:
+            ranks, size, batches = draw.randint(1, 6), draw.randint(1, 4), draw.randint(1, 4)
+            settings = [(population, recipe, progress, r, ranks, size, False) for r in range(ranks)]
+            orders = [order(*own) for own in settings]
+            if not seen:
+                assert list(map(len, orders)) == [
+                    samples_per_rank(samples, ranks, size, False, even=False, rank=rank)
+                    for rank in range(ranks)
+                ]
+            seen += [number for own in orders for number in own[: batches * size]]
+            (progress,) = {plan(*own).progress_after(batches) for own in settings}
+        assert sorted(seen) == list(range(samples))
 
 
 @pytest.mark.parametrize("recipe", [Recipe("exact"), Recipe("lanes", 24, "x")])
