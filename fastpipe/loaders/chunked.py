@@ -13,7 +13,7 @@ from fastpipe.device import Allocate, Transform, pinned_allocator
 from fastpipe.engine.budget import DEFAULT_MEMORY, memory_to_mix_well, mixes_poorly, plan_budget
 from fastpipe.engine.reader import DEFAULT_REQUESTS, Engine, default_threads
 from fastpipe.errors import warn
-from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, OrderSettings
+from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, DEFAULT_SEED, OrderSettings
 from fastpipe.loaders.planned import PlannedLoader
 from fastpipe.plan.quotas import share_out
 from fastpipe.plan.recipe import Population
@@ -31,12 +31,15 @@ class ZarrChunkLoader(PlannedLoader):
 
     Args:
         dataset: A ZarrDataset, or any source that one takes, with its arguments as keywords.
-        seed: With the epoch, fixes the order. It must be the same on every rank.
+        seed: With the epoch, fixes the order. A number must be the same on every rank.
+            `torch.manual_seed` has no effect unless this is None.
         memory: The cap on decoded data held, in bytes or as text such as "512MiB". Data that fits
             is decoded once and shuffled exactly; other data is shuffled as widely as this allows.
         threads: For decoding. None suits the machine, and 0 uses none.
         transform: Maps a batch to a batch, on every pass.
         rank, world_size: By default, those of torch.distributed.
+        even: False counts each sample once over all ranks, whose lengths may then differ. It is
+            for validation.
         weights: Each joined source's share of an epoch.
         samples_per_epoch: The length of an epoch, over all ranks.
         cache_dir: Keeps remote chunks on disk, up to `cache_size`.
@@ -54,13 +57,14 @@ class ZarrChunkLoader(PlannedLoader):
         shuffle: bool = False,
         *,
         drop_last: bool = False,
-        seed: int = 0,
+        seed: int | None = DEFAULT_SEED,
         memory: int | str = DEFAULT_MEMORY,
         threads: int | None = None,
         pin_memory: bool = False,
         transform: Transform | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        even: bool = True,
         weights: Sequence[float] | None = None,
         samples_per_epoch: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
@@ -68,7 +72,7 @@ class ZarrChunkLoader(PlannedLoader):
         requests: int = DEFAULT_REQUESTS,
         **dataset_arguments: Any,
     ) -> None:
-        settings = OrderSettings(batch_size, shuffle, drop_last, seed, rank, world_size)
+        settings = OrderSettings(batch_size, shuffle, drop_last, seed, rank, world_size, even)
         self.memory, self.pin_memory = parse_size(memory, "memory"), bool(pin_memory)
         self._threads = None if threads is None else whole_number(threads, "threads")
         self._requests = whole_number(requests, "requests", least=1)

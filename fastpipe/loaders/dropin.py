@@ -1,9 +1,9 @@
 """What the arguments of a line copied from DataLoader mean to our loaders."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch.utils.data import (
     BatchSampler,
     DistributedSampler,
@@ -31,24 +31,39 @@ _UNSHARDED = (RandomSampler, SequentialSampler, WeightedRandomSampler)
 DATALOADER_ARGUMENTS = (*_WITHOUT_EFFECT, "sampler", "batch_sampler", "generator", "collate_fn")
 
 
-@dataclass
+class _DefaultSeed(int):
+    """Zero, but told apart from a zero that the user wrote, which `generator=` must not replace."""
+
+
+DEFAULT_SEED = _DefaultSeed(0)
+
+
+def has_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 class OrderSettings:
     """Every argument that bears on which samples a rank gets, and when."""
 
-    batch_size: int
-    shuffle: bool
-    drop_last: bool
-    seed: int
-    rank: int | None
-    world_size: int | None
-    distributed_sampler: "DistributedSampler[Any] | None" = None  # stands for its settings
-    batches: Iterable[Any] | None = None  # from any other sampler: followed as it is
-    seed_is_borrowed: bool = False  # from DataLoader's `generator`
-
-    def __post_init__(self) -> None:
-        self.batch_size = whole_number(self.batch_size, "batch_size", least=1)
-        self.seed = whole_number(self.seed, "seed", least=None)
-        self.shuffle, self.drop_last = bool(self.shuffle), bool(self.drop_last)
+    def __init__(
+        self,
+        batch_size: int,
+        shuffle: bool,
+        drop_last: bool,
+        seed: int | None,
+        rank: int | None,
+        world_size: int | None,
+        even: bool = True,
+    ) -> None:
+        self.batch_size = whole_number(batch_size, "batch_size", least=1)
+        self.shuffle, self.drop_last, self.even = bool(shuffle), bool(drop_last), bool(even)
+        self.seed = 0 if seed is None else int(whole_number(seed, "seed", least=None))
+        self.seed_from = "default" if seed is DEFAULT_SEED else "torch" if seed is None else "user"
+        self.needs_agreement = seed is None
+        self.generator_seed: int | None = None
+        self.distributed_sampler: DistributedSampler[Any] | None = None  # stands for its settings
+        self.batches: Iterable[Any] | None = None  # from any other sampler: followed as it is
+        self.rank, self.world_size = rank, world_size
         if self.rank is not None:
             self.rank = whole_number(self.rank, "rank")
         if self.world_size is not None:
@@ -74,12 +89,32 @@ class OrderSettings:
                 "nothing here will do it, so equally seeded ranks get the same batches. Use "
                 "shuffle=True or weights=, or a sampler that shards."
             )
-        if self.seed_is_borrowed and self.batches is None:
+        if self.seed_from == "generator" and self.batches is None:
             return (
                 "The order is seeded from generator=, which must be the same on every rank, or "
                 "samples are lost. Pass seed= instead."
             )
+        if self.needs_agreement and self.shuffle:
+            return (
+                "With seed=None and no process group, the ranks cannot agree on an order, and "
+                "samples are lost unless torch is seeded alike on all. Pass a number as seed=."
+            )
         return None
+
+    def agree_on_seed(self) -> int:
+        """The seed. One that was drawn becomes rank 0's, once there is a process group."""
+        if self.needs_agreement and self.world_size != 1 and has_process_group():
+            shared = [self.seed]
+            torch.distributed.broadcast_object_list(shared)
+            self.seed, self.needs_agreement = shared[0], False
+        return self.seed
+
+    def seed_to_resume(self, state: Any) -> int:
+        """A state may bring a seed that was drawn, or that `generator=` gave in place of a 0."""
+        facts = state.get("fingerprint") if isinstance(state, Mapping) else None
+        saved = facts.get("seed") if isinstance(facts, Mapping) else None
+        may_differ = self.seed_from == "torch" or saved == self.generator_seed
+        return saved if may_differ and isinstance(saved, int) else self.seed
 
     def adopt(self, arguments: dict[str, Any], dataset_size: int) -> None:
         """Take in DataLoader's own arguments."""
@@ -88,8 +123,14 @@ class OrderSettings:
                 "collate_fn is not supported, since batches are never built sample by sample. "
                 "Pass transform=, which maps a whole batch to a batch."
             )
-        if arguments.get("generator") is not None and self.seed == 0:
-            self.seed, self.seed_is_borrowed = arguments["generator"].initial_seed(), True
+        if arguments.get("generator") is not None:
+            self.generator_seed = arguments["generator"].initial_seed()
+        if self.seed_from == "torch":
+            self.seed = int(
+                torch.randint(2**48, (), generator=arguments.get("generator"), device="cpu")
+            )
+        elif self.seed_from == "default" and self.generator_seed is not None:
+            self.seed, self.seed_from = self.generator_seed, "generator"
         sampler, batch_sampler = arguments.get("sampler"), arguments.get("batch_sampler")
         if sampler is None and batch_sampler is None:
             return
@@ -105,11 +146,17 @@ class OrderSettings:
             self.batch_size = getattr(batch_sampler, "batch_size", None) or 1
         elif sampler is not None and _only_shuffles(sampler, dataset_size):
             self.distributed_sampler = sampler
-            self.shuffle, self.seed, self.seed_is_borrowed = True, sampler.seed, False
+            self.shuffle, self.seed, self.seed_from = True, sampler.seed, "user"
+            self.needs_agreement = False
             self.rank, self.world_size = sampler.rank, sampler.num_replicas
         else:
             assert sampler is not None
             self.batches = BatchSampler(sampler, self.batch_size, self.drop_last)
+        if self.batches is not None and not self.even:
+            raise ValueError(
+                "A sampler chooses each rank's share, so even=False would do nothing: leave out "
+                "the sampler, and the loader shares the samples out itself"
+            )
 
 
 def _only_shuffles(sampler: Any, dataset_size: int) -> bool:

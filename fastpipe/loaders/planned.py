@@ -40,7 +40,7 @@ class PlannedLoader(Stage):
                 )
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must map a batch to a batch; got {transform!r}")
-        size = len(dataset)
+        size = self._size = len(dataset)
         if size == 0:
             raise ValueError("The dataset has no samples, so there is nothing to load")
         settings.adopt(dict(dataloader_arguments), size)
@@ -50,6 +50,8 @@ class PlannedLoader(Stage):
         self._cursor = Cursor(settings.distributed_sampler)
         self._sampler_epoch: int | None = None  # what a user's sampler was last told
         self._has_warned_of_ranks = False
+        if settings.shuffle:
+            settings.agree_on_seed()  # now if possible: one rank alone may look at a batch later
         # What a saved state must agree on.
         self._facts: dict[str, Any] = {
             "samples": size,
@@ -103,7 +105,10 @@ class PlannedLoader(Stage):
         return write_state(self._cursor.reached, self._facts)
 
     def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
-        progress = read_state(state, self._facts, self._population, strict)
+        seed = self._settings.seed_to_resume(state)
+        progress = read_state(state, {**self._facts, "seed": seed}, self._population, strict)
+        self._settings.seed = self._facts["seed"] = seed
+        self._settings.needs_agreement = False
         self._cursor.move_to(progress)
         if progress.sampler_epoch is not None:
             self._tell_sampler(progress.sampler_epoch)
@@ -151,6 +156,8 @@ class PlannedLoader(Stage):
         rank, world_size = self._rank_and_world_size()
         if settings.batches is not None:
             return SampledSchedule(settings.batches, len(self.dataset), start, rank)
+        if settings.shuffle or self._facts.get("weights") or len(self._population) != self._size:
+            self._facts["seed"] = settings.agree_on_seed()
         return Schedule(
             self._population,
             self._recipe,

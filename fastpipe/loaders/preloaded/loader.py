@@ -7,7 +7,7 @@ import torch
 
 from fastpipe.datasets.bulk import SampleReader
 from fastpipe.device import Allocate, DeviceLike, Transform, resolve_device
-from fastpipe.loaders.dropin import OrderSettings
+from fastpipe.loaders.dropin import DEFAULT_SEED, OrderSettings
 from fastpipe.loaders.planned import PlannedLoader
 from fastpipe.loaders.preloaded.dataset import PreloadedDataset
 from fastpipe.plan.schedule import Span
@@ -20,11 +20,14 @@ class PreloadedLoader(PlannedLoader):
         dataset: a `PreloadedDataset`, or anything that one takes, which is then preloaded now.
         batch_size, shuffle, drop_last: as in DataLoader. Its other arguments are accepted too, and
             `num_workers` serves the preloading.
-        seed: with the epoch, decides the order.
+        seed: with the epoch, decides the order. `torch.manual_seed` has no effect unless this is
+            None.
         device: None is where the data is preloaded already, else the current accelerator, else
             the CPU.
         transform: maps a batch to a batch, on the device, on every pass.
         rank, world_size: default to those of `torch.distributed`.
+        even: False counts each sample once over all ranks, whose lengths may then differ. It is
+            for validation.
     """
 
     dataset: PreloadedDataset
@@ -36,14 +39,15 @@ class PreloadedLoader(PlannedLoader):
         shuffle: bool = False,
         *,
         drop_last: bool = False,
-        seed: int = 0,
+        seed: int | None = DEFAULT_SEED,
         device: DeviceLike = None,
         transform: Transform | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        even: bool = True,
         **dataloader_arguments: Any,
     ) -> None:
-        settings = OrderSettings(batch_size, shuffle, drop_last, seed, rank, world_size)
+        settings = OrderSettings(batch_size, shuffle, drop_last, seed, rank, world_size, even)
         # The length alone at first, so that a wrong argument is refused before the long load.
         super().__init__(SampleReader(dataset), settings, transform, dataloader_arguments)
         plain = type(dataset) is PreloadedDataset
