@@ -13,6 +13,7 @@ from fastpipe.support.extras import require
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 HUB_REPOSITORY = "timm/resnet18.a1_in1k"
+_WIDEST_VECTOR = 16  # floats in an AVX-512 register
 
 
 class ResNet18(nn.Module):
@@ -90,7 +91,20 @@ def _stage(inputs: int, outputs: int, stride: int) -> nn.Sequential:
     )
 
 
+class _NarrowShortcut(nn.Conv2d):
+    """A strided 1x1 convolution that takes its stride by slicing.
+
+    With channels-last maps of fewer channels than a vector register holds, oneDNN's kernel for the
+    weights' gradient overruns its workspace: it crashes, or gives wrong gradients on two threads.
+    See https://github.com/uxlfoundation/oneDNN/issues/6035.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.conv2d(input[:, :, :: self.stride[0], :: self.stride[1]], self.weight)
+
+
 def _convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Conv2d:
-    layer = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+    kind = _NarrowShortcut if size == 1 and inputs < _WIDEST_VECTOR else nn.Conv2d
+    layer = kind(inputs, outputs, size, stride, padding=size // 2, bias=False)
     nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
     return layer

@@ -155,3 +155,17 @@ def test_other_mistakes_are_explained():
         small_policy(heads=5)
     with pytest.raises(RuntimeError, match="freeze_encoder=True"):
         small_policy().cache_features(random_batch())
+
+
+@pytest.mark.parametrize("width", [1, 4, 7, 12])
+def test_a_narrow_encoder_has_the_gradients_that_float64_gives(width):
+    torch.set_num_threads(2)  # on which oneDNN's strided 1x1 kernel is wrong without crashing
+    encoder, images = small_policy(encoder_width=width).encoder.eval(), torch.randn(12, 32, 32, 3)
+    gradients = []
+    for dtype in (torch.float32, torch.float64):
+        features = encoder.to(dtype)(images.to(dtype).permute(0, 3, 1, 2))
+        gradients.append(torch.autograd.grad(features.square().sum(), [*encoder.parameters()]))
+    for single, double in zip(*gradients, strict=True):
+        assert (single - double).norm() <= 0.01 * double.norm()
+    shortcut, maps = encoder.layer2[0].downsample[0], torch.randn(2, width, 5, 5).double()
+    torch.testing.assert_close(shortcut(maps), torch.conv2d(maps, shortcut.weight, stride=2))

@@ -151,7 +151,7 @@ def test_the_command_trains_and_explains_mistakes(tmp_path, store, capsys):
     main([str(store), *common, "--cameras", "cam1", "--horizon", "3"])
     assert capsys.readouterr().out.startswith("2 steps on cpu")
     for mistake, message in {
-        (str(tmp_path / "absent.zarr"),): "no Zarr store",
+        (str(tmp_path / "absent.zarr"),): "there is no store at",
         (str(store), "--cameras", "wrist"): "no array 'wrist'",
         (str(store), "--batch-size", "99"): "batch_size=99",
     }.items():
