@@ -10,6 +10,7 @@ from fastpipe.errors import StoreError
 from fastpipe.formats.zarr import dtypes
 from fastpipe.stores import limits
 from fastpipe.stores.failures import brief
+from fastpipe.stores.signatures import refuse_pointer
 
 Document = dict[str, Any]
 
@@ -61,8 +62,7 @@ class ArrayMetadata(NamedTuple):
 def parse_document(data: memoryview) -> Document:
     """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     raw = bytes(data)
-    if raw.startswith(b"version https://git-lfs"):
-        raise StoreError("it is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    refuse_pointer(raw)
     try:
         document = json.loads(raw)
     except UnicodeDecodeError as error:
