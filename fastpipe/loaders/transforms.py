@@ -1,0 +1,96 @@
+"""The one check of every `transform=`.
+
+torchvision's transforms accept a batch, make one draw for all of it, and take the last two axes
+for height and width. They are usually hidden in a lambda, which may also use them rightly, so the
+first call is watched to see what they are really given.
+"""
+
+import re
+import sys
+import threading
+from collections import Counter
+from typing import Any
+
+import torch
+
+from fastpipe.device import Transform, leaves
+from fastpipe.errors import warn
+
+_SPATIAL = re.compile("Flip|Crop|Resize|Rotation|Affine|Perspective|Pad|Blur|Erasing|Elastic|Zoom")
+_RANDOM = re.compile("^Rand|Jitter|Augment|AugMix|Elastic")
+_MOST_CHANNELS = 4
+
+
+def checked_transform(transform: Transform | None, *, once: bool = False) -> Transform | None:
+    """What to call in its place. `once` says that its results are stored, and never made again."""
+    if transform is not None and not callable(transform):
+        raise TypeError(f"transform must map a batch to a batch; got {transform!r}")
+    if transform is None or "torchvision" not in sys.modules:
+        return transform
+    return _WatchedTransform(transform, once)
+
+
+class _WatchedTransform:
+    def __init__(self, transform: Transform, once: bool) -> None:
+        self._transform, self._once, self._has_passed = transform, once, False
+
+    def __call__(self, batch: Any) -> Any:
+        if self._has_passed:
+            return self._transform(batch)
+        size, thread = max(map(len, _tensors(batch, 1)), default=0), threading.get_ident()
+        calls: Counter[torch.nn.Module] = Counter()
+        random: dict[str, bool] = {}  # by name: whether it was given many images at once
+
+        def watch(module: torch.nn.Module, given: Any) -> None:
+            if torch.compiler.is_compiling() or threading.get_ident() != thread:
+                return
+            if name := _torchvision_name(module):
+                calls[module] += 1
+                images = _tensors(given, 3)
+                _refuse_channel_last(name, images)
+                if _RANDOM.search(name) and not _is_certain(name, module):
+                    random[name] = any(image.ndim > 3 or len(image) == size for image in images)
+
+        with torch.nn.modules.module.register_module_forward_pre_hook(watch):
+            result = self._transform(batch)
+        self._has_passed = True
+        if random and self._once:
+            warn(
+                f"transform runs once here, so the draws of torchvision's {', '.join(random)} "
+                "would be the same in every epoch. Move it to the loader's transform=, inside "
+                "fastpipe.per_sample, or use MultiCameraPipeline."
+            )
+        elif any(random.values()) and max(calls.values()) < size:
+            warn(
+                f"transform gave a whole batch to torchvision's {', '.join(random)}, which makes "
+                "one draw for all of its samples. Pass transform=fastpipe.per_sample(f), where f "
+                "takes one sample; or use MultiCameraPipeline, which is faster."
+            )
+        return result
+
+
+def _tensors(batch: Any, least_axes: int) -> list[torch.Tensor]:
+    return [x for x in leaves(batch) if isinstance(x, torch.Tensor) and x.ndim >= least_axes]
+
+
+def _torchvision_name(module: torch.nn.Module) -> str | None:
+    for kind in type(module).__mro__:
+        if kind.__module__.startswith("torchvision.transforms"):
+            return kind.__name__
+    return None
+
+
+def _is_certain(name: str, module: torch.nn.Module) -> bool:
+    chance = getattr(module, "p", None)
+    return chance == 0 or (chance == 1 and "Flip" in name)
+
+
+def _refuse_channel_last(name: str, images: list[torch.Tensor]) -> None:
+    for image in images if _SPATIAL.search(name) else ():
+        if image.shape[-1] <= _MOST_CHANNELS < min(image.shape[-3:-1]):
+            raise ValueError(
+                f"transform gave torchvision's {name} images of shape {tuple(image.shape)}, whose "
+                "colours come last. It would take that axis for the width: a flip swaps red and "
+                "blue. Give it image.movedim(-1, -3), inside fastpipe.per_sample if it is random; "
+                "or use MultiCameraPipeline, which takes either layout."
+            )
