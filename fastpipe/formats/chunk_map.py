@@ -5,7 +5,9 @@ chunks are stored at full size. The native core declines any band that is not as
 absent chunks included, and `StoredArray.read_band` then reads it or explains it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from fastpipe.plan import Integers
 from fastpipe.stores.stored_file import Stamp
@@ -29,7 +31,8 @@ class InTable(NamedTuple):
     path: str
     stamp: Stamp
     # A row for each chunk: its start, its length (0 if absent), and a bit for each filter that it
-    # skipped. In a zip: the start of its header, its length, and its CRC-32.
+    # skipped. In a zip: the start of its header, its length, and its CRC-32, above which
+    # lie the top 31 bits of its name's.
     table: Integers
     is_zip: bool = False
 
@@ -54,3 +57,8 @@ class ChunkMap(NamedTuple):
     where: InRows | InTable | InFiles | InShards
     filters: tuple[str, ...] = ()  # of FILTERS, in the order of encoding
     swap: int = 0  # the width of the numbers whose bytes are stored in reverse, if they are
+
+
+def swapped_width(stored: np.dtype[Any]) -> int:
+    """The `swap` of a ChunkMap."""
+    return 0 if stored.isnative else stored.alignment if stored.kind in "cU" else stored.itemsize

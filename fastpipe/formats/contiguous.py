@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError
 from fastpipe.formats.abilities import Describable, Fetchable, Storage
-from fastpipe.formats.chunk_map import ChunkMap, InRows
+from fastpipe.formats.chunk_map import ChunkMap, InRows, swapped_width
 from fastpipe.formats.protocol import StoredArray
 from fastpipe.stores.base import ByteRange
 from fastpipe.stores.failures import located
@@ -80,8 +80,3 @@ class ContiguousArray(StoredArray, Fetchable, Describable):
             self._file.read_into(room, self._range_of(band)[0])
         else:
             room[:] = fetched[: len(room)]
-
-
-def swapped_width(stored: np.dtype[Any]) -> int:
-    """The `swap` of a ChunkMap."""
-    return 0 if stored.isnative else stored.alignment if stored.kind in "cU" else stored.itemsize

@@ -19,6 +19,7 @@ from fastpipe.stores.base import ByteRange, Store, join
 from fastpipe.stores.concurrent import then
 from fastpipe.stores.failures import located
 from fastpipe.stores.globs import natural_order
+from fastpipe.stores.signatures import refuse_pointer
 from fastpipe.stores.stored_file import StoredFile
 
 _MAGIC = b"\x93NUMPY"
@@ -72,6 +73,10 @@ class NpySource(Source):
                 raise located(error, f"array {join(self._store.name, key)}") from error
         return self._arrays[path]
 
+    def files_of(self, path: str) -> list[str]:
+        root, key = self._store.local_path, self._files.get(path)
+        return super().files_of(path) + ([join(root, key)] if root and key else [])
+
     def _shape(self, path: str) -> tuple[int, ...] | None:
         try:
             return self.open_array(path).shape
@@ -121,6 +126,7 @@ class FortranArray(ContiguousArray):
 def _open(file: StoredFile | None) -> ContiguousArray:
     if file is None:
         raise FileNotFoundError("it is not a file")
+    refuse_pointer(file.head)
     shape, is_fortran, dtype, start = _read_header(file)
     if dtype.hasobject:
         raise StoreError(
@@ -129,7 +135,8 @@ def _open(file: StoredFile | None) -> ContiguousArray:
         )
     if dtype.kind not in "biufcSUmM" or not dtype.itemsize:
         raise StoreError(f"its type {dtype} is not supported: save each field as a file of its own")
-    if dtype.kind in "mM":
+    times = dtype.newbyteorder("=") if dtype.kind in "mM" else None
+    if times is not None:
         dtype = np.dtype("i8").newbyteorder(dtype.byteorder)
     size, needed = file.size(), start + math.prod(shape) * dtype.itemsize
     if size is not None and size < needed:
@@ -138,7 +145,9 @@ def _open(file: StoredFile | None) -> ContiguousArray:
             "Copy or save it again"
         )
     kind = FortranArray if is_fortran and len(shape) > 1 else ContiguousArray
-    return kind(file.name, file, start, shape, dtype)
+    array = kind(file.name, file, start, shape, dtype)
+    array.times = times
+    return array
 
 
 def _read_header(file: StoredFile) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:

@@ -34,6 +34,7 @@ class StoredArray(ABC):
     # Where bands differ in length: each one's first row, then shape[0]. band_rows is the longest.
     band_edges: Integers | None = None
     is_remote = False  # reads wait on a network, so many should be in flight
+    times: np.dtype[Any] | None = None  # the datetime64 or timedelta64 that its int64s stand for
 
     @abstractmethod
     def read_band(self, band: int, out: NDArray[Any], fetched: Any = None) -> None:
@@ -58,6 +59,10 @@ class StoredArray(ABC):
 
     def identity(self, band: int) -> str | None:
         """Text that changes whenever the band's values may. None keeps it out of `decoded_dir`."""
+        return None
+
+    def file_of(self, position: Position) -> str | None:
+        """A chunk's local file, where that can be written again with no change to `files_of`."""
         return None
 
     @property
@@ -166,6 +171,28 @@ class Source(ABC):
     def short_name(self, name: str) -> str:
         """The name without what a user may leave out of it."""
         return name
+
+    # What follows serves `open_arrays`, which shows a source as a tree.
+
+    def as_stored(self) -> "Source":
+        """The tree that was named, as its own library shows it: not cut into episodes."""
+        return self
+
+    def children(self, path: str) -> list[str]:
+        """The names of the arrays and groups, empty ones too, directly inside a group."""
+        prefix = f"{path}/" if path else ""
+        inside = (p[len(prefix) :] for p in self.array_shapes() if p.startswith(prefix))
+        return list(dict.fromkeys(p.split("/")[0] for p in inside))
+
+    def has_group(self, path: str) -> bool:
+        return bool(self.children(path)) if path else not self.is_array
+
+    def group_attributes(self, path: str) -> Mapping[str, Any]:
+        return {} if path else self.attributes
+
+    def files_of(self, path: str) -> list[str]:
+        """Local files or folders, present or not, one of which changes with a node's metadata."""
+        return [self.local_path] if self.local_path else []
 
     def __repr__(self) -> str:
         return f"<{'array' if self.is_array else 'group'} {self.name}>"

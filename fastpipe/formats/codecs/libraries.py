@@ -61,9 +61,22 @@ _zstd_create = _function("numcodecs.zstd", "ZSTD_createDCtx", c_void_p)
 _zstd_free = _function("numcodecs.zstd", "ZSTD_freeDCtx", c_size_t, c_void_p)
 
 
-class _ZstdContext:
-    def __init__(self) -> None:
-        self.pointer, self._free = _zstd_create(), _zstd_free
+# libdeflate inflates 1.7 times as fast as zlib-ng, but only into room of a known size.
+_inflater_create = _function("deflate._deflate", "libdeflate_alloc_decompressor", c_void_p)
+_inflater_free = _function("deflate._deflate", "libdeflate_free_decompressor", None, c_void_p)
+inflate = {
+    name: _function(
+        "deflate._deflate",
+        f"libdeflate_{name}_decompress_ex",
+        c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p, c_void_p,
+    )
+    for name in ("zlib", "gzip")
+}  # fmt: skip
+
+
+class _Context:
+    def __init__(self, create: Any, free: Any) -> None:
+        self.pointer, self._free = create(), free
         if not self.pointer:
             raise MemoryError
 
@@ -82,6 +95,20 @@ def zstd_into(data: memoryview, length: int, out: memoryview) -> int | None:
     try:
         context = _THREAD.context
     except AttributeError:
-        context = _THREAD.context = _ZstdContext()  # freed when the thread ends
+        context = _THREAD.context = _Context(_zstd_create, _zstd_free)  # freed when the thread ends
     count: int = zstd_decompress(context.pointer, address(out), room, address(data), length)
     return count if count <= room else None  # an error is a huge number
+
+
+def inflate_into(name: str, data: memoryview, out: memoryview) -> bool:
+    """Whether `data` is one "zlib" or "gzip" stream that has exactly filled `out`."""
+    if inflate[name] is None or not len(data) or not len(out):
+        return False
+    try:
+        context = _THREAD.inflater
+    except AttributeError:
+        context = _THREAD.inflater = _Context(_inflater_create, _inflater_free)
+    used = c_size_t()
+    buffers = address(data), len(data), address(out), len(out)
+    failed = inflate[name](context.pointer, *buffers, ctypes.byref(used), None)
+    return not failed and used.value == len(data)
