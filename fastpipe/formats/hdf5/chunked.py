@@ -1,0 +1,221 @@
+"""A chunked array: h5py lists its chunks once, and we read and decode them."""
+
+import copy
+import itertools
+import math
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastpipe.errors import StoreError
+from fastpipe.formats.abilities import Fetchable, Storage, Verifiable
+from fastpipe.formats.chunk_map import ChunkMap, InTable, swapped_width
+from fastpipe.formats.codecs.step import Size
+from fastpipe.formats.hdf5.filters import decoding_steps, label, own_filters, require_filters
+from fastpipe.formats.hdf5.library import LibraryArray
+from fastpipe.formats.hdf5.nodes import ArrayNode
+from fastpipe.formats.hdf5.tree import Entry
+from fastpipe.formats.protocol import Position
+from fastpipe.plan import Integers
+from fastpipe.stores import limits
+from fastpipe.stores.base import ByteRange
+from fastpipe.stores.concurrent import then
+from fastpipe.stores.failures import located
+from fastpipe.stores.scratch import DECODED
+
+_MOST_CHUNKS = 2**26  # their table then takes 1.5 GiB
+_REQUEST_BYTES = 4 * 2**20
+
+
+class ChunkedArray(LibraryArray, Fetchable, Verifiable):
+    """Where the filters or the type are beyond us, h5py decodes after all."""
+
+    def __init__(
+        self, name: str, entry: Entry, node: ArrayNode, as_stored: bool, missing: str
+    ) -> None:
+        super().__init__(name, entry, node, as_stored)
+        self._file, self._missing = entry.file.stored, missing
+        self.is_remote, self.band_rows = self._file.store.is_remote, node.chunks[0]
+        self._grid = tuple(-(-n // side) for n, side in zip(self.shape, node.chunks, strict=True))
+        self._chunk_bytes = math.prod(node.chunks) * node.dtype.itemsize
+        if math.prod(self._grid) > _MOST_CHUNKS or self._chunk_bytes > limits.CHUNK_BYTES:
+            raise StoreError(
+                f"its chunks of {node.chunks} are past the limit of {_MOST_CHUNKS:,} chunks, or of "
+                f"{limits.CHUNK_BYTES:,} bytes in each: write it again with another chunk shape"
+            )
+        self._filters = own_filters(node.filters, node.dtype.itemsize) if node.is_plain else None
+        if self._filters is None:
+            require_filters(node.filters)
+        self._listed: Integers | None = None
+        self._fill: NDArray[Any] | None = None
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...]:
+        return self._node.chunks
+
+    def chunk_map(self) -> ChunkMap | None:
+        table = self._table().reshape(-1, 3)
+        if self._filters is None or self._file.path is None or self._file.stamp is None:
+            return None
+        where = InTable(self._file.path, self._file.stamp, table)
+        return ChunkMap(where, self._filters, swapped_width(self._node.dtype))
+
+    def read_band(self, band: int, out: NDArray[Any], fetched: Any = None) -> None:
+        positions = self._positions(int(band))
+        if fetched is None:
+            fetched = self._read(positions)
+        if self._filters is None and (self._missing == "fill" or self._table()[band, ..., 1].all()):
+            super().read_band(band, out)
+            return
+        stored = iter(fetched)
+        for position in positions:
+            sides = zip(position[1:], self.chunk_shape[1:], strict=True)
+            part = out[(slice(None), *(slice(at * n, at * n + n) for at, n in sides))]
+            self._place(position, stored, part)
+
+    def read_chunk(self, position: Position) -> NDArray[Any]:
+        out = self.room_for_chunk(position)
+        self._place(position, iter(self._read([position])), out)
+        return out
+
+    def verify(self, band: int) -> Iterator[bool | Exception]:
+        for position in self._positions(band):
+            try:
+                self.read_chunk(position)
+                yield bool(self._table()[position][1])
+            except (OSError, StoreError) as error:
+                yield error
+
+    def fetch(self, bands: Sequence[int]) -> Future[list[Any]]:
+        wanted = [self._ranges(self._positions(int(band))) for band in bands]
+
+        def by_band(found: list[memoryview]) -> list[Any]:
+            stored = iter(found)
+            return [list(itertools.islice(stored, len(ranges))) for ranges in wanted]
+
+        return then(self._file.fetch([span for ranges in wanted for span in ranges]), by_band)
+
+    def request_of(self, band: int) -> int:
+        return band * self._chunk_bytes * math.prod(self._grid[1:]) // _REQUEST_BYTES
+
+    def with_cache_dir(self, cache_dir: str | os.PathLike[str], limit: int) -> "ChunkedArray":
+        array = copy.copy(self)
+        array._file = self._file.with_cache_dir(cache_dir, limit)
+        return array
+
+    def storage(self) -> Storage:
+        filters = "+".join(map(label, self._node.filters)) or "raw"
+        is_ours = self._filters is not None
+        return Storage(filters if is_ours else f"{filters}, through h5py", is_tuned=is_ours)
+
+    def stored_bytes(self, band: int) -> int:
+        return int(self._table()[band, ..., 1].sum())
+
+    def _positions(self, band: int) -> list[Position]:
+        return list(itertools.product([band], *map(range, self._grid[1:])))
+
+    def _ranges(self, positions: Sequence[Position]) -> list[ByteRange]:
+        """Of those chunks that are present, and that we decode."""
+        table = self._table()
+        if self._filters is None:
+            return []
+        rows = (table[position].tolist() for position in positions)
+        return [(start, length) for start, length, _ in rows if length]
+
+    def _read(self, positions: Sequence[Position]) -> list[memoryview]:
+        ranges = self._ranges(positions)
+        try:
+            return self._file.read(ranges) if ranges else []
+        except (OSError, StoreError) as error:
+            raise self._failed(error, positions[0]) from error
+
+    def _place(self, position: Position, stored: Iterator[memoryview], out: NDArray[Any]) -> None:
+        """Fill `out` from the chunk's first corner. A chunk that we decode takes from `stored`."""
+        start, length, skipped = self._table()[position].tolist()
+        try:
+            if not length and self._missing == "raise":
+                raise StoreError('it was never written, and missing="raise"')
+            if self._filters is None:
+                self._read_with_h5py(self._corner(position), out)
+            elif length:
+                out[...] = self._decode(next(stored), skipped)[tuple(map(slice, out.shape))]
+            else:
+                out[...] = self._fill_value(position)
+        except (OSError, StoreError) as error:
+            self._file.store.forget(self._file.key, (start, length))
+            raise self._failed(error, position) from error
+
+    def _decode(self, data: memoryview, skipped: int) -> NDArray[Any]:
+        """Valid until this thread decodes another."""
+        dtype = self._node.dtype
+        steps = decoding_steps(self._filters or (), skipped, self._chunk_bytes, dtype.itemsize)
+        for step in steps:
+            data = step.run(data, DECODED.take(self._chunk_bytes) if step is steps[-1] else None)
+        Size(self._chunk_bytes, True).check(len(data))
+        return np.frombuffer(data, dtype).reshape(self.chunk_shape)
+
+    def _fill_value(self, absent: Position) -> NDArray[Any]:
+        if self._fill is None:
+            fill = np.empty([1] * len(absent), self.dtype)
+            self._read_with_h5py(self._corner(absent), fill)
+            self._fill = fill
+        return self._fill
+
+    def _corner(self, position: Position) -> tuple[int, ...]:
+        return tuple(at * side for at, side in zip(position, self.chunk_shape, strict=True))
+
+    def _failed(self, error: OSError | StoreError, position: Position) -> Exception:
+        return located(error, f"array {self.name}, chunk at {list(self._corner(position))}")
+
+    def _table(self) -> Integers:
+        """At each position: the chunk's start, its length or 0, and the filters that it skipped."""
+        if self._listed is None:
+            try:
+                table = self._list_chunks()
+                if self._filters is not None and self._is_doubtful(table):
+                    require_filters(self._node.filters)
+                    self._filters = None
+            except (OSError, StoreError) as error:
+                raise located(error, f"array {self.name}, its list of chunks") from error
+            self._listed = table
+        return self._listed
+
+    def _list_chunks(self) -> Integers:
+        listed: list[Any] = []
+        with self._entry.file.opened(self._entry.path) as array:
+            array.id.chunk_iter(listed.append)
+            places = np.array([(c.byte_offset, c.size, c.filter_mask) for c in listed], np.uint64)
+        table = np.zeros((*self._grid, 3), np.int64)
+        if listed:
+            positions = np.zeros((len(listed), len(self._grid)), np.int64)
+            corners = np.array([chunk.chunk_offset for chunk in listed], np.uint64).astype(np.int64)
+            positions[:, : corners.shape[1]] = corners
+            positions //= self.chunk_shape
+            if places[:, :2].max() > self._entry.file.size or positions.min() < 0:
+                raise StoreError("it is damaged: a chunk lies beyond the end of the file")
+            inside = (positions < self._grid).all(axis=1)
+            table[tuple(positions[inside].T)] = places[inside]
+        return table
+
+    def _is_doubtful(self, table: Integers) -> bool:
+        """Whether there is a sign of either thing that the list does not tell."""
+        file, path, stored = self._entry
+        assert isinstance(stored, ArrayNode)
+        if self._node.filters:
+            # A writer may ask HDF5 to store the chunks at the array's edges with no filter.
+            is_edge = table[..., 1] > 0
+            sides = zip(stored.shape, stored.chunks, strict=True)
+            is_edge[tuple(slice(length // side) for length, side in sides)] = False
+            if is_edge.any() and (table[is_edge][:, 1:] == (self._chunk_bytes, 0)).all():
+                return True
+        if file.has_userblock and table.any():
+            # Before 1.14.4, HDF5 left the userblock out of the addresses.
+            position = tuple(np.argwhere(table[..., 1])[0].tolist())
+            with file.opened(path) as array:
+                _, expected = array.id.read_direct_chunk(self._corner(position))
+            return bool(self._file.read([tuple(table[position][:2].tolist())])[0] != expected)
+        return False

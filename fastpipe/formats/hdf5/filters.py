@@ -1,0 +1,97 @@
+"""The filters that we undo ourselves. h5py undoes the rest, under its lock."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
+
+import h5py
+import numpy as np
+from numcodecs import Fletcher32
+
+from fastpipe.errors import StoreError
+from fastpipe.formats.codecs import libraries
+from fastpipe.formats.codecs.compressors import compressor
+from fastpipe.formats.codecs.step import CodecStep, Size, as_bytes
+from fastpipe.formats.hdf5.nodes import Filter
+from fastpipe.stores.scratch import new_buffer
+
+# By their numbers in HDF5's register, to their names in a ChunkMap.
+_OURS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32000: "lzf", 32001: "blosc", 32015: "zstd"}
+
+
+def own_filters(filters: Sequence[Filter], item_bytes: int) -> tuple[str, ...] | None:
+    """None unless we can undo them all."""
+    names = tuple(_OURS.get(filter.number, "") for filter in filters)
+    for name, filter in zip(names, filters, strict=True):
+        if name == "shuffle" and filter.settings != (item_bytes,):
+            return None
+    return None if "" in names or ("lzf" in names and not libraries.lzf_decompress()) else names
+
+
+def require_filters(filters: Sequence[Filter]) -> None:
+    """Raise unless h5py can undo them all."""
+    for filter in filters:
+        if not h5py.h5z.filter_avail(filter.number):
+            with suppress(ImportError):
+                import_module("hdf5plugin")  # which registers its filters
+        if not h5py.h5z.filter_avail(filter.number):
+            raise StoreError(
+                f"it needs the plug-in filter {label(filter)}, which is not installed. "
+                "`pip install hdf5plugin` brings the common ones; for another, name its folder in "
+                "HDF5_PLUGIN_PATH"
+            )
+
+
+def label(filter: Filter) -> str:
+    if filter.number in _OURS:
+        return "gzip" if filter.number == 1 else _OURS[filter.number]
+    name = filter.name.partition(";")[0]  # some go on to advertise
+    return f"{filter.number} ({name})" if name else str(filter.number)
+
+
+def decoding_steps(
+    names: Sequence[str], skipped: int, chunk_bytes: int, item_bytes: int
+) -> list[CodecStep]:
+    """In the order of decoding, for a chunk with a bit set for each filter that it skipped."""
+    steps: list[CodecStep] = []
+    size = Size(chunk_bytes, True)
+    for name in (name for at, name in enumerate(names) if not skipped >> at & 1):
+        if name == "shuffle":
+            step = CodecStep(name, partial(_unshuffle, item_bytes), size, size)
+        elif name == "fletcher32":
+            step = CodecStep(name, _fletcher32, size, Size(size.most + 4, size.is_exact))
+        else:
+            step = CodecStep(name, compressor(name, {}) or _lzf, size, size.compressed())
+        steps.insert(0, step)
+        size = step.encoded
+    return steps
+
+
+def _unshuffle(item_bytes: int, data: memoryview, size: Size, out: memoryview | None) -> memoryview:
+    if item_bytes == 1:
+        return data
+    out = size.buffer(len(data), out)
+    whole = len(data) - len(data) % item_bytes  # a checksum may follow the items, and stays put
+    planes = np.frombuffer(data[:whole], np.uint8).reshape(item_bytes, -1)
+    np.frombuffer(out[:whole], np.uint8).reshape(-1, item_bytes)[...] = planes.T
+    out[whole:] = data[whole:]
+    return out
+
+
+def _fletcher32(data: memoryview, size: Size, out: memoryview | None) -> memoryview:
+    if len(data) <= 4:
+        raise StoreError("it is truncated")
+    try:
+        return as_bytes(Fletcher32().decode(data))
+    except RuntimeError:
+        raise StoreError("its fletcher32 checksum failed") from None
+
+
+def _lzf(data: memoryview, size: Size, out: memoryview | None) -> memoryview:
+    out = new_buffer(size.most) if out is None else out
+    decompress, address = libraries.lzf_decompress(), libraries.address
+    count = decompress(address(data), len(data), address(out), len(out))
+    if not count:
+        raise StoreError("lzf could not decode it")
+    return out if count == len(out) else out[:count]

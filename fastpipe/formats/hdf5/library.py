@@ -1,0 +1,132 @@
+"""Values that only h5py can read, a band at a time and under its lock."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from fastpipe.errors import StoreError
+from fastpipe.formats.abilities import Describable, Storage
+from fastpipe.formats.hdf5.handles import borrowed_by_path
+from fastpipe.formats.hdf5.nodes import ArrayNode, encoded
+from fastpipe.formats.hdf5.tree import Attributes, Entry
+from fastpipe.formats.protocol import StoredArray
+from fastpipe.stores.failures import located
+
+# Enough to be worth a call of h5py. Orders depend on both figures.
+_BAND_BYTES, _BAND_ITEMS_OF_ANY_LENGTH = 256 * 1024, 16
+
+
+class LibraryArray(StoredArray, Describable):
+    def __init__(self, name: str, entry: Entry, node: ArrayNode, as_stored: bool) -> None:
+        """With `as_stored`, items of variable length stay as h5py gives them."""
+        self.name, self.shape, self.dtype = name, node.shape, _native(node.dtype)
+        self._entry, self._node, self._as_stored = entry, node, as_stored
+        self._is_elsewhere = node.layout in ("virtual", "external")
+        items = _BAND_BYTES // max(1, self.dtype.itemsize)
+        if self.dtype.hasobject:
+            items = _BAND_ITEMS_OF_ANY_LENGTH
+        self.band_rows = max(1, items // max(1, math.prod(self.shape[1:])))
+        self.times = node.dtype.newbyteorder("=") if node.dtype.kind in "mM" else None
+        self._item_type = None if as_stored else _item_type(node.dtype)
+        if self._is_elsewhere:
+            self._check_other_files()
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        return Attributes(self._entry, self._as_stored)
+
+    def read_band(self, band: int, out: NDArray[Any], fetched: Any = None) -> None:
+        first = int(band) * self.band_rows
+        try:
+            self._read_with_h5py((first, *[0] * (out.ndim - 1)), out)
+        except (OSError, StoreError) as error:
+            raise located(error, f"array {self.name}, row {first}") from error
+
+    def identity(self, band: int) -> str | None:
+        file, path, _ = self._entry
+        if self._is_elsewhere or file.stored.path is None:
+            return None
+        with file.stored.opened():  # which refuses a file that has changed
+            return f"{file.stored.path} {file.stored.stamp} {path} {self.shape}"
+
+    def storage(self) -> Storage:
+        return Storage(f"{self._node.layout}, through h5py", is_tuned=False)
+
+    def stored_bytes(self, band: int) -> int:
+        return len(self.rows_of(band)) * math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def _read_with_h5py(self, corner: tuple[int, ...], out: NDArray[Any]) -> None:
+        if not out.size:
+            return
+        file, path, _ = self._entry
+        box = tuple(slice(at, at + count) for at, count in zip(corner, out.shape, strict=True))
+        if self._is_elsewhere:
+            with borrowed_by_path(file.stored) as handle:
+                _copy(handle[encoded(path)], box, out)
+        else:
+            with file.opened(path) as array:
+                _copy(array, box, out)
+        if self._item_type is not None:
+            items = [bytes(item) for item in out.flat]
+            is_text = self._item_type is str
+            out.flat[:] = np.array(
+                [i.decode(errors="replace") if is_text else i for i in items], "O"
+            )
+
+    def _check_other_files(self) -> None:
+        """HDF5 would read the fill value where a virtual array's source has gone."""
+        file, path, _ = self._entry
+        if file.stored.path is None:
+            raise StoreError(
+                f"its storage is {self._node.layout}, which can be read only from a local folder"
+            )
+        if self._node.layout == "virtual":
+            with file.opened(path) as array:
+                settings = array.id.get_create_plist()
+                parts = {
+                    (settings.get_virtual_filename(at), settings.get_virtual_dsetname(at))
+                    for at in range(settings.get_virtual_count())
+                }
+            for name, inner in sorted(parts):
+                if "%" in name + inner or "HDF5_VDS_PREFIX" in os.environ:  # HDF5 completes it
+                    continue
+                if (file if name == "." else file.linked(name, path)).root.find(inner) is None:
+                    raise StoreError(f"it is made of {inner} in {name}, which is missing")
+
+
+def _copy(array: Any, box: tuple[slice, ...], out: NDArray[Any]) -> None:
+    if array.ndim:
+        # Where an item is itself an array, its axes follow those that HDF5 knows.
+        out[...] = array[box[: array.ndim]][(..., *box[array.ndim :])]
+    elif array.dtype.shape:
+        out[...] = array[()][box]
+    else:
+        out.flat[0] = array[()]
+
+
+def _native(stored: np.dtype[Any]) -> np.dtype[Any]:
+    if stored.kind in "mM":
+        return np.dtype("i8")
+    # Without the notes that h5py attaches, which `np.save` and others warn of.
+    return (stored if stored.names else np.dtype(stored.str)).newbyteorder("=")
+
+
+def _item_type(stored: np.dtype[Any]) -> type | None:
+    """What a sample holds for an item of variable length."""
+    if not stored.hasobject:
+        return None
+    item = h5py.check_vlen_dtype(stored)
+    if item is str:
+        return str
+    if item is bytes or (item is not None and item == np.uint8):
+        return bytes
+    kind = "references or records" if item is None else f"lists of {item}"
+    raise StoreError(
+        f"it holds {kind} of variable length, and only text and bytes may vary in a batch. "
+        "Pass keys= to leave it out"
+    )

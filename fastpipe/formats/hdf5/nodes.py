@@ -1,0 +1,151 @@
+"""What h5py says of a group or an array, as plain values that outlive its handle.
+
+These use h5py's low-level calls, which cost a third of its classes: a file may have 100,000 nodes.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+from h5py import h5a, h5d, h5l, h5t
+
+# How netCDF-4 and dimension scales refer to one another. None of these is the user's.
+_BOOKKEEPING = {"DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST"}
+_BOOKKEEPING |= {"_Netcdf4Dimid", "_Netcdf4Coordinates", "_NCProperties", "_nc3_strict"}
+_BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
+
+_types: dict[bytes, tuple[np.dtype[Any], bool]] = {}
+
+
+class Link(NamedTuple):
+    """A soft link, or with `file` an external one."""
+
+    path: str
+    file: str | None = None
+
+
+class GroupNode(NamedTuple):
+    links: dict[str, Link | None]  # None for an ordinary member
+    address: tuple[int, int]  # sets it apart within its file, whichever links lead to it
+    has_attributes: bool
+
+
+class Filter(NamedTuple):
+    number: int
+    settings: tuple[int, ...]
+    name: str
+
+
+class ArrayNode(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]  # as h5py gives it
+    is_plain: bool  # whether the stored bytes are values of that type as they stand
+    layout: str  # "contiguous", "chunked", "compact", "unwritten", "virtual" or "external"
+    start: int = 0  # if contiguous
+    chunks: tuple[int, ...] = ()
+    filters: tuple[Filter, ...] = ()
+    dimension_names: tuple[str | None, ...] | None = None
+    has_attributes: bool = False
+    is_bare_dimension: bool = False  # netCDF's placeholder for an axis that has no coordinates
+
+
+def encoded(path: str) -> bytes:
+    return b"/" + path.encode(errors="surrogateescape")
+
+
+def describe(handle: Any, path: str) -> GroupNode | ArrayNode | None:
+    """None for a named type, and for an array that has not even a shape."""
+    found = h5py.h5o.open(handle.id, encoded(path))
+    if isinstance(found, h5py.h5g.GroupID):
+        return _group(found)
+    shape = found.shape if isinstance(found, h5d.DatasetID) else None
+    return None if shape is None else _array(found, shape, path)
+
+
+def attribute_names(stored: Any) -> list[str]:
+    """Of an h5py group or dataset."""
+    names: Iterable[str] = stored.attrs
+    is_scale = "CLASS" in names and isinstance(stored, h5py.Dataset) and stored.is_scale
+    hidden = _BOOKKEEPING | {"CLASS", "NAME"} if is_scale else _BOOKKEEPING
+    return [name for name in names if name not in hidden]
+
+
+def plain_value(value: Any) -> Any:
+    """An attribute as JSON would hold it. netCDF stores even one number as a list."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.item() if value.shape == (1,) else value.tolist()
+    return _with_text(value)
+
+
+def _with_text(value: Any) -> Any:
+    if isinstance(value, list | tuple | np.ndarray):
+        return [_with_text(plain_value(v) if isinstance(v, np.generic) else v) for v in value]
+    if isinstance(value, bytes):
+        return _text(value)
+    return None if isinstance(value, h5py.Empty | h5py.Reference) else value
+
+
+def _text(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")
+
+
+def _group(group: Any) -> GroupNode:
+    kinds: dict[bytes, int] = {}
+    group.links.iterate(lambda name, info: kinds.__setitem__(name, info.type), info=True)
+    links: dict[str, Link | None] = {}
+    for name, kind in kinds.items():
+        if kind == h5l.TYPE_HARD:
+            links[_text(name)] = None
+        elif kind == h5l.TYPE_SOFT:
+            links[_text(name)] = Link(_text(group.links.get_val(name)))
+        elif kind == h5l.TYPE_EXTERNAL:
+            links[_text(name)] = Link(*map(_text, group.links.get_val(name)[::-1]))
+    return GroupNode(links, h5py.h5g.get_objinfo(group).objno, h5a.get_num_attrs(group) > 0)
+
+
+def _array(array: Any, shape: tuple[int, ...], path: str) -> ArrayNode:
+    dtype, is_plain = _type(array.get_type())
+    node = ArrayNode(shape + dtype.shape, dtype.base, is_plain, "contiguous")
+    if h5a.get_num_attrs(array):
+        node = _with_dimensions(node._replace(has_attributes=True), h5py.Dataset(array), path)
+    start = array.get_offset()
+    # After a userblock, even an array that was never written has an offset.
+    if start is not None and array.get_storage_size() >= math.prod(shape) * dtype.itemsize:
+        return node._replace(start=start)
+    settings = array.get_create_plist()
+    layout = settings.get_layout()
+    if layout == h5d.CHUNKED:
+        listed = map(settings.get_filter, range(settings.get_nfilters()))
+        filters = tuple(Filter(number, values, _text(name)) for number, _, values, name in listed)
+        chunks = settings.get_chunk() + dtype.shape
+        return node._replace(layout="chunked", chunks=chunks, filters=filters)
+    if layout == h5d.CONTIGUOUS and settings.get_external_count():
+        return node._replace(layout="external")
+    names = {h5d.COMPACT: "compact", h5d.VIRTUAL: "virtual", h5d.CONTIGUOUS: "unwritten"}
+    return node._replace(layout=names[layout], is_plain=False)
+
+
+def _type(stored: Any) -> tuple[np.dtype[Any], bool]:
+    key = stored.encode()
+    if key not in _types:
+        dtype = stored.dtype
+        # HDF5 would convert a 12-bit integer, say, or text that is padded with spaces.
+        _types[key] = dtype, dtype.kind in "biufcS" and stored == h5t.py_create(dtype, logical=True)
+    return _types[key]
+
+
+def _with_dimensions(node: ArrayNode, array: Any, path: str) -> ArrayNode:
+    attributes = array.attrs
+    names: list[str | None] = []
+    if "DIMENSION_LIST" in attributes:
+        scales = (axis[0].name if len(axis) else None for axis in array.dims)
+        names = [scale and scale.rpartition("/")[2] for scale in scales]
+    elif "DIMENSION_LABELS" in attributes:
+        names = [axis.label or None for axis in array.dims]
+    elif "CLASS" in attributes and array.is_scale and node.shape:
+        names = [path.rpartition("/")[2], *[None] * (len(node.shape) - 1)]
+        is_bare = str(plain_value(attributes.get("NAME"))).startswith(_BARE_DIMENSION)
+        node = node._replace(is_bare_dimension=is_bare)
+    return node._replace(dimension_names=tuple(names) or None)

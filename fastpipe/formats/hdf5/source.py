@@ -1,0 +1,125 @@
+"""A group or an array of an HDF5 file, as a source."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from fastpipe.errors import StoreError
+from fastpipe.formats.contiguous import ContiguousArray
+from fastpipe.formats.hdf5.chunked import ChunkedArray
+from fastpipe.formats.hdf5.library import LibraryArray
+from fastpipe.formats.hdf5.nodes import ArrayNode, GroupNode
+from fastpipe.formats.hdf5.tree import Attributes, Entry
+from fastpipe.formats.protocol import Shapes, StoredArray
+from fastpipe.formats.zarr.conventions import GroupSource
+from fastpipe.stores import limits
+from fastpipe.stores.base import join
+from fastpipe.stores.failures import located
+from fastpipe.stores.globs import natural_order
+
+_JPEG_LENGTHS = "compress_len"  # ALOHA's, of shape (cameras, rows)
+
+
+class Hdf5Source(GroupSource):
+    def __init__(self, name: str, entry: Entry, is_as_stored: bool = False) -> None:
+        """With `is_as_stored`, attributes and items of variable length stay as h5py gives them."""
+        self.name, self._entry, self._is_as_stored = name, entry, is_as_stored
+        self.is_array = isinstance(entry.node, ArrayNode)
+        file = entry.file.stored
+        self.is_remote, self.local_path = file.store.is_remote, file.path or file.store.local_path
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        return self.group_attributes("")
+
+    def as_stored(self) -> "Hdf5Source":
+        return Hdf5Source(self.name, self._entry, is_as_stored=True)
+
+    def array_shapes(self) -> dict[str, tuple[int, ...] | None]:
+        found = dict(self._walk("", ()))
+        return {path: found[path] for path in sorted(found, key=natural_order)}
+
+    def frame_shapes(self) -> Shapes:
+        """Without what writers keep beside the frames as a matter of course."""
+        shapes = super().frame_shapes()
+        return {
+            name: shape
+            for name, shape in shapes.items()
+            if shape
+            and (name != _JPEG_LENGTHS or len(shapes) == 1)
+            and not ((node := self._array_node(name)) and node.is_bare_dimension)
+        }
+
+    def has_array(self, path: str) -> bool:
+        return self._array_node(path) is not None
+
+    def has_group(self, path: str) -> bool:
+        found = self._entry.find(path)
+        return found is not None and found.is_group
+
+    def children(self, path: str) -> list[str]:
+        found = self._entry.find(path)
+        return [] if found is None else list(found.names)
+
+    def group_attributes(self, path: str) -> Mapping[str, Any]:
+        found = self._entry.find(path)
+        return {} if found is None else Attributes(found, self._is_as_stored)
+
+    def files_of(self, path: str) -> list[str]:
+        found = self._entry.find(path) or self._entry
+        return list(filter(None, dict.fromkeys([self.local_path, found.file.stored.path])))
+
+    def dimension_names(self, path: str) -> tuple[str | None, ...] | None:
+        node = self._array_node(path)
+        return node and node.dimension_names
+
+    def open_array(self, path: str, missing: str = "fill") -> StoredArray:
+        name, entry, node = join(self.name, path), self._entry.find(path), self._array_node(path)
+        if entry is None or node is None:
+            raise FileNotFoundError(f"{self.name} has no array {path!r}")
+        try:
+            if node.layout == "chunked":
+                return ChunkedArray(name, entry, node, self._is_as_stored, missing)
+            if node.layout == "contiguous" and node.is_plain:
+                return _ContiguousDataset(name, entry, node, self._is_as_stored)
+            if node.layout == "unwritten" and missing == "raise" and 0 not in node.shape:
+                raise StoreError('it was never written, and missing="raise"')
+            return LibraryArray(name, entry, node, self._is_as_stored)
+        except (OSError, StoreError) as error:
+            raise located(error, f"array {name}") from error
+
+    def _array_node(self, path: str) -> ArrayNode | None:
+        found = self._entry.find(path)
+        return found.node if found is not None and isinstance(found.node, ArrayNode) else None
+
+    def _walk(
+        self, path: str, above: tuple[object, ...]
+    ) -> Iterator[tuple[str, tuple[int, ...] | None]]:
+        try:
+            entry, node = self._entry.find(path), self._array_node(path)
+        except StoreError:  # opening it says why
+            yield path, None
+            return
+        if node is not None:
+            yield path, node.shape
+        elif entry is not None and isinstance(entry.node, GroupNode):
+            place = (entry.file.stored.path or entry.file.name, entry.node.address)
+            if len(above) > limits.GROUP_NESTING:
+                raise StoreError(
+                    f"the groups of {self.name} nest deeper than the limit of "
+                    f"{limits.GROUP_NESTING}: see {path}"
+                )
+            if place not in above:  # a link may lead back up
+                for name in entry.names:
+                    yield from self._walk(join(path, name), (*above, place))
+
+
+class _ContiguousDataset(ContiguousArray):
+    def __init__(self, name: str, entry: Entry, node: ArrayNode, as_stored: bool) -> None:
+        super().__init__(name, entry.file.stored, node.start, node.shape, np.dtype(node.dtype.str))
+        self._attributes = Attributes(entry, as_stored)
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        return self._attributes
