@@ -1,63 +1,87 @@
 """Which epoch a loader runs next, and how far the user has got."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from fastpipe.loaders.samplers import EpochLine
 from fastpipe.plan.schedule import Progress
 from fastpipe.support.arguments import whole_number
+from fastpipe.support.per_process import PerProcess
 
 
 class Cursor:
-    """`upcoming` is where the next pass starts; `reached` is what a checkpoint saves.
+    """The rules of epochs, for a loader and all the wrappers around it.
 
-    They differ after a `break`. A user may hold a DistributedSampler and call `set_epoch` on it
-    alone, so its `epoch` is kept equal to the upcoming one, and any change to it is followed.
+    `upcoming` is where the next pass starts; `reached` is what a checkpoint saves. They differ
+    after a `break`. Each is a place: a NamedTuple with `epoch`, `batches` and `sampler_epoch`.
+
+    Each pass is the next epoch, unless `set_epoch`, a loaded state or the user's sampler names
+    another. A pass never changes that sampler, which other loaders may share.
+
+    Args:
+        start_of: gives the place at which an epoch starts.
     """
 
-    def __init__(self, distributed_sampler: Any = None) -> None:
-        self._sampler = distributed_sampler
-        self._upcoming = self._reached = Progress(0)
+    def __init__(self, line: EpochLine, start_of: Callable[[int], Any] = Progress) -> None:
+        self.line, self._start_of = line, start_of
+        self.follows_sampler = True
+        self._upcoming = self._reached = start_of(0)
+        self._turn: PerProcess[threading.Lock] = PerProcess()
 
     @property
-    def upcoming(self) -> Progress:
+    def upcoming(self) -> Any:
         self._follow_sampler()
         return self._upcoming
 
     @property
-    def reached(self) -> Progress:
+    def reached(self) -> Any:
         self._follow_sampler()
         return self._reached
 
     def set_epoch(self, epoch: int) -> None:
         epoch = whole_number(epoch, "epoch")
         # Naming the epoch of a state just loaded keeps its position: Lightning does that.
-        self.move_to(self._upcoming if epoch == self._upcoming.epoch else Progress(epoch))
+        if epoch != self.upcoming.epoch:
+            self._upcoming = self._start_of(epoch)
+        self._reached = self._upcoming
+        self.line.tell(epoch)
 
-    def move_to(self, progress: Progress) -> None:
-        self._place(progress, progress)
+    def move_to(self, place: Any) -> None:
+        self._upcoming = self._reached = place
+        if place.sampler_epoch is not None:
+            self.line.tell(place.sampler_epoch)
+        self.line.news()  # the state overrules what was said before it
 
-    def begin_pass(self) -> Progress:
-        start = self.upcoming
-        self._place(Progress(start.epoch + 1), start)
+    def begin_pass(self) -> Any:
+        with self._turn.get(threading.Lock):
+            start = self._reached = self.upcoming._replace(sampler_epoch=self.line.epoch)
+            self._upcoming = self._start_of(start.epoch + 1)
         return start
 
-    def record(self, progress: Progress) -> None:
-        self._reached = progress
+    def record(self, place: Any) -> None:
+        self._reached = place
+
+    def end_epoch(self, epoch: int) -> None:
+        """A pass has run out. Its last batch cannot always know that it is the last."""
+        if self._reached.epoch == epoch and self._reached is not self._upcoming:
+            self._reached = self._start_of(epoch + 1)
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        upcoming, reached = self.upcoming, self._reached
+        places, told = (self.upcoming, self._reached), self.line.epoch
         try:
             yield
         finally:
-            self._place(upcoming, reached)
-
-    def _place(self, upcoming: Progress, reached: Progress) -> None:
-        self._upcoming, self._reached = upcoming, reached
-        if self._sampler is not None:
-            self._sampler.set_epoch(upcoming.epoch)
+            self._upcoming, self._reached = places
+            if told is not None and told != self.line.epoch:
+                self.line.tell(told)
+            self.line.news()
 
     def _follow_sampler(self) -> None:
-        if self._sampler is not None and self._sampler.epoch != self._upcoming.epoch:
-            self.set_epoch(self._sampler.epoch)
+        epoch, upcoming = self.line.news(), self._upcoming
+        if epoch is None or not self.follows_sampler:
+            return
+        if epoch not in (upcoming.epoch, upcoming.sampler_epoch):
+            self._upcoming = self._reached = self._start_of(epoch)

@@ -4,15 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import (
-    BatchSampler,
-    DistributedSampler,
-    RandomSampler,
-    SequentialSampler,
-    WeightedRandomSampler,
-    default_collate,
-)
+from torch.utils.data import BatchSampler, DistributedSampler, default_collate
 
+from fastpipe.loaders.samplers import ignores_ranks
 from fastpipe.support.arguments import whole_number
 
 # These tune worker processes, and we have none.
@@ -27,7 +21,6 @@ _WITHOUT_EFFECT = (
     "pin_memory_device",
     "in_order",
 )
-_UNSHARDED = (RandomSampler, SequentialSampler, WeightedRandomSampler)
 DATALOADER_ARGUMENTS = (*_WITHOUT_EFFECT, "sampler", "batch_sampler", "generator", "collate_fn")
 
 
@@ -40,6 +33,13 @@ DEFAULT_SEED = _DefaultSeed(0)
 
 def has_process_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def from_rank_zero(value: Any) -> Any:
+    """Every rank of the process group must call this, in the same order."""
+    shared = [value]
+    torch.distributed.broadcast_object_list(shared)
+    return shared[0]
 
 
 class OrderSettings:
@@ -83,7 +83,7 @@ class OrderSettings:
         return getattr(self.batches, "sampler", self.batches)
 
     def trap_on_many_ranks(self) -> str | None:
-        if type(self.sampler) in _UNSHARDED:
+        if ignores_ranks(self.sampler):
             return (
                 f"A {type(self.sampler).__name__} does not share samples out among ranks, and "
                 "nothing here will do it, so equally seeded ranks get the same batches. Use "
@@ -104,9 +104,7 @@ class OrderSettings:
     def agree_on_seed(self) -> int:
         """The seed. One that was drawn becomes rank 0's, once there is a process group."""
         if self.needs_agreement and self.world_size != 1 and has_process_group():
-            shared = [self.seed]
-            torch.distributed.broadcast_object_list(shared)
-            self.seed, self.needs_agreement = shared[0], False
+            self.seed, self.needs_agreement = from_rank_zero(self.seed), False
         return self.seed
 
     def seed_to_resume(self, state: Any) -> int:
@@ -121,7 +119,8 @@ class OrderSettings:
         if arguments.get("collate_fn") not in (None, default_collate):
             raise TypeError(
                 "collate_fn is not supported, since batches are never built sample by sample. "
-                "Pass transform=, which maps a whole batch to a batch."
+                "Pass transform=, which maps a whole batch to a batch; or use "
+                "fastpipe.DataLoader, which takes any collate_fn."
             )
         if arguments.get("generator") is not None:
             self.generator_seed = arguments["generator"].initial_seed()

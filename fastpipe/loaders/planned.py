@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,8 +9,11 @@ import torch
 from fastpipe.device import Allocate, Transform
 from fastpipe.errors import warn
 from fastpipe.loaders.cursor import Cursor
-from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, OrderSettings
+from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, OrderSettings, has_process_group
+from fastpipe.loaders.samplers import EpochLine, SamplerView
 from fastpipe.loaders.stage import Mark, Pass, Stage, apply_transform
+from fastpipe.loaders.transforms import checked_transform
+from fastpipe.plan import Integers
 from fastpipe.plan.recipe import Population, Quota, Recipe
 from fastpipe.plan.sampled import SampledSchedule, length_of
 from fastpipe.plan.schedule import Progress, Schedule, Span, samples_per_rank
@@ -22,7 +24,7 @@ from fastpipe.support.arguments import list_choices
 class PlannedLoader(Stage):
     """A subclass turns sample numbers into batches, and gets the loader promises from here.
 
-    It may replace `_population` and `_recipe`, and add to `_facts`.
+    Unless it calls `_describe_data`, all samples are shuffled exactly.
     """
 
     def __init__(
@@ -38,17 +40,14 @@ class PlannedLoader(Stage):
                     f"{type(self).__name__} has no argument {name!r}. Besides its own, it takes "
                     f"these of DataLoader's. {list_choices(name, DATALOADER_ARGUMENTS)}"
                 )
-        if transform is not None and not callable(transform):
-            raise TypeError(f"transform must map a batch to a batch; got {transform!r}")
+        checked_transform(transform)
         size = self._size = len(dataset)
-        if size == 0:
-            raise ValueError("The dataset has no samples, so there is nothing to load")
         settings.adopt(dict(dataloader_arguments), size)
         self.dataset, self.transform, self._settings = dataset, transform, settings
         self._population = Population((Quota(0, size, size),))
         self._recipe = Recipe("exact" if settings.shuffle else "sequential")
-        self._cursor = Cursor(settings.distributed_sampler)
-        self._sampler_epoch: int | None = None  # what a user's sampler was last told
+        self._positions: Integers | None = None  # in `dataset`, if not the plan's own numbers
+        self.cursor = Cursor(EpochLine(settings.sampler, settings.batches))
         self._has_warned_of_ranks = False
         if settings.shuffle:
             settings.agree_on_seed()  # now if possible: one rank alone may look at a batch later
@@ -67,6 +66,18 @@ class PlannedLoader(Stage):
     def _batches(self, spans: Iterator[Span], allocate: Allocate | None) -> Iterator[Any]:
         """One batch for each in `spans`. The result has a `close()`, as a generator does."""
 
+    def _describe_data(
+        self,
+        facts: Mapping[str, Any],
+        population: Population | None = None,
+        recipe: Recipe | None = None,
+        positions: Integers | None = None,
+    ) -> None:
+        """Say what else a saved state must agree on, what an epoch holds, and how to shuffle it."""
+        self._facts.update(facts)
+        self._population = self._population if population is None else population
+        self._recipe, self._positions = recipe or self._recipe, positions
+
     @property
     def batch_size(self) -> int:
         return self._settings.batch_size
@@ -78,7 +89,12 @@ class PlannedLoader(Stage):
     @property
     def sampler(self) -> Any:
         """Has `set_epoch`. Iterating it lists the next pass's sample numbers on this rank."""
-        return _SamplerView(self)
+        return SamplerView(
+            self._settings.sampler,
+            set_epoch=self.set_epoch,
+            _numbers=self._upcoming_samples,
+            _count=self._sampler_length,
+        )
 
     @property
     def batch_sampler(self) -> Any:
@@ -97,51 +113,39 @@ class PlannedLoader(Stage):
         batches: Any = self._settings.batches
         return len(batches) if batches is not None else -(-self._rank_samples() // self.batch_size)
 
-    def set_epoch(self, epoch: int) -> None:
-        self._cursor.set_epoch(epoch)
-        self._tell_sampler(epoch)
-
     def state_dict(self) -> dict[str, Any]:
-        return write_state(self._cursor.reached, self._facts)
+        return write_state(self.cursor.reached, self._facts)
 
     def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
         seed = self._settings.seed_to_resume(state)
         progress = read_state(state, {**self._facts, "seed": seed}, self._population, strict)
         self._settings.seed = self._facts["seed"] = seed
-        self._settings.needs_agreement = False
-        self._cursor.move_to(progress)
-        if progress.sampler_epoch is not None:
-            self._tell_sampler(progress.sampler_epoch)
-
-    def keeping_position(self) -> AbstractContextManager[None]:
-        return self._cursor.kept()
-
-    def record_delivery(self, mark: Mark) -> None:
-        self._cursor.record(mark.progress)
+        self._resume_at(progress)
+        # Under the first algorithm, epochs were counted apart from those of a followed sampler.
+        self.cursor.follows_sampler = self._settings.batches is None or state["algorithm"] > 1
 
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
-        start = self._cursor.begin_pass()
-        if self._settings.batches is not None:
-            own = getattr(self._settings.sampler, "epoch", None)
-            start = start._replace(
-                sampler_epoch=own if isinstance(own, int) else self._sampler_epoch
-            )
+        start = self.cursor.begin_pass()
+        if not self._size:  # such as the validation part of split(0.0)
+            return (marked for marked in ())
         schedule = self._schedule(start)
         self._warn_of_traps()
         batches = self._batches(schedule.spans(), allocate)
-        opened = _MarkedPass(batches, schedule, start, self.rank, self.transform)
-        self._end_on_close(opened)  # a wrapper's pass too must end when this loader is closed
-        return opened
+        return _MarkedPass(batches, schedule, start, self.rank, checked_transform(self.transform))
 
-    def _tell_sampler(self, epoch: int) -> None:
+    def _upcoming_samples(self) -> Iterator[int]:
+        for span in self._schedule(self.cursor.upcoming).spans() if self._size else ():
+            samples = span.samples
+            yield from (samples if self._positions is None else self._positions[samples]).tolist()
+
+    def _sampler_length(self) -> int:
         batches: Any = self._settings.batches
-        for sampler in (batches, getattr(batches, "sampler", None)):
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)  # type: ignore[union-attr]
-                self._sampler_epoch = epoch
+        if batches is None:
+            return self._rank_samples()
+        return len(batches.sampler if hasattr(batches, "sampler") else self.dataset)
 
     def _warn_of_traps(self) -> None:
-        if self._settings.batches is None and self._rank_samples() == 0:
+        if self._settings.batches is None and self._settings.even and self._rank_samples() == 0:
             warn(
                 f"drop_last=True leaves no batch: {len(self._population)} samples on "
                 f"{self.world_size} rank(s) do not fill one of {self.batch_size}"
@@ -168,6 +172,7 @@ class PlannedLoader(Stage):
             batch_size=settings.batch_size,
             drop_last=settings.drop_last,
             pad_ranks=settings.pads_ranks,
+            even=settings.even,
         )
 
     def _rank_samples(self) -> int:
@@ -178,12 +183,14 @@ class PlannedLoader(Stage):
             settings.batch_size,
             settings.drop_last,
             settings.pads_ranks,
+            even=settings.even,
+            rank=self.rank,
         )
 
     def _rank_and_world_size(self) -> tuple[int, int]:
         """Read afresh each time: `len(loader)` is often asked before the process group exists."""
         rank, world_size = self._settings.rank, self._settings.world_size
-        grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+        grouped = has_process_group()
         if world_size is None:
             world_size = torch.distributed.get_world_size() if grouped else 1
         if rank is None:
@@ -224,34 +231,3 @@ class _MarkedPass:
     def close(self) -> None:
         if not getattr(self._batches, "gi_running", False):
             self._batches.close()
-
-
-class _SamplerView:
-    """Stands where training code looks for a sampler, in front of the user's own, if any."""
-
-    _loader: PlannedLoader
-
-    def __init__(self, loader: PlannedLoader) -> None:
-        vars(self)["_loader"] = loader
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or self._loader._settings.sampler is None:
-            raise AttributeError(f"This loader's sampler has no attribute {name!r}")
-        return getattr(self._loader._settings.sampler, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        getattr(self, name)
-        setattr(self._loader._settings.sampler, name, value)
-
-    def set_epoch(self, epoch: int) -> None:
-        self._loader.set_epoch(epoch)
-
-    def __len__(self) -> int:
-        batches: Any = self._loader._settings.batches
-        if batches is None:
-            return self._loader._rank_samples()
-        return len(batches.sampler if hasattr(batches, "sampler") else self._loader.dataset)
-
-    def __iter__(self) -> Iterator[int]:
-        for span in self._loader._schedule(self._loader._cursor.upcoming).spans():
-            yield from span.samples.tolist()

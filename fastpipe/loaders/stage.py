@@ -1,17 +1,20 @@
 """What every loader and every wrapper is.
 
 Stages work ahead of the user, yet a checkpoint must count delivered batches only. So each batch
-travels with a `Mark`, and only the outermost stage, on handing the batch over, reports that mark
-back down the chain.
+travels with a `Mark`, and the user's iterator, on handing the batch over, reports that mark to the
+one `Cursor` that a loader shares with its wrappers.
 """
 
+import os
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from fastpipe.device import Allocate
+from fastpipe.loaders.cursor import Cursor
 
 _StageT = TypeVar("_StageT", bound="Stage")
 
@@ -30,7 +33,7 @@ class Mark(NamedTuple):
     epoch: int
     rank: int
     batch: int  # batches before this one in the epoch
-    progress: Any = None  # what the innermost stage needs in order to resume after this batch
+    progress: Any = None  # the cursor's place just after this batch
 
 
 class Pass(Protocol):
@@ -45,24 +48,14 @@ class Pass(Protocol):
 class Stage(ABC):
     """A loader, or a wrapper of one. Not a DataLoader, since frameworks rebuild those."""
 
+    cursor: Cursor
+
     @abstractmethod
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
         """Fix the epoch now, and return its marked batches without counting them as delivered.
 
         A stage that fills host tensors takes them from `allocate`, when given.
         """
-
-    @abstractmethod
-    def record_delivery(self, mark: Mark) -> None:
-        """The batch with this mark has reached the user."""
-
-    @abstractmethod
-    def keeping_position(self) -> AbstractContextManager[None]:
-        """Passes made inside this context leave the epoch and the position as they were."""
-
-    @abstractmethod
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass."""
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
@@ -77,19 +70,26 @@ class Stage(ABC):
         """The batches that this rank yields in a full epoch."""
 
     def __iter__(self) -> "StageIterator":
-        iterator = StageIterator(self)
-        self._end_on_close(iterator)
-        return iterator
+        return StageIterator(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass."""
+        self.cursor.set_epoch(epoch)
+
+    def keeping_position(self) -> AbstractContextManager[None]:
+        """Passes made inside this context leave the epoch and the position as they were."""
+        return self.cursor.kept()
 
     def close(self) -> None:
         """End every pass under way and stop its threads. A new pass may follow."""
-        for reference in _UNDER_WAY.keyrefs():
-            running = reference()
-            if running is not None and _UNDER_WAY[running]() is self:
-                running.close()
+        for iterator in _iterators(self.cursor):
+            iterator.close()
 
-    def _end_on_close(self, running: Any) -> None:
-        _UNDER_WAY[running] = weakref.ref(self)
+    def _resume_at(self, place: Any) -> None:
+        """For `load_state_dict`: loops under way go on from there too."""
+        for iterator in _iterators(self.cursor):
+            iterator.abandon_pass(place)
+        self.cursor.move_to(place)
 
     def __enter__(self: _StageT) -> _StageT:
         return self
@@ -97,28 +97,52 @@ class Stage(ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            # Only code that copies a DataLoader's settings into a new one asks for this.
+            if name == "multiprocessing_context":
+                raise TypeError(
+                    f"A {type(self).__name__} cannot be rebuilt as a DataLoader, as Accelerate's "
+                    "skip_first_batches does: its order and transforms would be lost. Resume with "
+                    "accelerator.register_for_checkpointing(loader), or with its state_dict() and "
+                    "load_state_dict(). Give a Hugging Face Trainer ignore_data_skip=True as well."
+                )
+            return object.__getattribute__(self, name)
+
 
 class StageIterator(Iterator[Any]):
-    """Opens its pass at the first `next()`: Lightning calls `set_epoch` after `iter()`."""
+    """Opens its pass at the first `next()`: Lightning calls `set_epoch` after `iter()`.
+
+    Threads may share it. A forked child may not go on with it.
+    """
 
     def __init__(self, stage: Stage) -> None:
-        self.stage = stage
+        self.stage, self.cursor = stage, stage.cursor
         self._pass: Pass | None = None
+        self._epoch = 0
         self._closed = False
+        self._turn = threading.RLock()  # `close` does without, so that it can end a wait
+        _ITERATORS[self] = None
 
     def __next__(self) -> Any:
-        if self._closed:
-            raise StopIteration
-        try:
-            current = self._pass
-            if current is None:
-                current = self._pass = self.stage.open_pass()
-            mark, batch = next(current)
-        except BaseException:
-            self.close()
-            raise
-        self.stage.record_delivery(mark)
-        return batch
+        with self._turn:
+            try:
+                if self._closed:
+                    raise StopIteration
+                current = self._pass
+                if current is None:
+                    self._epoch = self.cursor.upcoming.epoch
+                    current = self._pass = self.stage.open_pass()
+                mark, batch = next(current)
+            except BaseException as error:
+                is_open = self._pass is not None and not self._closed
+                if is_open and isinstance(error, StopIteration):
+                    self.cursor.end_epoch(self._epoch)
+                self.close()
+                raise
+            self.cursor.record(mark.progress)
+            return batch
 
     def __len__(self) -> int:
         return len(self.stage)
@@ -126,6 +150,21 @@ class StageIterator(Iterator[Any]):
     def close(self) -> None:
         """Stop this pass and its threads."""
         self._closed = True
+        self._drop_pass()
+
+    def abandon_pass(self, place: Any) -> None:
+        """The next batch comes from a new pass, unless `place` lies past this epoch's end."""
+        if self._pass is not None and place.epoch > self._epoch and not place.batches:
+            self._closed = True
+        self._drop_pass()
+
+    def leave_to_parent(self) -> None:
+        """After a fork. Even closing the pass could wait on a thread that is not here."""
+        self._turn = threading.RLock()
+        if self._pass is not None:
+            self._pass = _InheritedPass(self._pass)
+
+    def _drop_pass(self) -> None:
         current, self._pass = self._pass, None
         if current is not None:
             current.close()
@@ -134,5 +173,36 @@ class StageIterator(Iterator[Any]):
         self.close()
 
 
-# Passes and iterators, each with its stage. Kept outside the stages, so that those stay picklable.
-_UNDER_WAY: "weakref.WeakKeyDictionary[Any, weakref.ref[Stage]]" = weakref.WeakKeyDictionary()
+class _InheritedPass:
+    _never_collected: ClassVar[list[Pass]] = []
+
+    def __init__(self, parents: Pass) -> None:
+        self._never_collected.append(parents)
+
+    def __next__(self) -> tuple[Mark, Any]:
+        raise RuntimeError(
+            "This iterator was started before the process forked, and belongs to the parent. "
+            "Call iter(loader) again in the child."
+        )
+
+    def close(self) -> None:
+        pass
+
+
+# Kept outside the stages, so that those stay picklable. Unlike a WeakSet, it can be listed while
+# another thread adds to it.
+_ITERATORS: "weakref.WeakKeyDictionary[StageIterator, None]" = weakref.WeakKeyDictionary()
+
+
+def _iterators(cursor: Cursor | None = None) -> list[StageIterator]:
+    alive = (reference() for reference in _ITERATORS.keyrefs())
+    return [it for it in alive if it is not None and cursor in (None, it.cursor)]
+
+
+def _after_fork() -> None:
+    for iterator in _iterators():
+        iterator.leave_to_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

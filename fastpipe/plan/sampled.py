@@ -20,7 +20,7 @@ _SPAN_SAMPLES = 256
 def length_of(batches: Any) -> int | None:
     try:
         return len(batches)
-    except TypeError:  # also from a BatchSampler around a sampler that has none
+    except (TypeError, NotImplementedError):  # also from a holder of something that has none
         return None
 
 

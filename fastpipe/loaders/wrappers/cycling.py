@@ -3,9 +3,10 @@
 from collections.abc import Generator, Iterable, Iterator
 from typing import TypeVar
 
+from fastpipe.loaders.cursor import Cursor
+from fastpipe.loaders.samplers import epoch_line_of
 from fastpipe.loaders.stage import Stage
-from fastpipe.loaders.wrappers.epochs import epoch_sampler, sampler_epoch
-from fastpipe.loaders.wrappers.wrapper import Wrapper
+from fastpipe.loaders.wrappers.wrapper import layers_of
 
 _Batch = TypeVar("_Batch")
 
@@ -16,31 +17,26 @@ def cycle(loader: Iterable[_Batch]) -> Generator[_Batch, None, None]:
     `itertools.cycle` keeps every batch alive and replays the first epoch. This keeps none, and
     each epoch has its own shuffle and augmentation, also under a `DistributedSampler`.
     """
-    innermost = loader
-    while isinstance(innermost, Wrapper):
-        innermost = innermost.loader
+    innermost = layers_of(loader)[-1]
     if isinstance(innermost, Iterator):
         raise TypeError(
             f"cycle needs a loader that can start again, and a {type(innermost).__name__} can be "
             "read only once: pass the loader itself, not a generator or iter(loader)"
         )
-    return _epochs(loader, innermost)
+    return _epochs(loader)
 
 
-def _epochs(loader: Iterable[_Batch], innermost: object) -> Generator[_Batch, None, None]:
-    epoch = sampler_epoch(innermost)
-    if epoch is not None and isinstance(loader, Wrapper) and not isinstance(innermost, Stage):
-        state = loader.state_dict()
-        # Saved after an epoch's last batch, before the loop below had moved the sampler on.
-        if (state["epoch"], state["batch"]) == (epoch + 1, 0):
-            loader.set_epoch(epoch + 1)
+def _epochs(loader: Iterable[_Batch]) -> Generator[_Batch, None, None]:
+    cursor = loader.cursor if isinstance(loader, Stage) else Cursor(epoch_line_of(loader))
     empty_passes = 0
     while empty_passes < 2:  # one can be empty for having been resumed at its very end
         empty_passes += 1
-        epoch = sampler_epoch(innermost)
+        start = cursor.upcoming
+        if start.epoch not in (0, cursor.line.epoch) and not start.batches:
+            cursor.set_epoch(start.epoch)  # as a loop over epochs would tell the sampler
+        if not isinstance(loader, Stage):
+            cursor.begin_pass()
         for batch in loader:
             empty_passes = 0
             yield batch
-        if epoch is not None and sampler_epoch(innermost) == epoch:
-            epoch_sampler(innermost).set_epoch(epoch + 1)
     raise ValueError("cycle cannot go on, since the loader yields no batches")

@@ -4,9 +4,9 @@ import copy
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,30 +14,31 @@ from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomS
 
 from fastpipe.device import Allocate
 from fastpipe.errors import warn
-from fastpipe.loaders.stage import Mark, Pass, Stage
-from fastpipe.loaders.wrappers.epochs import (
+from fastpipe.loaders.cursor import Cursor
+from fastpipe.loaders.dropin import has_process_group
+from fastpipe.loaders.samplers import (
     SamplerView,
-    epoch_sampler,
+    epoch_line_of,
+    ignores_ranks,
     is_accelerates,
-    sampler_epoch,
+    is_stateful,
+    samplers_of,
 )
+from fastpipe.loaders.stage import Mark, Pass, Stage
+from fastpipe.plan.sampled import length_of
 from fastpipe.support.arguments import whole_number
+from fastpipe.support.per_process import PerProcess
 
 STATE_FORMAT = "fastpipe.wrapper"
 STATE_VERSION = 1
 _UNREPEATABLE = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
-@dataclass
-class _Position:
-    """What a checkpoint would hold."""
-
-    epoch: int = 0
-    batch: int = 0
+class _ForeignPlace(NamedTuple):
+    epoch: int
+    batches: int = 0
+    sampler_epoch: int | None = None
     loader_state: Any = None  # the loader's own state after that many batches, if it has one
-    begun: bool = False  # a pass has used this position, so the next one starts the next epoch
-    sampler_epoch: int | None = None  # the sampler's epoch when last seen
-    follows_sampler: bool = False  # someone calls the sampler's `set_epoch`
 
 
 class ForeignLoader(Stage):
@@ -46,11 +47,15 @@ class ForeignLoader(Stage):
     def __init__(self, loader: Iterable[Any]) -> None:
         _check_is_loader(loader)
         self.loader: Any = loader
-        self._stateful = _is_stateful(loader)
-        self._position = _Position(sampler_epoch=0)
-        self._latest: _Progress | None = None
+        self.cursor = Cursor(epoch_line_of(loader), _ForeignPlace)
+        if is_accelerates(loader):
+            self.cursor.set_epoch(self.loader.iteration)
+        self._stateful = is_stateful(loader)
+        self._loaded: _ForeignPlace | None = None  # until a pass opens
+        self._latest: _Claim | None = None
+        self._has_warned_of_ranks = False
         # An abandoned pass may still be inside the loader when the next one starts.
-        self._turn = threading.RLock()
+        self._turn: PerProcess[threading.RLock] = PerProcess()
 
     @property
     def sampler(self) -> Any:
@@ -68,66 +73,55 @@ class ForeignLoader(Stage):
         return SamplerView(real, sampler=listener)
 
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
-        self._follow_sampler()
-        if self._position.begun:
-            epoch = self._position.epoch + (not self._position.follows_sampler)
-            self._start_of(epoch)
-        position = self._position
-        position.begun = True
-        with self._turn:
+        self._warn_if_unsharded()
+        turn = self._turn.get(threading.RLock)
+        with turn:
+            self._forget_unwanted_state()
+            start, resumed, self._loaded = self.cursor.begin_pass(), self._loaded is not None, None
             iterator, earlier = iter(self.loader), self._latest
             # Persistent workers share one iterator, from which an open pass would take batches.
             if earlier and earlier.iterator_id == id(iterator) and isinstance(self.loader, Sized):
                 earlier.overtaken = True
-            self._latest = progress = _Progress(id(iterator))
-        batches = self._batches(iterator, replace(position), progress)
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        rank = torch.distributed.get_rank() if distributed else 0
-        return _ForeignPass(self, batches, progress, Mark(position.epoch, rank, position.batch))
-
-    def record_delivery(self, mark: Mark) -> None:
-        position = self._position
-        if mark.epoch == position.epoch:
-            position.begun = True  # Lightning may name an epoch after fetching its first batch
-            position.batch, position.loader_state = mark.batch + 1, mark.progress
+            self._latest = claim = _Claim(id(iterator))
+        rank = torch.distributed.get_rank() if has_process_group() else 0
+        return _ForeignPass(self._marked(iterator, start, rank, resumed, claim), claim, turn)
 
     @contextmanager
     def keeping_position(self) -> Iterator[None]:
-        position, latest = replace(self._position), self._latest
-        loader_state = self._snapshot()
+        self._forget_unwanted_state()
+        kept, upcoming = (self._loaded, self._latest), self.cursor.upcoming
+        unread = self._stateful and upcoming is self.cursor.reached
+        loader_state = upcoming.loader_state or self._snapshot()
         try:
-            yield
+            with self.cursor.kept():
+                yield
         finally:
-            self._position, self._latest = position, latest
-            if self._stateful and not position.begun:
-                self.loader.load_state_dict(position.loader_state or loader_state)
+            self._loaded, self._latest = kept
+            if unread:
+                self.loader.load_state_dict(loader_state)
 
     def set_epoch(self, epoch: int) -> None:
-        epoch = whole_number(epoch, "epoch")
-        if hasattr(self.loader, "set_epoch"):
+        self.cursor.set_epoch(epoch)
+        is_told = any(taker is self.loader for taker in self.cursor.line.takers)
+        if hasattr(self.loader, "set_epoch") and not is_told:
             self.loader.set_epoch(epoch)
-        elif (sampler := epoch_sampler(self.loader)) is not None:
-            sampler.set_epoch(epoch)
-        if self._position.begun or epoch != self._position.epoch:  # else keep a resumed position
-            self._start_of(epoch)
-        self._position.sampler_epoch = sampler_epoch(self.loader)
-        self._position.follows_sampler = False
+            self.cursor.line.news()
 
     def state_dict(self) -> dict[str, Any]:
-        self._follow_sampler()
-        position = self._position
-        ended = position.begun and position.batch == self._epoch_length()
+        self._forget_unwanted_state()
+        epoch, batches, sampler_epoch, loader_state = self.cursor.reached
+        if self._stateful and loader_state is None and not batches:
+            loader_state = self._snapshot()
+        if batches and batches == length_of(self.loader):
+            epoch, batches = epoch + 1, 0
         state = {
             "format": STATE_FORMAT,
             "version": STATE_VERSION,
-            "epoch": position.epoch + ended,
-            "batch": 0 if ended else position.batch,
-            "sampler_epoch": position.sampler_epoch,
+            "epoch": epoch,
+            "batch": batches,
+            "sampler_epoch": sampler_epoch if batches else self.cursor.line.epoch,
         }
-        if self._stateful:
-            unread = position.loader_state is None and not position.begun
-            state["loader"] = self._snapshot() if unread else position.loader_state
-        return state
+        return {**state, "loader": loader_state} if self._stateful else state
 
     def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
         if not isinstance(state, Mapping) or state.get("format") != STATE_FORMAT:
@@ -136,8 +130,7 @@ class ForeignLoader(Stage):
                     "this state was not saved by a wrapper around such a loader: load it into the "
                     "same chain of loaders that saved it"
                 )
-            self.loader.load_state_dict(state)  # saved before the loader was wrapped
-            self._start_of(self._position.epoch)
+            self._load(_ForeignPlace(self.cursor.reached.epoch), state)  # saved before wrapping
             return
         if whole_number(state.get("version"), "the state's version") > STATE_VERSION:
             raise ValueError(
@@ -145,112 +138,125 @@ class ForeignLoader(Stage):
                 f"{STATE_VERSION}: upgrade fastpipe"
             )
         epoch, batch = (whole_number(state.get(k), f"the state's {k}") for k in ("epoch", "batch"))
+        told = state.get("sampler_epoch")
+        if told is not None:
+            whole_number(told, "the state's sampler_epoch")
         loader_state = state.get("loader") if self._stateful else None
-        if (
-            state.get("sampler_epoch") is not None
-            and (sampler := epoch_sampler(self.loader)) is not None
-        ):
-            sampler.set_epoch(state["sampler_epoch"])
-        if is_accelerates(self.loader):
-            self.loader.set_epoch(epoch)
-        if loader_state is not None:
-            self.loader.load_state_dict(loader_state)
-        elif batch and _shuffles_unrepeatably(self.loader):
+        self._load(_ForeignPlace(epoch, batch, told, loader_state), loader_state)
+        # Without the sampler's epoch, the state's count of epochs may not be the user's.
+        self.cursor.follows_sampler = told is not None
+        if loader_state is None and batch and _shuffles_unrepeatably(self.loader):
             warn(
                 f"resuming after batch {batch} of a loader that cannot repeat its shuffle: the "
                 "rest of this epoch has the right length, but other samples. For an exact resume "
-                "use ZarrChunkLoader, PreloadedLoader or torchdata's StatefulDataLoader."
+                "use fastpipe.DataLoader or torchdata's StatefulDataLoader."
             )
-        self._position = _Position(
-            epoch, batch, loader_state, sampler_epoch=sampler_epoch(self.loader)
-        )
 
     def __len__(self) -> int:
         return len(self.loader)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_turn"}
+    def _load(self, place: _ForeignPlace, loader_state: Any) -> None:
+        self._resume_at(place)
+        self._loaded = place
+        with self._turn.get(threading.RLock):
+            if is_accelerates(self.loader):
+                self.loader.set_epoch(place.epoch)
+            if loader_state is not None:
+                self.loader.load_state_dict(loader_state)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _turn=threading.RLock())
+    def _forget_unwanted_state(self) -> None:
+        """Another epoch was named after a state was loaded. Only a pass makes a loader drop it."""
+        loaded = self._loaded
+        if loaded and loaded.loader_state is not None and self.cursor.upcoming is not loaded:
+            self._loaded = None
+            next(iter(self.loader), None)
 
-    def _batches(
-        self, iterator: Iterator[Any], start: _Position, progress: "_Progress"
-    ) -> Iterator[tuple[Any, Any]]:
-        """Each batch with the loader's state just after it, since the loader will run ahead."""
-        count = start.batch
-        if start.loader_state is None:
+    def _marked(
+        self,
+        iterator: Iterator[Any],
+        start: _ForeignPlace,
+        rank: int,
+        resumed: bool,
+        claim: "_Claim",
+    ) -> Iterator[tuple[Mark, Any]]:
+        """Each mark holds the loader's state just after its batch, since the loader runs ahead."""
+        epoch, count, told, loader_state = start
+        if loader_state is None:
             iterator = islice(iterator, count, None)  # no way to seek but to read
         for batch in iterator:
+            if count == start.batches:
+                self._check_sampler_stayed(told if resumed else None)
+            place = _ForeignPlace(epoch, count + 1, told, self._snapshot())
+            yield Mark(epoch, rank, count, place), batch
             count += 1
-            yield batch, self._snapshot()
-        if count == 0 and start.loader_state is not None:
+        if count == 0 and loader_state is not None:
             # Saved after an epoch's last batch, the loader had yet to notice that epoch's end.
-            yield from self._batches(iter(self.loader), _Position(), progress)
-        else:
-            progress.length = count
+            start = start._replace(loader_state=None)
+            yield from self._marked(iter(self.loader), start, rank, resumed, claim)
+        claim.ended = True
 
     def _snapshot(self) -> Any:
         return copy.deepcopy(self.loader.state_dict()) if self._stateful else None
 
-    def _start_of(self, epoch: int) -> None:
-        self._position = replace(self._position, epoch=epoch, batch=0, begun=False)
-        self._position.loader_state = None
+    def _check_sampler_stayed(self, resumed_in: int | None) -> None:
+        """An epoch that the loader itself names as it starts is this pass's, not the next one's."""
+        named = self.cursor.line.news()
+        if named is not None and resumed_in is not None and named < resumed_in:
+            warn(
+                f"The state was saved in epoch {resumed_in}, but the wrapped loader has set its "
+                f"sampler back to epoch {named}, as Fabric's loaders do, so samples will repeat. "
+                "Wrap a DataLoader with sampler=DistributedSampler(dataset), call set_epoch on it, "
+                "and leave out setup_dataloaders."
+            )
 
-    def _epoch_length(self) -> int | None:
-        if self._latest is not None and self._latest.length is not None:
-            return self._latest.length
-        try:
-            return len(self.loader)
-        except (TypeError, NotImplementedError):
-            return None
-
-    def _follow_sampler(self) -> None:
-        """Users and Lightning call `set_epoch` on the sampler itself, which tells nobody."""
-        epoch = sampler_epoch(self.loader)
-        if epoch is not None and epoch != self._position.sampler_epoch:
-            if epoch != self._position.epoch or self._position.begun:
-                self._start_of(epoch)
-            self._position.follows_sampler = True
-        self._position.sampler_epoch = epoch
+    def _warn_if_unsharded(self) -> None:
+        if self._has_warned_of_ranks or is_accelerates(self.loader) or not has_process_group():
+            return
+        batches = getattr(self.loader, "batch_sampler", None)
+        holder = self.loader if batches is None else batches
+        is_plain = batches is None or type(batches).__name__ == "BatchSampler"
+        unsharded = is_plain and ignores_ranks(getattr(holder, "sampler", None))
+        if unsharded and torch.distributed.get_world_size() > 1:
+            self._has_warned_of_ranks = True
+            warn(
+                "This wrapped DataLoader gives every rank all of its samples: Lightning and "
+                "Accelerate shard a DataLoader only while it is bare. Give it "
+                "sampler=DistributedSampler(dataset), or wrap what accelerator.prepare returns, or "
+                "use fastpipe.DataLoader. If this rank should see all of this dataset, pass "
+                "sampler=DistributedSampler(dataset, num_replicas=1, rank=0)."
+            )
 
 
 @dataclass
-class _Progress:
+class _Claim:
+    """A pass's hold on the loader's iterator."""
+
     iterator_id: int  # a reference would keep the loader's workers alive
     overtaken: bool = False  # a newer pass has started the same iterator again
-    length: int | None = None  # known once the pass has run out
+    ended: bool = False
 
 
 class _ForeignPass:
     """May be closed from any thread, even while another is inside the loader."""
 
     def __init__(
-        self,
-        stage: ForeignLoader,
-        batches: Iterator[tuple[Any, Any]],
-        progress: _Progress,
-        first: Mark,
+        self, marked: Iterator[tuple[Mark, Any]], claim: _Claim, turn: "threading.RLock"
     ) -> None:
-        self._turn, self._progress = stage._turn, progress
-        self._batches: Iterator[tuple[Any, Any]] = batches
-        self._epoch, self._rank, self._count = first.epoch, first.rank, first.batch
+        self._marked, self._claim, self._turn = marked, claim, turn
 
     def __next__(self) -> tuple[Mark, Any]:
         with self._turn:
-            if self._progress.overtaken and self._progress.length is None:
+            if self._claim.overtaken and not self._claim.ended:
                 raise RuntimeError(
                     "a newer pass has restarted the wrapped loader, which has only one iterator, "
                     "as with persistent_workers=True. Give each loop a loader of its own."
                 )
-            batch, loader_state = next(self._batches)
-        self._count += 1
-        return Mark(self._epoch, self._rank, self._count - 1, loader_state), batch
+            return next(self._marked)
 
     def close(self) -> None:
         # Dropped and not closed: the iterator may be the user's own generator, or a DataLoader's
         # persistent one. Any other ends with its last reference.
-        self._batches = iter(())
+        self._marked = iter(())
 
 
 def _check_is_loader(loader: Any) -> None:
@@ -268,14 +274,5 @@ def _check_is_loader(loader: Any) -> None:
 
 
 def _shuffles_unrepeatably(loader: Any) -> bool:
-    holders = [loader]  # a batch sampler may itself be wrapped, to share it among ranks
-    while len(holders) < 3 and (inner := getattr(holders[-1], "batch_sampler", None)) is not None:
-        holders.append(inner)
-    samplers = (getattr(holder, "sampler", None) for holder in holders)
+    samplers = samplers_of(loader)
     return any(isinstance(s, _UNREPEATABLE) and not hasattr(s, "set_epoch") for s in samplers)
-
-
-def _is_stateful(loader: Any) -> bool:
-    # Accelerate's loaders have these methods even where they do not work.
-    has_methods = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-    return has_methods and bool(getattr(loader, "use_stateful_dataloader", True))

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from fastpipe.device import Allocate
-from fastpipe.loaders.stage import Mark, Pass, Stage
+from fastpipe.loaders.stage import Pass, Stage
 from fastpipe.loaders.wrappers.foreign import ForeignLoader
 
 
@@ -18,6 +18,7 @@ class Wrapper(Stage):
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader: Any = loader
         self.inner: Stage = loader if isinstance(loader, Stage) else ForeignLoader(loader)
+        self.cursor = self.inner.cursor
 
     @property
     def dataset(self) -> Any:
@@ -43,9 +44,6 @@ class Wrapper(Stage):
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
         return self.inner.open_pass(allocate)
 
-    def record_delivery(self, mark: Mark) -> None:
-        self.inner.record_delivery(mark)
-
     def keeping_position(self) -> AbstractContextManager[None]:
         return self.inner.keeping_position()
 
@@ -62,5 +60,12 @@ class Wrapper(Stage):
         return len(self.inner)
 
     def close(self) -> None:
-        super().close()
         self.inner.close()
+
+
+def layers_of(loader: Any) -> list[Any]:
+    """The loader and all that it wraps, outermost first. The last is the source of the batches."""
+    layers = [loader]
+    while isinstance(layers[-1], Wrapper | ForeignLoader):
+        layers.append(layers[-1].loader)
+    return layers
