@@ -2,43 +2,50 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from fastpipe.datasets import episodes as episode_choice
 from fastpipe.datasets import keys as sample_keys
+from fastpipe.datasets import statistics
 from fastpipe.datasets.describe import describe
 from fastpipe.datasets.fields import Field
-from fastpipe.datasets.indexing import read_values
-from fastpipe.datasets.statistics import scan, summarize
+from fastpipe.datasets.indexing import read_rows, read_values
 from fastpipe.datasets.table import Table
+from fastpipe.device import Path, Transform
 from fastpipe.errors import warn
 from fastpipe.formats import open_sources
 from fastpipe.plan import Integers
 from fastpipe.plan.samples import Episodes, SampleIndex, check_sample_numbers
-from fastpipe.plan.windows import anchor_margins
+from fastpipe.plan.windows import Window, anchor_margins
 from fastpipe.support.arguments import one_of, whole_number
-from fastpipe.support.progress import progress_bar
 
 
 class ZarrDataset(Dataset[Any]):
-    """Samples from Zarr arrays whose first axis is the row: a frame, an image, a time step.
+    """Samples from stored arrays whose first axis is the row: a frame, an image, a time step.
 
     Args:
-        source: A path, URL, or zarr group, array or store; or a list or glob of those, joined.
+        source: A path, URL, or zarr or h5py object; or a list or glob of those, joined.
         keys: The arrays to read; the sample mirrors it. None takes all with a row per frame.
         windows: Row offsets from the anchor row, by name or glob: ``{"action": range(50)}``.
         pad: Which anchors are samples: False, those whose windows fit their episode; True, every
             row; ``(before, after)``, those whose windows overhang by at most so many rows.
-        episodes: "auto", the path of an array of exclusive ends, those ends, or None.
+        episodes: "auto"; an array that changes with the episode, or that lists exclusive ends;
+            those ends; or None.
         pad_mode: "edge", "zeros" or "stride", or a dict of these by name.
         length_attribute: The attribute with a source's true row count, if arrays are padded.
         missing: An absent chunk reads as the "fill" value, or must "raise".
         storage_options: For a URL's file system.
         with_index: Add "episode_index" and "row_index" to each sample.
+        length_of: The array that gives each source its row count. Longer ones are cut.
+        episode_keys: Values to add for each episode, by name: the path of an array with a row for
+            each, "@attribute", or a sequence.
+        masks: False leaves out the "_is_pad" values.
+        decode_cf: Apply scale_factor, add_offset, fill values and time units, as xarray does.
     """
 
     def __init__(
@@ -54,18 +61,34 @@ class ZarrDataset(Dataset[Any]):
         missing: str = "fill",
         storage_options: Mapping[str, Any] | None = None,
         with_index: bool = False,
+        length_of: str | None = None,
+        episode_keys: Mapping[str, Any] | None = None,
+        masks: bool = True,
+        decode_cf: bool | None = None,
     ) -> None:
         one_of(missing, "missing", ("fill", "raise"))
         self.sampling: dict[str, Any] = {
             "windows": sample_keys.parse_windows(windows),
             "pad": sample_keys.parse_pad(pad),
             "pad_mode": pad_mode,
+            "masks": masks,
             "with_index": with_index,
         }
         sources = open_sources(source, storage_options)
-        self.table = Table(sources, keys, episodes, length_attribute, missing)
+        self.table = Table(
+            sources,
+            keys,
+            episodes,
+            length_attribute=length_attribute,
+            length_of=length_of,
+            episode_keys=episode_keys,
+            missing=missing,
+            decode_cf=decode_cf,
+        )
         self._lay_out(self.table.episodes)
         self._report_short_episodes()
+        if self.has_windows:
+            self.table.warn_of_unused_episodes()
 
     def __len__(self) -> int:
         return len(self.index)
@@ -87,7 +110,7 @@ class ZarrDataset(Dataset[Any]):
         return [sample_keys.fill(self._structure, row, tuple) for row in zip(*rows, strict=True)]
 
     def __repr__(self) -> str:
-        return describe(self.table, self.fields, self.index)
+        return describe(type(self).__name__, self.table, self.fields_by_place, self.index)
 
     @property
     def episode_numbers(self) -> Integers:
@@ -99,56 +122,148 @@ class ZarrDataset(Dataset[Any]):
         """Their exclusive ends, counted in this dataset's own rows."""
         return self.index.episodes.packed().ends
 
-    def select_episodes(self, numbers: Iterable[int]) -> "ZarrDataset":
-        """Only these episodes, numbered as in the whole source, in ascending order."""
-        return self._derive(episode_choice.choose(self.index.episodes, numbers))
+    @property
+    def fields_by_place(self) -> dict[Path, Field]:
+        """The fields, under the keys and positions that lead to each in a sample."""
+        return dict(zip(sample_keys.leaves_by_place(self._structure), self.fields, strict=True))
+
+    @property
+    def has_windows(self) -> bool:
+        """Whether a sample is anything other than one row."""
+        is_windowed = any(field.window.offsets is not None for field in self.fields)
+        return is_windowed or bool(self.index.lead or self.index.trail)
+
+    def select(self, samples: Any) -> "ZarrDataset":
+        """Only these samples, in ascending order: their numbers, or a bool for each sample."""
+        wanted = np.asarray(samples if hasattr(samples, "shape") else list(samples))
+        if wanted.dtype == np.bool_:
+            wanted = np.flatnonzero(episode_choice.check_mask(wanted, "sample", len(self)))
+        if not wanted.size:
+            raise ValueError("select() was given no samples")
+        return self._take(np.sort(check_sample_numbers(wanted, len(self))))
+
+    def where(self, row_mask: Any) -> "ZarrDataset":
+        """Only the samples anchored at these rows. Their windows still see the other rows.
+
+        Give a bool for each row of the sources or of this dataset's own episodes, or the name of
+        an array that is zero at the rows to leave out.
+        """
+        total = int(self.table.source_rows.sum())
+        if isinstance(row_mask, str):
+            column = self.table.column(sample_keys.array_called(self.table.tree, row_mask))
+            if column.holds_strings or column.row_shape not in ((), (1,)):
+                raise TypeError(f"{row_mask!r} must hold one bool or number for each row")
+            row_mask = read_rows(column, np.arange(total, dtype=np.int64)) != 0
+        flags = episode_choice.check_mask(row_mask, "row", total, self.index.episodes.row_count)
+        index = self.index if len(flags) == total else self.index.packed()
+        kept = np.flatnonzero(flags[index.anchors().inside()])
+        if not len(kept):
+            raise ValueError("The mask is False at every sample's anchor, which leaves no sample")
+        return self._take(kept)
+
+    def select_episodes(self, numbers: Any) -> "ZarrDataset":
+        """Only these episodes, in ascending order.
+
+        Give their numbers in the whole source, a bool for each of this dataset's, or the name of
+        a subset that the source records, such as "train".
+        """
+        table, episodes = self.table, self.index.episodes
+        if isinstance(numbers, str):
+            numbers = episode_choice.in_subset(table.sources, table.source_rows, episodes, numbers)
+        return self._derive(episode_choice.choose(episodes, numbers))
 
     def split(self, ratio: float, seed: int | None = None) -> tuple["ZarrDataset", "ZarrDataset"]:
         """Training and validation sets of whole episodes; without `seed`, the last are held out.
 
-        A single episode is cut at a row, and no window crosses the cut.
+        A single episode is cut at a row, and no window crosses the cut. With a ratio of 0, the
+        validation set is empty.
         """
-        train, validation = episode_choice.split(self.index.episodes, ratio, seed)
+        episodes = self.index.episodes
+        if self.index.chosen is not None:  # else the validation set might get none of them
+            episodes = episodes.select(np.flatnonzero(self.index.counts))
+        train, validation = episode_choice.split(episodes, ratio, seed)
         return self._derive(train), self._derive(validation)
 
     def unwindowed(self) -> "ZarrDataset":
-        """The same arrays and episodes, with one sample for each row."""
-        return self._derive(self.index.episodes, windows={}, pad=False, pad_mode="edge")
+        """The same arrays and episodes, with a sample for each row, or each selected anchor."""
+        rows = self._every_row()
+        if self.index.chosen is not None:
+            anchors = self.index.anchors()
+            rows.index = rows.index.at_anchors(anchors.inside(), anchors.episodes)
+        return rows
 
     def stats(
-        self, names: str | Iterable[str], *, last_axes: int | None = None
+        self,
+        names: str | Iterable[str],
+        *,
+        last_axes: int | None = None,
+        transform: Transform | None = None,
     ) -> dict[str, dict[str, torch.Tensor]]:
         """Mean, std, min, max, q01 and q99 of each named array, over this dataset's rows.
 
         Each has a row's shape. With `last_axes=1` it has that of the last axis: one figure per
         colour channel, say. A name is one in the sample, or else an array's.
+
+        With `transform`, which maps a batch of samples to a batch, they are of the values in its
+        results. The steps of a value that keeps its name and its window count as rows.
         """
         if last_axes is not None:
             whole_number(last_axes, "last_axes")
-        index, result = SampleIndex(self.index.episodes), {}
-        for name in [names] if isinstance(names, str) else names:
-            column = self.table.column(sample_keys.array_called(self.table.tree, name))
-            if column.dtype.kind not in "biuf":
-                raise TypeError(f"{name!r} holds {column.dtype}; statistics need real numbers")
-            with progress_bar(len(index), f"Statistics of {name}", "rows") as bar:
-                batches = _counted(scan(column, index), bar)
-                result[name] = summarize(batches, len(index) * column.row_bytes, last_axes)
-        return result
+        if not len(self):
+            raise ValueError("This dataset has no samples, and so no statistics")
+        names = [names] if isinstance(names, str) else list(names)
+        if transform is not None:
+            self._check_stored()
+            return statistics.of_samples(
+                names,
+                self.fields_by_place,
+                self.index,
+                lambda values: transform(self.build_batch(values)),
+                last_axes,
+            )
+        table, index = self.table, self.unwindowed().index
+        columns = {name: table.column(sample_keys.array_called(table.tree, name)) for name in names}
+        return {n: statistics.of_rows(n, column, index, last_axes) for n, column in columns.items()}
 
     def build_batch(self, values: Sequence[Any]) -> Any:
         """A batch from one value per field. Tuples become lists, as in `default_collate`."""
         return sample_keys.fill(self._structure, values, list)
 
+    def _check_stored(self) -> None:
+        """Raise now for the episodes in use that their source knows to be unreadable."""
+        table, used = self.table, self.index.episodes.select(np.flatnonzero(self.index.counts))
+        episode_choice.check_stored(table.sources, table.source_rows, used, list(table.columns))
+
     def _with_cache_dir(self, cache_dir: str | os.PathLike[str], limit: int) -> "ZarrDataset":
         dataset = copy.copy(self)
         dataset.table = self.table.with_cache_dir(cache_dir, limit)
         dataset._lay_out(self.index.episodes)
+        dataset.index = self.index
         return dataset
 
-    def _derive(self, episodes: Episodes, **sampling: Any) -> "ZarrDataset":
+    def _take(self, samples: Integers) -> "ZarrDataset":
         dataset = copy.copy(self)
-        dataset.sampling = {**self.sampling, **sampling}
+        dataset.index = self.index.take(samples)
+        return dataset
+
+    def _every_row(self) -> "ZarrDataset":
+        dataset = copy.copy(self)
+        dataset.sampling = {**self.sampling, "windows": {}, "pad": False, "pad_mode": "edge"}
+        dataset._lay_out(self.index.episodes)
+        return dataset
+
+    def _derive(self, episodes: Episodes) -> "ZarrDataset":
+        """The samples that lie in these episodes."""
+        dataset = copy.copy(self)
         dataset._lay_out(episodes)
+        if self.index.chosen is not None:
+            anchors = self.index.anchors()
+            dataset.index = dataset.index.at_anchors(anchors.rows, anchors.episodes)
+            if len(episodes.numbers) and not len(dataset):
+                raise ValueError(
+                    "None of the selected samples lies in that part of the dataset. Split it or "
+                    "choose its episodes first, and select samples afterwards."
+                )
         return dataset
 
     def _lay_out(self, episodes: Episodes) -> None:
@@ -156,16 +271,21 @@ class ZarrDataset(Dataset[Any]):
         windows = sample_keys.resolve_windows(
             sample_keys.leaves_of(tree), self.sampling["windows"], self.sampling["pad_mode"]
         )
+        indexes = sample_keys.INDEX_FIELDS if self.sampling["with_index"] else {}
+        extras = [Field(name, kind, Window()) for name, kind in indexes.items()]
+        for name, values in self.table.episode_values.items():
+            extras.append(Field(name, "episode value", Window(), by_episode=values))
         self.fields: list[Field]
         self.fields, self._structure = sample_keys.lay_out(
             tree,
             windows,
             self.table.columns,
-            with_masks=pad is not False,
-            with_index=self.sampling["with_index"],
+            with_masks=self.sampling["masks"] and pad is not False,
+            extras=extras,
         )
         self.index = SampleIndex(episodes, *anchor_margins(list(windows.values()), pad))
-        if len(self.index) == 0:
+        is_meant_to_be_empty = not len(episodes.numbers) and len(self.table.episodes.numbers)
+        if len(self.index) == 0 and not is_meant_to_be_empty:
             longest = int((episodes.ends - episodes.starts).max(initial=0))
             cause = "there are no rows"
             if longest:
@@ -188,9 +308,3 @@ class ZarrDataset(Dataset[Any]):
 
 
 ChunkDataset = ZarrDataset  # it reads every format
-
-
-def _counted(batches: Iterable[Any], bar: Any) -> Iterator[Any]:
-    for batch in batches:
-        bar.update(len(batch))
-        yield batch

@@ -1,26 +1,36 @@
 """A dataset in a few lines, for its repr."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from fastpipe.datasets.fields import Field
 from fastpipe.datasets.table import Table
+from fastpipe.device import Path
 from fastpipe.plan.samples import SampleIndex
 from fastpipe.support.sizes import format_size
 
 
-def describe(table: Table, fields: Sequence[Field], index: SampleIndex) -> str:
+def describe(title: str, table: Table, fields: Mapping[Path, Field], index: SampleIndex) -> str:
     """Reads no chunk."""
-    rows = int((index.episodes.ends - index.episodes.starts).sum())
+    rows = index.episodes.row_count
     more = f" and {len(table.sources) - 1:,} more" if len(table.sources) > 1 else ""
     lines = [
-        f"ZarrDataset({table.sources[0].name}{more}: {len(index):,} samples, "
+        f"{title}({table.sources[0].name}{more}: {len(index):,} samples, "
         f"{len(index.counts):,} episode(s), {rows:,} rows)"
     ]
-    width = max(len(field.name) for field in fields)
-    for field in fields:
+    # As `windows`, `stats` and Normalize know them.
+    names = [
+        "/".join([*(key for key in place[:-1] if isinstance(key, str)), field.name])
+        for place, field in fields.items()
+    ]
+    width = max(map(len, names))
+    for name, field in zip(names, fields.values(), strict=True):
         time = () if field.window.offsets is None else (len(field.window.offsets),)
         column = field.column
-        if column is None:
+        if field.by_episode is not None:
+            values = field.by_episode.values
+            kind = "strings" if values.dtype.kind in "OSU" else values.dtype
+            text = f"{kind} {values.shape[1:]}, one for each episode"
+        elif column is None:
             text = f"{'bool' if field.kind == 'mask' else 'int64'} {time}"
         elif column.dtype.kind == "O":
             text = f"strings {time + column.row_shape}, {column.grid.longest_band} row(s) a chunk"
@@ -29,5 +39,5 @@ def describe(table: Table, fields: Sequence[Field], index: SampleIndex) -> str:
                 f"{column.dtype} {time + column.row_shape}, {column.grid.longest_band} row(s) a "
                 f"chunk, {format_size(rows * column.row_bytes)} decoded"
             )
-        lines.append(f"  {field.name:<{width}}  {text}")
+        lines.append(f"  {name:<{width}}  {text}")
     return "\n".join(lines)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from fastpipe.datasets.keys import array_called, parse_keys
 from fastpipe.errors import StoreError, warn
 from fastpipe.formats.protocol import Shapes, Source, ask_each
 from fastpipe.support.arguments import list_choices
@@ -13,6 +14,10 @@ def find_array(source: Source, name: str) -> str:
     """The path of the array that a user means by `name`."""
     if (path := source.path_of(name)) is not None:
         return path
+    if (written := source.default_keys()) not in (None, ""):  # by its path in a stored sample
+        array = array_called(parse_keys(written, source.short_name), name)
+        if (path := source.path_of(array)) is not None:
+            return path
     try:
         choices = list_choices(name, map(source.short_name, source.array_shapes()))
     except (OSError, ValueError):  # a server that cannot list
@@ -21,12 +26,15 @@ def find_array(source: Source, name: str) -> str:
 
 
 def frame_arrays(
-    sources: Sequence[Source], known_rows: Sequence[int | None], padded: bool, ignored: str
+    sources: Sequence[Source],
+    known_rows: Sequence[int | None],
+    padded: bool,
+    ignored: Sequence[str],
 ) -> list[str]:
     """The names that `keys=None` stands for.
 
     `known_rows` has each source's row count where something states it; `padded` says that the
-    arrays may be longer than that. `ignored` is the path of the episode ends.
+    arrays may be longer than that. `ignored` names arrays with a row for each episode.
     """
     all_shapes = ask_each(sources, lambda source: _shapes(source, ignored))
     known = dict(zip(sources, zip(all_shapes, known_rows, strict=True), strict=True))
@@ -49,11 +57,10 @@ def frame_arrays(
     return names
 
 
-def _shapes(source: Source, ignored: str) -> Shapes:
+def _shapes(source: Source, ignored: Sequence[str]) -> Shapes:
     shapes = source.frame_shapes()
-    path = source.path_of(ignored) if ignored else None
-    if path is not None:
-        shapes = {name: shape for name, shape in shapes.items() if source.path_of(name) != path}
+    if paths := {source.path_of(name) for name in ignored} - {None}:
+        shapes = {n: shape for n, shape in shapes.items() if source.path_of(n) not in paths}
     return shapes
 
 
@@ -70,7 +77,7 @@ def _per_frame(source: Source, shapes: Shapes, rows: int | None, padded: bool) -
     else:
         names = [name for name, shape in shapes.items() if shape[0] == rows]
     if not names:
-        stated = "length_attribute gives" if padded else "its episode ends finish at"
+        stated = "the stated length is" if padded else "its episode ends finish at"
         raise StoreError(
             f"In {source.name}, {stated} {rows} rows, which no array has: {_listed(shapes)}"
         )

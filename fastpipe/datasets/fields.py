@@ -18,6 +18,7 @@ from fastpipe.plan.hashing import permute
 from fastpipe.plan.samples import Anchors
 from fastpipe.plan.windows import Window
 
+_FLOATS = ("float16", "float32", "float64", "complex64", "complex128")
 _ROWS_SAMPLED = 32
 _LEAST_BANDS_SAMPLED = 8
 _BYTES_PER_OBJECT = 48  # a pointer, and Python's header
@@ -63,21 +64,38 @@ class Column:
         return out
 
 
+class EpisodeValues:
+    """One value for each episode, found by the episode's number."""
+
+    def __init__(self, numbers: Integers, values: NDArray[Any]) -> None:
+        self.numbers, self.values = numbers, values
+
+
 class Field(NamedTuple):
-    """One leaf of a sample."""
+    """One leaf of a sample. The engine, `dataset[i]`, preloading and `to_zarr` all go by these."""
 
     name: str
-    kind: str  # "value"; "mask", true where a window is padded; the anchor's "episode" or "row"
+    # "value", read from rows; "mask", true where a window is padded; the anchor's "episode" or
+    # "row"; or an "episode value".
+    kind: str
     window: Window
-    column: Column | None = None  # for a value
+    column: Column | None = None  # for a value, unless its rows are preloaded
+    by_episode: EpisodeValues | None = None
 
     def derive(self, anchors: Anchors, is_pad: NDArray[np.bool_]) -> NDArray[Any]:
         """The values of a field that has no column, which follow from where its samples lie."""
         if self.kind == "mask":
             return is_pad
-        return anchors.inside() if self.kind == "row" else anchors.episodes
+        if self.by_episode is not None:
+            return self.by_episode.values[self.by_episode.numbers.searchsorted(anchors.episodes)]
+        return anchors.rows if self.kind == "row" else anchors.episodes
 
     def blank(self, values: NDArray[Any], is_pad: NDArray[np.bool_]) -> None:
         """Under pad_mode="zeros", clear the rows that stand in for padding."""
         if self.window.pad_mode == "zeros" and values.size:
             values[is_pad] = values.flat[0][:0] if values.dtype.kind in "OSU" else 0
+
+
+def fits_a_batch(dtype: np.dtype[Any]) -> bool:
+    """Whether it is text, or a type that torch has."""
+    return dtype.kind in "OSUbiu" or dtype.name in _FLOATS

@@ -14,12 +14,15 @@ from fastpipe.plan.state import digest
 def fingerprint(fields: Sequence[Field], index: SampleIndex) -> dict[str, Any]:
     values = [(field, field.column) for field in fields if field.column is not None]
     columns = sorted({column.name: column for _, column in values}.items())
+    episodes = f"{len(index.counts)} #{digest(index.episodes.starts, index.episodes.ends)}"
+    if index.chosen is not None:
+        episodes += f", samples #{digest(index.chosen)}"
     return {
         "arrays": [
             f"{name} {column.dtype.name} {list(column.row_shape)}" for name, column in columns
         ],
         "chunks": [f"{name} {_lengths(column.grid)}" for name, column in columns],
-        "episodes": f"{len(index.counts)} #{digest(index.episodes.starts, index.episodes.ends)}",
+        "episodes": episodes,
         "windows": sorted(
             f"{field.name} {list(field.window.offsets)} {field.window.pad_mode}"
             for field, _ in values

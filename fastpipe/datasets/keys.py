@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from fastpipe.datasets.fields import Column, Field
+from fastpipe.device import Path
 from fastpipe.plan.windows import FARTHEST_OFFSET, LONGEST_WINDOW, PAD_MODES, Window
 from fastpipe.support.arguments import list_choices, one_of, whole_number
 
@@ -43,11 +44,17 @@ def parse_keys(
     )
 
 
+def leaves_by_place(tree: Any, place: Path = ()) -> dict[Path, Any]:
+    """Each leaf of a tree or a structure, under the keys and positions that lead to it."""
+    if type(tree) not in (dict, tuple):
+        return {place: tree}
+    branches = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    found = (leaves_by_place(branch, (*place, key)) for key, branch in branches)
+    return {place: leaf for leaves in found for place, leaf in leaves.items()}
+
+
 def leaves_of(tree: Any) -> list[Leaf]:
-    if isinstance(tree, Leaf):
-        return [tree]
-    inner = tree.values() if isinstance(tree, dict) else tree
-    return [leaf for branch in inner for leaf in leaves_of(branch)]
+    return list(leaves_by_place(tree).values())
 
 
 def parse_pad(pad: Any) -> bool | tuple[int, int]:
@@ -84,9 +91,12 @@ def lay_out(
     columns: Mapping[str, Column],
     *,
     with_masks: bool,
-    with_index: bool,
+    extras: Sequence[Field] = (),
 ) -> tuple[list[Field], Any]:
-    """The fields to read, and the sample's structure with a field's number at each leaf."""
+    """The fields to read, and the sample's structure with a field's number at each leaf.
+
+    `extras` follow from a sample's anchor, and are added at its top.
+    """
     fields: list[Field] = []
 
     def add(field: Field) -> int:
@@ -103,7 +113,7 @@ def lay_out(
 
     def visit(branch: Any) -> Any:
         if isinstance(branch, Leaf):
-            return add(Field(branch.name, "value", windows[branch], columns[branch.array]))
+            return add(Field(branch.name, "value", windows[branch], columns.get(branch.array)))
         if isinstance(branch, tuple):
             return tuple(map(visit, branch))
         sample: dict[Any, Any] = {}
@@ -114,11 +124,11 @@ def lay_out(
         return sample
 
     structure = visit(tree)
-    if with_index:
+    for field in extras:
         if not isinstance(structure, dict):
-            raise ValueError("with_index=True needs a dict sample: give keys as a list or a dict")
-        for name, kind in INDEX_FIELDS.items():
-            add_extra(structure, tree, Field(name, kind, Window()))
+            argument = "episode_keys" if field.by_episode else "with_index=True"
+            raise ValueError(f"{argument} needs a dict sample: give keys as a list or a dict")
+        add_extra(structure, structure, field)
     return fields, structure
 
 
@@ -155,6 +165,8 @@ def _by_leaf(leaves: Sequence[Leaf], settings: Mapping[str, Any], argument: str)
     found: dict[Leaf, list[tuple[int, str]]] = {}
     for pattern in settings:
         closeness = {leaf: _closeness(leaf, pattern) for leaf in leaves}
+        if not any(closeness.values()):  # then it may be an array's name, as in `keys`
+            closeness = {leaf: int(f"/{leaf.array}".endswith(f"/{pattern}")) for leaf in leaves}
         if not any(closeness.values()):
             names = dict.fromkeys(leaf.name for leaf in leaves)
             raise ValueError(

@@ -1,7 +1,7 @@
-"""Statistics of one column over some episodes, in one pass and bounded memory."""
+"""Statistics of a dataset's values, in one pass and bounded memory."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any
@@ -10,11 +10,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastpipe.datasets.fields import Column
-from fastpipe.datasets.indexing import read_rows
+from fastpipe.datasets.fields import Column, Field
+from fastpipe.datasets.indexing import read_rows, read_values
+from fastpipe.device import Path, as_tensor, leaves_with_paths
 from fastpipe.plan.hashing import mix
-from fastpipe.plan.samples import SampleIndex
+from fastpipe.plan.samples import Anchors, SampleIndex
+from fastpipe.support.arguments import list_choices
 from fastpipe.support.cpus import usable_cores
+from fastpipe.support.progress import progress_bar
+
+Figures = dict[str, torch.Tensor]
 
 # Quantiles need the values themselves. Past this many bytes, a fixed random subset of rows serves.
 QUANTILE_BYTES = 256 * 2**20
@@ -24,64 +29,145 @@ _MEMORY = 128 * 2**20
 _REMOTE_THREADS = 32
 
 
-def scan(column: Column, index: SampleIndex) -> Iterator[NDArray[Any]]:
-    """The rows of the index's episodes in order, a few MiB at a time, decoded on every core."""
-    band = column.grid.longest_band
-    step = max(1, min(_BATCH_BYTES // column.row_bytes, _MOST_BATCH_ROWS))
-    threads = _REMOTE_THREADS if column.is_remote else usable_cores()
-    task_rows = max(step, band)  # so that threads work on different bands
-    threads = max(1, min(threads, _MEMORY // (task_rows * column.row_bytes)))
-
-    def read(start: int) -> NDArray[Any]:
-        samples = np.arange(start, min(start + task_rows, len(index)), dtype=np.int64)
-        return read_rows(column, index.locate(samples).rows)
-
-    with ThreadPoolExecutor(threads, "fastpipe-statistics") as pool:
-        starts = iter(range(0, len(index), task_rows))
-        pending = deque(pool.submit(read, start) for start in islice(starts, threads))
-        while pending:
-            rows = pending.popleft().result()
-            pending.extend(pool.submit(read, start) for start in islice(starts, 1))
-            yield from (rows[at : at + step] for at in range(0, len(rows), step))
+def of_rows(name: str, column: Column, index: SampleIndex, last_axes: int | None) -> Figures:
+    """Over the rows at which the index's samples are anchored."""
+    if column.dtype.kind not in "biuf":
+        raise TypeError(f"{name!r} holds {column.dtype}; statistics need real numbers")
+    summary, step = _Summary(len(index), last_axes), _batch_length(column.row_bytes)
+    task = max(step, column.grid.longest_band)  # so that threads work on different bands
+    threads = _thread_count([column], task * column.row_bytes)
+    for rows in _scan(name, index, task, threads, lambda at: read_rows(column, at.rows)):
+        for start in range(0, len(rows), step):
+            summary.add(rows[start : start + step])
+    return summary.figures()
 
 
-def summarize(
-    batches: Iterable[NDArray[Any]], total_bytes: int, last_axes: int | None
-) -> dict[str, torch.Tensor]:
+def of_samples(
+    names: Sequence[Any],
+    fields: Mapping[Path, Field],
+    index: SampleIndex,
+    make_batch: Callable[[list[Any]], Any],
+    last_axes: int | None,
+) -> dict[Any, Figures]:
+    """Over the named values of the batches that `make_batch` makes from the fields' values."""
+    read = list(fields.values())
+    size = sum(field.column.row_bytes * len(field.window.steps) for field in read if field.column)
+    step, summaries = _batch_length(size), {}
+    threads = _thread_count([field.column for field in read if field.column], step * size)
+    title = ", ".join(map(str, names))
+    for values in _scan(title, index, step, threads, lambda anchors: read_values(read, anchors)):
+        with torch.no_grad():
+            batch = dict(leaves_with_paths(make_batch(values)))
+        for name in names:
+            place = _place_of(name, batch, fields)
+            value = _real_numbers(name, batch[place], len(values[0]))
+            if name not in summaries:
+                offsets = fields[place].window.offsets if place in fields else None
+                has_steps = offsets is not None and value.shape[1:2] == (len(offsets),)
+                axes = value.ndim - 2 if last_axes is None and has_steps else last_axes
+                summaries[name] = _Summary(len(index), axes)
+            summaries[name].add(value)
+    return {name: summary.figures() for name, summary in summaries.items()}
+
+
+def _place_of(name: Any, batch: Mapping[Path, Any], fields: Mapping[Path, Field]) -> Path:
+    paths = {place: "/".join(map(str, place)) for place in batch}
+    places = [place for place, path in paths.items() if path == str(name)] or [
+        place
+        for place in batch
+        if name in place[-1:] or (place in fields and fields[place].name == name)
+    ]
+    if len(places) != 1:
+        raise ValueError(
+            f"The transform's result has {len(places)} values called {name!r}. "
+            + list_choices(name, paths.values())
+        )
+    return places[0]
+
+
+def _real_numbers(name: Any, value: Any, samples: int) -> NDArray[Any]:
+    tensor = as_tensor(value)
+    if not torch.is_tensor(tensor) or tensor.is_complex() or tensor.shape[:1] != (samples,):
+        raise TypeError(
+            f"Statistics need real numbers, with a row for each of a batch's {samples} samples; "
+            f"the transform gave {name!r} as {value!r:.60}"
+        )
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def _batch_length(sample_bytes: int) -> int:
+    return max(1, min(_BATCH_BYTES // sample_bytes, _MOST_BATCH_ROWS))
+
+
+def _thread_count(columns: Sequence[Column], task_bytes: int) -> int:
+    threads = _REMOTE_THREADS if any(column.is_remote for column in columns) else usable_cores()
+    return max(1, min(threads, _MEMORY // task_bytes))
+
+
+def _scan(
+    title: str, index: SampleIndex, step: int, threads: int, read: Callable[[Anchors], Any]
+) -> Iterator[Any]:
+    """What `read` makes of each `step` samples, in order, decoded on every core."""
+
+    def task(start: int) -> Any:
+        return read(index.locate(np.arange(start, min(start + step, len(index)), dtype=np.int64)))
+
+    with (
+        progress_bar(len(index), f"Statistics of {title}", "rows") as bar,
+        ThreadPoolExecutor(threads, "fastpipe-statistics") as pool,
+    ):
+        starts = iter(range(0, len(index), step))
+        pending = deque(pool.submit(task, start) for start in islice(starts, threads))
+        for start in range(0, len(index), step):
+            result = pending.popleft().result()
+            pending.extend(pool.submit(task, later) for later in islice(starts, 1))
+            yield result
+            bar.update(min(step, len(index) - start))
+
+
+class _Summary:
     """One figure for each element of a row, or of its `last_axes` last axes."""
-    kept_share = min(1.0, QUANTILE_BYTES / total_bytes)
-    rows = count = 0
-    mean: Any = 0.0
-    squares: Any = 0.0  # of the distances from the mean
-    least: Any = np.inf
-    greatest: Any = -np.inf
-    kept = []
-    for batch in batches:
-        lots = mix(np.arange(rows, rows + len(batch), dtype=np.int64), 0) / 2.0**64
-        lots[0] *= rows > 0  # so that at least one row is kept
-        rows += len(batch)
-        shape = batch.shape[1 if last_axes is None else max(1, batch.ndim - last_axes) :]
-        kept.append(batch[lots <= kept_share].reshape(-1, *shape))
+
+    def __init__(self, total_rows: int, last_axes: int | None) -> None:
+        self._total_rows, self._last_axes = total_rows, last_axes
+        self._rows = self._count = 0
+        self._mean: Any = 0.0
+        self._squares: Any = 0.0  # of the distances from the mean
+        self._least: Any = np.inf
+        self._greatest: Any = -np.inf
+        self._kept: list[NDArray[Any]] = []
+
+    def add(self, batch: NDArray[Any]) -> None:
+        kept_share = QUANTILE_BYTES / (self._total_rows * max(1, batch[:1].nbytes))
+        lots = mix(np.arange(self._rows, self._rows + len(batch), dtype=np.int64), 0) / 2.0**64
+        lots[0] *= self._rows > 0  # so that at least one row is kept
+        self._rows += len(batch)
+        first_axis = 1 if self._last_axes is None else max(1, batch.ndim - self._last_axes)
+        shape = batch.shape[first_axis:]
+        self._kept.append(batch[lots <= kept_share].reshape(-1, *shape))
         values = batch.reshape(-1, *shape).astype(np.float64)
-        least, greatest = np.minimum(least, values.min(0)), np.maximum(greatest, values.max(0))
+        self._least = np.minimum(self._least, values.min(0))
+        self._greatest = np.maximum(self._greatest, values.max(0))
         # Chan's update: a plain sum of squares loses timestamps to cancellation.
-        own_mean = values.mean(0)
-        shift, share = own_mean - mean, len(values) / (count + len(values))
-        squares = squares + ((values - own_mean) ** 2).sum(0) + shift**2 * count * share
-        mean, count = mean + shift * share, count + len(values)
-    sample = np.concatenate(kept)
-    dtype = np.result_type(sample.dtype, np.float32)
-    low, high = _quantiles(sample, np.array([0.01, 0.99]))
-    constant = least == greatest
-    figures = {
-        "mean": np.where(constant, least, mean),
-        "std": np.where(constant, 0.0, np.sqrt(squares / count)),
-        "min": least,
-        "max": greatest,
-        "q01": low,
-        "q99": high,
-    }
-    return {name: torch.from_numpy(np.array(value, dtype)) for name, value in figures.items()}
+        mean, count = values.mean(0), self._count
+        shift, share = mean - self._mean, len(values) / (count + len(values))
+        self._squares = self._squares + ((values - mean) ** 2).sum(0) + shift**2 * count * share
+        self._mean, self._count = self._mean + shift * share, count + len(values)
+
+    def figures(self) -> Figures:
+        sample = np.concatenate(self._kept)
+        dtype = np.result_type(sample.dtype, np.float32)
+        low, high = _quantiles(sample, np.array([0.01, 0.99]))
+        constant = self._least == self._greatest
+        figures = {
+            "mean": np.where(constant, self._least, self._mean),
+            "std": np.where(constant, 0.0, np.sqrt(self._squares / self._count)),
+            "min": self._least,
+            "max": self._greatest,
+            "q01": low,
+            "q99": high,
+        }
+        return {name: torch.from_numpy(np.array(value, dtype)) for name, value in figures.items()}
 
 
 def _quantiles(values: NDArray[Any], shares: NDArray[np.float64]) -> NDArray[np.float64]:

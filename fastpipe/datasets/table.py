@@ -4,20 +4,26 @@ import copy
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import torch
 
+from fastpipe.datasets import meaning
 from fastpipe.datasets.discovery import find_array, frame_arrays
+from fastpipe.datasets.episode_values import episode_arrays, read_episode_values
 from fastpipe.datasets.episodes import join_episodes, stored_episodes
-from fastpipe.datasets.fields import Column
+from fastpipe.datasets.fields import Column, fits_a_batch
 from fastpipe.datasets.keys import leaves_of, parse_keys
-from fastpipe.errors import StoreError
-from fastpipe.formats import Source, StoredArray
+from fastpipe.errors import StoreError, warn
+from fastpipe.formats import Source, StoredArray, cf
 from fastpipe.formats.abilities import Fetchable
+from fastpipe.formats.converted import PadWithZeros, converted
 from fastpipe.formats.protocol import ask_each
 from fastpipe.support.arguments import list_choices
+
+_EPISODE_COLUMNS = ("episode_index", "episode_id", "episode_idx", "episode", "traj_id")
+_JPEG_START = b"\xff\xd8\xff"
 
 
 class Table:
@@ -28,43 +34,70 @@ class Table:
         sources: Sequence[Source],
         keys: Any,
         episodes: Any,
+        *,
         length_attribute: str | None,
+        length_of: str | None,
+        episode_keys: Any,
         missing: str,
+        decode_cf: bool | None,
     ) -> None:
-        self.sources = list(sources)
-        self._is_padded = length_attribute is not None
-        self._missing = missing
-        stated = ask_each(sources, lambda source: _stated_rows(source, length_attribute))
-        ends = ask_each(sources, lambda source: stored_episodes(source, episodes))
+        if length_attribute is not None and length_of is not None:
+            raise ValueError("Pass length_attribute or length_of, not both")
+        self.sources, self._missing, self._decode_cf = list(sources), missing, decode_cf
+        self._is_padded = length_attribute is not None or length_of is not None
+        rows = ask_each(sources, lambda source: _stated_rows(source, length_attribute))
+        if length_of is not None:
+            rows = [array.shape[0] for array in self._open(length_of)]
         # Asked of all, since it is where a source says that it is unfinished.
         default_keys = ask_each(sources, lambda source: source.default_keys())[0]
+        keys, stored = default_keys if keys is None else keys, None
         if keys is None:
-            keys = default_keys
-        if keys is None:
-            known = [
-                rows if rows is not None or own is None else int(own.ends.max(initial=0))
-                for rows, own in zip(stated, ends, strict=True)
-            ]
-            if len(sources) == 1 and known[0] is None and np.ndim(episodes) == 1 and len(episodes):
-                known[0] = int(episodes[-1])
-            ignored = episodes if isinstance(episodes, str) and episodes != "auto" else ""
-            keys = frame_arrays(sources, known, self._is_padded, ignored.strip("/"))
+            stored = self._stored_episodes(episodes, rows)
+            keys = self._discover(episodes, stored, rows, episode_arrays(episode_keys))
         own_name = re.split(r"[/\\]", sources[0].name)[-1] if keys == "" else None
         self.keys, self.tree = keys, parse_keys(keys, sources[0].short_name, own_name)
         names = list(dict.fromkeys(leaf.array for leaf in leaves_of(self.tree)))
         opened = {name: self._open(name) for name in names}
-        lengths = [array.shape[0] for array in opened[names[0]]]
-        self.source_rows = np.array(
-            [own if rows is None else rows for own, rows in zip(lengths, stated, strict=True)],
-            np.int64,
-        )
-        self._first = names[0]
+        if not self._is_padded:
+            rows = [array.shape[0] for array in opened[names[0]]]
+        self.source_rows = np.array(rows, np.int64)
+        self._ruler = f"{length_of or names[0]!r} has"
+        if length_attribute is not None:
+            self._ruler = "length_attribute gives"
+        meaning.check_axes(sources, opened, rows_are_stated=length_of is not None)
         self.columns = {name: self._join(name, arrays) for name, arrays in opened.items()}
-        self.episodes = join_episodes(sources, self.source_rows, ends, episodes)
+        if decode_cf is None:
+            meaning.warn_if_encoded(opened)
+        own = [found for found, _ in stored or self._stored_episodes(episodes, rows)]
+        self.episodes = join_episodes(sources, self.source_rows, own, episodes)
+        self._guesses_episodes = isinstance(episodes, str) and not any(own)
+        counts = np.array([1 if found is None else len(found.ends) for found in own], np.int64)
+        if not isinstance(episodes, str):
+            begun = self.episodes.starts.searchsorted(np.cumsum(self.source_rows)[:-1])
+            counts = np.diff(np.r_[0, begun, len(self.episodes.starts)])
+        self.episode_values = read_episode_values(episode_keys, sources, counts, self.episodes)
 
     def column(self, name: str) -> Column:
         """Any array of the sources, whether or not `keys` names it."""
         return self.columns.get(name) or self._join(name, self._open(name))
+
+    def warn_of_unused_episodes(self) -> None:
+        """For a dataset with windows, where a column knows of edges that `episodes` does not."""
+        source = self.sources[0]
+        for name in _EPISODE_COLUMNS if self._guesses_episodes else ():
+            # To look for a remote array costs requests.
+            is_at_hand = not source.is_remote or any(c.name == name for c in self.columns.values())
+            with suppress(OSError, StoreError):
+                if is_at_hand and source.path_of(name) is not None:
+                    rows = int(self.source_rows[0])
+                    found, is_column = stored_episodes(source, name, rows, self._is_padded)
+                    if found and is_column and len(found.ends) > 1:
+                        warn(
+                            f"Windows will cross the places where {name!r} changes. Pass "
+                            f'episodes="{name}" to end an episode there, or episodes=None if they '
+                            "may."
+                        )
+                        return
 
     def with_cache_dir(self, cache_dir: str | os.PathLike[str], limit: int) -> "Table":
         table = copy.copy(self)
@@ -81,6 +114,30 @@ class Table:
         }
         return table
 
+    def _stored_episodes(self, episodes: Any, rows: Sequence[int | None]) -> list[tuple[Any, bool]]:
+        known = dict(zip(self.sources, rows, strict=True))
+        return ask_each(
+            self.sources,
+            lambda source: stored_episodes(source, episodes, known[source], self._is_padded),
+        )
+
+    def _discover(
+        self,
+        episodes: Any,
+        stored: Sequence[tuple[Any, bool]],
+        stated: Sequence[int | None],
+        ignored: list[str],
+    ) -> list[str]:
+        known = [
+            rows if rows is not None or own is None else int(own.ends.max(initial=0))
+            for rows, (own, _) in zip(stated, stored, strict=True)
+        ]
+        if len(known) == 1 and known[0] is None and np.ndim(episodes) == 1 and len(episodes):
+            known[0] = int(episodes[-1])
+        if isinstance(episodes, str) and episodes != "auto" and not stored[0][1]:
+            ignored = [*ignored, episodes]
+        return frame_arrays(self.sources, known, self._is_padded, ignored)
+
     def _open(self, name: str) -> list[StoredArray]:
         arrays = ask_each(
             self.sources, lambda source: source.open_array(find_array(source, name), self._missing)
@@ -91,13 +148,14 @@ class Table:
         return arrays
 
     def _join(self, name: str, arrays: list[StoredArray]) -> Column:
+        arrays = _of_one_width(cf.decoded(arrays) if self._decode_cf else arrays)
         first = arrays[0]
         for array, rows in zip(arrays, self.source_rows.tolist(), strict=True):
             if array.shape[0] < rows or (array.shape[0] > rows and not self._is_padded):
-                expected = "length_attribute gives" if self._is_padded else f"{self._first!r} has"
                 raise StoreError(
-                    f"{array.name} has {array.shape[0]} rows, but {expected} {rows}. "
-                    "Pass keys= with arrays that have one row per frame."
+                    f"{array.name} has {array.shape[0]} rows, but {self._ruler} {rows}. Pass keys= "
+                    "with arrays that have one row per frame, or length_of= the shortest of them "
+                    "to cut the others."
                 )
             if _row_type(array) != _row_type(first):
                 raise StoreError(
@@ -105,15 +163,26 @@ class Table:
                     f"{first.shape[1:]}, and of {array.name} is {array.dtype} {array.shape[1:]}"
                 )
         column = Column(self.sources[0].short_name(name.strip("/")), arrays, self.source_rows)
-        if not column.holds_strings:
-            try:
-                torch.from_numpy(np.empty(0, column.dtype))
-            except TypeError:
-                raise StoreError(
-                    f"{first.name} holds {column.dtype}, for which torch has no type. "
-                    "Pass keys= to leave it out."
-                ) from None
+        if not fits_a_batch(column.dtype):
+            raise StoreError(
+                f"{first.name} holds {column.dtype}, for which torch has no type. "
+                "Pass keys= to leave it out."
+            )
         return column
+
+
+def _of_one_width(arrays: list[StoredArray]) -> list[StoredArray]:
+    """ALOHA pads each file's JPEG frames with zeros to that file's longest."""
+    if any(array.dtype != np.uint8 or len(array.shape) != 2 for array in arrays):
+        return arrays
+    by_width = sorted((a for a in arrays if a.shape[0]), key=lambda array: array.shape[1])
+    if len({array.shape[1] for array in arrays}) == 1 or not by_width:
+        return arrays
+    if any(by_width[at].new_band(0)[0, :3].tobytes() != _JPEG_START for at in (0, -1)):
+        return arrays
+    width = max(array.shape[1] for array in arrays)
+    pad = PadWithZeros(width)
+    return [a if a.shape[1] == width else converted(a, pad, a.dtype, (width,)) for a in arrays]
 
 
 def _row_type(array: StoredArray) -> tuple[Any, ...]:
@@ -130,6 +199,8 @@ def _stated_rows(source: Source, attribute: str | None) -> int | None:
             + list_choices(attribute, source.attributes)
         )
     rows = source.attributes[attribute]
+    if isinstance(rows, np.generic):
+        rows = rows.item()
     if isinstance(rows, float) and rows.is_integer():
         rows = int(rows)
     if isinstance(rows, bool) or not isinstance(rows, int) or not 0 <= rows < 2**62:

@@ -1,11 +1,12 @@
-"""A list of where episodes end, checked."""
+"""Where episodes end: from a list of the ends, checked, or from a column."""
 
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fastpipe.errors import StoreError
-from fastpipe.formats.protocol import StoredArray
+from fastpipe.errors import StoreError, warn
+from fastpipe.formats.protocol import StoredArray, StoredEpisodes
 from fastpipe.plan import Integers
 
 _MOST_EPISODES = 10**8
@@ -18,6 +19,22 @@ def read_ends(array: StoredArray) -> Integers:
             f"its shape is {array.shape}"
         )
     return checked_ends(array.read_all(), array.name)
+
+
+def episodes_in_column(values: NDArray[Any], where: str) -> StoredEpisodes:
+    """An episode ends where the value changes. Ascending whole numbers become their numbers."""
+    if values.dtype.kind == "f" and np.isnan(values).any():
+        raise StoreError(f"{where} holds NaN, so it cannot say which episode each row is in")
+    ends = np.r_[np.flatnonzero(values[1:] != values[:-1]) + 1, len(values)].astype(np.int64)
+    if values.dtype.kind == "b" and values.any() and not (values[1:] & values[:-1]).any():
+        warn(
+            f"{where} is true for single rows, and each becomes an episode of its own. If it marks "
+            "last rows, pass episodes=np.flatnonzero(flags) + 1."
+        )
+    if values.dtype.kind not in "iu" or not len(values):
+        return StoredEpisodes(ends)
+    numbers = values[ends - 1].astype(np.int64)
+    return StoredEpisodes(ends, numbers if (np.diff(numbers) > 0).all() else None)
 
 
 def checked_ends(values: Any, where: str) -> Integers:

@@ -75,7 +75,6 @@ def _with_windows(
         {leaf: windows.get(leaf, Window()) for leaf in named.values()},
         column_of,
         with_masks=sampling["pad"] is not False,
-        with_index=False,
     )
     outputs = [Output(field.column, field.window) for field in fields]  # type: ignore[arg-type]
     return replace_leaves(structure, [None] * len(outputs)), outputs

@@ -1,0 +1,102 @@
+"""Arrays whose shapes fit, but whose values may not mean what a sample takes them for."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from fastpipe.errors import StoreError, warn
+from fastpipe.formats import Source, StoredArray
+from fastpipe.formats.cf import encoding_of
+from fastpipe.formats.protocol import ask_each
+
+_SOURCES_COMPARED = 8  # for what must be read from each
+_LONGEST_COORDINATE = 2**20
+Axes = tuple[str | None, ...]
+
+
+def warn_if_encoded(arrays: Mapping[str, Sequence[StoredArray]]) -> None:
+    found = []
+    for name, joined in arrays.items():
+        with suppress(OSError, StoreError):  # raw values need no attributes
+            if encoding := encoding_of(joined[0]) or encoding_of(joined[-1]):
+                found.append(f"{name or joined[0].name!r} ({', '.join(encoding)})")
+    if found:
+        warn(
+            f"These values come raw, not as xarray shows them: {', '.join(found)}. Pass "
+            "decode_cf=True to decode them, or decode_cf=False to keep them so without a warning."
+        )
+
+
+def check_axes(
+    sources: Sequence[Source], arrays: Mapping[str, Sequence[StoredArray]], rows_are_stated: bool
+) -> None:
+    """Where axes have names, as in xarray's data, they must line up."""
+    named = {name: axes for name in arrays if (axes := _axes(sources[0], name))}
+    if not named:
+        return
+    if not rows_are_stated:
+        _compare_arrays(named)
+    for name, axes in named.items():
+        for source, other in zip(
+            sources, ask_each(sources, partial(_axes, name=name)), strict=True
+        ):
+            if _are_swapped(axes, other):
+                raise StoreError(
+                    f"Joined sources disagree: {name!r} has the axes {axes} in {sources[0].name}, "
+                    f"and {other} in {source.name}. Transpose one of them, and save it again."
+                )
+    others = np.unique(np.linspace(0, len(sources) - 1, _SOURCES_COMPARED).astype(int))[1:]
+    for at in others.tolist():
+        with suppress(OSError, StoreError):
+            if cause := _other_units(named, arrays, at) or _other_order(named, sources, at):
+                warn(
+                    f"{sources[0].name} and {sources[at].name} are joined, but {cause}. Save them "
+                    "alike, or pass keys= to leave out the arrays concerned."
+                )
+                return
+
+
+def _axes(source: Source, name: str) -> Axes:
+    path = source.path_of(name)
+    return (None if path is None else source.dimension_names(path)) or ()
+
+
+def _are_swapped(one: Axes, other: Axes) -> bool:
+    return any(axis in other and other.index(axis) != one.index(axis) for axis in one if axis)
+
+
+def _compare_arrays(named: Mapping[str, Axes]) -> None:
+    first = max(named, key=lambda name: len(named[name]))
+    for name, axes in named.items():
+        is_elsewhere = axes[0] and named[first][0] and axes[0] != named[first][0]
+        if is_elsewhere or (set(axes) == set(named[first]) and _are_swapped(axes, named[first])):
+            warn(
+                f"{name!r} has the axes {axes}, and {first!r} has {named[first]}. Samples take "
+                "each one's first axis as the row, and transpose nothing. Pass keys= to leave one "
+                f"out, or length_of={first!r} if they line up as they are."
+            )
+            return
+
+
+def _other_units(
+    named: Mapping[str, Axes], arrays: Mapping[str, Sequence[StoredArray]], at: int
+) -> str | None:
+    for name in named:
+        one, other = (str(arrays[name][which].attributes.get("units", "")) for which in (0, at))
+        if one and other and one != other and "time units" not in encoding_of(arrays[name][0]):
+            return f"{name!r} is in {one!r} in one and {other!r} in the other"
+    return None
+
+
+def _other_order(named: Mapping[str, Axes], sources: Sequence[Source], at: int) -> str | None:
+    """Latitudes from north to south in one store, say, and from south to north in the next."""
+    for axis in dict.fromkeys(axis for axes in named.values() for axis in axes[1:] if axis):
+        if sources[0].has_array(axis) and sources[at].has_array(axis):
+            one, other = sources[0].open_array(axis), sources[at].open_array(axis)
+            if one.shape == other.shape and np.prod(one.shape) <= _LONGEST_COORDINATE:
+                ours, theirs = one.read_all().ravel().tolist(), other.read_all().ravel().tolist()
+                if ours != theirs and set(ours) == set(theirs):
+                    return f"their {axis!r} coordinates run in different orders"
+    return None

@@ -1,0 +1,66 @@
+"""An array whose values are changed as they are decoded, so that caches hold the result."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastpipe.formats.abilities import Fetchable
+from fastpipe.formats.protocol import StoredArray
+
+# Fills its second argument from the stored rows in its first. Its repr says what it does.
+Conversion = Callable[[NDArray[Any], NDArray[Any]], None]
+
+
+def converted(
+    array: StoredArray, conversion: Conversion, dtype: np.dtype[Any], row_shape: tuple[int, ...]
+) -> StoredArray:
+    kind = _FetchedAndConverted if isinstance(array, Fetchable) else _Converted
+    return kind(array, conversion, dtype, row_shape)
+
+
+@dataclass(frozen=True)
+class PadWithZeros:
+    """Widens rows of bytes."""
+
+    width: int
+
+    def __call__(self, stored: NDArray[Any], out: NDArray[Any]) -> None:
+        out[:, : stored.shape[1]], out[:, stored.shape[1] :] = stored, 0
+
+
+class _Converted(StoredArray):
+    def __init__(
+        self, inner: Any, conversion: Conversion, dtype: np.dtype[Any], row_shape: tuple[int, ...]
+    ) -> None:
+        self._inner, self._conversion = inner, conversion
+        self.name, self.is_remote = inner.name, inner.is_remote
+        self.shape, self.dtype = (inner.shape[0], *row_shape), dtype
+        self.band_rows, self.band_edges = inner.band_rows, inner.band_edges
+
+    def read_band(self, band: int, out: NDArray[Any], fetched: Any = None) -> None:
+        stored = np.empty((len(out), *self._inner.shape[1:]), self._inner.dtype)
+        self._inner.read_band(band, stored, fetched)
+        self._conversion(stored, out)
+
+    def identity(self, band: int) -> str | None:
+        stored = self._inner.identity(band)
+        return stored and f"{stored} {self._conversion!r} {self.dtype}"
+
+
+class _FetchedAndConverted(_Converted, Fetchable):
+    _inner: Fetchable
+
+    def fetch(self, bands: Sequence[int]) -> Future[list[Any]]:
+        return self._inner.fetch(bands)
+
+    def request_of(self, band: int) -> int:
+        return self._inner.request_of(band)
+
+    def with_cache_dir(self, cache_dir: str | os.PathLike[str], limit: int) -> StoredArray:
+        inner = self._inner.with_cache_dir(cache_dir, limit)
+        return converted(inner, self._conversion, self.dtype, self.shape[1:])
