@@ -1,11 +1,13 @@
 """The one seam to streams, events and pinned memory. The tests put a simulated device behind it."""
 
+from functools import cache
 from typing import Any
 
 import torch
 
 from fastpipe.device import Allocate
 from fastpipe.device.choice import resolve_device
+from fastpipe.device.tensors import copy_on_this_thread
 
 Stream = Any
 Event = Any
@@ -45,6 +47,14 @@ class Streams:
         """Block the calling thread, without the GIL, until the event."""
         event.synchronize()
 
+    def is_complete(self, event: Event) -> bool:
+        """Whether the device has reached the event. It does not wait."""
+        return bool(event.query())
+
+    def random_state(self) -> object:
+        """Changes with each draw from the device's default generator, which all threads share."""
+        return torch.cuda.get_rng_state(self.device).tolist()
+
     def record_stream(self, tensor: torch.Tensor, stream: Stream) -> None:
         """Once freed, the tensor's memory is not reused until this stream has caught up."""
         tensor.record_stream(stream)
@@ -60,7 +70,7 @@ class Streams:
 
     def pin(self, tensor: torch.Tensor) -> torch.Tensor:
         """A pinned copy from that allocator, in the same memory format."""
-        return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        return copy_on_this_thread(tensor, torch.empty_like(tensor, pin_memory=True))
 
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         """Whether a copy from this host tensor goes on after the call that starts it."""
@@ -71,6 +81,7 @@ class Streams:
         return pinned.to(self.device, non_blocking=True)
 
 
+@cache
 def streams_for(device: torch.device) -> Streams | None:
     """The seam for a resolved device, or None where copies must block."""
     return Streams(device) if device.type == "cuda" else None

@@ -8,9 +8,16 @@ import numpy as np
 import torch
 
 from fastpipe.device.nested import leaves, map_leaves, moves_itself
+from fastpipe.errors import warn
 
 # Signed and unsigned integers, floats and complex numbers that torch has a dtype for.
 _NUMERIC_CODES = frozenset("?bBhHiIlLqQefdFD")
+_BY_ITEMSIZE = {
+    t.itemsize: t for t in (torch.int8, torch.short, torch.int, torch.long, torch.cdouble)
+}
+_WITHOUT_DOUBLES = {"mps"}
+_SINGLES = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+_LARGEST_EXACT_SINGLE = 2**24
 
 
 def as_tensor(leaf: Any) -> Any:
@@ -24,6 +31,13 @@ def as_tensor(leaf: Any) -> Any:
     return torch.from_numpy(leaf.view(f"{leaf.dtype.kind}{leaf.itemsize}"))
 
 
+def copy_on_this_thread(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """Fill and return `target`. Torch's own copy would wake an OpenMP thread on every core."""
+    bits = _BY_ITEMSIZE[source.dtype.itemsize]  # numpy lacks some of torch's types
+    np.copyto(target.view(bits).numpy(), source.resolve_conj().resolve_neg().view(bits).numpy())
+    return target
+
+
 def move_leaf(leaf: Any, device: torch.device) -> Any:
     """One leaf on `device`, by a blocking copy if it is not there already."""
     if type(leaf) is torch.Tensor and leaf.device == device:
@@ -31,8 +45,21 @@ def move_leaf(leaf: Any, device: torch.device) -> Any:
     leaf = as_tensor(leaf)
     if not moves_itself(leaf):
         return leaf
+    if device.type in _WITHOUT_DOUBLES and isinstance(leaf, torch.Tensor):
+        leaf = _single_precision(leaf, device)
     moved = leaf.to(device)
     return leaf if moved is None else moved  # some objects move in place
+
+
+def _single_precision(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if values.dtype not in _SINGLES:
+        return values
+    if (values.isfinite() & (values.abs() > _LARGEST_EXACT_SINGLE)).any():
+        warn(
+            f"{device.type} has no float64, and float32 rounds values as large as this batch's to "
+            'several units. Make such values, times for instance, int64, or pass device="cpu".'
+        )
+    return values.to(_SINGLES[values.dtype])
 
 
 def move_blocking(batch: Any, device: torch.device) -> Any:

@@ -1,6 +1,9 @@
 """Moves batches to a device ahead of their use, and hands them from one stream to another."""
 
+import heapq
+from time import perf_counter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -10,14 +13,20 @@ from fastpipe.device.streams import Event, Stream, Streams
 from fastpipe.device.tensors import as_tensor, move_blocking, move_leaf, tensors_in
 
 _HOST = torch.device("cpu")
+# Torch has only 32 streams to give, and caches memory for each. So every device's side streams
+# last as long as the process: here they are, beside a heap of the numbers of those that are idle.
+_SIDE_STREAMS: "WeakKeyDictionary[Streams, tuple[list[Stream], list[int]]]" = WeakKeyDictionary()
 
 
 class Transfer:
     """One pass's way to a device without streams: the CPU, or one that needs blocking copies.
 
-    The background thread calls `start`, then `receive`, `move`, `seal` and `settle` for each
-    batch. The consumer's thread makes the object and calls `hand_over`.
+    The background thread calls `start`, then `receive`, `wait_for`, `move`, `seal` and `settle`
+    for each batch. The consumer's thread makes the object, calls `steps_so_far` and `hand_over`
+    for each batch, and `close` at the end.
     """
+
+    _busy_at = 0.0
 
     def __init__(self, target: torch.device) -> None:
         self.target = target
@@ -26,6 +35,22 @@ class Transfer:
 
     def start(self) -> None:
         """Prepare the calling thread."""
+
+    def close(self) -> None:
+        """Give back what the pass has borrowed. The garbage collector may call this anywhere."""
+
+    def steps_so_far(self) -> Event:
+        """Marks all that the consumer has queued on the device."""
+
+    def wait_for(self, steps: Event) -> None:
+        """Block the background thread until the device has done those steps."""
+
+    def last_seen_busy(self, steps: Event) -> float:
+        """When the device was last known to have steps left to do, by `perf_counter`."""
+        return self._busy_at
+
+    def random_state(self) -> object:
+        """Changes whenever random numbers are drawn on a device with streams."""
 
     def move(self, batch: Any) -> Any:
         """A batch, or any part of one, on `self.device`. What is there already is not copied."""
@@ -55,18 +80,39 @@ class Transfer:
 
 
 class StreamTransfer(Transfer):
-    """One pass's way to a CUDA device, through pinned memory and a side stream."""
+    """One pass's way to a CUDA device, through pinned memory and, to work ahead, a side stream."""
 
-    def __init__(self, streams: Streams, side: Stream) -> None:
+    def __init__(self, streams: Streams, *, ahead: bool) -> None:
         self.device = self.target = streams.device
         self._streams = streams
-        self._side = side
+        self._side = streams.current_stream()
+        self._lent: list[int] = []
+        if ahead:
+            self._borrow_stream()
         self._borrowed: list[torch.Tensor] = []  # the loader's, and in use on the side stream
         # The wrapped loader will run on the side stream, and may read what the user queued earlier.
-        streams.wait_event(side, streams.record_event(streams.current_stream()))
+        streams.wait_event(self._side, self.steps_so_far())
 
     def start(self) -> None:
         self._streams.adopt(self._side)
+
+    def close(self) -> None:
+        while self._lent:
+            heapq.heappush(_SIDE_STREAMS[self._streams][1], self._lent.pop())
+
+    def steps_so_far(self) -> Event:
+        return self._streams.record_event(self._streams.current_stream())
+
+    def wait_for(self, steps: Event) -> None:
+        if not self._streams.is_complete(steps):
+            self._streams.synchronize(steps)
+            self._busy_at = perf_counter()
+
+    def last_seen_busy(self, steps: Event) -> float:
+        return self._busy_at if self._streams.is_complete(steps) else perf_counter()
+
+    def random_state(self) -> object:
+        return self._streams.random_state()
 
     def receive(self, batch: Any) -> None:
         # These, and whatever the loader made them from, may belong to another stream's pool.
@@ -90,6 +136,17 @@ class StreamTransfer(Transfer):
         for tensor in tensors:
             self._streams.record_stream(tensor, consumer)
         return batch
+
+    def _borrow_stream(self) -> None:
+        """The first idle one, so that each epoch finds the memory that the last one cached."""
+        made, idle = _SIDE_STREAMS.setdefault(self._streams, ([], []))
+        try:
+            number = heapq.heappop(idle)
+        except IndexError:
+            made.append(self._streams.new_stream())
+            number = len(made) - 1
+        self._side = made[number]
+        self._lent.append(number)
 
     def _move_leaf(self, leaf: Any) -> Any:
         streams = self._streams

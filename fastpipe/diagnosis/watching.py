@@ -9,6 +9,7 @@ from typing import Any
 from fastpipe.device import Allocate
 from fastpipe.diagnosis.wording import duration
 from fastpipe.loaders.stage import Mark, Pass
+from fastpipe.loaders.wrappers.ahead import seconds_behind_device
 from fastpipe.loaders.wrappers.wrapper import Wrapper
 from fastpipe.support.arguments import whole_number
 
@@ -47,12 +48,12 @@ class Watched(Wrapper):
         self._every = None if every is None else whole_number(every, "every", least=1)
         self._log = log
         self.batches = 0
-        self.waited = 0.0  # seconds inside the loader
+        self.waited = 0.0  # seconds inside the loader, but for those in which the GPU had work
         self.elapsed = 0.0  # seconds in all
 
     @property
     def waiting_share(self) -> float:
-        """The share of the time spent inside the loader, from 0 to 1."""
+        """The share of the time spent waiting for the loader, from 0 to 1."""
         return self.waited / self.elapsed if self.elapsed else 0.0
 
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
@@ -95,14 +96,14 @@ class _WatchedPass:
 
     def __next__(self) -> tuple[Mark, Any]:
         owner = self._owner
-        asked = perf_counter()
+        asked, behind = perf_counter(), seconds_behind_device()
         self._stepped = self._batches > 0
         try:
             marked = next(self._source)
             self._batches += 1
         finally:
             answered = perf_counter()
-            self._waited += answered - asked
+            self._waited += answered - asked - (seconds_behind_device() - behind)
             owner.batches, owner.waited = self._batches, self._waited
             owner.elapsed = answered - self._began
         # Lightning stops at the last batch, and keeps the iterator open until the next epoch.

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -79,6 +80,7 @@ def train(
         loader.load_state_dict(saved["loader"])
     done = saved["steps"] if saved else 0
 
+    reseed = _seeder(device)
     losses: list[float] = []
     unread: list[torch.Tensor] = []
     bar = progress_bar(max(0, steps - done), "Training", "steps")
@@ -86,7 +88,7 @@ def train(
     with loader, closing(cycle(loader)) as batches, bar:
         for number, batch in zip(range(done + 1, steps + 1), batches, strict=False):
             # Noise then depends on the step alone, so a resumed run equals an unbroken one.
-            torch.manual_seed(hash((seed, number, chunks.rank)))
+            reseed(hash((seed, number, chunks.rank)))
             unread.append(step(batch))
             is_milestone = number % checkpoint_every == 0 or number == steps
             if is_milestone or len(unread) == _STEPS_PER_READING:
@@ -110,6 +112,13 @@ def train(
                 }
                 save_checkpoint(file, contents)
     return Training(losses, normalize)
+
+
+def _seeder(device: torch.device) -> Callable[[int], object]:
+    """Seeds this device alone. `torch.manual_seed` visits every kind, which a short step feels."""
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index].manual_seed
+    return torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed
 
 
 def _is_finite(policy: DiTPolicy) -> bool:

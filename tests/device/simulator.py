@@ -45,6 +45,9 @@ class Event:
     def complete(self):
         self.stream.run(self.clock.get(self.stream, 0))
 
+    def is_complete(self):
+        return self.stream.done >= self.clock.get(self.stream, 0)
+
 
 class Block:
     """`kind` is "device", "pinned" (torch's host allocator) or "alias" (pinned by other means)."""
@@ -65,12 +68,15 @@ class SimulatedDevice:
         self.device = torch.device("cpu")
         self.faults = []
         self.synchronizing_threads = set()
-        self.copies = self.pins = 0
+        self.awaited_streams = set()
+        self.copies = self.pins = self.draws = 0
+        self.capturing = False
         self.streams = [Stream("default")]
         self._order, self._random = order, random.Random(seed)
         self._host_clock = {}
         self._blocks = {}
         self._freed = deque()
+        self._held = []  # freed blocks, each with the events that `record_stream` makes it wait for
         self._local = threading.local()
         self._lock = threading.RLock()
 
@@ -101,8 +107,16 @@ class SimulatedDevice:
         with self._lock:
             self._release_freed()
             self.synchronizing_threads.add(threading.current_thread())
+            self.awaited_streams.add(event.stream)
             event.complete()
             _join(self._host_clock, event.clock)
+
+    def is_complete(self, event):
+        with self._lock:
+            return event.is_complete()
+
+    def random_state(self):
+        return self.draws
 
     def record_stream(self, tensor, stream):
         self._block(tensor).recorded.add(stream)
@@ -145,6 +159,14 @@ class SimulatedDevice:
         self._launch(lambda: seen.copy_(source), tensor, None)
         return seen
 
+    def draw(self):
+        """The next number of the one generator that all threads share."""
+        with self._lock:
+            if self.capturing and threading.current_thread() is not threading.main_thread():
+                raise RuntimeError("a draw outside the graph that is being captured")
+            self.draws += 1
+            return self.draws
+
     def pinned_alias(self, values):
         """Pinned memory that torch's allocator knows nothing of."""
         return self._allocate("alias", values.shape, values.dtype).copy_(values)
@@ -166,6 +188,7 @@ class SimulatedDevice:
 
     def live_bytes(self):
         self.finish()
+        self._release_freed()
         return sum(stream.live_bytes for stream in self.streams)
 
     def _block(self, tensor):
@@ -200,10 +223,14 @@ class SimulatedDevice:
                 block.bytes.fill(POISON)
             elif block.kind == "device":
                 self._return_to_pool(block)
+        for block, events in list(self._held):
+            if all(event.is_complete() for event in events):
+                self._held.remove((block, events))
+                block.owner.live_bytes -= block.bytes.size
 
     def _return_to_pool(self, block):
         owner = block.owner
-        owner.live_bytes -= block.bytes.size
+        self._held.append((block, [Event(stream) for stream in block.recorded - {owner}]))
         _join(owner.clock, self._host_clock)
         if block.unordered(owner.clock, writing=True) - block.recorded:
             self.faults.append("memory was freed while another stream was using it")

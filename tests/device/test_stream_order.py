@@ -3,12 +3,13 @@
 import dataclasses
 import inspect
 import threading
+import time
 
 import numpy as np
 import pytest
 import torch
 
-from fastpipe import GPUPrefetcher
+from fastpipe import GPUPrefetcher, watch
 from fastpipe.device import pinned_allocator, tensors_in, transfer
 from fastpipe.device.streams import Streams
 from fastpipe.device.transfer import StreamTransfer
@@ -170,7 +171,7 @@ def test_each_tensor_is_pinned_and_copied_once_through_nested_stages():
 def test_no_thread_waits_for_copies_from_our_own_pinned_memory():
     gpu = SimulatedDevice()
     train(gpu, pageable)
-    assert gpu.synchronizing_threads == set()
+    assert gpu.awaited_streams == {gpu.streams[0]}
 
 
 def test_pinned_tensors_are_not_pinned_again():
@@ -219,8 +220,91 @@ def test_memory_is_flat_over_40_epochs_on_one_stream():
                     break
     del batch
     assert len(gpu.streams) == 2
-    assert gpu.reserved_bytes() <= (2 + 2) * values(0).nbytes
+    assert gpu.reserved_bytes() <= (2 * 2 + 1) * values(0).nbytes
     assert gpu.live_bytes() == 0
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(("depth", "epochs"), [(1, 1), (3, 1), (3, 50)])
+def test_depth_bounds_memory_under_a_step_that_never_synchronises(order, depth, epochs):
+    assert batches_reserved(SimulatedDevice(order), depth, epochs) <= 2 * depth + 1
+
+
+def test_without_the_wait_for_earlier_steps_nearly_every_batch_is_held(monkeypatch):
+    monkeypatch.setattr(StreamTransfer, "wait_for", lambda self, steps: None)
+    assert batches_reserved(SimulatedDevice(), depth=2, epochs=1) > 90
+
+
+def batches_reserved(gpu, depth, epochs):
+    with installed(gpu):
+        for _ in range(epochs):
+            for batch in GPUPrefetcher(map(values, range(100 // epochs)), depth=depth):
+                gpu.read_later(batch)
+    return gpu.reserved_bytes() / values(0).nbytes
+
+
+def test_new_wrappers_take_the_streams_that_earlier_ones_have_left():
+    gpu, used = SimulatedDevice(), set()
+
+    def source():
+        used.add(gpu.current_stream())
+        yield from map(values, range(5))
+
+    with installed(gpu):
+        for epoch in range(40):
+            for _ in twice(source()):
+                if epoch % 2:
+                    break
+    assert len(gpu.streams) == 3 and len(used) == 1
+
+
+@pytest.mark.parametrize(("step", "load", "is_starved"), [(0.02, 0.005, False), (0, 0.02, True)])
+def test_watch_does_not_take_a_wait_for_the_device_for_loading(step, load, is_starved):
+    gpu = SimulatedDevice()
+    synchronize = gpu.synchronize
+    gpu.synchronize = lambda event: (time.sleep(step), synchronize(event))
+
+    def source():
+        for n in range(BATCHES):
+            time.sleep(load)
+            if is_starved:
+                gpu.finish()
+            yield values(n)
+
+    with installed(gpu):
+        loader = watch(GPUPrefetcher(source()), log=None)
+        for batch in loader:
+            gpu.read_later(batch)
+    assert (loader.waiting_share > 0.5) == is_starved
+
+
+@pytest.mark.parametrize("wrap", [GPUPrefetcher, twice])
+def test_a_loader_that_draws_on_the_device_never_runs_beside_a_step(wrap):
+    def draws(gpu):
+        seen = []
+        with installed(gpu):
+            for batch in wrap({"noise": gpu.draw(), "x": values(n)} for n in range(BATCHES)):
+                gpu.capturing = True
+                time.sleep(0.005)
+                seen += [batch["noise"], gpu.draw()]
+                gpu.read_later(batch["x"])
+                gpu.capturing = False
+        return seen
+
+    assert draws(gpu := SimulatedDevice()) == list(range(1, 2 * BATCHES + 1))
+    assert gpu.faults == [] and gpu.reserved_bytes() <= 5 * values(0).nbytes
+    unseen = SimulatedDevice()
+    unseen.random_state = lambda: None
+    with pytest.raises(RuntimeError, match="being captured"):
+        draws(unseen)
+
+
+def test_a_step_that_draws_does_not_keep_the_loader_from_working_ahead():
+    with installed(SimulatedDevice()) as gpu:
+        batches = iter(GPUPrefetcher(map(values, range(9)), transform=lambda _: gpu.draw()))
+        assert [next(batches), next(batches)] == [1, 2]
+        assert eventually(lambda: gpu.copies == 4)
+        batches.close()
 
 
 def test_pinned_allocator_follows_the_seam():

@@ -219,6 +219,21 @@ def test_ctrl_c_interrupts_a_wait_and_the_next_pass_waits_its_turn(monkeypatch):
     assert list(loader) == [0, 1]
 
 
+@pytest.mark.parametrize("has_started", [False, True])
+def test_ctrl_c_while_the_thread_starts_leaves_no_thread(monkeypatch, has_started):
+    start, source = threading.Thread.start, Counting()
+
+    def interrupted(thread):
+        if has_started:
+            start(thread)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt) as kept:  # a notebook keeps the traceback too
+        next(iter(on_cpu(source)))
+    assert eventually(lambda: not background_threads() and source.open_passes == 0) and kept
+
+
 def test_closing_from_another_thread_ends_a_waiting_loop(monkeypatch):
     monkeypatch.setattr(ahead, "_JOIN_SECONDS", 0.01)
     release, entered = threading.Event(), threading.Event()

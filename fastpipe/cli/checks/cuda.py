@@ -78,7 +78,7 @@ def copies_overlap(device: torch.device) -> str:
     class Loader:
         __iter__ = staticmethod(source)
 
-    loader = GPUPrefetcher(Loader(), device)
+    loader = GPUPrefetcher(Loader(), device, depth=8)  # less deep, it would wait for the step
     for _ in range(3):  # a first allocation may synchronise the whole device
         batches = iter(loader)
         next(batches)

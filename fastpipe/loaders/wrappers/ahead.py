@@ -5,6 +5,7 @@ import contextvars
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -32,10 +33,19 @@ _POLL_SECONDS = 0.2  # on Windows, Ctrl-C does not interrupt a wait without a ti
 _JOIN_SECONDS = 1.0  # a fetch from a foreign loader cannot be interrupted; it is left to end alone
 _EXIT_SECONDS = 30.0
 _WORKERS: "weakref.WeakSet[_Worker]" = weakref.WeakSet()
+_THREAD = threading.local()
+
+
+def seconds_behind_device() -> float:
+    """How long this thread has waited for batches while its device still had steps to do.
+
+    A step that never synchronises waits here for the GPU, and not for the loader.
+    """
+    return getattr(_THREAD, "seconds_behind_device", 0.0)
 
 
 class Feed:
-    """A wrapper's way to its device. Keep one per wrapper: a stream per epoch strands memory.
+    """A wrapper's way to its device.
 
     Feeds nest in any order. The inner one hands its batches to the outer one's side stream, just
     as it would to the user's stream, and nothing that is on the device is copied again.
@@ -43,7 +53,6 @@ class Feed:
 
     def __init__(self, device: DeviceLike) -> None:
         self.wanted = parse_device(device)
-        self._side_streams: dict[torch.device, seam.Stream] = {}
 
     @property
     def device(self) -> torch.device:
@@ -66,14 +75,8 @@ class Feed:
             depth = 0
         if streams is None:
             return _AheadPass(inner.open_pass(allocate), Transfer(device), work, finish, depth)
-        if device not in self._side_streams:
-            self._side_streams[device] = streams.new_stream()
         source = inner.open_pass(streams.empty_pinned)
-        side = self._side_streams[device] if depth else streams.current_stream()
-        return _AheadPass(source, StreamTransfer(streams, side), work, finish, depth)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Feed, (self.wanted,)  # streams cannot be pickled
+        return _AheadPass(source, StreamTransfer(streams, ahead=depth > 0), work, finish, depth)
 
 
 def _ends_epochs_for_accelerate(stage: Any) -> bool:
@@ -137,7 +140,8 @@ class _Worker:
         self._work = work
         self._depth = depth
         self._stopped = False
-        self._taken: SimpleQueue[None] = SimpleQueue()
+        self._started = False
+        self._asked: SimpleQueue[seam.Event] = SimpleQueue()  # the steps queued before each `take`
         self._results: SimpleQueue[tuple[Mark, Any] | BaseException] = SimpleQueue()
         self._thread = threading.Thread(
             target=contextvars.copy_context().run,
@@ -145,10 +149,15 @@ class _Worker:
             name="fastpipe-ahead",
             daemon=True,
         )
-        self._thread.start()
         _WORKERS.add(self)
 
     def take(self) -> tuple[Mark, Any]:
+        asked_at, steps = time.perf_counter(), self._transfer.steps_so_far()
+        self._asked.put(steps)
+        if not (self._started or self._stopped):
+            # No sooner: Ctrl-C may come during `start`, and only now can the caller stop us.
+            self._started = True
+            self._thread.start()
         while not self._stopped:
             try:
                 result = self._results.get(timeout=_POLL_SECONDS)
@@ -160,7 +169,8 @@ class _Worker:
                     raise result
                 finally:
                     del result  # or the exception and this frame would keep each other alive
-            self._taken.put(None)
+            if (behind := self._transfer.last_seen_busy(steps) - asked_at) > 0:
+                _THREAD.seconds_behind_device = seconds_behind_device() + behind
             return result
         raise StopIteration
 
@@ -168,10 +178,11 @@ class _Worker:
         if self._stopped:
             return
         self._stopped = True
-        self._taken.put(None)
+        self._asked.put(None)
         self._close_source()
-        if self._thread is not threading.current_thread():
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(_JOIN_SECONDS)
+        self._transfer.close()
         with suppress(Empty):
             while True:
                 self._results.get_nowait()
@@ -202,27 +213,39 @@ class _Worker:
                 self._results.put(error)
 
     def _produce(self) -> None:
-        room, watch = self._depth, OverwriteWatch(self._depth)
+        transfer, watch = self._transfer, OverwriteWatch(self._depth)
+        steps, random_state = self._asked.get(), transfer.random_state()
+        if self._stopped:
+            return
+        first = self._make(watch, steps)
+        # The consumer is waiting, so any draw was the loader's. Made beside a step, its draws would
+        # mix with dropout's, and raise during a graph's capture. So it runs only when it is asked.
+        room = self._depth if transfer.random_state() == random_state else 0
+        # What is queued holds its batches' memory, so stay within `depth` steps of the device.
+        queued = deque([steps], maxlen=1 + self._depth - room)
+        self._results.put(first)
+        del first
         while True:
+            transfer.settle()
             if room:
                 room -= 1
-            else:
-                self._taken.get()
+            elif not self._stopped:
+                queued.append(self._asked.get())
             if self._stopped:
                 return
-            self._produce_one(watch)
-            self._transfer.settle()
+            self._results.put(self._make(watch, queued[0]))
 
-    def _produce_one(self, watch: OverwriteWatch) -> None:
+    def _make(self, watch: OverwriteWatch, steps: seam.Event) -> tuple[Mark, Any]:
         watch.before_fetch()
         mark, batch = next(self._source)
         watch.after_fetch()
         if self._stopped:
-            return
+            raise StopIteration
         self._transfer.receive(batch)
+        self._transfer.wait_for(steps)
         batch = apply_transform(self._work, mark, batch, self._transfer)
         watch.check(batch)
-        self._results.put((mark, self._transfer.seal(batch)))
+        return mark, self._transfer.seal(batch)
 
 
 @atexit.register

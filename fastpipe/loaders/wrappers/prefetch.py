@@ -8,6 +8,7 @@ import torch
 from fastpipe.device import Allocate, DeviceLike, Transform
 from fastpipe.device.transfer import Transfer
 from fastpipe.loaders.stage import Mark, Pass
+from fastpipe.loaders.transforms import checked_transform
 from fastpipe.loaders.wrappers.ahead import Feed
 from fastpipe.loaders.wrappers.wrapper import Wrapper
 from fastpipe.support.arguments import whole_number
@@ -33,8 +34,7 @@ class GPUPrefetcher(Wrapper):
         transform: Transform | None = None,
     ) -> None:
         super().__init__(loader)
-        if transform is not None and not callable(transform):
-            raise TypeError(f"transform must map a batch to a batch; got {transform!r}")
+        checked_transform(transform)
         self.depth = whole_number(depth, "depth", least=1)
         self.transform = transform
         self._feed = Feed(device)
@@ -45,12 +45,15 @@ class GPUPrefetcher(Wrapper):
         return self._feed.device
 
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
-        return self._feed.open(
-            self.inner, _copy, depth=self.depth, finish=self._finish, allocate=allocate
-        )
+        given, checked = self.transform, checked_transform(self.transform)
 
-    def _finish(self, mark: Mark, batch: Any) -> Any:
-        return batch if self.transform is None else self.transform(batch)
+        def finish(mark: Mark, batch: Any) -> Any:
+            transform = checked if self.transform is given else self.transform  # if replaced since
+            return batch if transform is None else transform(batch)
+
+        return self._feed.open(
+            self.inner, _copy, depth=self.depth, finish=finish, allocate=allocate
+        )
 
     def __repr__(self) -> str:
         return f"GPUPrefetcher({type(self.loader).__name__}, depth={self.depth})"
