@@ -1,0 +1,242 @@
+"""Cameras as arrays of frames: from videos, or from images in the tables."""
+
+import io
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastpipe.errors import StoreError
+from fastpipe.formats.abilities import Storage
+from fastpipe.formats.lerobot.decoders import (
+    FrameForm,
+    check_depth_format,
+    check_size,
+    copy_plane,
+    decode_frames,
+    depth_values,
+)
+from fastpipe.formats.lerobot.features import FeatureArray
+from fastpipe.formats.lerobot.folder import library
+from fastpipe.formats.lerobot.metadata import camera_settings, is_depth
+from fastpipe.formats.lerobot.packets import PacketIndex, VideoKind, index_packets, place_episodes
+from fastpipe.formats.lerobot.tables import FrameTables
+from fastpipe.plan import Integers
+from fastpipe.support.per_process import PerProcess
+
+# Orders depend on these four. A band has a fixed cost, which small frames should share.
+_BAND_PIXELS, _ENOUGH_FRAMES = 200_000, 8
+# An image can only be reached by reading its row group up to it, so their bands are longer.
+_IMAGE_BAND_PIXELS, _LEAST_IMAGES = 2**22, 32
+_IMAGE_FORMATS = ("PNG", "JPEG", "TIFF", "WEBP", "BMP")
+
+
+class _IndexedVideo(NamedTuple):
+    index: PacketIndex
+    firsts: dict[int, int | str]  # by episode: its first frame, or why that is in doubt
+
+
+class VideoFeature(FeatureArray):
+    _noun = "camera"
+
+    def __init__(self, tables: FrameTables, feature: str, form: FrameForm) -> None:
+        super().__init__(tables, feature)
+        self._form, self._keys = form, self._catalogue.files(feature)
+        self._spans = self._catalogue.video_spans(feature)
+        self._episodes: dict[str, list[int]] = {}  # by file, in order of time
+        for episode in self._spans[:, 0].argsort(kind="stable").tolist():
+            if self._catalogue.lengths[episode]:
+                self._episodes.setdefault(self._keys[episode], []).append(episode)
+        self._videos: dict[str, _IndexedVideo] = {}
+        self._locks: PerProcess[dict[str, threading.Lock]] = PerProcess()
+        self._identities: dict[str, str] = {}
+        declared, self._depths = self._catalogue.features[feature], None
+        key, self._kind = self._probe(lambda episode: self._look_at(episode, declared))
+        self.dtype = np.dtype(np.uint8 if self._depths is None else np.float32)
+        height, width = form.size or (self._kind.height, self._kind.width)
+        least = min(_ENOUGH_FRAMES, -(-_BAND_PIXELS // (height * width)))
+        row_shape = form.row_shape(height, width, 3 if self._depths is None else 1)
+        self._lay_bands(self._band_firsts(key, least), row_shape)
+
+    def key_of(self, episode: int) -> str:
+        return self._keys[episode]
+
+    def check_present(self, episode: int) -> None:
+        self._folder.find(self._keys[episode])
+
+    def identity(self, band: int) -> str | None:
+        episode, skip = self._place_of(band)
+        key = self._keys[episode]
+        if key not in self._identities:
+            if (file := self._folder.identity(key)) is None:
+                return None
+            # Where one episode begins depends on all those of its file.
+            own = self._episodes[key]
+            parts = self._catalogue.lengths[own], self._spans[own], self._depths
+            digest = blake2b(b"".join(part.tobytes() for part in parts if part is not None))
+            self._identities[key] = (
+                f"{file} {digest.hexdigest()[:32]} {self._catalogue.fps} {self._form} "
+                f"{self.shape[1:]} PyAV {library('av').__version__}"
+            )
+        rows = self.band_edges[band + 1] - self.band_edges[band]
+        return f"{self._identities[key]} {self._spans[episode, 0]} {episode} {skip} {rows}"
+
+    def storage(self) -> Storage:
+        return Storage(f"{self._kind.codec} {self._kind.pixel_format}")
+
+    def stored_bytes(self, band: int) -> int:
+        index, first = self._find(*self._place_of(band))
+        return int(index.sizes[index.packets[first:][: len(self.rows_of(band))]].sum())
+
+    def _read_rows(self, episode: int, skip: int, out: NDArray[Any]) -> None:
+        index, first = self._find(episode, skip)
+        file = self._folder.find(self._keys[episode])
+        decode_frames(file, index, first, out, self._form, self._depths)
+
+    def _find(self, episode: int, skip: int) -> tuple[PacketIndex, int]:
+        index, firsts = self._video(self._keys[episode])
+        first = firsts[episode]
+        if isinstance(first, str):
+            raise StoreError(f"{first}. Mend the dataset, or choose other episodes")
+        return index, first + skip
+
+    def _video(self, key: str) -> _IndexedVideo:
+        if key not in self._videos:
+            with self._locks.get(dict).setdefault(key, threading.Lock()):
+                if key not in self._videos:
+                    self._videos[key] = self._index(key)
+        return self._videos[key]
+
+    def _index(self, key: str) -> _IndexedVideo:
+        (index, times), own = index_packets(self._folder.find(key)), self._episodes[key]
+        lengths = self._catalogue.lengths[own]
+
+        def row_times(at: int) -> NDArray[np.float64]:
+            with suppress(StoreError):
+                return self._tables.times(own[at])
+            return np.full(lengths[at], np.nan)
+
+        fps = self._catalogue.fps
+        firsts = place_episodes(index, times, lengths, self._spans[own], fps, row_times)
+        return _IndexedVideo(index, dict(zip(own, firsts, strict=True)))
+
+    def _look_at(self, episode: int, declared: dict[str, Any]) -> tuple[str, VideoKind]:
+        kind = self._video(self._keys[episode]).index.kind
+        if not kind.width * kind.height:
+            raise StoreError("it is damaged: its frames have no size")
+        if is_depth(declared):
+            check_depth_format(kind.pixel_format)
+            self._depths = depth_values(camera_settings(declared))
+        return self._keys[episode], kind
+
+    def _band_firsts(self, probed: str, least: int) -> Integers:
+        """Whole groups of pictures, of about `least` frames or more, within an episode.
+
+        Where a few files agree on one keyframe interval, the rest are taken to, and stay
+        unopened. A file that differs is still read rightly, from the keyframe before the band.
+        """
+        keys = list(self._episodes)
+        sampled = self._keyframes({probed, keys[len(keys) // 2], keys[-1]})
+        step = max((int(own[1]) for own in sampled.values() if len(own) > 2), default=0)
+        lengths, offsets = self._catalogue.lengths, self._catalogue.offsets
+        if step and all(
+            np.array_equal(own, np.arange(0, lengths[e], step)) for e, own in sampled.items()
+        ):
+            return self._every(-(-least // step) * step)
+        found = self._keyframes(keys)
+        firsts = [offsets[:-1][lengths > 0]]
+        for episode, own in found.items():
+            firsts.append(offsets[episode] + own[np.unique(own // least, return_index=True)[1]])
+        # An episode that cannot be read must not make the longest band, which sizes the caches.
+        for episode in set(range(len(lengths))) - set(found):
+            firsts.append(np.arange(offsets[episode], offsets[episode + 1], _ENOUGH_FRAMES))
+        return np.unique(np.concatenate(firsts))
+
+    def _keyframes(self, keys: Iterable[str]) -> dict[int, Integers]:
+        """By readable episode of these files, counted from its start."""
+        found = {}
+        for key in keys:
+            with suppress(StoreError):
+                index, firsts = self._video(key)
+                keyframes = np.unique(index.key_frames).astype(np.int64)
+                for episode, first in firsts.items():
+                    if isinstance(first, int):
+                        end = first + self._catalogue.lengths[episode]
+                        found[episode] = (
+                            keyframes[slice(*keyframes.searchsorted([first, end]))] - first
+                        )
+        return found
+
+
+class ImageFeature(FeatureArray):
+    _noun = "camera"
+
+    def __init__(self, tables: FrameTables, feature: str, form: FrameForm) -> None:
+        super().__init__(tables, feature)
+        self._form, declared = form, self._catalogue.features[feature]
+        image = self._probe(lambda episode: next(self._images(episode, 0, 1)))
+        # As in LeRobot, wide pixels are measurements, and grey or alpha is kept.
+        is_wide = image.mode[0] in "IF"
+        self._mode = "F" if is_wide else image.mode if image.mode in ("L", "RGBA") else "RGB"
+        in_metres = is_depth(declared) and camera_settings(declared).get("depth_unit") == "m"
+        self._scale = 1000 if in_metres else 1
+        self.dtype = np.dtype(np.float32 if is_wide else np.uint8)
+        step = max(_LEAST_IMAGES, _IMAGE_BAND_PIXELS // (image.height * image.width))
+        self._lay_bands(
+            self._every(step), form.row_shape(image.height, image.width, len(self._mode))
+        )
+
+    def identity(self, band: int) -> str | None:
+        episode, skip = self._place_of(band)
+        with suppress(StoreError):
+            run = self._tables.locate(episode)
+            if file := self._folder.identity(run.key):
+                return (
+                    f"{file} {self._feature!r} {run.first + skip} {len(self.rows_of(band))} "
+                    f"{self._form} {self.shape[1:]} {self._mode} {self._scale} "
+                    f"Pillow {library('PIL').__version__}"
+                )
+        return None
+
+    def storage(self) -> Storage:
+        return Storage("images in parquet")
+
+    def stored_bytes(self, band: int) -> int:
+        return self._share_of_table(band, self._feature)
+
+    def _read_rows(self, episode: int, skip: int, out: NDArray[Any]) -> None:
+        may_scale = self._form.size is not None
+        for image, row in zip(self._images(episode, skip, len(out)), out, strict=True):
+            planes = self._form.planes(row)
+            if (image.mode[0] in "IF") != (self._mode == "F"):
+                raise StoreError(f"an image has mode {image.mode}, unlike the first episode's")
+            if self._mode == "F":
+                copy_plane(np.asarray(image, np.float32) * self._scale, planes[0], may_scale)
+                continue
+            check_size(image.size[::-1], planes.shape[1:], may_scale)
+            image = image if image.mode == self._mode else image.convert(self._mode)
+            if may_scale:
+                image = image.resize(planes.shape[:0:-1], library("PIL.Image").Resampling.BILINEAR)
+            planes[...] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+    def _images(self, episode: int, skip: int, count: int) -> Iterator[Any]:
+        cells = self._tables.read(episode, self._feature, skip, count)
+        if cells is None:
+            raise StoreError("the table has no such column")
+        pillow = library("PIL.Image")
+        for frame, cell in enumerate(cells, skip):
+            data = cell.as_py()
+            data = data.get("bytes") if isinstance(data, dict) else data
+            if not isinstance(data, bytes):
+                raise StoreError(f"the image of frame {frame:,} is not embedded in the table")
+            try:
+                image = pillow.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
+                image.load()
+                library("PIL.ImageOps").exif_transpose(image, in_place=True)
+            except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
+                raise StoreError(f"the image of frame {frame:,} does not decode") from error
+            yield image

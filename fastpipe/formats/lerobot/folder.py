@@ -1,0 +1,167 @@
+"""The files of one dataset, wherever it is stored."""
+
+import io
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+from fastpipe.errors import StoreError
+from fastpipe.stores.base import Store, join
+from fastpipe.stores.failures import brief, located
+from fastpipe.stores.globs import natural_order
+from fastpipe.stores.signatures import refuse_pointer
+from fastpipe.stores.stored_file import Stamp, StoredFile
+from fastpipe.support.extras import require
+
+_MOST_METADATA_BYTES = 2**31
+_BUFFER_BYTES = 2**18
+_SPACE = re.compile(r"\s*")
+
+
+def library(module: str) -> Any:
+    return require(module, extra="lerobot", purpose="Reading a LeRobot dataset")
+
+
+class DatasetFolder:
+    """Keys are paths below the dataset's root."""
+
+    def __init__(self, store: Store, path: str) -> None:
+        self.store, self._path, self.name = store, path, join(store.name, path)
+        self._found: dict[str, StoredFile] = {}
+
+    def find(self, key: str) -> StoredFile:
+        """The file as it was when first asked for."""
+        if key not in self._found:
+            file = StoredFile.find(self.store, join(self._path, key))
+            if file is None:
+                raise StoreError("the file is missing")
+            refuse_pointer(file.head)
+            self._found[key] = file._replace(head=b"")  # there may be 100,000 of them
+        return self._found[key]
+
+    def identity(self, key: str) -> str | None:
+        """Text that changes with the file; None if it cannot be read."""
+        try:
+            file = self.find(key)
+        except StoreError:
+            return None
+        if file.path is not None:
+            return f"{file.path} {file.stamp}"
+        if self.store.local_path is None:
+            return f"{file.name} {self.store.identity(file.key)}"
+        return f"{self.store.local_path} {Stamp.of(os.stat(self.store.local_path))} {file.key}"
+
+    def parquet_below(self, top: str) -> list[str]:
+        """The keys that match `top/*/*.parquet`."""
+        keys = [f"{top}/{a}/{b}" for a in self._names(top) for b in self._names(f"{top}/{a}")]
+        return [key for key in keys if key.endswith(".parquet")]
+
+    def read_bytes(self, key: str) -> bytes | None:
+        data = self.store.read(join(self._path, key), _MOST_METADATA_BYTES)
+        if data is not None:
+            refuse_pointer(data)
+        return None if data is None else bytes(data)
+
+    def read_json(self, key: str) -> list[Any] | None:
+        """Each value of a .json or .jsonl file, or None if there is no such file."""
+        with self.reading(key):
+            data = self.read_bytes(key)
+            if data is None:
+                return None
+            values, decoder = [], json.JSONDecoder()
+            try:
+                text, at = data.decode(json.detect_encoding(data)).strip(), 0
+                while at < len(text):
+                    value, at = decoder.raw_decode(text, at)
+                    values.append(value)
+                    at = _SPACE.match(text, at).end()  # type: ignore[union-attr]
+            except UnicodeError as error:
+                raise StoreError(f"it is not UTF-8 ({error}): save it again as UTF-8") from None
+            except (ValueError, RecursionError) as error:
+                raise StoreError(f"it is not valid JSON ({error})") from None
+            return values
+
+    @contextmanager
+    def parquet(self, key: str) -> Iterator[Any]:
+        """A pyarrow ParquetFile. Read it with `use_threads=False`, which is safe after a fork."""
+        file, arrow = self.find(key), library("pyarrow")
+        try:
+            with opened(file) as content:
+                yield library("pyarrow.parquet").ParquetFile(
+                    content, metadata=_footer(file), buffer_size=_BUFFER_BYTES, pre_buffer=False
+                )
+        except (arrow.ArrowException, OSError) as error:
+            if getattr(error, "errno", None) is not None or isinstance(error, MemoryError):
+                raise
+            raise StoreError(
+                f"it is damaged, or its recording was interrupted ({str(error).strip()})"
+            ) from error
+
+    @contextmanager
+    def reading(self, key: str, about: str = "") -> Iterator[None]:
+        """Errors inside say which file they concern."""
+        try:
+            yield
+        except (OSError, StoreError) as error:
+            raise located(error, f"{about}{join(self.name, key)}") from error
+
+    def _names(self, path: str) -> list[str]:
+        try:
+            names = set(self.store.children(join(self._path, path)))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return sorted((name for name in names if not name.startswith(".")), key=natural_order)
+
+
+def inside(key: str, what: str) -> str:
+    """A path from the dataset's own metadata, as a key."""
+    parts = [part for part in re.split(r"[/\\]", key) if part not in ("", ".")]
+    if not parts or ".." in parts or key[0] in "/\\" or ":" in parts[0] or "\0" in key:
+        raise StoreError(f"{what} gives {brief(key)}, which is not a path inside the dataset")
+    return "/".join(parts)
+
+
+@contextmanager
+def opened(file: StoredFile) -> Iterator[Any]:
+    """What pyarrow and PyAV can read: a path if there is one, since they then need no GIL."""
+    if file.path is None:
+        yield io.BufferedReader(_FileCursor(file), _BUFFER_BYTES)
+    else:
+        with file.opened():  # refuses a file that has changed
+            yield file.path
+
+
+@lru_cache(maxsize=16)
+def _footer(file: StoredFile) -> Any:
+    """With a row group for each of a thousand episodes, this costs more than the rows do."""
+    with opened(file) as content:
+        return library("pyarrow.parquet").read_metadata(content)
+
+
+class _FileCursor(io.RawIOBase):
+    def __init__(self, file: StoredFile) -> None:
+        size = file.size()
+        if size is None:
+            raise StoreError("the server does not tell its size")
+        self._file, self._size, self._position = file, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        room = memoryview(buffer)[: max(0, self._size - self._position)]
+        if room:
+            self._file.read_into(room, self._position)
+        self._position += len(room)
+        return len(room)

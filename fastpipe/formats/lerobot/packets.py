@@ -1,0 +1,177 @@
+"""Where the frames of an mp4 file lie, and which of them belong to each episode."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastpipe.errors import StoreError
+from fastpipe.formats.lerobot.folder import library, opened
+from fastpipe.plan import Integers, offsets_of
+from fastpipe.stores.base import ByteRange
+from fastpipe.stores.stored_file import StoredFile
+
+_Seconds = NDArray[np.float64]
+_EXACT_SECONDS = 1e-4  # LeRobot's own tolerance
+
+
+class VideoKind(NamedTuple):
+    """All that a decoder must be told."""
+
+    decoder: str
+    codec: str
+    extradata: bytes | None
+    width: int
+    height: int
+    pixel_format: str
+    color_range: int
+    colorspace: int
+
+
+class PacketIndex(NamedTuple):
+    """Frames are numbered as they are shown, and packets as they are decoded."""
+
+    kind: VideoKind
+    starts: NDArray[Any]  # by packet, as are the next two
+    sizes: NDArray[Any]
+    frames: NDArray[Any]  # -1 for one that is decoded only for the sake of others
+    packets: NDArray[Any]  # by frame
+    key_packets: NDArray[Any]
+    key_frames: NDArray[Any]  # for each of those, the first frame that can be decoded from it
+
+    def packets_for(self, first: int, count: int) -> slice:
+        key = int(self.key_frames.searchsorted(first, "right")) - 1
+        if key < 0:
+            raise StoreError("the video does not begin with a keyframe")
+        return slice(self.key_packets[key], max(self.packets[first : first + count].tolist()) + 1)
+
+    def ranges(self, packets: slice) -> list[ByteRange]:
+        return list(zip(self.starts[packets].tolist(), self.sizes[packets].tolist(), strict=True))
+
+
+def index_packets(file: StoredFile) -> tuple[PacketIndex, _Seconds]:
+    """The index, and the time of each frame."""
+    av = library("av")
+    try:
+        # Only mp4: other formats can name further files to open, and do not store packets whole.
+        with (
+            opened(file) as content,
+            av.open(content, format="mp4", metadata_errors="ignore") as box,
+        ):
+            if not box.streams.video:
+                raise StoreError("it has no video stream")
+            stream = box.streams.video[0]
+            kind, tick = _kind_of(stream.codec_context), float(stream.time_base)
+            table = np.array(_list_packets(box, stream), np.int64).reshape(-1, 5)
+    except av.FFmpegError as error:
+        raise StoreError(f"it is cut short, damaged or not an mp4 ({error.strerror})") from error
+    starts, sizes, ticks, is_key, is_hidden = table.T
+    packets = np.flatnonzero(is_hidden == 0)
+    packets = packets[ticks[packets].argsort(kind="stable")]
+    frames = np.full(len(table), -1)
+    frames[packets] = np.arange(len(packets))
+    keys = np.flatnonzero(is_key)
+    parts = starts, sizes, frames, packets, keys, ticks[packets].searchsorted(ticks[keys])
+    return PacketIndex(kind, *map(_compact, parts)), ticks[packets] * tick
+
+
+def place_episodes(
+    index: PacketIndex,
+    times: _Seconds,
+    lengths: Integers,
+    spans: _Seconds,
+    fps: float,
+    row_times: Callable[[int], _Seconds],
+) -> list[int | str]:
+    """For each of a file's episodes, in order of time: its first frame, or why that is in doubt.
+
+    `spans` has the seconds from and to which the metadata says that each lies. Where the counts
+    agree, they decide; times only serve to tell which episodes a disagreement concerns.
+    """
+    total, rows = len(times), int(lengths.sum())
+    counted = offsets_of(lengths)[:-1]
+    timed = _nearest(times, spans[:, 0]) if total else counted
+    is_key = np.isin(timed, index.key_frames)
+    if total == rows:
+        # A short episode can hide behind a long one. Episodes are joined at keyframes.
+        surplus = (spans[:, 1] - spans[:, 0]) * fps - lengths
+        if (timed == counted).all() or not (
+            is_key.all() and (surplus >= 0.5).any() and (surplus <= -0.5).any()
+        ):
+            return list(counted.tolist())
+
+    def fault(length: int, frames: int, why: str = "") -> str:
+        return f"the episode has {length:,} rows, but its video has {frames:,} frames{why}"
+
+    if len(lengths) > 1 and (not total or np.fmax.reduce(spans[-1]) > times[-1] + 1.5 / fps):
+        why = f"they have {rows:,} rows, but it has {total:,} frames and ends sooner than declared"
+        return [
+            f"the episode has {length:,} rows, and shares a video that lacks frames at an unknown "
+            f"place with {len(lengths) - 1:,} more: {why}"
+            for length in lengths.tolist()
+        ]
+    if not total:
+        return [fault(int(lengths[0]), 0)]
+    miss = np.abs(times[timed] - spans[:, 0])
+    is_sure = (miss <= _EXACT_SECONDS) | (is_key & (miss < 0.25 / fps))
+    is_sure[0] |= spans[0, 0] <= times[0]
+    ends = [*timed[1:].tolist(), total]
+    placed: list[int | str] = []
+    for at, (first, end, length) in enumerate(
+        zip(timed.tolist(), ends, lengths.tolist(), strict=True)
+    ):
+        if not is_sure[at]:
+            placed.append(
+                f"the episode has {length:,} rows, and no frame at its from_timestamp, in a video "
+                f"with {total:,} frames for {rows:,} rows"
+            )
+        elif end - first < length:
+            placed.append(fault(length, end - first))
+        elif end - first > length and not _count_up(times[first:end], row_times(at)):
+            placed.append(fault(length, end - first, ", and its timestamps do not pick the first"))
+        else:
+            placed.append(first)
+    return placed
+
+
+def _count_up(times: _Seconds, row_times: _Seconds) -> bool:
+    """Whether rows are the first frames, rather than what was left by trimming or thinning."""
+    return bool((_nearest(times - times[0], row_times) == np.arange(len(row_times))).all())
+
+
+def _nearest(times: _Seconds, wanted: _Seconds) -> Integers:
+    return ((times[1:] + times[:-1]) / 2).searchsorted(wanted)
+
+
+def _kind_of(context: Any) -> VideoKind:
+    if context is None:
+        raise StoreError("this build of PyAV has no decoder for its codec")
+    return VideoKind(
+        context.name,
+        context.codec.canonical_name,
+        context.extradata,
+        context.width,
+        context.height,
+        context.pix_fmt or "",
+        context.color_range,
+        context.colorspace,
+    )
+
+
+def _list_packets(container: Any, stream: Any) -> list[tuple[int, ...]]:
+    # The file's own table, which PyAV shows from version 17, spares reading all of the file. Its
+    # times are those of decoding, which serve where frames are not reordered.
+    entries = getattr(stream, "index_entries", ())
+    if 0 < len(entries) == stream.frames and not stream.codec_context.has_b_frames:
+        return [(e.pos, e.size, e.timestamp, e.is_keyframe, e.is_discard) for e in entries]
+    return [
+        (p.pos, p.size, p.pts, p.is_keyframe, p.is_discard)
+        for p in container.demux(stream)
+        if p.size and p.pts is not None and not p.is_corrupt
+    ]
+
+
+def _compact(numbers: Integers) -> NDArray[Any]:
+    """An index stays for as long as its dataset does."""
+    return numbers.astype(np.int32 if numbers.max(initial=0) < 2**31 else np.int64)
