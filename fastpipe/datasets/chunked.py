@@ -19,6 +19,7 @@ from fastpipe.datasets.table import Table
 from fastpipe.device import Path, Transform
 from fastpipe.errors import warn
 from fastpipe.formats import open_sources
+from fastpipe.formats.lerobot import with_resized_cameras
 from fastpipe.plan import Integers
 from fastpipe.plan.samples import Episodes, SampleIndex, check_sample_numbers
 from fastpipe.plan.windows import Window, anchor_margins
@@ -46,6 +47,7 @@ class ZarrDataset(Dataset[Any]):
             each, "@attribute", or a sequence.
         masks: False leaves out the "_is_pad" values.
         decode_cf: Apply scale_factor, add_offset, fill values and time units, as xarray does.
+        resize: Scale a LeRobot dataset's cameras to (height, width) as they are decoded.
     """
 
     def __init__(
@@ -65,6 +67,7 @@ class ZarrDataset(Dataset[Any]):
         episode_keys: Mapping[str, Any] | None = None,
         masks: bool = True,
         decode_cf: bool | None = None,
+        resize: tuple[int, int] | None = None,
     ) -> None:
         one_of(missing, "missing", ("fill", "raise"))
         self.sampling: dict[str, Any] = {
@@ -74,7 +77,7 @@ class ZarrDataset(Dataset[Any]):
             "masks": masks,
             "with_index": with_index,
         }
-        sources = open_sources(source, storage_options)
+        sources = with_resized_cameras(open_sources(source, storage_options), resize)
         self.table = Table(
             sources,
             keys,
@@ -84,6 +87,7 @@ class ZarrDataset(Dataset[Any]):
             episode_keys=episode_keys,
             missing=missing,
             decode_cf=decode_cf,
+            with_index=with_index,
         )
         self._lay_out(self.table.episodes)
         self._report_short_episodes()
@@ -130,7 +134,7 @@ class ZarrDataset(Dataset[Any]):
     @property
     def has_windows(self) -> bool:
         """Whether a sample is anything other than one row."""
-        is_windowed = any(field.window.offsets is not None for field in self.fields)
+        is_windowed = any(f.window.offsets is not None or f.window.shift for f in self.fields)
         return is_windowed or bool(self.index.lead or self.index.trail)
 
     def select(self, samples: Any) -> "ZarrDataset":
@@ -275,14 +279,14 @@ class ZarrDataset(Dataset[Any]):
         extras = [Field(name, kind, Window()) for name, kind in indexes.items()]
         for name, values in self.table.episode_values.items():
             extras.append(Field(name, "episode value", Window(), by_episode=values))
-        self.fields: list[Field]
-        self.fields, self._structure = sample_keys.lay_out(
+        fields, self._structure = sample_keys.lay_out(
             tree,
             windows,
             self.table.columns,
             with_masks=self.sampling["masks"] and pad is not False,
             extras=extras,
         )
+        self.fields = [self._adapt(field) if field.column else field for field in fields]
         self.index = SampleIndex(episodes, *anchor_margins(list(windows.values()), pad))
         is_meant_to_be_empty = not len(episodes.numbers) and len(self.table.episodes.numbers)
         if len(self.index) == 0 and not is_meant_to_be_empty:
@@ -294,6 +298,10 @@ class ZarrDataset(Dataset[Any]):
                     f"{longest}. Shorten the windows, or pass pad=True"
                 )
             raise ValueError(f"{self.table.sources[0].name} gives no samples: {cause}.")
+
+    def _adapt(self, field: Field) -> Field:
+        """For a subclass whose samples give a stored value in another form."""
+        return field
 
     def _rows_needed(self) -> int:
         return max(1, self.index.lead + self.index.trail + 1)

@@ -36,8 +36,9 @@ def describe(title: str, table: Table, fields: Mapping[Path, Field], index: Samp
             text = f"strings {time + column.row_shape}, {column.grid.longest_band} row(s) a chunk"
         else:
             text = (
-                f"{column.dtype} {time + column.row_shape}, {column.grid.longest_band} row(s) a "
-                f"chunk, {format_size(rows * column.row_bytes)} decoded"
+                f"{'float32' if field.as_fraction else column.dtype} {time + column.row_shape}, "
+                f"{column.grid.longest_band} row(s) a chunk, "
+                f"{format_size(rows * column.row_bytes)} decoded"
             )
         lines.append(f"  {name:<{width}}  {text}")
     return "\n".join(lines)

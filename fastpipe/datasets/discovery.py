@@ -10,6 +10,13 @@ from fastpipe.formats.protocol import Shapes, Source, ask_each
 from fastpipe.support.arguments import list_choices
 
 
+def is_from_a_format(value: object) -> bool:
+    """Whether it is an object of zarr's or h5py's."""
+    return any(
+        str(kind.__module__).split(".")[0] in ("zarr", "h5py") for kind in type(value).__mro__
+    )
+
+
 def find_array(source: Source, name: str) -> str:
     """The path of the array that a user means by `name`."""
     if (path := source.path_of(name)) is not None:
@@ -36,7 +43,7 @@ def frame_arrays(
     `known_rows` has each source's row count where something states it; `padded` says that the
     arrays may be longer than that. `ignored` names arrays with a row for each episode.
     """
-    all_shapes = ask_each(sources, lambda source: _shapes(source, ignored))
+    all_shapes = ask_each(sources, lambda source: _on_frame_axis(source, _shapes(source, ignored)))
     known = dict(zip(sources, zip(all_shapes, known_rows, strict=True), strict=True))
     chosen = ask_each(sources, lambda source: _per_frame(source, *known[source], padded))
     votes = Counter(name for names in chosen for name in names)
@@ -65,7 +72,7 @@ def _shapes(source: Source, ignored: Sequence[str]) -> Shapes:
 
 
 def _per_frame(source: Source, shapes: Shapes, rows: int | None, padded: bool) -> list[str]:
-    shapes = _on_frame_axis(source, {name: shape for name, shape in shapes.items() if shape})
+    shapes = {name: shape for name, shape in shapes.items() if shape}
     if not shapes:
         raise StoreError(f"{source.name} holds no array with rows")
     if rows is None:

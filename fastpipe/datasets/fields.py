@@ -81,6 +81,7 @@ class Field(NamedTuple):
     window: Window
     column: Column | None = None  # for a value, unless its rows are preloaded
     by_episode: EpisodeValues | None = None
+    as_fraction: bool = False  # cached as uint8, and delivered as float32 divided by 255
 
     def derive(self, anchors: Anchors, is_pad: NDArray[np.bool_]) -> NDArray[Any]:
         """The values of a field that has no column, which follow from where its samples lie."""

@@ -24,9 +24,9 @@ def fingerprint(fields: Sequence[Field], index: SampleIndex) -> dict[str, Any]:
         "chunks": [f"{name} {_lengths(column.grid)}" for name, column in columns],
         "episodes": episodes,
         "windows": sorted(
-            f"{field.name} {list(field.window.offsets)} {field.window.pad_mode}"
+            f"{field.name} {field.window.steps.tolist()} {field.window.pad_mode}"
             for field, _ in values
-            if field.window.offsets is not None
+            if field.window.offsets is not None or field.window.shift
         ),
         "pad": [index.lead, index.trail],
     }

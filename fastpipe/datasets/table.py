@@ -40,6 +40,7 @@ class Table:
         episode_keys: Any,
         missing: str,
         decode_cf: bool | None,
+        with_index: bool,
     ) -> None:
         if length_attribute is not None and length_of is not None:
             raise ValueError("Pass length_attribute or length_of, not both")
@@ -47,17 +48,19 @@ class Table:
         self._is_padded = length_attribute is not None or length_of is not None
         rows = ask_each(sources, lambda source: _stated_rows(source, length_attribute))
         if length_of is not None:
-            rows = [array.shape[0] for array in self._open(length_of)]
+            rows = [array.shape[0] for array in self._open([length_of])[length_of]]
         # Asked of all, since it is where a source says that it is unfinished.
         default_keys = ask_each(sources, lambda source: source.default_keys())[0]
-        keys, stored = default_keys if keys is None else keys, None
+        takes_all, keys, stored = keys is None, default_keys if keys is None else keys, None
         if keys is None:
             stored = self._stored_episodes(episodes, rows)
             keys = self._discover(episodes, stored, rows, episode_arrays(episode_keys))
+        if takes_all and with_index and self._knows_episodes(episodes):
+            keys = _without(keys, "episode_index")  # with_index gives that, for joined sources too
         own_name = re.split(r"[/\\]", sources[0].name)[-1] if keys == "" else None
         self.keys, self.tree = keys, parse_keys(keys, sources[0].short_name, own_name)
         names = list(dict.fromkeys(leaf.array for leaf in leaves_of(self.tree)))
-        opened = {name: self._open(name) for name in names}
+        opened = self._open(names)
         if not self._is_padded:
             rows = [array.shape[0] for array in opened[names[0]]]
         self.source_rows = np.array(rows, np.int64)
@@ -79,7 +82,7 @@ class Table:
 
     def column(self, name: str) -> Column:
         """Any array of the sources, whether or not `keys` names it."""
-        return self.columns.get(name) or self._join(name, self._open(name))
+        return self.columns.get(name) or self._join(name, self._open([name])[name])
 
     def warn_of_unused_episodes(self) -> None:
         """For a dataset with windows, where a column knows of edges that `episodes` does not."""
@@ -121,6 +124,13 @@ class Table:
             lambda source: stored_episodes(source, episodes, known[source], self._is_padded),
         )
 
+    def _knows_episodes(self, episodes: Any) -> bool:
+        if not isinstance(episodes, str):
+            return False
+        return episodes == "episode_index" or (
+            episodes == "auto" and bool(self.sources[0].episodes())
+        )
+
     def _discover(
         self,
         episodes: Any,
@@ -138,14 +148,28 @@ class Table:
             ignored = [*ignored, episodes]
         return frame_arrays(self.sources, known, self._is_padded, ignored)
 
-    def _open(self, name: str) -> list[StoredArray]:
-        arrays = ask_each(
-            self.sources, lambda source: source.open_array(find_array(source, name), self._missing)
-        )
-        for array in arrays:
+    def _open(self, names: Sequence[str]) -> dict[str, list[StoredArray]]:
+        """Source by source, since a format keeps only a few files open."""
+        first = self.sources[0]
+        for name in names:
+            find_array(first, name)
+
+        def open_in(source: Source, name: str) -> StoredArray:
+            try:
+                path = find_array(source, name)
+            except ValueError as error:
+                if isinstance(error, StoreError):
+                    raise
+                raise StoreError(
+                    f"{error} {first.name} has it: pass keys= that all have."
+                ) from None
+            array = source.open_array(path, self._missing)
             if not array.shape:
                 raise StoreError(f"{array.name} is a scalar, so it has no rows to load")
-        return arrays
+            return array
+
+        found = ask_each(self.sources, lambda source: [open_in(source, name) for name in names])
+        return {name: [own[at] for own in found] for at, name in enumerate(names)}
 
     def _join(self, name: str, arrays: list[StoredArray]) -> Column:
         arrays = _of_one_width(cf.decoded(arrays) if self._decode_cf else arrays)
@@ -169,6 +193,12 @@ class Table:
                 "Pass keys= to leave it out."
             )
         return column
+
+
+def _without(keys: Any, name: str) -> Any:
+    if isinstance(keys, dict):
+        return {key: inner for key, inner in keys.items() if key != name}
+    return [key for key in keys if key != name] if isinstance(keys, list) else keys
 
 
 def _of_one_width(arrays: list[StoredArray]) -> list[StoredArray]:

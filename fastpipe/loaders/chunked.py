@@ -5,9 +5,11 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch.utils.data import Dataset
+import numpy as np
+from torch.utils.data import Dataset, Subset
 
 from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.discovery import is_from_a_format
 from fastpipe.datasets.fingerprint import fingerprint
 from fastpipe.device import Allocate, Transform, pinned_allocator
 from fastpipe.engine.budget import DEFAULT_MEMORY, memory_to_mix_well, mixes_poorly, plan_budget
@@ -15,8 +17,10 @@ from fastpipe.engine.reader import DEFAULT_REQUESTS, Engine, default_threads
 from fastpipe.errors import warn
 from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, DEFAULT_SEED, OrderSettings
 from fastpipe.loaders.planned import PlannedLoader
+from fastpipe.plan import Integers, offsets_of
 from fastpipe.plan.quotas import share_out
 from fastpipe.plan.recipe import Population
+from fastpipe.plan.samples import check_sample_numbers
 from fastpipe.plan.schedule import Span
 from fastpipe.support.arguments import list_choices, whole_number
 from fastpipe.support.per_process import PerProcess
@@ -27,10 +31,10 @@ _COSTLY_REREADS = 3
 
 
 class ZarrChunkLoader(PlannedLoader):
-    """A DataLoader's stand-in for Zarr data.
+    """A DataLoader's stand-in for Zarr, HDF5, LeRobot and .npy data.
 
     Args:
-        dataset: A ZarrDataset, or any source that one takes, with its arguments as keywords.
+        dataset: A ZarrDataset or a Subset of one; or any source, with a ZarrDataset's arguments.
         seed: With the epoch, fixes the order. A number must be the same on every rank.
             `torch.manual_seed` has no effect unless this is None.
         memory: The cap on decoded data held, in bytes or as text such as "512MiB". Data that fits
@@ -40,7 +44,7 @@ class ZarrChunkLoader(PlannedLoader):
         rank, world_size: By default, those of torch.distributed.
         even: False counts each sample once over all ranks, whose lengths may then differ. It is
             for validation.
-        weights: Each joined source's share of an epoch.
+        weights: The share of an epoch for each joined source, or for each item of their list.
         samples_per_epoch: The length of an epoch, over all ranks.
         cache_dir: Keeps remote chunks on disk, up to `cache_size`.
         requests: The most requests to a remote store in flight at once.
@@ -48,7 +52,7 @@ class ZarrChunkLoader(PlannedLoader):
     DataLoader's other arguments are accepted too; `num_workers` has no effect.
     """
 
-    dataset: ZarrDataset
+    dataset: ZarrDataset | Subset[Any]
 
     def __init__(
         self,
@@ -79,11 +83,9 @@ class ZarrChunkLoader(PlannedLoader):
         copied = {
             n: dataset_arguments.pop(n) for n in DATALOADER_ARGUMENTS if n in dataset_arguments
         }
-        super().__init__(_as_dataset(dataset, dataset_arguments), settings, transform, copied)
-        index, self._fields = self.dataset.index, self.dataset.fields
-        if cache_dir is not None:
-            limit = parse_size(cache_size, "cache_size")
-            self._fields = self.dataset._with_cache_dir(cache_dir, limit).fields
+        samples, chosen = _as_dataset(dataset, dataset_arguments)
+        super().__init__(samples if chosen is None else dataset, settings, transform, copied)
+        self._engine: PerProcess[Engine] = PerProcess()
         access = "shuffled" if settings.shuffle else "sequential"
         if settings.batches is not None:
             if weights is not None or samples_per_epoch is not None:
@@ -91,10 +93,25 @@ class ZarrChunkLoader(PlannedLoader):
                     "A sampler chooses the samples: drop weights and samples_per_epoch"
                 )
             access = "sampled"
+        if chosen is not None:
+            if settings.shuffle or weights is not None:  # our own orders go by rows
+                self._positions = chosen.argsort(kind="stable")
+                chosen = chosen[self._positions]
+            elif (np.diff(chosen) < 0).any():
+                access = "sampled"
+            samples = samples._take(chosen)
+        self._samples = samples
+        if not len(samples):
+            return
+        samples._check_stored()
+        index, self._fields = samples.index, samples.fields
+        if cache_dir is not None:
+            limit = parse_size(cache_size, "cache_size")
+            self._fields = samples._with_cache_dir(cache_dir, limit).fields
         self._budget = plan_budget(self._fields, index, self.memory, self.batch_size, access)
         self._recipe = self._budget.recipe
         grids = {field.column.name: field.column.grid for field in self._fields if field.column}
-        bounds = index.samples_before(next(iter(grids.values())).row_offsets).tolist()
+        bounds = _weighted_bounds(samples, weights)
         self._population = Population(share_out(bounds, weights, samples_per_epoch), index, grids)
         self._facts.update(
             fingerprint(self._fields, index),
@@ -102,7 +119,6 @@ class ZarrChunkLoader(PlannedLoader):
             samples_per_epoch=len(self._population),
             weights=None if weights is None else [float(weight) for weight in weights],
         )
-        self._engine: PerProcess[Engine] = PerProcess()
         self._watches_rereads = access == "sampled" and bool(self._budget.streamed)
         if mixes_poorly(self._budget):
             enough = size_argument(memory_to_mix_well(self._fields, index, self.batch_size))
@@ -113,6 +129,8 @@ class ZarrChunkLoader(PlannedLoader):
             )
 
     def __repr__(self) -> str:
+        if not len(self._samples):
+            return f"ZarrChunkLoader(no batches) over {self._samples!r}"
         order = {
             "sequential": "in order" if self._settings.batches is None else "in a sampler's order",
             "exact": "shuffled exactly",
@@ -121,7 +139,7 @@ class ZarrChunkLoader(PlannedLoader):
         held = "streamed through" if self._budget.streamed else "kept within"
         return (
             f"ZarrChunkLoader(batches of {self.batch_size}, {order}, {held} "
-            f"{format_size(self.memory)}) over {self.dataset!r}"
+            f"{format_size(self.memory)}) over {self._samples!r}"
         )
 
     def close(self) -> None:
@@ -134,13 +152,13 @@ class ZarrChunkLoader(PlannedLoader):
             allocate = pinned_allocator()
         engine = self._engine.get(self._make_engine)
         build = self._warning_of_rereads(engine) if self._watches_rereads else None
-        return engine.open(spans, allocate, build or self.dataset.build_batch)
+        return engine.open(spans, allocate, build or self._samples.build_batch)
 
     def _make_engine(self) -> Engine:
         threads = self._threads
         if threads is None:
             threads = min(default_threads(), self._budget.most_threads)
-        return Engine(self._fields, self.dataset.index, self._budget, threads, self._requests)
+        return Engine(self._fields, self._samples.index, self._budget, threads, self._requests)
 
     def _warning_of_rereads(self, engine: Engine) -> Callable[[list[Any]], Any]:
         decoded_before, used = engine.bytes_decoded, 0
@@ -152,11 +170,12 @@ class ZarrChunkLoader(PlannedLoader):
             if self._watches_rereads and decoded > self.memory + _COSTLY_REREADS * used:
                 self._watches_rereads = False
                 warn(
-                    "This sampler jumps between more chunks than memory holds: "
+                    "This sampler or Subset jumps between more chunks than memory holds: "
                     f"{format_size(decoded)} decoded for {format_size(used)} of samples so far. "
-                    "shuffle=True and weights= decode each chunk about once; or raise memory."
+                    "shuffle=True, weights= and dataset.select() decode each chunk about once; or "
+                    "raise memory."
                 )
-            return self.dataset.build_batch(values)
+            return self._samples.build_batch(values)
 
         return build
 
@@ -164,35 +183,58 @@ class ZarrChunkLoader(PlannedLoader):
 ChunkLoader = ZarrChunkLoader  # it reads every format
 
 
-def _as_dataset(dataset: Any, arguments: dict[str, Any]) -> ZarrDataset:
+def _weighted_bounds(dataset: ZarrDataset, weights: Sequence[float] | None) -> list[int]:
+    """Where the samples of each source begin, or those of each item in the list of sources."""
+    if weights is None:
+        return [0, len(dataset)]
+    sources, edges = dataset.table.sources, offsets_of(dataset.table.source_rows)
+    items = np.array([source.item for source in sources])
+    count = int(items[-1]) + 1
+    if len(weights) == count:
+        edges = edges[items.searchsorted(np.arange(count + 1))]
+    elif len(weights) != len(sources) != count:
+        raise ValueError(
+            f"weights needs one entry for each item in the list of sources ({count}), or for each "
+            f"joined source ({len(sources)}), not {len(weights)}"
+        )
+    return list(dataset.index.samples_before(edges).tolist())
+
+
+def _as_dataset(dataset: Any, arguments: dict[str, Any]) -> tuple[ZarrDataset, Integers | None]:
+    """The dataset to read, and the sample numbers that a Subset of it has chosen."""
     for name in arguments:
         if name not in _DATASET_ARGUMENTS:
             own = list(inspect.signature(ZarrChunkLoader.__init__).parameters)[2:-1]
             choices = list_choices(name, [*own, *_DATASET_ARGUMENTS, *DATALOADER_ARGUMENTS])
             raise TypeError(f"ZarrChunkLoader has no argument {name!r}. {choices}")
+    if type(dataset) is Subset and isinstance(dataset.dataset, Dataset):
+        whole, outer = _as_dataset(dataset.dataset, arguments)
+        chosen = check_sample_numbers(dataset.indices, len(whole if outer is None else outer))
+        return whole, chosen if outer is None else outer[chosen]
     if isinstance(dataset, ZarrDataset):
         for method in ("__getitem__", "__getitems__", "__len__"):
             if getattr(type(dataset), method) is not getattr(ZarrDataset, method):
                 raise TypeError(
                     f"{type(dataset).__name__} overrides {method}, which this loader bypasses. "
-                    "Move that work into transform=, which maps a batch to a batch."
+                    "Give it to fastpipe.DataLoader, or move that work into transform=, which "
+                    "maps a batch to a batch."
                 )
         if arguments:
             raise TypeError(f"Give {', '.join(arguments)} to the ZarrDataset, not to its loader")
-        return dataset
+        return dataset, None
     if isinstance(dataset, Dataset) or _indexes_samples(dataset):
-        hint = " For a part of a ZarrDataset, use its split() or select_episodes()."
         raise TypeError(
-            f"ZarrChunkLoader reads Zarr itself, so it cannot take a {type(dataset).__name__}. "
-            "Pass the store's path; or write the dataset out once with fastpipe.to_zarr; or, if it "
-            "is small, use fastpipe.PreloadedLoader."
-            + (hint if isinstance(getattr(dataset, "dataset", None), ZarrDataset) else "")
+            f"ZarrChunkLoader reads the arrays itself, so it cannot take a {type(dataset).__name__}"
+            ". To keep that class, open its data with fastpipe.open_arrays and give it to "
+            "fastpipe.DataLoader. Or pass the data's path; or write the dataset out once with "
+            "fastpipe.to_zarr; or, if it is small, use fastpipe.PreloadedLoader."
         )
-    return ZarrDataset(dataset, **arguments)
+    return ZarrDataset(dataset, **arguments), None
 
 
 def _indexes_samples(value: Any) -> bool:
     """A map-style dataset need not inherit from Dataset."""
-    from_zarr = any(kind.__module__.split(".")[0] == "zarr" for kind in type(value).__mro__)
-    is_source = from_zarr or isinstance(value, (str, list, tuple)) or hasattr(value, "keys")
+    is_source = (
+        is_from_a_format(value) or isinstance(value, str | list | tuple) or hasattr(value, "keys")
+    )
     return hasattr(value, "__getitem__") and not is_source

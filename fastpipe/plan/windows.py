@@ -17,14 +17,15 @@ FARTHEST_OFFSET = 2**40
 
 @dataclass(frozen=True)
 class Window:
-    """Row offsets from the anchor. With `offsets=None`: the anchor row, and no time axis."""
+    """Row offsets from the anchor. With `offsets=None`: one row, and no time axis."""
 
     offsets: tuple[int, ...] | None = None
     pad_mode: str = "edge"
+    shift: int = 0  # the offset of that one row
 
     @cached_property
     def steps(self) -> Integers:
-        return np.array(self.offsets or (0,), np.int64)
+        return np.array(self.offsets or (self.shift,), np.int64)
 
     @cached_property
     def reach(self) -> tuple[int, int]:
@@ -39,6 +40,8 @@ class Window:
         wanted, first, last = anchors.rows, anchors.first_rows, anchors.last_rows
         if self.offsets is not None:
             wanted, first, last = wanted[:, None] + self.steps, first[:, None], last[:, None]
+        elif self.shift:
+            wanted = wanted + self.shift
         rows = np.minimum(np.maximum(wanted, first), last)
         is_pad = rows != wanted
         if self.pad_mode == "stride":

@@ -224,8 +224,8 @@ def test_other_datasets_are_pointed_elsewhere(store):
 
     with pytest.raises(TypeError, match=r"to_zarr.*PreloadedLoader"):
         ZarrChunkLoader(TensorDataset(torch.zeros(3)))
-    with pytest.raises(TypeError, match="split"):
-        ZarrChunkLoader(Subset(ZarrDataset(store), [0]))
+    with pytest.raises(TypeError, match=r"fastpipe\.open_arrays.*fastpipe\.DataLoader"):
+        ZarrChunkLoader(Subset(TensorDataset(torch.zeros(3)), [0]))
     with pytest.raises(TypeError, match="overrides __getitem__"):
         ZarrChunkLoader(Doubled(store, "action"))
     assert next(iter(DataLoader(Doubled(store, "action"), 3))).tolist() == [0, 2, 4]
