@@ -35,6 +35,7 @@ class StoredArray(ABC):
     band_edges: Integers | None = None
     is_remote = False  # reads wait on a network, so many should be in flight
     times: np.dtype[Any] | None = None  # the datetime64 or timedelta64 that its int64s stand for
+    masked_value: Any = None  # what the format itself says marks a missing value
 
     @abstractmethod
     def read_band(self, band: int, out: NDArray[Any], fetched: Any = None) -> None:

@@ -32,8 +32,9 @@ def map_chunks(store: Store, path: str, metadata: ArrayMetadata, chunks: Chunks)
         where = _in_folder(join(store.local_path, path), metadata, chunks)
     elif isinstance(store, ZipStore) and chunks.shards is None:
         where = _in_zip(store, chunks)
-    order = ">" if chunks.codecs[0].configuration.get("endian") == "big" else "<"
-    return where and ChunkMap(where, filters, swapped_width(metadata.dtype.newbyteorder(order)))
+    is_big = chunks.codecs[0].configuration.get("endian") == "big"
+    stored = metadata.dtype.newbyteorder(">" if is_big else "<")
+    return where and ChunkMap(where, filters, swapped_width(stored))
 
 
 def identify_band(
