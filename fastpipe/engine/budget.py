@@ -1,27 +1,32 @@
-"""Shares `memory` out among the arrays, and finds the widest shuffle that it allows."""
+"""Shares `memory` out among the arrays, and finds the widest shuffle that it allows.
+
+A state saved between epochs carries no recipe, and gets it from here. So a change that alters any
+recipe needs a new `ALGORITHM_VERSION`, as one in `plan` does.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastpipe.datasets.fields import Field
-from fastpipe.engine.groups import Group, merge_alike, one_group_per_column
+from fastpipe.engine.groups import Group, merge_alike, one_group_per_column, usual_band_rows
 from fastpipe.plan.grid import Grid
-from fastpipe.plan.recipe import Recipe
+from fastpipe.plan.recipe import ALGORITHM_VERSION, WELL_MIXED_LANES, Recipe
 from fastpipe.plan.samples import SampleIndex
 from fastpipe.support.sizes import format_size, size_argument
 
 DEFAULT_MEMORY = "2GiB"
-WELL_MIXED_LANES = 32  # below this, sorted data costs points of accuracy: docs/shuffling.md
 _MOST_LANES = 8192
 _MOST_PAGES = 2**18  # each costs Python objects, which tiny pages would not repay
 _READ_AHEAD_SHARE = 0.15
 _WHOLE_SHARES = (0.25, 0.5, 0.75)  # of `memory`, for the arrays that are kept whole
 _LONGEST_RUN = 8  # in bands of the array whose bands are longest
 _CLEARLY_WIDER = 1.3
+_MOST_LEADS = 16  # each is weighed against every array
 _TOLERATED_REREADS = 0.13
 _SEQUENTIAL_ROOM = 256 * 2**20
 
@@ -42,6 +47,13 @@ class Budget:
         return max(2, self.memory // (10 * band))
 
 
+class _Demand(NamedTuple):
+    memory: int
+    batch_size: int
+    access: str
+    algorithm: int = ALGORITHM_VERSION
+
+
 def memory_for_exact_shuffle(fields: Sequence[Field], index: SampleIndex) -> int:
     """The `memory` that holds all the data."""
     return sum(group.total_bytes for group in one_group_per_column(fields, index))
@@ -53,10 +65,11 @@ def least_memory(fields: Sequence[Field], index: SampleIndex) -> int:
 
 
 def memory_to_mix_well(fields: Sequence[Field], index: SampleIndex, batch_size: int) -> int:
-    memory = least_memory(fields, index)
-    while mixes_poorly(plan_budget(fields, index, memory, batch_size, "shuffled")):
+    groups = one_group_per_column(fields, index)
+    memory = sum(group.least_bytes for group in groups)
+    while mixes_poorly(_best_budget(groups, _Demand(memory, batch_size, "shuffled"))):
         memory += memory // 8 + 1
-    return min(memory, memory_for_exact_shuffle(fields, index))
+    return min(memory, sum(group.total_bytes for group in groups))
 
 
 def mixes_poorly(budget: Budget) -> bool:
@@ -64,15 +77,23 @@ def mixes_poorly(budget: Budget) -> bool:
 
 
 def plan_budget(
-    fields: Sequence[Field], index: SampleIndex, memory: int, batch_size: int, access: str
+    fields: Sequence[Field],
+    index: SampleIndex,
+    memory: int,
+    batch_size: int,
+    access: str,
+    algorithm: int = ALGORITHM_VERSION,
 ) -> Budget:
     """`access` is "shuffled", "sequential", or "sampled" for an order that is not ours."""
     groups = one_group_per_column(fields, index)
     _refuse_if_too_small(groups, memory)
+    return _best_budget(groups, _Demand(memory, batch_size, access, algorithm))
+
+
+def _best_budget(groups: list[Group], demand: _Demand) -> Budget:
     budgets = []
-    for share in _WHOLE_SHARES if access == "shuffled" else _WHOLE_SHARES[:1]:
-        whole = _choose_whole(groups, memory, share)
-        budgets.append(_budget_beside(whole, groups, memory, batch_size, access))
+    for share in _WHOLE_SHARES if demand.access == "shuffled" else _WHOLE_SHARES[:1]:
+        budgets.append(_budget_beside(_choose_whole(groups, demand.memory, share), groups, demand))
         if budgets[-1].recipe.kind != "lanes":
             return budgets[-1]
     return budgets[_widest([budget.recipe for budget in budgets])]
@@ -84,19 +105,22 @@ def _widest(recipes: list[Recipe]) -> int:
     return next(n for n, recipe in enumerate(recipes) if recipe.lanes * _CLEARLY_WIDER >= most)
 
 
-def _budget_beside(
-    whole: list[Group], groups: list[Group], memory: int, batch_size: int, access: str
-) -> Budget:
-    streamed = merge_alike([group for group in groups if group not in whole])
+def _budget_beside(whole: list[Group], groups: list[Group], demand: _Demand) -> Budget:
+    memory, batch_size, access, algorithm = demand
+    kept = set(whole)
+    streamed = merge_alike([group for group in groups if group not in kept])
     room = memory - sum(group.total_bytes for group in whole)
-    recipe = Recipe("exact" if access == "shuffled" else "sequential")
+    recipe = Recipe("exact" if access == "shuffled" else "sequential", algorithm=algorithm)
     needs = [float(group.least_bytes) for group in streamed]
     if access == "shuffled" and any(group.grid.longest_band > 1 for group in streamed):
         # Blocks follow the heaviest chunks, unless those are long ones of a thin array.
-        leads = sorted(streamed, key=lambda g: (g.grid.longest_band == 1, -_band_bytes(g)))
-        recipes = [_lanes_recipe(streamed, lead, room, batch_size) for lead in leads]
+        by_grid: dict[object, Group] = {}
+        for group in sorted(streamed, key=lambda g: (g.grid.longest_band == 1, -_band_bytes(g))):
+            by_grid.setdefault(group.grid.signature, group)
+        leads = list(by_grid.values())[: None if algorithm == 1 else _MOST_LEADS]
+        recipes = [_lanes_recipe(streamed, lead, room, demand) for lead in leads]
         lead, recipe = leads[_widest(recipes)], recipes[_widest(recipes)]
-        needs = [_mean(group.bytes_held(lead.grid), lead.grid) for group in streamed]
+        needs = [_mean(group.bytes_held(lead.grid, algorithm), lead.grid) for group in streamed]
     elif access == "sequential" and not any(c.is_remote for g in streamed for c in g.columns):
         # Nothing is needed twice, so more room would only cost page faults.
         batch_bytes = batch_size * sum(group.row_bytes for group in streamed)
@@ -128,43 +152,52 @@ def _band_bytes(group: Group) -> int:
 
 
 def _choose_whole(groups: list[Group], memory: int, share: float) -> list[Group]:
-    def can_keep(chosen: list[Group], most: float) -> bool:
-        kept = sum(group.total_bytes for group in chosen)
-        others = sum(group.least_bytes for group in groups if group not in chosen)
-        return kept <= most * memory and kept + others <= memory
-
-    if can_keep(groups, 1):
+    if sum(group.total_bytes for group in groups) <= memory:
         return list(groups)
-    whole = [group for group in groups if group.least_bytes == group.total_bytes]
+    whole: dict[Group, None] = {}
+    kept, needed = 0, sum(group.least_bytes for group in groups)
+
+    def keep_if_they_fit(chosen: list[Group], most: float) -> None:
+        nonlocal kept, needed
+        fresh = [group for group in chosen if group not in whole]
+        size = sum(group.total_bytes for group in fresh)
+        more = size - sum(group.least_bytes for group in fresh)
+        if kept + size <= most * memory and needed + more <= memory:
+            whole.update(dict.fromkeys(fresh))
+            kept, needed = kept + size, needed + more
+
+    keep_if_they_fit([group for group in groups if group.least_bytes == group.total_bytes], 1)
     # If all else has one row per chunk, keeping these buys an exact shuffle.
-    banded = [group for group in groups if group.grid.longest_band > 1 or group in whole]
-    if can_keep(banded, _WHOLE_SHARES[-1]):
-        whole = banded
+    keep_if_they_fit([group for group in groups if group.grid.longest_band > 1], _WHOLE_SHARES[-1])
     for group in sorted(groups, key=lambda group: group.total_bytes):
-        if group not in whole and can_keep([*whole, group], share):
-            whole.append(group)
-    return whole
+        keep_if_they_fit([group], share)
+    return list(whole)
 
 
-def _lanes_recipe(streamed: list[Group], lead: Group, room: int, batch_size: int) -> Recipe:
-    grid = lead.grid
-    held = np.sum([group.bytes_held(grid) for group in streamed], axis=0)
+def _lanes_recipe(streamed: list[Group], lead: Group, room: int, demand: _Demand) -> Recipe:
+    grid, algorithm = lead.grid, demand.algorithm
+    block_rows = usual_band_rows(grid)
+    held = np.sum([group.bytes_held(grid, algorithm) for group in streamed], axis=0)
     mean = _mean(held, grid)
     spread = math.sqrt(_mean((held - mean) ** 2, grid))
     blocks = room / mean
     # Some room goes to blocks being read ahead, and to those that open and close in one batch.
-    opened_per_batch = batch_size / _mean(grid.band_rows.astype(np.float64), grid)
+    opened_per_batch = demand.batch_size / _mean(block_rows.astype(np.float64), grid)
     blocks -= min(blocks / 2, max(_READ_AHEAD_SHARE * blocks, 2 * opened_per_batch + 1))
     blocks -= min(blocks / 2, 2 * math.sqrt(blocks) * spread / mean)
     longest = _LONGEST_RUN * max(group.grid.longest_band for group in streamed) // grid.longest_band
+    # Each part of a far-flung window reads the data once, however long the runs are.
+    unavoidable = sum(g.row_bytes * (1 if algorithm == 1 else len(g.reaches)) for g in streamed)
     for run_blocks in (2**power for power in range(longest.bit_length())):
-        used = np.clip(run_blocks * grid.band_rows, 1, np.maximum(1, grid.source_rows))
+        used = np.clip(run_blocks * block_rows, 1, np.maximum(1, grid.source_rows))
         read = sum(
-            g.row_bytes * _mean(g.rows_read(grid, run_blocks) / used, grid) for g in streamed
+            g.row_bytes * _mean(g.rows_read(grid, run_blocks, algorithm) / used, grid)
+            for g in streamed
         )
-        if read <= (1 + _TOLERATED_REREADS) * sum(group.row_bytes for group in streamed):
+        if read <= (1 + _TOLERATED_REREADS) * unavoidable:
             break
-    return Recipe("lanes", max(1, min(int(blocks), _MOST_LANES)), lead.name, run_blocks)
+    lanes = max(1, min(int(blocks), _MOST_LANES))
+    return Recipe("lanes", lanes, lead.name, run_blocks, algorithm=algorithm)
 
 
 def _mean(by_source: NDArray[np.float64], grid: Grid) -> float:

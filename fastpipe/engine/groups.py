@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastpipe.datasets.fields import Column, Field
-from fastpipe.plan import Integers
+from fastpipe.plan import Integers, offsets_of
 from fastpipe.plan.grid import Grid
 from fastpipe.plan.samples import SampleIndex
 from fastpipe.plan.windows import Window
@@ -29,6 +29,18 @@ class Group:
         return max(self.columns, key=lambda column: column.row_bytes).name
 
     @cached_property
+    def offsets(self) -> Integers:
+        """Those of all the windows, ascending."""
+        return np.unique(np.concatenate([window.steps for window in self.windows]))
+
+    @cached_property
+    def reaches(self) -> list[tuple[int, int]]:
+        """`reach`, in parts: the least and greatest of each set of offsets that lie close."""
+        # Past a gap of two bands, a block's anchors leave a band between their rows unread.
+        gaps = np.flatnonzero(np.diff(self.offsets) >= 2 * self.grid.longest_band) + 1
+        return [(int(part[0]), int(part[-1])) for part in np.split(self.offsets, gaps)]
+
+    @cached_property
     def stretches(self) -> tuple[Integers, Integers]:
         """The first and last bands of each stretch that some sample may read."""
         used = self.index.counts > 0
@@ -41,8 +53,10 @@ class Group:
 
     @cached_property
     def page_rows(self) -> int:
-        """The unit of cache memory: a whole band, unless sources have bands of unlike lengths."""
+        """The unit of cache memory: a whole band, unless bands have unlike lengths."""
         lengths, longest = self.grid.band_rows[self.grid.source_rows > 0], self.grid.longest_band
+        if self.grid.edges is not None:
+            lengths = np.diff(self.grid.edges)
         if 5 * int(lengths.sum()) >= 4 * longest * len(lengths):
             return longest
         return max(int(lengths.sum()) // (8 * len(lengths)), -(-longest // _MOST_PAGES_PER_BAND))
@@ -57,40 +71,60 @@ class Group:
     @cached_property
     def least_bytes(self) -> int:
         """Enough for the worst-placed single sample."""
-        offsets = np.unique(np.concatenate([window.steps for window in self.windows]))
         span = self.reach[1] - self.reach[0]
         if any(window.pad_mode == "stride" for window in self.windows) and len(self.windows) > 1:
             rows = sum(len(window.steps) for window in self.windows)
             span += 2 * max(span, *map(abs, self.reach))  # each steps back on a grid of its own
         else:
-            rows = len(offsets)
+            rows = len(self.offsets)
         used = self.grid.source_rows > 0
         bands = np.minimum(rows, -(-span // self.grid.band_rows[used]) + 1)
         pages = int((bands * self.pages_for(self.grid.band_rows[used])).max())
         if self._episodes_cross_sources():  # then a window may meet many short bands
             pages = rows * int(self.pages_for(self.grid.band_rows).max())
+        if self.grid.edges is not None:  # a window from a band's last row reaches the farthest
+            before = offsets_of(self.pages_for(np.diff(self.grid.edges)))
+            ends = self.grid.edges[:-1].searchsorted(self.grid.edges[1:] + span)
+            pages = min(int((before[ends] - before[:-1]).max()), rows * int(np.diff(before).max()))
         return min(pages * self.page_bytes, self.total_bytes)
 
-    def rows_read(self, lead: Grid, blocks: int) -> NDArray[np.float64]:
+    def rows_read(self, lead: Grid, blocks: int, algorithm: int) -> NDArray[np.float64]:
         """By source: the mean rows decoded for the anchors of so many neighbouring blocks."""
-        band = self.grid.band_rows
-        step = np.gcd(band, lead.band_rows)  # blocks start at multiples of this within a band
-        before, after = -(self.reach[0] // step), -(-self.reach[1] // step)
-        contiguous = blocks * lead.band_rows + (before + after - 1) * step + band
-        scattered = sum(len(w.steps) for w in self.windows) * (blocks * lead.band_rows + band)
-        rows = np.minimum(np.minimum(contiguous, scattered), self.grid.source_rows)
+        band, block = usual_band_rows(self.grid), usual_band_rows(lead)
+        step = np.gcd(band, block)  # blocks start at multiples of this within a band
+        is_regular = self.grid.edges is None and lead.edges is None
+        if not is_regular and self.grid.signature != lead.signature:
+            step = np.ones_like(band)
+
+        def rows_under(least: int, greatest: int) -> Integers:
+            before, after = -(least // step), -(-greatest // step)
+            return blocks * block + (before + after - 1) * step + band
+
+        if algorithm == 1:
+            apart = sum(len(w.steps) for w in self.windows) * (blocks * block + band)
+        else:
+            apart = sum((rows_under(*reach) for reach in self.reaches), np.zeros_like(band))
+        rows = np.minimum(np.minimum(rows_under(*self.reach), apart), self.grid.source_rows)
         return np.asarray(rows, np.float64)
 
-    def bytes_held(self, lead: Grid) -> NDArray[np.float64]:
+    def bytes_held(self, lead: Grid, algorithm: int) -> NDArray[np.float64]:
         """By source: the mean cache memory that one open block takes."""
-        band = self.grid.band_rows
-        bands = np.maximum(self.rows_read(lead, 1) / band, 1)
+        band = usual_band_rows(self.grid)
+        bands = np.maximum(self.rows_read(lead, 1, algorithm) / band, 1)
         return np.asarray(bands * self.pages_for(band) * self.page_bytes, np.float64)
 
     def _episodes_cross_sources(self) -> bool:
         episodes, edges = self.index.episodes, self.grid.row_offsets
         inside = edges.searchsorted(episodes.ends) - edges.searchsorted(episodes.starts, "right")
         return bool((inside > 0).any())
+
+
+def usual_band_rows(grid: Grid) -> Integers:
+    """By source: the mean length of the band around a row."""
+    if grid.edges is None:
+        return grid.band_rows
+    squares = np.diff(offsets_of(np.diff(grid.edges) ** 2)[grid.band_offsets])
+    return np.maximum(1, -(-squares // np.maximum(1, grid.source_rows)))
 
 
 def one_group_per_column(fields: Sequence[Field], index: SampleIndex) -> list[Group]:

@@ -4,6 +4,8 @@ Under "lanes" the deck is runs of neighbouring blocks in random order, each bloc
 itself, so that any stretch of it reads few chunks. Nothing here has an entry per sample.
 """
 
+import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +13,10 @@ import numpy as np
 from fastpipe.plan import Integers
 from fastpipe.plan.hashing import derive_key, mix, permutation, permute
 from fastpipe.plan.intervals import Intervals
-from fastpipe.plan.recipe import Population, Quota, Recipe
+from fastpipe.plan.laps import count_pieces, stretches_of_epoch
+from fastpipe.plan.recipe import Population, Recipe
 
-# Past this many runs, runs get longer: planning then takes the same time at any size.
-_MOST_RUNS = 2**18
+_BLOCKS_SAMPLED = 1024
 
 
 class Blocks(NamedTuple):
@@ -33,28 +35,41 @@ class Deck:
         self._population, self._recipe = population, recipe
         self.key = derive_key(seed, epoch)
         parts, facts = [], []
-        for quota in population.quotas:
-            # A source is an endless series of shuffled laps, of which each epoch takes the next
-            # stretch. So no sample of it comes round again before all the others have.
-            size, begin = quota.end - quota.start, epoch * quota.draws
-            for lap in range(begin // size, -(-(begin + quota.draws) // size)):
-                key = derive_key(seed, lap, quota.start)
-                low = begin - lap * size
-                parts.append(
-                    self._lap(quota, key).cut([max(0, low)], [min(size, low + quota.draws)])
-                )
-                facts.append((quota.start, quota.end, key))
+        for quota, key, part in stretches_of_epoch(population, recipe, seed, epoch):
+            parts.append(part)
+            facts.append((quota.start, quota.end, key))
         runs = Intervals.join(parts)
         lap_of_run = np.repeat(np.arange(len(parts)), [len(part.starts) for part in parts])
         if recipe.kind == "lanes" and len(parts) > 1:
             order = permutation(len(lap_of_run), self.key)
             runs, lap_of_run = Intervals(runs.starts[order], runs.lengths[order]), lap_of_run[order]
+        if recipe.kind == "lanes" and recipe.algorithm > 1 and recipe.shares > 1:
+            runs, origins = self._spread_over_shares(runs)
+            lap_of_run = lap_of_run[origins]
         self._runs = runs
         starts, ends, self._keys = np.array(facts, np.uint64)[lap_of_run].T
         self._quota_starts, self._quota_ends = starts.astype(np.int64), ends.astype(np.int64)
 
     def __len__(self) -> int:
         return len(self._runs)
+
+    def cards(self) -> Intervals:
+        """Every card, in the order in which ranks share them out.
+
+        Under "lanes" that starts at a random card and goes round. Each sample is then as likely to
+        be at any place as at another, however long its block is.
+        """
+        is_turned = self._recipe.kind == "lanes" and self._recipe.algorithm > 1
+        first = derive_key(self.key) % len(self) if is_turned else 0
+        return Intervals([first, 0], [len(self) - first, first])
+
+    @cached_property
+    def mean_block(self) -> float:
+        """About how many cards in a row share a block."""
+        probes = min(len(self), _BLOCKS_SAMPLED)
+        blocks = self.blocks(np.arange(probes, dtype=np.int64) * len(self) // probes)
+        # A block is met in proportion to its length, which a harmonic mean undoes.
+        return probes / math.fsum((1 / (blocks.cards_before + blocks.cards_from)).tolist())
 
     def samples(self, cards: Integers) -> Integers:
         kind = self._recipe.kind
@@ -77,6 +92,27 @@ class Deck:
         after = np.minimum(end - unshuffled, self._runs.offsets[run + 1] - cards)
         return Blocks(first_rows, end_rows, before, after)
 
+    def _spread_over_shares(self, runs: Intervals) -> tuple[Intervals, Integers]:
+        """Cut runs that would fill too much of one share. Also gives the run of each piece."""
+        index, grid = self._population.index, self._population.grids[self._recipe.lead]
+        assert index is not None
+        share, count = len(runs) // self._recipe.shares, len(runs.starts)
+        if count_pieces(runs.lengths, np.zeros_like(runs.lengths), share, self._recipe).max() == 1:
+            return runs, np.arange(count, dtype=np.int64)
+        first, last = (
+            grid.locate(index.locate(samples).inside())[0]
+            for samples in (runs.starts, runs.starts + runs.lengths - 1)
+        )
+        pieces = count_pieces(runs.lengths, last - first + 1, share, self._recipe)
+        numbers, origins = Intervals(np.zeros_like(pieces), pieces).locate(np.arange(pieces.sum()))
+        # Each run's pieces lie evenly along the deck, so that no share gets two while it lacks one.
+        order = np.argsort((numbers + origins / count) / pieces[origins], kind="stable")
+        numbers, origins = numbers[order], origins[order]
+        begins, ends = (
+            n * runs.lengths[origins] // pieces[origins] for n in (numbers, numbers + 1)
+        )
+        return Intervals(runs.starts[origins] + begins, ends - begins), origins
+
     def _block_bounds(
         self, samples: Integers, run: Integers
     ) -> tuple[Integers, Integers, Integers, Integers]:
@@ -87,17 +123,3 @@ class Deck:
         start = np.maximum(index.samples_before(first_rows), self._quota_starts[run])
         end = np.minimum(index.samples_before(end_rows), self._quota_ends[run])
         return first_rows, end_rows, start, end
-
-    def _lap(self, quota: Quota, key: int) -> Intervals:
-        if self._recipe.kind != "lanes":
-            return Intervals([quota.start], [quota.end - quota.start])
-        index, grid = self._population.index, self._population.grids[self._recipe.lead]
-        assert index is not None
-        outermost = index.locate(np.array([quota.start, quota.end - 1], np.int64)).inside()
-        first, last = grid.locate(outermost)[0].tolist()
-        step = max(self._recipe.run_blocks, -(-grid.band_count // _MOST_RUNS))
-        # The cuts move from lap to lap, so that no block always opens its run.
-        cuts = np.arange(first + 1 + key % step, last + 1, step, dtype=np.int64)
-        edges = np.r_[quota.start, index.samples_before(grid.bounds(cuts)[0]), quota.end]
-        order = permutation(len(edges) - 1, key)
-        return Intervals(edges[:-1][order], np.diff(edges)[order])

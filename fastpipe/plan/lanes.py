@@ -1,9 +1,7 @@
 """Interleaves one rank's cards, so that a batch draws on many blocks while few are open.
 
-The cards are cut into lanes at block edges, so no block is read twice. Each round takes about one
-card from every lane, in shuffled order. Lanes would all open their next block in the same round,
-and stall the reader; so each goes through its first block at a pace of its own, between two
-thirds and twice the usual, and makes up the difference in its last.
+The cards are cut into lanes. Each round takes about one card from every lane that is under way,
+in shuffled order.
 """
 
 from bisect import bisect_right
@@ -13,8 +11,10 @@ import numpy as np
 
 from fastpipe.plan import Integers
 from fastpipe.plan.deck import Deck
-from fastpipe.plan.hashing import mix, permutation
+from fastpipe.plan.hashing import mix
 from fastpipe.plan.intervals import Intervals
+from fastpipe.plan.recipe import Recipe
+from fastpipe.plan.timetables import snapped_to_blocks, zigzag
 
 
 class Holds(NamedTuple):
@@ -33,30 +33,15 @@ class Holds(NamedTuple):
 class Lanes:
     """The order in which one rank takes its cards. A position counts samples in that order."""
 
-    def __init__(self, deck: Deck, cards: Intervals, lanes: int, key: int) -> None:
+    def __init__(self, deck: Deck, recipe: Recipe, cards: Intervals, key: int) -> None:
         self._deck, self._cards, self._key = deck, cards, key
-        size = len(cards)
-        self._is_plain = lanes == 1 or size == 0
-        if self._is_plain:
-            self._edges = np.array([0, size], np.int64)
-            return
-        even = np.arange(lanes, dtype=np.int64) * size // lanes
-        values, which = cards.locate(even)
-        snapped = np.maximum(even - deck.blocks(values).cards_before, cards.offsets[which])
-        self._edges = np.r_[np.unique(snapped), size]
-        lengths = np.diff(self._edges)
-        count = len(lengths)
-        self._rounds = -(-size // count)
-        first_block = deck.blocks(cards.locate(self._edges[:-1])[0]).cards_from
-        outer = np.where(first_block < lengths, np.minimum(first_block, lengths // 2), 0)
-        pace = 0.5 + (permutation(count, key) + 0.5) / count
-        first_ends = self._rounds * (outer / lengths) * pace
-        last_begins = first_ends + self._rounds * ((lengths - 2 * outer) / lengths)
-        self._stretches = (
-            (outer, np.zeros(count), first_ends),
-            (lengths - 2 * outer, first_ends, last_begins),
-            (outer, last_begins, np.full(count, float(self._rounds))),
-        )
+        self._is_plain = recipe.lanes == 1 or len(cards) == 0
+        if not self._is_plain:
+            self._edges, self._backward, self._rounds, self._stretches = (
+                snapped_to_blocks(deck, cards, recipe.lanes, key)
+                if recipe.algorithm == 1
+                else zigzag(len(cards), recipe.lanes, deck.mean_block)
+            )
 
     def take(self, begin: int, end: int) -> tuple[Integers, Holds | None]:
         """The sample numbers at positions `begin` up to `end`."""
@@ -67,9 +52,9 @@ class Lanes:
         places, lanes, skipped = self._deal(first_round, self._round_at(end - 1) + 1)
         places, lanes = (part[begin - skipped : end - skipped] for part in (places, lanes))
         finished = places + 1 == self._edges[lanes + 1]
-        upcoming = self._deck.blocks(self._cards.locate(places + ~finished)[0])
+        upcoming = self._deck.blocks(self._cards_at(places + ~finished, lanes))
         end_rows = np.where(finished, upcoming.first_rows, upcoming.end_rows)
-        samples = self._deck.samples(self._cards.locate(places)[0])
+        samples = self._deck.samples(self._cards_at(places, lanes))
         return samples, Holds(lanes, upcoming.first_rows, end_rows, len(self._edges) - 1)
 
     def left_after(self, position: int) -> Intervals:
@@ -80,7 +65,13 @@ class Lanes:
         _, lanes, skipped = self._deal(current, current + 1)
         taken = self._taken(np.array([current]))[0]
         taken += np.bincount(lanes[: position - skipped], minlength=len(taken))
-        return self._cards.cut(self._edges[:-1] + taken, self._edges[1:])
+        from_end = taken * self._backward
+        return self._cards.cut(self._edges[:-1] + taken - from_end, self._edges[1:] - from_end)
+
+    def _cards_at(self, places: Integers, lanes: Integers) -> Integers:
+        """`places` count each lane forward, whichever way it runs."""
+        mirrored = self._edges[lanes] + self._edges[lanes + 1] - 1 - places
+        return self._cards.locate(np.where(self._backward[lanes], mirrored, places))[0]
 
     def _taken(self, rounds: Integers) -> Integers:
         """Cards taken before each round, by lane. Single IEEE operations are the same anywhere."""
@@ -111,7 +102,9 @@ class Lanes:
         places = dealt.locate(np.arange(len(dealt), dtype=np.int64))[0]
         lanes, rounds = np.divmod(np.repeat(np.arange(counts.size), counts.ravel()), len(taken) - 1)
         lots = (mix(places, self._key) >> np.uint64(24)).astype(np.int64)
-        lanes = lanes[np.argsort(rounds << 40 | lots, kind="stable")]
+        # Lanes that share a block run opposite ways, so their turns are kept half a round apart.
+        halves = 2 * rounds + self._backward[lanes]
+        lanes = lanes[np.argsort(halves << 40 | lots, kind="stable")]
         # The lots choose whose turn it is; a lane's own cards still go in order.
         ordered = np.empty_like(places)
         ordered[np.argsort(lanes, kind="stable")] = places

@@ -1,6 +1,7 @@
 """One rank's batches for the rest of an epoch."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from fastpipe.plan.hashing import derive_key
 from fastpipe.plan.intervals import Intervals
 from fastpipe.plan.lanes import Holds, Lanes
 from fastpipe.plan.recipe import Population, Recipe
+from fastpipe.plan.turns import Turns
 
 # Planning costs mostly per call, so it is done for many batches at once.
 SPAN_SAMPLES = 8192
@@ -77,13 +79,13 @@ class Schedule:
         pad_ranks: bool = True,
         even: bool = True,
     ) -> None:
-        self._recipe = recipe = start.recipe or recipe
+        self._recipe = recipe = start.recipe or recipe._replace(shares=world_size * recipe.workers)
         self._deck = Deck(population, recipe, seed, start.epoch)
         self._start, self._world_size, self._batch_size = start, world_size, batch_size
         self._old_legs, self._begin = start.legs, 0
         if start.legs and start.legs[-1][0] == world_size:
             self._old_legs, self._begin = start.legs[:-1], start.legs[-1][1]
-        cards = Intervals([0], [len(self._deck)])
+        cards = self._deck.cards()
         for ranks, taken in self._old_legs:
             shares = (self._share(cards, old_rank, ranks) for old_rank in range(ranks))
             cards = Intervals.join([lanes.left_after(taken) for lanes, _ in shares])
@@ -114,6 +116,12 @@ class Schedule:
                 samples, holds = self._spare, None
             yield Span(samples, [*range(0, end - begin, self._batch_size), end - begin], holds)
 
+    def open_blocks(self) -> int:
+        """How many blocks a shuffle in lanes draws on at once. A short share has few to open."""
+        probes = min(len(self._deck), 8 * self._recipe.lanes * self._world_size)
+        cards = np.arange(-(-probes // self._world_size)) * len(self._deck) // probes
+        return min(self._recipe.lanes, len(np.unique(self._deck.blocks(cards).first_rows)))
+
     def progress_after(self, batches: int) -> Progress:
         """Where the epoch stands once this pass has delivered so many batches.
 
@@ -125,7 +133,10 @@ class Schedule:
         legs = (*self._old_legs, (self._world_size, taken))
         return Progress(self._start.epoch, self._start.batches + batches, legs, self._recipe)
 
-    def _share(self, cards: Intervals, rank: int, world_size: int) -> tuple[Lanes, int]:
+    def _share(self, cards: Intervals, rank: int, world_size: int) -> tuple[Lanes | Turns, int]:
         begin, end = rank * len(cards) // world_size, (rank + 1) * len(cards) // world_size
-        key = derive_key(self._deck.key, rank)
-        return Lanes(self._deck, cards.cut([begin], [end]), self._recipe.lanes, key), end - begin
+        own, key, recipe = cards.cut([begin], [end]), derive_key(self._deck.key, rank), self._recipe
+        lanes_of = partial(Lanes, self._deck, recipe)
+        if recipe.workers == 1:
+            return lanes_of(own, key), len(own)
+        return Turns(own, recipe.workers, recipe.turn, key, lanes_of), len(own)

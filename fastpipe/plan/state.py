@@ -28,15 +28,21 @@ def digest(*arrays: Integers) -> str:
     return hasher.hexdigest()
 
 
-def write_state(progress: Progress, facts: Mapping[str, Any]) -> dict[str, Any]:
+def write_state(
+    progress: Progress, facts: Mapping[str, Any], algorithm: int = ALGORITHM_VERSION
+) -> dict[str, Any]:
+    recipe = None
+    if progress.recipe:
+        recipe = progress.recipe._asdict()
+        algorithm = recipe.pop("algorithm")
     return {
         "format": FORMAT,
         "version": FORMAT_VERSION,
-        "algorithm": ALGORITHM_VERSION,
+        "algorithm": algorithm,
         "epoch": progress.epoch,
         "batches": progress.batches,
         "legs": [list(leg) for leg in progress.legs],
-        "recipe": progress.recipe._asdict() if progress.recipe else None,
+        "recipe": recipe,
         "sampler_digest": list(progress.digest) if progress.digest else None,
         "sampler_epoch": progress.sampler_epoch,
         "fingerprint": {name: _brief(value) for name, value in facts.items()},
@@ -49,10 +55,10 @@ def read_state(
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise ValueError("This is not a fastpipe loader's state: pass what state_dict() returned")
     for name, known in (("version", FORMAT_VERSION), ("algorithm", ALGORITHM_VERSION)):
-        if state.get(name) != known:
+        if state.get(name) not in range(1, known + 1):
             raise ValueError(
                 f"This loader state has {name} {state.get(name)!r}, and this fastpipe reads "
-                f"{known}. Upgrade fastpipe, or skip the state and call set_epoch()."
+                f"up to {known}. Upgrade fastpipe, or skip the state and call set_epoch()."
             )
     try:
         differences = _differences(state["fingerprint"], facts, strict)
@@ -91,10 +97,10 @@ def _parse(state: Mapping[str, Any], population: Population) -> Progress:
         raise ValueError("its position is past the end of the epoch")
     recipe = None
     if legs:
-        recipe = Recipe(**state["recipe"])
+        recipe = Recipe(**state["recipe"], algorithm=state["algorithm"])
         one_of(recipe.kind, "kind", ("sequential", "exact", "lanes"))
-        whole_number(recipe.lanes, "lanes", least=1)
-        whole_number(recipe.run_blocks, "run_blocks", least=1)
+        for name in ("lanes", "run_blocks", "workers", "turn", "shares"):
+            whole_number(getattr(recipe, name), name, least=1)
         if recipe.kind == "lanes":
             one_of(recipe.lead, "lead", tuple(population.grids))
     saved_digest, sampler_epoch = state["sampler_digest"], state.get("sampler_epoch")

@@ -37,7 +37,7 @@ def test_a_committed_state_resumes_after_any_tuning(name, sources, monkeypatch):
     ("change", "message"),
     [
         ({"version": 2}, "Upgrade fastpipe"),
-        ({"algorithm": 2}, "Upgrade fastpipe"),
+        ({"algorithm": 3}, "Upgrade fastpipe"),
         ({"format": None}, "not a fastpipe loader's state"),
         ({"legs": [[1, 10**6]]}, "past the end"),
         ({"legs": [[0, 1]]}, "damaged"),
