@@ -114,12 +114,14 @@ class PlannedLoader(Stage):
         return len(batches) if batches is not None else -(-self._rank_samples() // self.batch_size)
 
     def state_dict(self) -> dict[str, Any]:
-        return write_state(self.cursor.reached, self._facts)
+        return write_state(self.cursor.reached, self._facts, self._recipe.algorithm)
 
     def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
         seed = self._settings.seed_to_resume(state)
         progress = read_state(state, {**self._facts, "seed": seed}, self._population, strict)
         self._settings.seed = self._facts["seed"] = seed
+        if state["algorithm"] != self._recipe.algorithm:  # it holds for the later epochs too
+            self._recipe = self._recipe_under(state["algorithm"])
         self._resume_at(progress)
         # Under the first algorithm, epochs were counted apart from those of a followed sampler.
         self.cursor.follows_sampler = self._settings.batches is None or state["algorithm"] > 1
@@ -132,6 +134,9 @@ class PlannedLoader(Stage):
         self._warn_of_traps()
         batches = self._batches(schedule.spans(), allocate)
         return _MarkedPass(batches, schedule, start, self.rank, checked_transform(self.transform))
+
+    def _recipe_under(self, algorithm: int) -> Recipe:
+        return self._recipe._replace(algorithm=algorithm)
 
     def _upcoming_samples(self) -> Iterator[int]:
         for span in self._schedule(self.cursor.upcoming).spans() if self._size else ():
