@@ -123,3 +123,12 @@ class Deck:
         start = np.maximum(index.samples_before(first_rows), self._quota_starts[run])
         end = np.minimum(index.samples_before(end_rows), self._quota_ends[run])
         return first_rows, end_rows, start, end
+
+
+def open_blocks(population: Population, recipe: Recipe, world_size: int) -> int:
+    """How many blocks a rank's lanes draw on at once. A short share has few to open."""
+    deck = Deck(population, recipe._replace(shares=world_size), seed=0, epoch=0)
+    share = max(1, len(deck) // world_size)
+    probes = min(share, 8 * recipe.lanes)
+    blocks = deck.blocks(np.arange(probes, dtype=np.int64) * share // probes)
+    return min(recipe.lanes, len(np.unique(blocks.first_rows)))

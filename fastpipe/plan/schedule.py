@@ -116,12 +116,6 @@ class Schedule:
                 samples, holds = self._spare, None
             yield Span(samples, [*range(0, end - begin, self._batch_size), end - begin], holds)
 
-    def open_blocks(self) -> int:
-        """How many blocks a shuffle in lanes draws on at once. A short share has few to open."""
-        probes = min(len(self._deck), 8 * self._recipe.lanes * self._world_size)
-        cards = np.arange(-(-probes // self._world_size)) * len(self._deck) // probes
-        return min(self._recipe.lanes, len(np.unique(self._deck.blocks(cards).first_rows)))
-
     def progress_after(self, batches: int) -> Progress:
         """Where the epoch stands once this pass has delivered so many batches.
 
