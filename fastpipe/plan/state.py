@@ -93,7 +93,7 @@ def _parse(state: Mapping[str, Any], population: Population) -> Progress:
     )
     if any(ranks > _MOST_RANKS for ranks, _ in legs):
         raise ValueError(f"it has more than {_MOST_RANKS} ranks")
-    if sum(ranks * taken for ranks, taken in legs) >= len(population):
+    if legs and sum(ranks * taken for ranks, taken in legs) >= len(population):
         raise ValueError("its position is past the end of the epoch")
     recipe = None
     if legs:
