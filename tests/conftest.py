@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fastpipe.engine.loads import Job
+from fastpipe.engine import gather, native, workers
 from fastpipe.formats import StoredArray
 from fastpipe.formats.cache import CACHE
 from fastpipe.stores import remote
@@ -35,12 +35,14 @@ def outside_data():
 @pytest.fixture
 def decoded(monkeypatch):
     """Counts each decoding, by (array, band)."""
-    counts, lock, decode = Counter(), threading.Lock(), Job.decode
+    counts, lock = Counter(), threading.Lock()
 
-    def counting(job, fetched):
+    def counting(takes, loads, *rest):
         with lock:
-            counts.update((load.array.name, load.band) for load in job.loads)
-        decode(job, fetched)
+            for load in loads:
+                bands = load.table[load.table[:, 2] > 0, :2].tolist()
+                counts.update((load.reader.column.arrays[at].name, band) for at, band in bands)
+        native.carry_out(takes, loads, *rest)
 
     def counting_one(array, band, new_band=StoredArray.new_band):
         with lock:
@@ -48,7 +50,8 @@ def decoded(monkeypatch):
         return new_band(array, band)
 
     CACHE.clear()
-    monkeypatch.setattr(Job, "decode", counting)
+    monkeypatch.setattr(workers, "carry_out", counting)
+    monkeypatch.setattr(gather, "carry_out", counting)
     monkeypatch.setattr(StoredArray, "new_band", counting_one)
     return counts
 

@@ -1,57 +1,114 @@
-"""All of a loader's caches, and the admission of one piece to them."""
+"""All of a loader's caches, and the jobs that fill them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import pairwise
 
-from fastpipe.datasets.fields import Field
+import numpy as np
+
 from fastpipe.engine.budget import Budget
-from fastpipe.engine.gather import Gatherer
-from fastpipe.engine.loads import Job
-from fastpipe.engine.paged import PagedCache, Pressure
+from fastpipe.engine.cache import Admission, Cache, Pressure
+from fastpipe.engine.groups import Group
+from fastpipe.engine.native import Load
+from fastpipe.engine.paged import PagedCache, StringCache
 from fastpipe.engine.pieces import Piece
-from fastpipe.engine.whole import WholeCache
+from fastpipe.engine.requests import Job
+from fastpipe.engine.whole import FirstComeCache, WholeCache
+from fastpipe.formats.abilities import Fetchable
 from fastpipe.plan import Integers
 
-
-class Admission(NamedTuple):
-    rows: list[Integers]  # by cache: where the piece's rows will lie once its jobs are done
-    jobs: list[Job]
-    fresh: list[tuple[WholeCache | PagedCache, Integers]]  # the bands that those jobs load
+_REQUEST_BYTES = 8 * 2**20
+_MOST_BANDS_PER_REQUEST = 256
+_STRING_SLACK = 1.1
 
 
 class Caches:
-    def __init__(self, fields: Sequence[Field], budget: Budget) -> None:
-        self._whole = [WholeCache(group) for group in budget.whole]
-        self._paged = [PagedCache(g, pages, budget.evict_newest) for g, pages in budget.streamed]
-        caches: list[WholeCache | PagedCache] = [*self._whole, *self._paged]
-        self.gather = Gatherer(fields, [(cache.group, cache.arenas) for cache in caches])
+    """They outlive a pass, so that a later epoch finds what an earlier one decoded."""
+
+    def __init__(self, budget: Budget, in_batch: Sequence[Group]) -> None:
+        """The groups `in_batch` are those whose rows could be decoded straight into a batch."""
+        self.clock = 0
+        given = [(group, None, group.total_bytes) for group in budget.whole] + [
+            (group, pages, pages * group.page_bytes) for group, pages in budget.streamed
+        ]
+        of_strings = sum(size for group, _, size in given if _has_strings(group))
+        spare = max(0, budget.memory - sum(size for _, _, size in given))
+        self.all: list[Cache] = []
+        for group, pages, size in given:
+            cache: Cache
+            if _has_strings(group):
+                limit = int(size * (_STRING_SLACK + spare / of_strings))
+                cache = StringCache(
+                    group, pages or _pages_for_all(group), budget.evict_newest, limit
+                )
+            elif pages is None:
+                cache = WholeCache(group)
+            elif group in in_batch:
+                cache = FirstComeCache(group, pages)
+            else:
+                cache = PagedCache(group, pages, budget.evict_newest)
+            self.all.append(cache)
 
     @property
-    def hold_everything(self) -> bool:
-        return not self._paged and all(cache.is_complete for cache in self._whole)
+    def read_ahead(self) -> bool:
+        return any(cache.reads_ahead for cache in self.all)
 
-    def admit(self, piece: Piece, pressure: Pressure) -> Admission | None:
+    def admit(self, piece: Piece, pressure: Pressure) -> list[Admission] | None:
         """None if the piece cannot fit yet; then nothing has been admitted."""
-        located, part = piece.located, slice(piece.start, piece.stop)
-        rooms = []
-        for paged in self._paged:
-            bands, places = located.bands(paged.group)
-            bands = bands[part].ravel()
-            room = paged.make_room(bands, pressure)
-            if room is None:
+        admits = []
+        for cache in self.all:
+            if (admit := cache.prepare(piece, pressure)) is None:
                 return None
-            rooms.append((paged, bands, places[part], *room))
-        admission = Admission([], [], [])
-        for whole in self._whole:
-            if not whole.is_complete:
-                fresh, jobs = whole.admit(located.bands(whole.group)[0][part].ravel())
-                if jobs:
-                    admission.jobs.extend(jobs)
-                    admission.fresh.append((whole, fresh))
-            admission.rows.append(whole.arena_rows(located.rows(whole.group)[part]))
-        for paged, bands, places, entries, fresh in rooms:
-            if len(fresh):
-                admission.jobs.extend(paged.admit(bands, entries, fresh, pressure.now))
-                admission.fresh.append((paged, fresh))
-            admission.rows.append(paged.arena_rows(entries.reshape(places.shape), places))
-        return admission
+            admits.append(admit)
+        return [admit() for admit in admits]
+
+
+def load_table(group: Group, bands: Integers, pages: Integers) -> Integers:
+    """See `Load.table`."""
+    first, end = group.grid.bounds(bands)
+    return np.column_stack([*group.grid.origin(bands), end - first, pages])
+
+
+def make_jobs(cache: Cache, table: Integers, job_bytes: int) -> list[Job]:
+    """Jobs of about `job_bytes` that load these bands of each of the cache's columns."""
+    jobs, loads, size = list[Job](), list[Load](), 0
+    for reader, arena in zip(cache.readers, cache.arenas, strict=True):
+        band_bytes = cache.group.grid.longest_band * reader.column.row_bytes
+        if reader.column.is_remote:
+            jobs += _remote_jobs(Load(reader, table, arena, cache.page_rows), band_bytes)
+            continue
+        parts = min(len(table), -(-len(table) * band_bytes // job_bytes))
+        for start, stop in pairwise(len(table) * part // parts for part in range(parts + 1)):
+            if loads and size + (stop - start) * band_bytes > job_bytes:
+                jobs.append(Job(loads, size))
+                loads, size = [], 0
+            loads.append(Load(reader, table[start:stop], arena, cache.page_rows))
+            size += (stop - start) * band_bytes
+    return [*jobs, Job(loads, size)] if loads else jobs
+
+
+def _remote_jobs(load: Load, band_bytes: int) -> list[Job]:
+    requests: dict[tuple[int, int], list[int]] = {}
+    arrays = load.reader.column.arrays
+    for at, (source, band) in enumerate(load.table[:, :2].tolist()):
+        array = arrays[source]
+        request = array.request_of(band) if isinstance(array, Fetchable) else band
+        requests.setdefault((source, request), []).append(at)
+    step = max(1, min(_REQUEST_BYTES // band_bytes, _MOST_BANDS_PER_REQUEST))
+    jobs = []
+    for (source, _), same in requests.items():
+        array = arrays[source]
+        remote = array if array.is_remote and isinstance(array, Fetchable) else None
+        for part in (same[at : at + step] for at in range(0, len(same), step)):
+            table = load.table[part] if len(part) > 1 else load.table[part[0] : part[0] + 1]
+            own = Load(load.reader, table, load.out, load.page_rows)
+            jobs.append(Job([own], len(part) * band_bytes, remote))
+    return jobs
+
+
+def _has_strings(group: Group) -> bool:
+    return any(column.dtype.hasobject for column in group.columns)
+
+
+def _pages_for_all(group: Group) -> int:
+    first, last = group.stretches
+    return group.total_bytes // group.page_bytes + int((last - first + 1).sum())

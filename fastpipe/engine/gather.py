@@ -1,8 +1,9 @@
 """Cached rows to a batch's values: the second and last touch of each byte."""
 
+import threading
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,101 +12,149 @@ from numpy.typing import NDArray
 from fastpipe.datasets.fields import Field
 from fastpipe.device import Allocate
 from fastpipe.device.buffers import BufferPool
+from fastpipe.engine.budget import Budget
+from fastpipe.engine.cache import Admission, Cache
+from fastpipe.engine.caches import load_table
 from fastpipe.engine.groups import Group
-from fastpipe.engine.pieces import Piece, distinct_windows
+from fastpipe.engine.native import LEFT_ROW, Load, Take, blanked, carry_out
+from fastpipe.engine.pieces import Piece
+from fastpipe.engine.requests import Request, Supply
+from fastpipe.engine.whole import FirstComeCache
 from fastpipe.plan import Integers
+from fastpipe.plan.windows import Window
+
+_FLOAT = np.dtype(np.float32)
 
 
-class _Source(NamedTuple):
-    """Where one value comes from."""
-
-    arena: NDArray[Any]
-    cache: int
-    pick: int | slice | None  # its part of the rows of its group's windows
-    torch_dtype: torch.dtype | None  # None for strings
+def decodable_in_batch(fields: Sequence[Field], budget: Budget) -> list[Group]:
+    """The streamed groups whose bands are single rows that the shuffle will not soon use again."""
+    converted = {field.column for field in fields if field.as_fraction}
+    return [
+        group
+        for group, _ in budget.streamed
+        if budget.evict_newest
+        and group.grid.longest_band == 1
+        and (budget.recipe.kind == "exact" or sum(len(w.steps) for w in group.windows) == 1)
+        and not any(c.is_remote or c.holds_strings or c in converted for c in group.columns)
+    ]
 
 
 class Gatherer:
     def __init__(
-        self, fields: Sequence[Field], caches: Sequence[tuple[Group, list[NDArray[Any]]]]
+        self, fields: Sequence[Field], pool: BufferPool, allocate: Allocate | None
     ) -> None:
-        sources = {}
-        for number, (group, arenas) in enumerate(caches):
-            at = 0
-            for window in group.windows:
-                pick = at if window.offsets is None else slice(at, at + len(window.steps))
-                at += len(window.steps)
-                for column, arena in zip(group.columns, arenas, strict=True):
-                    dtype = None if column.holds_strings else torch.from_numpy(arena[:0]).dtype
-                    alone = len(group.windows) == 1
-                    sources[column, window] = _Source(arena, number, None if alone else pick, dtype)
-        windows = distinct_windows(fields)
-        self._fields = [
-            (f, windows.index(f.window), sources[f.column, f.window] if f.column else None)
-            for f in fields
-        ]
-        self._pool = BufferPool(most_idle=4 * len(fields) + 8)
+        self._fields, self._pool, self._allocate = fields, pool, allocate
+        self._allocating = threading.Lock()
 
-    def __call__(self, piece: Piece, rows: list[Integers], allocate: Allocate | None) -> list[Any]:
-        """`rows` has each cache's arena rows for this piece."""
-        located, part = piece.located, slice(piece.start, piece.stop)
-        values = []
-        for field, window, source in self._fields:
-            is_pad = located.windows[window][1]
-            if source is not None:
-                wanted = rows[source.cache]
-                if source.pick is not None:
-                    wanted = wanted[:, source.pick]
-                blank = is_pad[part] if field.window.pad_mode == "zeros" else None
-                values.append(self._take(source, wanted, blank, allocate))
+    def supplies(
+        self, piece: Piece, caches: Sequence[Cache], admissions: Sequence[Admission]
+    ) -> list[Supply]:
+        located, found = piece.located, {}
+        for cache, admission in zip(caches, admissions, strict=True):
+            at = 0
+            for window in cache.group.windows:
+                steps = at if window.offsets is None else slice(at, at + len(window.steps))
+                at += len(window.steps)
+                rows = np.ascontiguousarray(admission.rows[:, steps])
+                if window.pad_mode == "zeros":
+                    rows = np.where(located.windows[window][1][piece.samples], blanked(rows), rows)
+                table = None
+                if isinstance(cache, FirstComeCache):
+                    table = _direct_table(piece, cache.group, window, rows)
+                for reader, arena in zip(cache.readers, cache.arenas, strict=True):
+                    direct = None if table is None else Load(reader, table, arena, 1)
+                    found[reader.column, window] = Supply(arena, rows, direct)
+        own_rows = np.arange(piece.cuts[0], piece.cuts[-1])
+        return [
+            Supply(located.derived(f), own_rows) if f.column is None else found[f.column, f.window]
+            for f in self._fields
+        ]
+
+    def gather(self, request: Request, share: int, stop: bytearray) -> None:
+        """One share of the samples, with all their fields in one release of the GIL."""
+        shares, samples = request.shares or 1, request.samples
+        if shares == 1:
+            self._make_room(request)
+        else:
+            with self._allocating:
+                if request.outs is None:
+                    self._make_room(request)
+        assert request.outs is not None
+        low, high = len(samples) * share // shares, len(samples) * (share + 1) // shares
+        first, end = samples.start + low, samples.start + high
+        takes, loads, fractions = [], [], []
+        for (arena, rows, direct), out in zip(request.supplies, request.outs, strict=True):
+            if not out.size:
                 continue
-            numbers = field.derive(located.anchors, is_pad)[part]
-            if numbers.dtype.kind in "OSU":
-                values.append(numbers.tolist())
+            part = out if shares == 1 else out[low:high]
+            if part.dtype != arena.dtype:
+                fractions.append((self._pool.empty_array(part.shape, arena.dtype), part))
+                part = fractions[-1][0]
+            takes.append(Take(arena, rows[first:end], part))
+            if direct is not None:
+                steps = rows.size // len(rows)
+                table = direct.table[first * steps : end * steps]
+                loads.append(Load(direct.reader, table, out.reshape(-1, *arena.shape[1:]), 1))
+        carry_out(takes, loads, stop)
+        for levels, part in fractions:
+            np.divide(levels, np.float32(255), out=part)
+
+    def join(self, parts: list[list[Any]]) -> list[Any]:
+        """The values of a batch that was gathered in several parts."""
+        values: list[Any] = []
+        for same in zip(*parts, strict=True):
+            if isinstance(same[0], list):
+                values.append(list(chain.from_iterable(same)))
                 continue
-            tensor = torch.from_numpy(numbers.copy())
-            values.append(tensor if allocate is None else _moved(tensor, allocate))
+            arrays = [part.numpy() for part in same]
+            shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
+            tensor, out = self._new(shape, arrays[0].dtype, self._allocate)
+            np.concatenate(arrays, out=out)
+            values.append(tensor)
         return values
 
-    def _take(
-        self,
-        source: _Source,
-        rows: Integers,
-        blank: NDArray[np.bool_] | None,
-        allocate: Allocate | None,
-    ) -> Any:
-        arena = source.arena
-        if source.torch_dtype is None:
-            strings = arena.take(rows, axis=0)
-            if blank is not None and strings.size:
-                strings[blank] = strings.flat[0][:0]
-            return strings.tolist()
-        shape = rows.shape + arena.shape[1:]
+    def _make_room(self, request: Request) -> None:
+        """Text is gathered here too, since it needs the GIL anyway."""
+        allocate = None if request.piece.is_part else self._allocate
+        samples, values, outs = request.samples, [], []
+        for field, (arena, rows, _) in zip(self._fields, request.supplies, strict=True):
+            if arena.dtype.kind in "OSU":
+                values.append(_take_text(arena, rows[samples.start : samples.stop]))
+                outs.append(arena[:0])
+                continue
+            shape = (len(samples), *rows.shape[1:], *arena.shape[1:])
+            tensor, out = self._new(shape, _FLOAT if field.as_fraction else arena.dtype, allocate)
+            values.append(tensor)
+            outs.append(out)
+        request.values, request.outs = values, outs
+
+    def _new(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], allocate: Allocate | None
+    ) -> tuple[Any, NDArray[Any]]:
         if allocate is None:
-            out = self._pool.empty_array(shape, arena.dtype)
-            tensor = torch.from_numpy(out)
-        else:
-            tensor = allocate(shape, source.torch_dtype)
-            out = tensor.numpy()
-        arena.take(rows, axis=0, out=out, mode="clip")  # the default mode copies twice
-        if blank is not None:
-            out[blank] = 0
-        return tensor
+            out = self._pool.empty_array(shape, dtype)
+            return torch.from_numpy(out), out
+        tensor = allocate(shape, torch.from_numpy(np.empty(0, dtype)).dtype)
+        return tensor, tensor.numpy()
 
 
-def join_parts(parts: list[list[Any]], allocate: Allocate | None) -> list[Any]:
-    """The values of a batch that was gathered in several pieces."""
-    values: list[Any] = []
-    for same in zip(*parts, strict=True):
-        if isinstance(same[0], list):
-            values.append(list(chain.from_iterable(same)))
-        else:
-            tensor = torch.from_numpy(np.concatenate([part.numpy() for part in same]))
-            values.append(tensor if allocate is None else _moved(tensor, allocate))
-    return values
+def _direct_table(piece: Piece, group: Group, window: Window, rows: Integers) -> Integers:
+    """An entry for every row of the window, whose page is its place in its own batch."""
+    bands = group.grid.locate(piece.located.windows[window][0][piece.samples].ravel())[0]
+    steps = len(window.steps)
+    starts = (np.array(piece.cuts[:-1]) - piece.cuts[0]) * steps
+    table = load_table(
+        group, bands, np.arange(rows.size) - np.repeat(starts, np.diff(piece.cuts) * steps)
+    )
+    table[:, 2] = rows.ravel() == LEFT_ROW
+    return table
 
 
-def _moved(tensor: torch.Tensor, allocate: Allocate) -> torch.Tensor:
-    target = allocate(tuple(tensor.shape), tensor.dtype)
-    target.numpy()[...] = tensor.numpy()
-    return target
+def _take_text(arena: NDArray[Any], rows: Integers) -> Any:
+    is_held = rows >= 0
+    if is_held.all():
+        return arena.take(rows, axis=0).tolist()
+    strings = arena.take(np.where(is_held, rows, blanked(rows)), axis=0)
+    if strings.size:
+        strings[~is_held] = strings.flat[0][:0]  # text or bytes, as the stored rows are
+    return strings.tolist()

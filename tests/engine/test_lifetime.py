@@ -15,8 +15,7 @@ import torch
 
 from fastpipe import GPUPrefetcher, StoreError, ZarrChunkLoader
 from fastpipe.device.buffers import BufferPool
-from fastpipe.engine import paged
-from fastpipe.engine.loads import Job
+from fastpipe.engine import native, planner, workers
 from fastpipe.engine.workers import Workers
 from tests.datasets.stores import numbered, write_store
 
@@ -107,14 +106,14 @@ def test_abandoned_iterators_leave_threads_and_files_flat(store):
 
 
 def test_an_interruption_while_planning_leaves_no_false_entry(store, monkeypatch):
-    loader, calls, make_jobs = streaming(store), iter(range(10**6)), paged.make_jobs
+    loader, calls, make_jobs = streaming(store), iter(range(10**6)), planner.make_jobs
 
     def interrupted(*arguments):
-        if next(calls) == 6:  # the bands are in the table by now, but will never be loaded
+        if next(calls) == 3:  # the bands are in the table by now, but will never be loaded
             raise KeyboardInterrupt
         return make_jobs(*arguments)
 
-    monkeypatch.setattr(paged, "make_jobs", interrupted)
+    monkeypatch.setattr(planner, "make_jobs", interrupted)
     with pytest.raises(KeyboardInterrupt):
         list(loader)
     assert_epoch_is_right(loader)
@@ -123,9 +122,9 @@ def test_an_interruption_while_planning_leaves_no_false_entry(store, monkeypatch
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize("ending", ["Ctrl-C", "close"])
 def test_a_waiting_consumer_can_be_stopped(store, monkeypatch, request, ending):
-    loader, decode, once = streaming(store, threads=2), Job.decode, threading.Lock()
+    loader, once = streaming(store, threads=2), threading.Lock()
 
-    def slow(job, fetched):
+    def slow(*arguments):
         if once.acquire(blocking=False):
             time.sleep(0.1)
             if ending == "close":
@@ -133,9 +132,9 @@ def test_a_waiting_consumer_can_be_stopped(store, monkeypatch, request, ending):
             else:
                 os.kill(os.getpid(), signal.SIGINT)
             time.sleep(0.3)
-        decode(job, fetched)
+        native.carry_out(*arguments)
 
-    monkeypatch.setattr(Job, "decode", slow)
+    monkeypatch.setattr(workers, "carry_out", slow)
     # A shell's background job starts with Ctrl-C ignored.
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
@@ -174,15 +173,15 @@ def test_a_process_that_exits_mid_epoch_says_nothing(store):
 
 @pytest.mark.timeout(30)
 def test_close_from_a_signal_handler_that_interrupts_the_lock(store, monkeypatch):
-    loader, wake, calls = streaming(store, threads=2), Workers._wake, iter(range(10**6))
+    loader, wake, calls = streaming(store, threads=2), Workers._start_tasks, iter(range(10**6))
 
-    def interrupted(workers):
+    def interrupted(running):
         if threading.current_thread() is main and next(calls) == 12:
             loader.close()
-        wake(workers)
+        wake(running)
 
     main = threading.current_thread()
-    monkeypatch.setattr(Workers, "_wake", interrupted)
+    monkeypatch.setattr(Workers, "_start_tasks", interrupted)
     assert len(list(loader)) < len(loader)
     assert_epoch_is_right(loader)
 

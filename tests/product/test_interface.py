@@ -20,7 +20,7 @@ PROTOCOLS = (
     "__enter__",
 )
 # How the stages talk to each other, which users have no need of.
-INTERNAL = ("open_pass", "record_delivery", "build_batch")
+INTERNAL = ("open_pass", "build_batch")
 
 
 def parameters_of(name, function):

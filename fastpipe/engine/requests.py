@@ -1,0 +1,56 @@
+"""What the planner asks of the threads."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from fastpipe.engine.cache import Cache
+from fastpipe.engine.native import Load
+from fastpipe.engine.pieces import Piece
+from fastpipe.formats.abilities import Fetchable
+from fastpipe.plan import Integers
+
+
+class Job(NamedTuple):
+    """Loads that one thread carries out in one go. Those of a remote job are fetched first."""
+
+    loads: list[Load]
+    size: int  # in decoded bytes
+    remote: Fetchable | None = None
+
+
+class Supply(NamedTuple):
+    """Where one field's values come from, for all the samples that were planned together."""
+
+    arena: NDArray[Any]
+    rows: Integers  # of the arena, shaped (samples, [time])
+    direct: Load | None = None  # for rows that no cache holds: a table entry for each of `rows`
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """One batch on its way, in two stages.
+
+    First its `jobs` decode the bands that it is the first to need, into pages set aside for them.
+    They may run long before its turn. Once they, and the jobs of all earlier requests, are done,
+    it is ready. Then, shortly before its turn, its values are gathered from its `supplies`.
+
+    Its pages are not used again until it has been delivered, so no job ever waits for another.
+    """
+
+    piece: Piece  # of this batch alone
+    time: int  # on the caches' clock, which counts batches
+    supplies: list[Supply]  # one for each field
+    samples: range  # its own, among those of the supplies
+    jobs: list[Job]
+    fresh: list[tuple[Cache, Integers]]  # the bands that its jobs load
+    shares: int  # how many threads divide the gather; 0 leaves it to the consumer
+
+    # Set as the work proceeds.
+    number: int = 0
+    tasks_left: int = 0
+    is_done: bool = False  # the threads have nothing more to do for it
+    outs: list[NDArray[Any]] | None = None
+    values: list[Any] | None = None
+    error: BaseException | None = None
