@@ -13,11 +13,14 @@ from fastpipe.convert.source import RowReader, parts_of, paths_read
 from fastpipe.convert.windows import array_names, carry_windows, warn_if_windowed
 from fastpipe.convert.writer import Writer
 from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.discovery import is_from_a_format
+from fastpipe.datasets.keys import array_called, leaves_of, parse_keys
 from fastpipe.device import DeviceLike, Transform, resolve_device
 from fastpipe.errors import StoreError, warn
 from fastpipe.formats import open_sources
+from fastpipe.formats.episode_ends import checked_ends, episodes_in_column
 from fastpipe.formats.survey import verify_bands
-from fastpipe.formats.zarr.conventions import EPISODE_ENDS
+from fastpipe.formats.zarr.conventions import EPISODE_ENDS, without_data
 from fastpipe.formats.zarr.writing import (
     CHECKED_CODEC,
     NEWEST_FORMAT,
@@ -26,7 +29,9 @@ from fastpipe.formats.zarr.writing import (
     open_group,
 )
 from fastpipe.formats.zarr.written import store_attributes
-from fastpipe.support.arguments import whole_number
+from fastpipe.loaders.rows import is_source
+from fastpipe.plan import Integers
+from fastpipe.support.arguments import list_choices, whole_number
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
 
@@ -42,6 +47,7 @@ def to_zarr(
     num_workers: int = 0,
     overwrite: bool = False,
     device: DeviceLike = "cpu",
+    episodes: Any = None,
 ) -> ZarrDataset:
     """Write a dataset to a Zarr store, and return a ZarrDataset with the same samples.
 
@@ -50,39 +56,77 @@ def to_zarr(
 
     Args:
         dataset: Any map-style dataset, or a tensor, tuple or dict of arrays. A ZarrDataset, or
-            the path of a store, is written as rows with their episodes; the result has its windows.
+            the path of stored data, is written as rows with episodes; the result has its windows.
         transform: Maps a batch to a batch of as many rows. It runs once, without gradients.
         num_workers: Read the dataset in so many processes, or threads where those cannot serve.
         overwrite: Replace a Zarr store at `path`. Nothing else is ever replaced.
         device: Where the transform's batches are put. None is the current accelerator.
+        episodes: The name of a value that changes with the episode, or the exclusive ends in rows.
     """
-    if transform is not None and not callable(transform):
-        raise TypeError(f"transform must map a batch to a batch; got {transform!r}")
     batch_size = whole_number(batch_size, "batch_size", least=1)
     num_workers = whole_number(num_workers, "num_workers")
+    if is_source(dataset) or (is_from_a_format(dataset) and hasattr(dataset, "store")):
+        dataset = ZarrDataset(dataset, episodes="auto" if episodes is None else episodes)
+        episodes = None
     source = RowReader(dataset, transform, batch_size, num_workers, resolve_device(device))
+    chosen = _chosen_windows(source.chunked, episodes)
     target = checks.local_folder(path)
-    checks.check_apart(target, paths_read(source.dataset))
+    checks.check_apart(target, paths_read(dataset))
     checks.check_replaceable(target, overwrite)
 
     with Draft(target) as draft:
         checks.check_replaceable(target, overwrite)  # an interrupted swap has just been undone
         rows, batch = source.batch(0, len(source))
-        columns = Columns(batch, rows, array_names(source.zarr, batch) if source.zarr else {})
+        columns = Columns(batch, rows, array_names(source.chunked, batch) if source.chunked else {})
         first = columns.block(batch, rows)
         source.warn_if_unrepeatable()
-        sampling = carry_windows(source.zarr, columns) if source.zarr else {}
-        if not source.zarr:
+        sampling = carry_windows(source.chunked, columns) if source.chunked else {}
+        if not source.chunked:
             warn_if_windowed(parts_of(dataset), columns, first)
-        _write(draft, source, columns, first)
+        _write(draft, source, columns, first, _episodes(episodes, source, columns))
         checks.check_replaceable(target, overwrite)  # hours may have passed
         draft.publish()
-    return ZarrDataset(target, missing="raise", **sampling)
+    written = ZarrDataset(target, missing="raise", **sampling)
+    return written if chosen is None else written.select(chosen)
 
 
-def _write(draft: Draft, source: RowReader, columns: Columns, first: RowBlock) -> None:
+def _chosen_windows(dataset: ZarrDataset | None, episodes: Any) -> Integers | None:
+    """The samples of a selection whose windows need the other rows too."""
+    if dataset is None or dataset.index.chosen is None or not dataset.has_windows:
+        return None
+    if episodes is not None:
+        raise ValueError("Other episodes would change the selection: give episodes= to ZarrDataset")
+    warn(
+        "Windows need the rows that this selection passes over, so those are written too. Only the "
+        "returned dataset keeps the selection. Write the whole dataset, and select after opening."
+    )
+    return dataset.index.chosen
+
+
+def _episodes(given: Any, source: RowReader, columns: Columns) -> Integers | str | None:
+    """Their ends, or the array to find those in once it is written."""
+    if given is None or (isinstance(given, str) and given == "auto"):
+        return source.episode_ends()
+    if not isinstance(given, str):
+        ends = checked_ends(given, "episodes")
+        if ends[-1:].tolist() != [len(source)]:
+            raise ValueError(f"episodes must finish at the number of rows, {len(source)}")
+        return ends
+    tree = parse_keys(columns.keys, without_data)
+    names = {array_called(tree, given), f"data/{given}"}
+    for column in columns.all:
+        if column.array in names and column.shape in ((), (1,)):
+            return column.array
+    raise ValueError(
+        f"episodes must name a value with one number or string for each row; got {given!r}. "
+        + list_choices(given, [leaf.path for leaf in leaves_of(tree)])
+    )
+
+
+def _write(
+    draft: Draft, source: RowReader, columns: Columns, first: RowBlock, ends: Integers | str | None
+) -> None:
     total = len(source)
-    ends = source.zarr.episode_ends if source.zarr else None
     layout = {
         "rows": total,
         "has_episodes": ends is not None,
@@ -121,6 +165,9 @@ def _write(draft: Draft, source: RowReader, columns: Columns, first: RowBlock) -
             for rows, batch in batches:
                 writer.append(columns.block(batch, rows))
                 bar.update(len(rows))
+    if isinstance(ends, str):
+        [store] = open_sources(draft.store)
+        ends = episodes_in_column(store.open_array(ends).read_all().ravel(), ends).ends
     if ends is not None:
         array = create_array(
             group, EPISODE_ENDS, ends.shape, ends.dtype, chunk_rows=len(ends), codec=CHECKED_CODEC

@@ -7,20 +7,24 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from fastpipe.datasets.bulk import SampleReader
+from fastpipe.datasets.bulk.stacking import with_lists_joined
 from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.discovery import is_from_a_format
 from fastpipe.device import Transform, move_blocking
-from fastpipe.engine.budget import least_memory
 from fastpipe.errors import warn
-from fastpipe.loaders.chunked import ZarrChunkLoader
+from fastpipe.loaders.rows import has_plain_samples, read_in_order, rows_to_copy
+from fastpipe.loaders.transforms import checked_transform
+from fastpipe.plan import Integers
 
 _READ_AHEAD = 256 * 2**20
 _SEARCH_DEPTH, _SEARCH_WIDTH = 6, 20_000
 _RANDOM_ADVICE = (
     "to_zarr keeps one draw for ever. Write the data without augmentation, and augment each batch "
-    "with MultiCameraPipeline or a loader's transform."
+    "with MultiCameraPipeline, or a loader's transform=fastpipe.per_sample(...)."
 )
 
 
@@ -35,14 +39,16 @@ class RowReader:
         num_workers: int,
         device: torch.device,
     ) -> None:
-        self._transform, self.batch_size, self._device = transform, batch_size, device
-        if isinstance(dataset, str | os.PathLike) or _is_from_zarr(dataset):
-            dataset = ZarrDataset(dataset)
-        self.dataset = dataset
-        # A subclass with its own __getitem__ has samples that only it can make.
-        is_zarr = getattr(type(dataset), "__getitem__", None) is ZarrDataset.__getitem__
-        self.zarr: ZarrDataset | None = dataset if is_zarr else None
-        self._reader = dataset.unwindowed() if is_zarr else SampleReader(dataset, num_workers)
+        self._given, self._transform = transform, checked_transform(transform, once=True)
+        self.batch_size, self._device = batch_size, device
+        self.chunked: ZarrDataset | None = None
+        self._reader: ZarrDataset | SampleReader
+        if has_plain_samples(dataset):
+            self.chunked, self._reader = rows_to_copy(dataset)
+            if not len(dataset):
+                raise ValueError("the dataset is empty: there is nothing to write")
+        else:
+            self._reader = SampleReader(dataset, num_workers, joins_lists=transform is None)
 
     def __len__(self) -> int:
         return len(self._reader)
@@ -50,9 +56,9 @@ class RowReader:
     def warn_if_unrepeatable(self) -> None:
         if isinstance(self._reader, SampleReader):
             self._reader.warn_if_random(_RANDOM_ADVICE)
-        if isinstance(self._transform, torch.nn.Module) and any(
+        if isinstance(self._given, torch.nn.Module) and any(
             module.training and ("Dropout" in name or "BatchNorm" in name)
-            for module in self._transform.modules()
+            for module in self._given.modules()
             for name in [type(module).__name__]
         ):
             warn(
@@ -69,6 +75,8 @@ class RowReader:
                 if self._transform is not None:
                     with torch.no_grad():
                         batch = self._transform(move_blocking(batch, self._device))
+                    if self.chunked is None:
+                        batch = with_lists_joined(batch, batched=True)
                 yield range(at, min(stop, at + self.batch_size)), batch
 
     def batch(self, start: int, stop: int) -> tuple[range, Any]:
@@ -77,14 +85,19 @@ class RowReader:
         return only
 
     def _read(self, start: int, stop: int) -> Generator[Any, None, None]:
-        rows = self._reader
-        if isinstance(rows, SampleReader):
-            yield from rows.batches(self.batch_size, start, stop)
-            return
-        memory = _READ_AHEAD + 2 * least_memory(rows.fields, rows.index)
-        wanted = range(start, stop)
-        with ZarrChunkLoader(rows, self.batch_size, sampler=wanted, memory=memory) as loader:
-            yield from loader
+        if isinstance(self._reader, SampleReader):
+            return self._reader.batches(self.batch_size, start, stop)
+        return read_in_order(self._reader, range(start, stop), self.batch_size, _READ_AHEAD)
+
+    def episode_ends(self) -> Integers | None:
+        """In the rows that are written. A gap in a selection ends an episode too."""
+        if isinstance(self._reader, SampleReader):
+            return None
+        index = self._reader.index
+        if index.chosen is None:
+            return self._reader.episode_ends
+        gaps = np.flatnonzero(np.diff(index.chosen) != 1) + 1
+        return np.union1d(gaps, index.offsets[index.offsets > 0])
 
 
 def parts_of(dataset: Any) -> Iterator[Any]:
@@ -106,14 +119,14 @@ def paths_read(dataset: Any) -> Iterator[Path]:
             found.update(source.local_path or "" for source in part.table.sources)
         elif isinstance(part, str | os.PathLike):
             found.add(os.fsdecode(part))
-        elif _is_from_zarr(part):
+        elif is_from_a_format(part):
             store = getattr(part, "store", part)
             found.add(str(getattr(store, "root", None) or getattr(store, "path", "")))
     return (Path(path).resolve() for path in map(os.path.expanduser, found) if os.path.exists(path))
 
 
 def _inside(part: Any) -> Iterator[Any]:
-    if isinstance(part, ZarrDataset | torch.nn.Module | type) or _is_from_zarr(part):
+    if isinstance(part, ZarrDataset | torch.nn.Module | type) or is_from_a_format(part):
         return iter(())
     if isinstance(part, dict):
         return islice(part.values(), _SEARCH_WIDTH // 10)
@@ -121,7 +134,3 @@ def _inside(part: Any) -> Iterator[Any]:
         return islice(part, _SEARCH_WIDTH // 10)
     attributes = getattr(part, "__dict__", None)
     return iter(list(attributes.values()) if isinstance(attributes, Mapping) else ())
-
-
-def _is_from_zarr(part: Any) -> bool:
-    return str(type(part).__module__).partition(".")[0] == "zarr"

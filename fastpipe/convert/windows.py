@@ -27,7 +27,7 @@ def array_names(source: ZarrDataset, batch: Any) -> dict[Path, str]:
 
 
 def carry_windows(source: ZarrDataset, columns: Columns) -> dict[str, Any]:
-    """The `windows`, `pad` and `pad_mode` that do for the new store what the source's did."""
+    """The arguments for windows that do for the new store what the source's did."""
     leaves = leaves_of(parse_keys(columns.keys, without_data))
     windows, pad_mode = source.sampling["windows"], source.sampling["pad_mode"]
     fields = _row_fields(source)
@@ -35,9 +35,9 @@ def carry_windows(source: ZarrDataset, columns: Columns) -> dict[str, Any]:
         windowed = {
             leaf.path: fields[path].window
             for path, leaf in zip(columns.paths, leaves, strict=True)
-            if fields[path].window.offsets is not None
+            if fields[path].window.offsets is not None or fields[path].window.shift
         }
-        windows = {name: window.offsets for name, window in windowed.items()}
+        windows = {name: window.steps.tolist() for name, window in windowed.items()}
         pad_mode = {name: window.pad_mode for name, window in windowed.items()}
     else:
         if lost := [pattern for pattern in windows if not _matches(pattern, leaves)]:
@@ -50,7 +50,8 @@ def carry_windows(source: ZarrDataset, columns: Columns) -> dict[str, Any]:
         if isinstance(pad_mode, Mapping):
             pad_mode = {name: mode for name, mode in pad_mode.items() if _matches(name, leaves)}
     resolve_windows(leaves, windows, pad_mode)  # any conflict shows now, not after the writing
-    return {"windows": windows, "pad": source.sampling["pad"], "pad_mode": pad_mode}
+    kept = {name: source.sampling[name] for name in ("pad", "masks")}
+    return {"windows": windows, "pad_mode": pad_mode, **kept}
 
 
 def warn_if_windowed(parts: Iterable[Any], columns: Columns, block: RowBlock) -> None:
@@ -70,8 +71,9 @@ def warn_if_windowed(parts: Iterable[Any], columns: Columns, block: RowBlock) ->
         listed = ", ".join(f"{name} {length} times" for name, length in lengths.items())
         warn(
             f"These samples are overlapping windows, so to_zarr writes each row of {listed}. "
-            "Write single rows instead, and open the store with windows=. A ZarrDataset passed "
-            "directly, or its split() or select_episodes(), is written that way for you."
+            "Write single rows instead, with episodes= so that no window crosses an episode's "
+            "end, and open the store with windows=. A ZarrDataset passed directly, or its split() "
+            "or select_episodes(), is written that way for you."
         )
 
 
@@ -86,9 +88,7 @@ def _slides(values: Any) -> bool:
 
 def _row_fields(source: ZarrDataset) -> dict[Path, Field]:
     """The fields of a row, which are those of a sample without its masks, by place in a batch."""
-    numbers = leaves_with_paths(source.build_batch(range(len(source.fields))))
-    fields = {path: source.fields[number] for path, number in numbers}
-    return {path: field for path, field in fields.items() if field.kind != "mask"}
+    return {at: field for at, field in source.fields_by_place.items() if field.kind != "mask"}
 
 
 def _matches(pattern: str, leaves: list[Leaf]) -> bool:

@@ -31,6 +31,12 @@ def map_with_paths(function: Callable[[Path, Any], Any], batch: Any) -> Any:
     return _map(function, batch, ())
 
 
+def map_children(function: Callable[[Any], Any], node: Any) -> Any:
+    """One level of `map_leaves`, for a caller that says itself what a leaf is. A leaf is kept."""
+    children = _children(node, ("",))
+    return node if children is None else _rebuild(node, {k: function(v) for k, v in children})
+
+
 def leaves_with_paths(batch: Any) -> list[tuple[Path, Any]]:
     """Every leaf with its path, in the order in which the maps visit them."""
     found: list[tuple[Path, Any]] = []

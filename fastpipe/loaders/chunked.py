@@ -26,7 +26,7 @@ from fastpipe.support.arguments import list_choices, whole_number
 from fastpipe.support.per_process import PerProcess
 from fastpipe.support.sizes import format_size, parse_size, size_argument
 
-_DATASET_ARGUMENTS = tuple(inspect.signature(ZarrDataset.__init__).parameters)[2:]
+DATASET_ARGUMENTS = tuple(inspect.signature(ZarrDataset.__init__).parameters)[2:]
 _COSTLY_REREADS = 3
 
 
@@ -203,9 +203,9 @@ def _weighted_bounds(dataset: ZarrDataset, weights: Sequence[float] | None) -> l
 def _as_dataset(dataset: Any, arguments: dict[str, Any]) -> tuple[ZarrDataset, Integers | None]:
     """The dataset to read, and the sample numbers that a Subset of it has chosen."""
     for name in arguments:
-        if name not in _DATASET_ARGUMENTS:
+        if name not in DATASET_ARGUMENTS:
             own = list(inspect.signature(ZarrChunkLoader.__init__).parameters)[2:-1]
-            choices = list_choices(name, [*own, *_DATASET_ARGUMENTS, *DATALOADER_ARGUMENTS])
+            choices = list_choices(name, [*own, *DATASET_ARGUMENTS, *DATALOADER_ARGUMENTS])
             raise TypeError(f"ZarrChunkLoader has no argument {name!r}. {choices}")
     if type(dataset) is Subset and isinstance(dataset.dataset, Dataset):
         whole, outer = _as_dataset(dataset.dataset, arguments)

@@ -269,7 +269,8 @@ def test_random_augmentation_gets_a_warning(num_workers):
     [
         ([], {}, ValueError, "empty"),
         (iter([1]), {}, TypeError, "__getitem__"),
-        ("robot.zarr", {}, TypeError, "ZarrDataset"),
+        (b"robot.zarr", {}, TypeError, "ZarrDataset"),
+        ("robot.zarr", {}, FileNotFoundError, "no store at"),
         (DataLoader([1]), {}, TypeError, r"\.dataset"),
         ((np.ones(2), np.ones(3)), {}, ValueError, r"data\[0\] has 2, data\[1\] has 3"),
         ({"x": 3}, {}, TypeError, r"data\['x'\]"),
@@ -292,7 +293,7 @@ def test_a_wrong_loader_argument_is_refused_before_the_load():
     assert source.reads == 0
 
 
-def test_data_on_a_device_explains_workers_and_pinning():
+def test_data_on_a_device_explains_workers():
     dataset = PreloadedDataset(np.ones(4), "meta")
     batches = iter(DataLoader(dataset, num_workers=1))
     with pytest.raises(RuntimeError, match=r"num_workers.*PreloadedLoader"):
@@ -300,9 +301,6 @@ def test_data_on_a_device_explains_workers_and_pinning():
     batches._shutdown_workers()
     batches = iter(DataLoader(Subset(dataset, [0, 1])))
     assert next(batches).is_meta
-    batches._pin_memory = True  # DataLoader turns it off where there is no accelerator
-    with pytest.raises(RuntimeError, match=r"pin_memory.*PreloadedLoader"):
-        next(batches)
 
 
 def test_a_saved_state_of_version_1_resumes_and_other_data_is_refused():

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from fastpipe.datasets.bulk.stacking import Column, assemble
+from fastpipe.datasets.bulk.stacking import Stack, assemble
 from fastpipe.device import as_tensor, leaves_with_paths, path_name
 
 
@@ -96,7 +96,7 @@ def _as_array(rows: list[Any]) -> Any:
     return array if all(isinstance(item, np.character) for item in exact.flat) else exact
 
 
-def _copy(rows: Any, path: tuple[Any, ...]) -> Column:
+def _copy(rows: Any, path: tuple[Any, ...]) -> Stack:
     if isinstance(rows, list):
         return rows
     if isinstance(rows, torch.Tensor):

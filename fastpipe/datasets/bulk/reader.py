@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fastpipe.datasets.bulk import workers
 from fastpipe.datasets.bulk.arrays import Arrays
-from fastpipe.datasets.bulk.stacking import Column, Layout, assemble
+from fastpipe.datasets.bulk.stacking import Stack, Stacker, assemble
 from fastpipe.device import path_name
 from fastpipe.errors import warn
 from fastpipe.support.arguments import whole_number
@@ -23,13 +23,14 @@ class SampleReader:
     """Reads a map-style dataset, or a tensor, tuple or dict of tensors or arrays.
 
     A batch has the structure of a sample. Numbers, arrays and PIL images (height, width[, channel])
-    become tensors that the caller owns; strings and bytes become lists.
+    become tensors that the caller owns; strings and bytes become lists. With `joins_lists`,
+    a list of numbers becomes one tensor.
     """
 
-    def __init__(self, source: Any, num_workers: int = 0) -> None:
+    def __init__(self, source: Any, num_workers: int = 0, *, joins_lists: bool = False) -> None:
         self._workers = whole_number(num_workers, "num_workers")
         self._arrays = Arrays.find(source)
-        self._source = source
+        self._source, self._joins_lists = source, joins_lists
         self._forking = workers.can_fork()
         if self._arrays is None:
             _check_is_map_style(source)
@@ -49,14 +50,13 @@ class SampleReader:
         if self._arrays is not None:
             yield from (self._arrays.batch(at, min(at + batch_size, stop)) for at in starts)
         elif starts:
-            layout = self._layout
-            paths = [field.path for field in layout.fields]
+            stacker = self._stacker
 
-            def read(dataset: Any, at: int) -> list[Column]:
-                return _read(layout, dataset, range(at, min(at + batch_size, stop)))
+            def read(dataset: Any, at: int) -> list[Stack]:
+                return _read(stacker, dataset, range(at, min(at + batch_size, stop)))
 
             with closing(self._run(read, starts)) as results:
-                yield from (assemble(layout.template, paths, columns) for columns in results)
+                yield from (assemble(stacker.template, stacker.paths, stacks) for stacks in results)
 
     def tensors_on(self, device: torch.device) -> Any:
         """The source's own tensors, if it is nothing but contiguous tensors on that device."""
@@ -67,20 +67,20 @@ class SampleReader:
         if self._arrays is not None:
             return
         indices = [probe * self._length // _PROBES for probe in range(_PROBES)]
-        (found,) = self._run(partial(_first_change, self._layout), [indices])
+        (found,) = self._run(partial(_first_change, self._stacker), [indices])
         if found is not None:
             warn(f"{found} differs between two reads, as under random augmentation. {advice}")
 
     @cached_property
-    def _layout(self) -> Layout:
-        try:
-            (layout,) = self._run(_layout_of, [0])
-        except (RuntimeError, AssertionError) as error:
-            if not (self._workers and self._forking and "CUDA" in str(error)):
-                raise
-            self._forking = False  # the dataset uses a GPU, which a forked process cannot
-            (layout,) = self._run(_layout_of, [0])
-        return cast(Layout, layout)
+    def _stacker(self) -> Stacker:
+        stacker = None
+        if self._workers and self._forking:
+            (stacker,) = self._run(_stacker_if_readable, [self._joins_lists])
+            # Perhaps it uses a GPU, which a forked process cannot. Any other error comes again.
+            self._forking = stacker is not None
+        if stacker is None:
+            (stacker,) = self._run(_stacker_for, [self._joins_lists])
+        return cast(Stacker, stacker)
 
     def _run(self, read: workers.Read, tasks: Sequence[Any]) -> Generator[Any, None, None]:
         # With workers, even one read goes to a worker: a file that the dataset opened here, on
@@ -99,16 +99,23 @@ def _check_is_map_style(source: Any) -> None:
         raise TypeError(
             "expected a dataset with __len__ and __getitem__, or a tensor, tuple or dict of "
             f"arrays; got {type(source).__name__}. Make a list of an iterable dataset first, and "
-            "open a Zarr store with ZarrDataset."
+            "open stored data with ZarrDataset."
         )
 
 
-def _layout_of(dataset: Any, index: int) -> Layout:
-    return Layout.of(next(_samples(dataset, [index])))
+def _stacker_for(dataset: Any, joins_lists: bool) -> Stacker:
+    return Stacker(next(_samples(dataset, [0])), joins_lists)
 
 
-def _read(layout: Layout, dataset: Any, indices: Sequence[int]) -> list[Column]:
-    return layout.stack(indices, _samples(dataset, indices))
+def _stacker_if_readable(dataset: Any, joins_lists: bool) -> Stacker | None:
+    try:
+        return _stacker_for(dataset, joins_lists)
+    except Exception:
+        return None
+
+
+def _read(stacker: Stacker, dataset: Any, indices: Sequence[int]) -> list[Stack]:
+    return stacker.stack(indices, _samples(dataset, indices))
 
 
 def _samples(dataset: Any, indices: Sequence[int]) -> Iterator[Any]:
@@ -130,16 +137,16 @@ def _samples(dataset: Any, indices: Sequence[int]) -> Iterator[Any]:
         yield sample
 
 
-def _first_change(layout: Layout, dataset: Any, indices: Sequence[int]) -> str | None:
+def _first_change(stacker: Stacker, dataset: Any, indices: Sequence[int]) -> str | None:
     for index in indices:
-        first, second = _read(layout, dataset, [index]), _read(layout, dataset, [index])
-        for field, one, other in zip(layout.fields, first, second, strict=True):
+        first, second = _read(stacker, dataset, [index]), _read(stacker, dataset, [index])
+        for path, one, other in zip(stacker.paths, first, second, strict=True):
             if _contents(one) != _contents(other):
-                return path_name(field.path, f"dataset[{index}]")
+                return path_name(path, f"dataset[{index}]")
     return None
 
 
-def _contents(column: Column) -> Any:
+def _contents(column: Stack) -> Any:
     """Bytes, so that NaN equals NaN."""
     if isinstance(column, list):
         return column

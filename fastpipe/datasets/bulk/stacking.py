@@ -3,73 +3,64 @@
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from fastpipe.device import Path, as_tensor, leaves_with_paths, path_name, replace_leaves
+from fastpipe.device.nested import map_children
+from fastpipe.errors import warn
 
-Column = torch.Tensor | list[Any]  # one value of many samples; text stays a list
+Stack = torch.Tensor | list[Any]  # one value of many samples; text stays a list
 _PYTHON_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_LONGEST_UNPACKED = 8  # a sample that is itself a short list is an (x, y) to be unpacked
+# Pillow's modes whose channels would be taken for grey, RGB or RGBA, and are not.
+_READABLE_MODES = {"1": "L", "La": "LA", "RGBa": "RGBA"} | dict.fromkeys(
+    ("CMYK", "YCbCr", "HSV", "LAB", "RGBX"), "RGB"
+)
 
 
-@dataclass(frozen=True)
-class Field:
-    """One value of a sample."""
+class Stacker:
+    """Every sample must look like the first."""
 
-    path: Path
-    shape: tuple[int, ...]
-    dtype: torch.dtype | None  # None for text
+    def __init__(self, first: Any, joins_lists: bool) -> None:
+        joined = with_lists_joined(first, batched=False) if joins_lists else first
+        self._joins_lists = [path for path, _ in _leaves(joined)] != list(dict(_leaves(first)))
+        first = joined
+        self._forms = {path: _form(_plain(leaf, path, 0)) for path, leaf in _leaves(first)}
+        if not self._forms:
+            raise ValueError(f"sample 0 holds no values: {first!r}")
+        self.paths, blanks = list(self._forms), [None] * len(self._forms)
+        self.template = (
+            type(first)(blanks) if _is_all_text(first) else replace_leaves(first, blanks)
+        )
 
-
-@dataclass(frozen=True)
-class Layout:
-    """What sample 0 looks like, and so what every sample must look like."""
-
-    template: Any
-    fields: tuple[Field, ...]
-
-    @classmethod
-    def of(cls, sample: Any) -> "Layout":
-        fields = []
-        for path, leaf in _leaves(sample):
-            value = _plain(leaf, path, 0)
-            if isinstance(value, torch.Tensor):
-                fields.append(Field(path, tuple(value.shape), value.dtype))
-            else:
-                fields.append(Field(path, (), _PYTHON_DTYPES.get(type(value))))
-        if not fields:
-            raise ValueError(f"sample 0 holds no values: {sample!r}")
-        blanks = [None] * len(fields)
-        template = type(sample)(blanks) if _is_all_text(sample) else replace_leaves(sample, blanks)
-        return cls(template, tuple(fields))
-
-    def stack(self, indices: Sequence[int], samples: Iterable[Any]) -> list[Column]:
+    def stack(self, indices: Sequence[int], samples: Iterable[Any]) -> list[Stack]:
         """Each sample is copied before the next is read, since a dataset may reuse its buffer."""
         columns: list[Any] = [
-            []
-            if field.dtype is None
-            else torch.empty((len(indices), *field.shape), dtype=field.dtype, device="cpu")
-            for field in self.fields
+            [None] * len(indices)
+            if dtype is None
+            else torch.empty((len(indices), *shape), dtype=dtype, device="cpu")
+            for shape, dtype in self._forms.values()
         ]
-        paths = [field.path for field in self.fields]
         for row, (index, sample) in enumerate(zip(indices, samples, strict=True)):
+            if self._joins_lists:
+                sample = with_lists_joined(sample, batched=False)
             values = dict(_leaves(sample))
-            if list(values) != paths and set(values) != set(paths):
-                raise _other_structure(index, list(values), paths)
-            for field, column in zip(self.fields, columns, strict=True):
-                value = _plain(values[field.path], field.path, index)
-                _check(value, field, index)
-                if field.dtype is None:
-                    column.append(value)
-                else:
-                    column[row] = value
+            if values.keys() != self._forms.keys():
+                raise _other_structure(index, list(values), self.paths)
+            for (path, form), column in zip(self._forms.items(), columns, strict=True):
+                value = _plain(values[path], path, index)
+                if _form(value) != form and (type(value), form) != (int, ((), torch.float64)):
+                    raise _other_form(index, path, _form(value), form)
+                column[row] = value
         return columns
 
 
-def assemble(template: Any, paths: Sequence[Path], columns: Iterable[Column]) -> Any:
+def assemble(template: Any, paths: Sequence[Path], columns: Iterable[Stack]) -> Any:
     """A batch, unless its lists of text would be taken for other values than they are."""
     batch = replace_leaves(template, columns)
     found = [path for path, _ in leaves_with_paths(batch)]
@@ -80,6 +71,36 @@ def assemble(template: Any, paths: Sequence[Path], columns: Iterable[Column]) ->
             "list of text that is empty or stands alone. Give each string a dict key of its own."
         )
     return batch
+
+
+def with_lists_joined(node: Any, *, batched: bool, is_top: bool = True) -> Any:
+    """With each list of numbers as one tensor. DataLoader makes a value of every number.
+
+    In a batch, such a list is one of tensors with a single axis.
+    """
+    is_row = type(node) is list and len(node) > (_LONGEST_UNPACKED if is_top else 0)
+    if is_row and not batched and _holds_numbers(node):
+        with suppress(ValueError):  # lists of unlike lengths
+            return np.array(node)
+    if is_row and batched and (joined := _joined_tensors(node)) is not None:
+        return joined
+    join = partial(with_lists_joined, batched=batched, is_top=False)
+    return map_children(join, node)
+
+
+def _holds_numbers(items: list[Any]) -> bool:
+    kinds = set(map(type, items))
+    if kinds == {list}:
+        return all(map(_holds_numbers, items))
+    return bool(kinds) and all(issubclass(k, int | float | np.number | np.bool_) for k in kinds)
+
+
+def _joined_tensors(items: Any) -> torch.Tensor | None:
+    if type(items) is not list or not items:
+        return items if torch.is_tensor(items) and items.ndim == 1 else None
+    parts = [part for part in map(_joined_tensors, items) if part is not None]
+    is_regular = len(parts) == len(items) and len({part.shape for part in parts}) == 1
+    return torch.stack(parts, 1) if is_regular else None
 
 
 def _is_all_text(sample: Any) -> bool:
@@ -100,7 +121,7 @@ def _plain(leaf: Any, path: Path, index: int) -> Any:
         return leaf
     pillow = sys.modules.get("PIL.Image")
     if pillow is not None and isinstance(leaf, pillow.Image):
-        leaf = np.array(leaf.convert("L") if leaf.mode == "1" else leaf)
+        leaf = _pixels(leaf, path)
     if isinstance(leaf, np.generic | np.ndarray):
         leaf = leaf.tolist() if leaf.dtype.kind in "SUT" else as_tensor(np.asarray(leaf))
     if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and not leaf.is_nested:
@@ -122,24 +143,37 @@ def _plain(leaf: Any, path: Path, index: int) -> Any:
     )
 
 
-def _check(value: Any, field: Field, index: int) -> None:
+def _pixels(image: Any, path: Path) -> Any:
+    if image.mode in ("P", "PA"):
+        # It may be a photograph or a mask of class numbers, and nothing tells which.
+        colours = np.reshape(image.getpalette() or (), (-1, 3))
+        if (colours != np.arange(len(colours))[:, None]).any():
+            warn(
+                f"{path_name(path, 'sample')} is a palette image, and is read as its colour "
+                'numbers. Have the dataset return image.convert("RGB") for a picture, or '
+                "np.array(image) for a mask."
+            )
+    mode = _READABLE_MODES.get(image.mode)
+    return np.array(image.convert(mode) if mode else image)
+
+
+def _form(value: Any) -> tuple[tuple[int, ...], torch.dtype | None]:
+    """Its shape and type. Text has no type."""
     if isinstance(value, torch.Tensor):
-        shape, dtype = tuple(value.shape), value.dtype
-        fits = dtype == field.dtype
-    else:
-        shape, dtype = (), _PYTHON_DTYPES.get(type(value))  # type: ignore[assignment]
-        fits = dtype == field.dtype or (dtype, field.dtype) == (torch.int64, torch.float64)
-    if fits and shape == field.shape:
-        return
-    here, first = (path_name(field.path, f"dataset[{i}]") for i in (index, 0))
-    if shape != field.shape:
-        raise ValueError(
-            f"samples differ in shape: {here} has shape {shape}, and {first} has {field.shape}. "
+        return tuple(value.shape), value.dtype
+    return (), _PYTHON_DTYPES.get(type(value))
+
+
+def _other_form(index: int, path: Path, found: Any, expected: Any) -> ValueError:
+    here, first = (path_name(path, f"dataset[{i}]") for i in (index, 0))
+    if found[0] != expected[0]:
+        return ValueError(
+            f"samples differ in shape: {here} has shape {found[0]}, and {first} has {expected[0]}. "
             "Resize, crop or pad them to one shape in the dataset."
         )
-    raise ValueError(
-        f"samples differ in type: {here} is {dtype or 'text'}, and {first} is "
-        f"{field.dtype or 'text'}. Convert them to one type in the dataset."
+    return ValueError(
+        f"samples differ in type: {here} is {found[1] or 'text'}, and {first} is "
+        f"{expected[1] or 'text'}. Convert them to one type in the dataset."
     )
 
 

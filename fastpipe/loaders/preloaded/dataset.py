@@ -1,37 +1,40 @@
 """PreloadedDataset: a dataset read once, into device memory."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import Dataset, Subset, get_worker_info
 
 from fastpipe.datasets.bulk import SampleReader
 from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.fields import Field
 from fastpipe.device import DeviceLike, Transform, leaves, replace_leaves, resolve_device
 from fastpipe.loaders.preloaded.filling import fill, moved, rows_per_batch, size_of
-from fastpipe.loaders.preloaded.from_zarr import table_from_zarr
-from fastpipe.loaders.preloaded.misuse import refuse_workers_and_pinning
-from fastpipe.loaders.preloaded.table import Output, Table
+from fastpipe.loaders.preloaded.from_rows import preload_rows
+from fastpipe.loaders.preloaded.table import Resident
+from fastpipe.loaders.rows import has_plain_samples, is_source
+from fastpipe.loaders.transforms import checked_transform
 from fastpipe.plan.samples import check_sample_numbers
+from fastpipe.plan.windows import Window
+from fastpipe.support.arguments import whole_number
 from fastpipe.support.sizes import format_size
 
 _IF_RANDOM = (
     "Preloading freezes one draw for all epochs. Take the random step out of the dataset and give "
-    "it to PreloadedLoader(transform=...), which runs on every batch, or to MultiCameraPipeline."
+    "it to PreloadedLoader(transform=fastpipe.per_sample(...)), or use MultiCameraPipeline."
 )
-_COPIED_ATTRIBUTES = ("classes", "class_to_idx")
 
 
 class PreloadedDataset(Dataset[Any]):
     """Holds a whole dataset on the device, each value in one tensor of its own dtype.
 
     Args:
-        dataset: any map-style dataset, or a tensor, tuple or dict of tensors or arrays. Tensors
-            that are all on the device already are shared, not copied.
+        dataset: any map-style dataset; a tensor, tuple or dict of tensors or arrays; or the path
+            of stored data. Tensors that are all on the device already are shared, not copied.
         device: None is the current accelerator, else the CPU.
         transform: maps a batch to a batch, on the device, once. On a ZarrDataset it sees rows, and
             the windows come afterwards.
@@ -46,18 +49,17 @@ class PreloadedDataset(Dataset[Any]):
         transform: Transform | None = None,
         num_workers: int = 0,
     ) -> None:
-        if transform is not None and not callable(transform):
-            raise TypeError(f"transform must map a batch to a batch; got {transform!r}")
-        reader = SampleReader(dataset, num_workers)
+        transform = checked_transform(transform, once=True)
+        whole_number(num_workers, "num_workers")
+        if is_source(dataset):
+            dataset = ZarrDataset(dataset)
         table = _preloaded_already(dataset) if transform is None else None
         if table is None:
-            table = _load(dataset, reader, resolve_device(device), transform)
+            table = _load(dataset, num_workers, resolve_device(device), transform)
         elif device is not None and (target := resolve_device(device)) != table.device:
-            table = replace(table, device=target, columns=moved(table.columns, target))
-        self._table: Table = table
-        for name in _COPIED_ATTRIBUTES:
-            if hasattr(dataset, name):
-                setattr(self, name, getattr(dataset, name))
+            table = replace(table, device=target, values=moved(table.values, target))
+        self._table: Resident = table
+        vars(self).update(_labels_of(dataset))
 
     @property
     def device(self) -> torch.device:
@@ -81,7 +83,12 @@ class PreloadedDataset(Dataset[Any]):
         return self._samples(indices)
 
     def _samples(self, indices: Sequence[int]) -> list[Any]:
-        refuse_workers_and_pinning(self.device)
+        if self.device.type != "cpu" and get_worker_info() is not None:
+            raise RuntimeError(
+                f"this PreloadedDataset is on {self.device} already, and worker processes cannot "
+                "use it (num_workers). Replace DataLoader with fastpipe.PreloadedLoader, which is "
+                "also far faster, or give the DataLoader num_workers=0 and pin_memory=False."
+            )
         numbers = check_sample_numbers(indices, len(self))
         (values,) = self._table.gather(numbers, [0, len(numbers)])
         return [replace_leaves(self._table.template, row) for row in zip(*values, strict=True)]
@@ -90,7 +97,23 @@ class PreloadedDataset(Dataset[Any]):
         return f"PreloadedDataset({len(self)} samples, {format_size(self.nbytes)} on {self.device})"
 
 
-def _preloaded_already(dataset: Any) -> Table | None:
+def _labels_of(dataset: Any) -> dict[str, Any]:
+    """What training code asks of a torchvision dataset. A Subset has its own part of them."""
+    names = ("classes", "class_to_idx", "targets")
+    found = {name: getattr(dataset, name) for name in names if hasattr(dataset, name)}
+    if not isinstance(dataset, Subset):
+        return found
+    whole, chosen = _labels_of(dataset.dataset), [int(index) for index in dataset.indices]
+    targets = whole.pop("targets", None)
+    if isinstance(targets, Sized) and len(targets) == len(cast(Sized, dataset.dataset)):
+        if isinstance(targets, np.ndarray | torch.Tensor):
+            whole["targets"] = targets[chosen]
+        elif isinstance(targets, Sequence):
+            whole["targets"] = [targets[index] for index in chosen]
+    return whole | found
+
+
+def _preloaded_already(dataset: Any) -> Resident | None:
     """`random_split` of a preloaded dataset shares its memory."""
     if isinstance(dataset, PreloadedDataset):
         return dataset._table if type(dataset).__getitem__ is PreloadedDataset.__getitem__ else None
@@ -101,10 +124,11 @@ def _preloaded_already(dataset: Any) -> Table | None:
 
 
 def _load(
-    dataset: Any, reader: SampleReader, device: torch.device, transform: Transform | None
-) -> Table:
-    if isinstance(dataset, ZarrDataset) and type(dataset).__getitem__ is ZarrDataset.__getitem__:
-        return table_from_zarr(dataset, device, transform)
+    dataset: Any, num_workers: int, device: torch.device, transform: Transform | None
+) -> Resident:
+    if has_plain_samples(dataset):
+        return preload_rows(dataset, device, transform)
+    reader = SampleReader(dataset, num_workers)
     template = reader.tensors_on(device) if transform is None else None
     if template is not None:
         columns = [tensor.detach() for tensor in leaves(template)]
@@ -115,4 +139,4 @@ def _load(
         with closing(reader.batches(rows_per_batch(size_of(leaves(first))))) as batches:
             template, by_path = fill(batches, len(reader), device, transform)
         columns = list(by_path.values())
-    return Table(device, columns, template, [Output(at) for at in range(len(columns))])
+    return Resident(device, template, [Field("", "value", Window())] * len(columns), columns)

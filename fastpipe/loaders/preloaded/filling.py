@@ -17,10 +17,11 @@ from fastpipe.device import (
     replace_leaves,
 )
 from fastpipe.device.memory import free_memory
+from fastpipe.device.tensors import move_leaf
 from fastpipe.support.progress import progress_bar
 from fastpipe.support.sizes import format_size
 
-Column = torch.Tensor | NDArray[np.object_]  # text stays on the host
+Held = torch.Tensor | NDArray[np.object_]  # every row of one value; text stays on the host
 _HOST = torch.device("cpu")
 _BATCH_BYTES = 4 * 2**20
 _LARGEST_BATCH = 256
@@ -33,17 +34,17 @@ def rows_per_batch(row_bytes: int) -> int:
 
 def fill(
     batches: Iterable[Any], rows: int, device: torch.device, transform: Transform | None
-) -> tuple[Any, dict[Path, Column]]:
+) -> tuple[Any, dict[Path, Held]]:
     """The structure of a batch, with None for each leaf, and the column for each of its paths."""
     template: Any = None
-    columns: dict[Path, Column] = {}
+    columns: dict[Path, Held] = {}
     at = 0
     with progress_bar(rows, "Preloading") as progress, torch.no_grad():
         for batch in batches:
             count = len(leaves_with_paths(batch)[0][1])
             if transform is not None:
                 batch = transform(move_blocking(batch, device))
-            values = _values(batch, count)
+            values = {path: move_leaf(v, device) for path, v in _values(batch, count).items()}
             if not columns:
                 template = replace_leaves(batch, [None] * len(values))
                 columns = _allocate(values, count, rows, device)
@@ -53,11 +54,12 @@ def fill(
     return template, columns
 
 
-def moved(columns: list[Column], device: torch.device) -> list[Column]:
-    """The same columns on another device."""
-    away = [column for column in columns if torch.is_tensor(column) and column.device != device]
-    _check_fits(sum(column.nbytes for column in away), device)
-    return [column.to(device) if torch.is_tensor(column) else column for column in columns]
+def moved(columns: list[Held | None], device: torch.device) -> list[Held | None]:
+    """The same columns on another device. One that is there twice is moved once."""
+    away = {id(c): c for c in columns if torch.is_tensor(c) and c.device != device}
+    _check_fits(sum(column.nbytes for column in away.values()), device)
+    arrived = {key: move_leaf(column, device) for key, column in away.items()}
+    return [arrived.get(id(column), column) for column in columns]
 
 
 def _values(batch: Any, count: int) -> dict[Path, Any]:
@@ -79,7 +81,7 @@ def _values(batch: Any, count: int) -> dict[Path, Any]:
 
 def _allocate(
     values: dict[Path, Any], count: int, rows: int, device: torch.device
-) -> dict[Path, Column]:
+) -> dict[Path, Held]:
     sizes = {device: 0, _HOST: 0}
     for value in values.values():
         sizes[device if torch.is_tensor(value) else _HOST] += size_of(value) * rows // count
@@ -97,7 +99,7 @@ def _allocate(
     raise _too_large(sizes[device], device)
 
 
-def _store(values: dict[Path, Any], columns: dict[Path, Column], rows: slice) -> None:
+def _store(values: dict[Path, Any], columns: dict[Path, Held], rows: slice) -> None:
     for path in [*values, *columns]:
         value, column = values.get(path), columns.get(path)
         if _describe(value) != _describe(column):

@@ -6,10 +6,13 @@ from typing import Any
 import torch
 
 from fastpipe.datasets.bulk import SampleReader
+from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.device import Allocate, DeviceLike, Transform, resolve_device
+from fastpipe.loaders.chunked import DATASET_ARGUMENTS
 from fastpipe.loaders.dropin import DEFAULT_SEED, OrderSettings
 from fastpipe.loaders.planned import PlannedLoader
 from fastpipe.loaders.preloaded.dataset import PreloadedDataset
+from fastpipe.loaders.rows import is_source
 from fastpipe.plan.schedule import Span
 
 
@@ -18,6 +21,7 @@ class PreloadedLoader(PlannedLoader):
 
     Args:
         dataset: a `PreloadedDataset`, or anything that one takes, which is then preloaded now.
+            With a path, ZarrDataset's arguments are accepted too.
         batch_size, shuffle, drop_last: as in DataLoader. Its other arguments are accepted too, and
             `num_workers` serves the preloading.
         seed: with the epoch, decides the order. `torch.manual_seed` has no effect unless this is
@@ -48,8 +52,16 @@ class PreloadedLoader(PlannedLoader):
         **dataloader_arguments: Any,
     ) -> None:
         settings = OrderSettings(batch_size, shuffle, drop_last, seed, rank, world_size, even)
+        if is_source(dataset):
+            given = [name for name in DATASET_ARGUMENTS if name in dataloader_arguments]
+            dataset = ZarrDataset(dataset, **{n: dataloader_arguments.pop(n) for n in given})
         # The length alone at first, so that a wrong argument is refused before the long load.
-        super().__init__(SampleReader(dataset), settings, transform, dataloader_arguments)
+        sized = (
+            dataset
+            if isinstance(dataset, ZarrDataset | PreloadedDataset)
+            else SampleReader(dataset)
+        )
+        super().__init__(sized, settings, transform, dataloader_arguments)
         plain = type(dataset) is PreloadedDataset
         if not plain or (device is not None and resolve_device(device) != dataset.device):
             workers = dataloader_arguments.get("num_workers", 0)

@@ -5,15 +5,17 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from fastpipe.datasets.fields import Field
 from fastpipe.device import Allocate, leaves_with_paths, replace_leaves
 from fastpipe.device import streams as seam
 from fastpipe.device.buffers import BufferPool
-from fastpipe.loaders.preloaded.filling import Column
+from fastpipe.device.tensors import move_leaf
+from fastpipe.loaders.preloaded.filling import Held
 from fastpipe.plan import Integers
 from fastpipe.plan.samples import SampleIndex
 from fastpipe.plan.windows import Window
@@ -27,28 +29,25 @@ _MOST_ROWS_PLANNED = 2**20
 _SMALLEST_POOLED = 4 * 2**20
 
 
-class Output(NamedTuple):
-    """One value of a sample."""
-
-    column: int | None  # None: the window's padding mask
-    window: Window = Window()
-
-
 @dataclass(frozen=True)
-class Table:
-    """`outputs` are the leaves of `template`, in order."""
+class Resident:
+    """`fields` are the leaves of `template`, in order, and `values` has the rows of each."""
 
     device: torch.device
-    columns: list[Column]
     template: Any
-    outputs: list[Output]
-    index: SampleIndex | None = None  # None: sample i is row i
+    fields: list[Field]
+    values: list[Held | None]  # None for what follows from the anchors
+    index: SampleIndex | None = None  # in the source's rows
+    packed: SampleIndex | None = None  # in the rows held here; None where sample i is row i
     chosen: Integers | None = None  # a subset's sample numbers
 
     def __len__(self) -> int:
-        if self.chosen is not None:
-            return len(self.chosen)
-        return len(self.columns[0] if self.index is None else self.index)
+        return len(next(n for n in (self.chosen, self.index, *self.values) if n is not None))
+
+    @property
+    def columns(self) -> list[Held]:
+        """Each once."""
+        return list({id(held): held for held in self.values if held is not None}.values())
 
     def gather(
         self, samples: Integers, cuts: list[int], allocate: Allocate | None = None
@@ -62,16 +61,27 @@ class Table:
             part = cuts[first : first + step + 1]
             own, bounds = samples[part[0] : part[-1]], [cut - part[0] for cut in part]
             plans = {window: self._plan(window, own, bounds) for window in self._windows}
-            takers = [self._taker(out, plans[out.window], allocate) for out in self.outputs]
+            takers = [
+                self._taker(field, held, plans[field.window], allocate)
+                if field.kind == "value" and held is not None
+                else self._deriver(field, own, plans[field.window])
+                for field, held in zip(self.fields, self.values, strict=True)
+            ]
             for batch in range(len(part) - 1):
                 yield [take(batch) for take in takers]
 
     def fingerprint(self) -> dict[str, str]:
         """What a saved position depends on, short of the values themselves."""
         columns = [(list(c.shape), str(c.dtype)) for c in self.columns]
-        windows = [(output.window.offsets, output.window.pad_mode) for output in self.outputs]
+        for field, held in zip(self.fields, self.values, strict=True):
+            if held is None and field.kind in ("episode", "row"):  # saved states count these
+                columns.append(([len(self.columns[0])], "torch.int64"))
+        windows = [(field.window.offsets, field.window.pad_mode) for field in self.fields]
         names = [path for path, _ in leaves_with_paths(self.template)]
-        samples = [self.chosen, None if self.index is None else self.index.offsets]
+        samples = [
+            self.chosen,
+            *(() if self.index is None else (self.index.offsets, self.index.chosen)),
+        ]
         return {
             "keys, shapes and dtypes": _digest(repr((names, columns)).encode()),
             "windows": _digest(repr(windows).encode()),
@@ -90,39 +100,44 @@ class Table:
 
     @cached_property
     def _pool(self) -> BufferPool:
-        return BufferPool(most_idle=4 * len(self.outputs))
+        return BufferPool(most_idle=4 * len(self.fields))
 
     @cached_property
     def _windows(self) -> list[Window]:
-        return list(dict.fromkeys(output.window for output in self.outputs))
+        return list(dict.fromkeys(field.window for field in self.fields))
 
     def _plan(self, window: Window, samples: Integers, bounds: list[int]) -> "_Plan":
-        if self.index is None:
+        if self.packed is None:
             return _Plan(samples, None, bounds, self.device)
-        return _Plan(*window.rows(self.index.locate(samples)), bounds, self.device)
+        return _Plan(*window.rows(self.packed.locate(samples)), bounds, self.device)
+
+    def _deriver(self, field: Field, samples: Integers, plan: "_Plan") -> Callable[[int], Any]:
+        assert self.index is not None
+        values = field.derive(self.index.locate(samples), plan.is_pad)
+        if values.dtype.kind in "OSU":
+            return lambda batch: values[plan.part(batch)].tolist()
+        parts = plan.upload(values).split(plan.sizes)
+        return lambda batch: parts[batch].clone()
 
     def _taker(
-        self, output: Output, plan: "_Plan", allocate: Allocate | None
+        self, field: Field, column: Held, plan: "_Plan", allocate: Allocate | None
     ) -> Callable[[int], Any]:
-        if output.column is None:
-            masks = plan.masks
-            return lambda batch: masks[batch].clone()
-        column = self.columns[output.column]
-        blanks = output.window.pad_mode == "zeros" and plan.has_padding
+        blanks = field.window.pad_mode == "zeros" and plan.has_padding
         if not isinstance(column, torch.Tensor):
             return lambda batch: plan.take_text(column, batch, blanks)
         dtype, row_shape, steps = column.dtype, column.shape[1:], plan.steps
         plain = dtype in _GATHERED_AS_THEY_ARE
         bits = column if plain else column.view(_BITS.get(dtype.itemsize, dtype))
         select = self._selector(bits, plan, allocate)
-        if plain and not steps and not blanks:
+        if plain and not (steps or blanks or field.as_fraction):
             return select
 
         def take(batch: int) -> torch.Tensor:
             values = select(batch)
             if blanks:
                 values.masked_fill_(plan.masks[batch].view(-1, *[1] * len(row_shape)), 0)
-            return values.view(dtype).view(plan.sizes[batch], *steps, *row_shape)
+            values = values.view(dtype).view(plan.sizes[batch], *steps, *row_shape)
+            return values.float().div_(255) if field.as_fraction else values
 
         return take
 
@@ -153,7 +168,7 @@ class _Plan:
     """One window's rows for some batches. Each part goes to the device once, when first needed."""
 
     def __init__(self, rows: Integers, is_pad: Any, bounds: list[int], device: torch.device):
-        self._rows, self._is_pad, self._bounds, self._device = rows, is_pad, bounds, device
+        self._rows, self.is_pad, self._bounds, self._device = rows, is_pad, bounds, device
         self.sizes = [end - start for start, end in pairwise(bounds)]
         self.steps: tuple[int, ...] = rows.shape[1:]
         self.has_padding = is_pad is not None and bool(is_pad.any())
@@ -161,7 +176,7 @@ class _Plan:
     @cached_property
     def indices(self) -> tuple[torch.Tensor, ...]:
         width = self.steps[0] if self.steps else 1
-        return tuple(self._upload(self._rows.reshape(-1)).split([n * width for n in self.sizes]))
+        return tuple(self.upload(self._rows.reshape(-1)).split([n * width for n in self.sizes]))
 
     @cached_property
     def host_indices(self) -> list[Integers]:
@@ -169,25 +184,30 @@ class _Plan:
 
     @cached_property
     def masks(self) -> tuple[torch.Tensor, ...]:
-        return tuple(self._upload(self._is_pad).split(self.sizes))
+        return tuple(self.upload(self.is_pad).split(self.sizes))
+
+    def part(self, batch: int) -> slice:
+        return slice(self._bounds[batch], self._bounds[batch + 1])
 
     def take_text(self, column: Any, batch: int, blanks: bool) -> Any:
-        part = slice(self._bounds[batch], self._bounds[batch + 1])
+        part = self.part(batch)
         values = column[self._rows[part]]
         if blanks:
-            values[self._is_pad[part]] = column[0][:0]
+            values[self.is_pad[part]] = column[0][:0]
         if not isinstance(column[0], str | bytes):  # a list per row, which the user may change
             values = np.frompyfunc(list, 1, 1)(values)
         return values.tolist()
 
-    def _upload(self, array: Any) -> torch.Tensor:
+    def upload(self, array: Any) -> torch.Tensor:
         """Without making the host wait for the steps that are queued."""
         tensor = torch.from_numpy(np.ascontiguousarray(array))
         if self._device.type == "cpu":
             return tensor
         streams = seam.streams_for(self._device)
         return (
-            tensor.to(self._device) if streams is None else streams.copy_async(streams.pin(tensor))
+            move_leaf(tensor, self._device)
+            if streams is None
+            else streams.copy_async(streams.pin(tensor))
         )
 
 

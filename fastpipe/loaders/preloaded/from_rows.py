@@ -1,0 +1,93 @@
+"""Preloads a ZarrDataset as rows. Its windows are gathered later, batch by batch."""
+
+import copy
+from collections.abc import Mapping
+from contextlib import closing
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+import torch
+
+from fastpipe.datasets import keys
+from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.fields import Field
+from fastpipe.device import Path, Transform, replace_leaves
+from fastpipe.loaders.preloaded.filling import Held, fill, rows_per_batch
+from fastpipe.loaders.preloaded.table import Resident
+from fastpipe.loaders.rows import read_in_order, rows_to_copy
+from fastpipe.plan.windows import Window
+
+_READ_AHEAD_BYTES = 32 * 2**20
+
+
+def preload_rows(
+    dataset: ZarrDataset, device: torch.device, transform: Transform | None
+) -> Resident:
+    dataset, rows = rows_to_copy(dataset)
+    if not len(rows):
+        return Resident(device, None, [], [], dataset.index)
+    if transform is None:  # then fractions stay bytes until they are gathered
+        rows = copy.copy(rows)
+        rows.fields = [field._replace(as_fraction=False) for field in rows.fields]
+    step = rows_per_batch(sum(field.column.row_bytes for field in rows.fields if field.column))
+    with closing(read_in_order(rows, range(len(rows)), step, _READ_AHEAD_BYTES)) as batches:
+        if transform is None:
+            # An array that the sample holds twice is stored once.
+            places = {f.column: place for place, f in rows.fields_by_place.items() if f.column}
+            distinct = (
+                {at: reduce(getitem, place, batch) for at, place in enumerate(places.values())}
+                for batch in batches
+            )
+            held = dict(
+                zip(places, fill(distinct, len(rows), device, None)[1].values(), strict=True)
+            )
+            fields, structure = dataset.fields, dataset._structure
+            values = [field.column and held[field.column] for field in fields]
+        else:
+            template, results = fill(batches, len(rows), device, transform)
+            fields, structure, values = _with_windows(dataset, rows, template, results)
+    # Without their columns, so that a pickle needs no source.
+    fields = [field._replace(column=None) for field in fields]
+    template = replace_leaves(structure, [None] * len(fields))
+    packed = dataset.index.packed() if dataset.has_windows else None
+    return Resident(device, template, fields, values, dataset.index, packed)
+
+
+def _with_windows(
+    dataset: ZarrDataset, rows: ZarrDataset, template: Any, results: dict[Path, Held]
+) -> tuple[list[Field], Any, list[Held | None]]:
+    """Give a transform's results their windows and masks by name, as ZarrDataset does."""
+    sampling, before = dataset.sampling, dataset.fields_by_place
+    tree = _as_tree(template, (), keys.leaves_by_place(dataset.table.tree))
+    leaves = keys.leaves_by_place(tree)
+    read = [leaf for at, leaf in leaves.items() if at not in before or before[at].kind == "value"]
+    windows = dict.fromkeys(leaves.values(), Window())
+    windows |= keys.resolve_windows(read, sampling["windows"], sampling["pad_mode"])
+    with_masks = sampling["masks"] and sampling["pad"] is not False
+    fields, structure = keys.lay_out(tree, windows, {}, with_masks=with_masks)
+    places = list(keys.leaves_by_place(structure))
+    for at, place in enumerate(places):
+        if place in before and place in results:
+            fields[at] = fields[at]._replace(window=before[place].window)
+            if before[place].kind == "row" and _is_unchanged(results[place], rows):
+                fields[at] = before[place]  # an anchor may lie outside the rows
+    return fields, structure, [results.get(place) for place in places]
+
+
+def _is_unchanged(row_index: Held, rows: ZarrDataset) -> bool:
+    is_alike = torch.is_tensor(row_index) and row_index.dtype == torch.int64
+    return is_alike and row_index.tolist() == rows.index.anchors().rows.tolist()
+
+
+def _as_tree(node: Any, place: Path, known: Mapping[Path, keys.Leaf]) -> Any:
+    if node is None:
+        new = keys.Leaf("", str(place[-1]) if place else "", "/".join(map(str, place)))
+        return known.get(place, new)
+    if isinstance(node, Mapping):
+        return {key: _as_tree(child, (*place, key), known) for key, child in node.items()}
+    if isinstance(node, list | tuple):
+        return tuple(_as_tree(child, (*place, at), known) for at, child in enumerate(node))
+    raise TypeError(
+        f"a transform of a ZarrDataset must return dicts and tuples; got a {type(node).__name__}"
+    )

@@ -1,0 +1,49 @@
+"""Copying a ZarrDataset, to a device or a store: as rows, whose windows are cut afterwards."""
+
+import os
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+
+from fastpipe.datasets.bulk.arrays import Arrays
+from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.discovery import is_from_a_format
+from fastpipe.engine.budget import least_memory
+from fastpipe.loaders.chunked import ZarrChunkLoader
+
+
+def is_source(value: Any) -> bool:
+    """Whether it names stored data. A list holds samples, and a group may be a dict of columns."""
+    if not is_from_a_format(value):
+        return isinstance(value, str | os.PathLike)
+    try:
+        return Arrays.find(value) is None
+    except (TypeError, ValueError):  # episodes, or arrays of other lengths
+        return True
+
+
+def has_plain_samples(dataset: Any) -> bool:
+    """A subclass with its own __getitem__ has samples that only it can make."""
+    return getattr(type(dataset), "__getitem__", None) is ZarrDataset.__getitem__
+
+
+def rows_to_copy(dataset: ZarrDataset) -> tuple[ZarrDataset, ZarrDataset]:
+    """The same samples without the episodes that a selection passes over, and their rows."""
+    if not dataset.has_windows:
+        return dataset, dataset
+    if dataset.index.chosen is not None:
+        dataset = dataset._derive(
+            dataset.index.episodes.select(np.flatnonzero(dataset.index.counts))
+        )
+    return dataset, dataset._every_row()
+
+
+def read_in_order(
+    rows: ZarrDataset, wanted: range, batch_size: int, read_ahead: int
+) -> Generator[Any, None, None]:
+    """Batches of these rows, on every rank, with `read_ahead` bytes for what comes next."""
+    memory = read_ahead + 2 * least_memory(rows.fields, rows.index)
+    part = rows if len(wanted) == len(rows) else rows._take(np.arange(wanted.start, wanted.stop))
+    with ZarrChunkLoader(part, batch_size, memory=memory, rank=0, world_size=1) as loader:
+        yield from loader
