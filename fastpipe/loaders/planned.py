@@ -1,7 +1,7 @@
 """The half of a loader that knows no data: order, ranks, epochs and resume."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -129,7 +129,7 @@ class PlannedLoader(Stage):
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
         start = self.cursor.begin_pass()
         if not self._size:  # such as the validation part of split(0.0)
-            return (marked for marked in ())
+            return _no_batches()
         schedule = self._schedule(start)
         self._warn_of_traps()
         batches = self._batches(schedule.spans(), allocate)
@@ -208,6 +208,10 @@ class PlannedLoader(Stage):
         if rank >= world_size:
             raise ValueError(f"rank {rank} is not below the world size, {world_size}: pass both")
         return rank, world_size
+
+
+def _no_batches() -> Generator[tuple[Mark, Any], None, None]:
+    yield from ()
 
 
 class _MarkedPass:

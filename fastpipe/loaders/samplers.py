@@ -17,11 +17,8 @@ class EpochLine:
     def __init__(self, *takers: Any, overhear: bool = True) -> None:
         self.takers = list({id(it): it for it in takers if hasattr(it, "set_epoch")}.values())
         first = self.takers[0] if self.takers else None
-        can_overhear = overhear and hasattr(type(first), "set_epoch") and hasattr(first, "__dict__")
-        calls = _Calls(first)
-        if can_overhear:
-            calls = vars(first).setdefault("set_epoch", calls)  # loaders may share a sampler
-        self._calls = calls if isinstance(calls, _Calls) else _Calls(first)
+        heard = getattr(first, "set_epoch", None)  # loaders may share a sampler
+        self._calls = heard if isinstance(heard, _Calls) else _Calls(first, overhear)
         self._known: tuple[int, int | None] = (0, 0)
 
     @property
@@ -45,9 +42,26 @@ class EpochLine:
 class _Calls:
     """Stands in for one sampler's `set_epoch`, since `.epoch` cannot show a repeated call."""
 
-    def __init__(self, sampler: Any) -> None:
+    def __init__(self, sampler: Any, overhear: bool) -> None:
         self.sampler, self.count = sampler, 0
         self.epoch: Any = None
+        is_ordinary = hasattr(sampler, "__dict__") and "set_epoch" not in vars(sampler)
+        self._stands_in = overhear and is_ordinary and hasattr(type(sampler), "set_epoch")
+        self.__setstate__({})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._stands_in:
+            vars(self.sampler).update(set_epoch=self, __reduce_ex__=self._reduce_sampler)
+
+    def _reduce_sampler(self, protocol: int) -> tuple[Any, ...]:
+        """Leave this out of the sampler's copies and pickles, or a copy would set the original."""
+        return tuple(
+            {k: v for k, v in part.items() if k not in ("set_epoch", "__reduce_ex__")}
+            if isinstance(part, dict)
+            else part
+            for part in type(self.sampler).__reduce_ex__(self.sampler, protocol)
+        )
 
     def __call__(self, epoch: Any, *more: Any, **keywords: Any) -> Any:
         result = type(self.sampler).set_epoch(self.sampler, epoch, *more, **keywords)

@@ -87,9 +87,9 @@ class Stage(ABC):
 
     def _resume_at(self, place: Any) -> None:
         """For `load_state_dict`: loops under way go on from there too."""
-        for iterator in _iterators(self.cursor):
-            iterator.abandon_pass(place)
         self.cursor.move_to(place)
+        for iterator in _iterators(self.cursor):
+            iterator.abandon_pass()
 
     def __enter__(self: _StageT) -> _StageT:
         return self
@@ -152,10 +152,12 @@ class StageIterator(Iterator[Any]):
         self._closed = True
         self._drop_pass()
 
-    def abandon_pass(self, place: Any) -> None:
-        """The next batch comes from a new pass, unless `place` lies past this epoch's end."""
-        if self._pass is not None and place.epoch > self._epoch and not place.batches:
-            self._closed = True
+    def abandon_pass(self) -> None:
+        """The next batch comes from the cursor's new place, unless the loop must turn first."""
+        place = self.cursor.upcoming
+        awaits_set_epoch = self.cursor.line.epoch not in (None, place.epoch)
+        if self._pass is not None and not place.batches:
+            self._closed = place.epoch > self._epoch or awaits_set_epoch
         self._drop_pass()
 
     def leave_to_parent(self) -> None:

@@ -1,14 +1,18 @@
 """One rank of the torchrun test: two epochs on every stage, then under each framework."""
 
 import json
+import os
 import sys
+import warnings
 from pathlib import Path
 
 import accelerate
 import lightning
 import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
-from tests.loaders.stages import STAGES, make_stage
+from fastpipe import GPUPrefetcher
+from tests.loaders.stages import STAGES, make_stage, numbers
 
 
 def loss_of(model, batch):
@@ -39,18 +43,49 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
+def warns_of_ranks(loader):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        list(GPUPrefetcher(loader, "cpu"))
+    return any("every rank all" in str(warning.message) for warning in caught)
+
+
 def main(store, folder):
     loaders = {kind: make_stage(kind, store, 8, True) for kind in STAGES}  # before the group exists
     assert len(loaders["kept"]) == 10
+    torch.manual_seed(int(os.environ["RANK"]))
+    early = make_stage("streamed", store, 8, True, seed=None)
     torch.distributed.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
     result = {kind: train(model, loader, torch.Tensor.backward) for kind, loader in loaders.items()}
     result["weights"] = [parameter.tolist() for parameter in model.parameters()]
+    result["drawn before the group"] = numbers(early)
+    late = make_stage("preloaded", store, 8, True, seed=None)
+    if torch.distributed.get_rank() == 0:
+        with late.keeping_position():
+            next(iter(late))  # must not wait for the other rank
+    result["drawn in the group"] = numbers(late)
+    result["uneven"] = numbers(make_stage("kept", store, 8, False, even=False))
 
     accelerator = accelerate.Accelerator(cpu=True)
     assert accelerator.num_processes == 2
     prepared = accelerator.prepare(torch.nn.Linear(1, 1), make_stage("streamed", store, 8, True))
     result["accelerate"] = train(*prepared, accelerator.backward)
+
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    loader = make_stage("prefetched", store, 8, True)
+    result["fabric"] = train(fabric.setup(torch.nn.Linear(1, 1)), loader, fabric.backward)
+
+    data = range(8)
+    foreign = {
+        "bare": DataLoader(data, 2),
+        "batched": DataLoader(data, batch_sampler=BatchSampler(RandomSampler(data), 2, False)),
+        "sharded": DataLoader(data, 2, sampler=DistributedSampler(data)),
+        "accelerate": accelerator.prepare(DataLoader(data, 2)),
+        "fabric": fabric.setup_dataloaders(DataLoader(data, 2)),
+    }
+    result["warned"] = {name: warns_of_ranks(loader) for name, loader in foreign.items()}
 
     module = Module()
     lightning.Trainer(

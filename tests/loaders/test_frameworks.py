@@ -9,13 +9,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.data import DataLoader, DistributedSampler
 
+from fastpipe import FastpipeWarning, GPUPrefetcher
 from tests.loaders.stages import STAGES, assert_same, make_stage, numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def fit(make, folder, stop_at=None, resume=None, **trainer_arguments):
+def fit(make, folder, stop_at=None, resume=None, estimates=False, **trainer_arguments):
     """The training batches of three epochs, and the validation samples."""
     lightning = pytest.importorskip("lightning")
     trained, validated = [], []
@@ -35,6 +37,7 @@ def fit(make, folder, stop_at=None, resume=None, **trainer_arguments):
             validated.extend(batch["number"].tolist())
 
         def configure_optimizers(self):
+            assert not estimates or self.trainer.estimated_stepping_batches == 15
             return torch.optim.SGD(self.parameters(), 0.1)
 
     saver = lightning.pytorch.callbacks.ModelCheckpoint(
@@ -81,6 +84,52 @@ def test_lightning_resumes(make, tmp_path, stop_at, saving, kept):
     assert_same(trained, three_epochs(make)[kept:])
 
 
+@pytest.mark.parametrize("stop_at", [2, 7])
+@pytest.mark.parametrize("make", ["whole stack"], indirect=True)
+def test_lightning_resumes_after_estimating_its_steps(make, tmp_path, stop_at):
+    """This needs the entry points of the installed package."""
+    arguments = {"estimates": True, "every_n_train_steps": 1}
+    fit(make, tmp_path, stop_at, **arguments)
+    trained, _ = fit(make, tmp_path, resume=tmp_path / "last.ckpt", **arguments)
+    assert_same(trained, three_epochs(make)[stop_at:])
+
+
+def test_fabric_saves_and_resumes_a_loader(make, tmp_path):
+    fabric = pytest.importorskip("lightning").Fabric(accelerator="cpu")
+    killed, resumed = make(40), make(40)
+    with pytest.raises(TypeError, match="Only PyTorch DataLoader"):
+        fabric.setup_dataloaders(killed)
+    before = [*killed, *islice(killed, 2)]
+    fabric.save(tmp_path / "saved", {"loader": killed})
+    fabric.load(tmp_path / "saved", {"loader": resumed})
+    assert_same([*before, *resumed, *resumed], three_epochs(make))
+
+
+def test_a_wrapper_counts_with_fabrics_loader_and_warns_that_it_cannot_resume():
+    fabric = pytest.importorskip("lightning").Fabric(accelerator="cpu")
+
+    def build():
+        plain = DataLoader(range(8), 2, sampler=DistributedSampler(range(8), 1, 0))
+        return GPUPrefetcher(fabric.setup_dataloaders(plain), "cpu")
+
+    killed, resumed = build(), build()
+    list(killed)
+    for epoch in (1, 2):
+        list(islice(killed, 3))
+        assert (killed.state_dict()["epoch"], killed.state_dict()["batch"]) == (epoch, 3)
+    resumed.load_state_dict(killed.state_dict())
+    with pytest.warns(FastpipeWarning, match="leave out setup_dataloaders"):
+        list(resumed)
+
+
+def test_skip_first_batches_is_refused_with_the_way_to_resume(make):
+    accelerate = pytest.importorskip("accelerate")
+    foreign = GPUPrefetcher(DataLoader(range(8)), "cpu")
+    for loader in (make(), make(shuffle=False, sampler=range(9)), foreign):
+        with pytest.raises(TypeError, match="register_for_checkpointing"):
+            accelerate.Accelerator(cpu=True).skip_first_batches(loader, 1)
+
+
 @pytest.mark.parametrize("stop_at", [2, 5])
 def test_accelerate_leaves_the_loader_alone_and_resumes_it(make, tmp_path, stop_at):
     accelerate = pytest.importorskip("accelerate")
@@ -113,11 +162,23 @@ def test_torchrun_with_ddp_lightning_and_accelerate(stores, tmp_path):
         timeout=300,
     )
     results = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+    for name in ("drawn before the group", "drawn in the group", "uneven"):
+        assert sorted({*results[0][name], *results[1][name]}) == list(range(75)), name
+    assert len(results[0]["uneven"] + results[1]["uneven"]) == 75
+    for result in results:
+        assert result["warned"] == {
+            "bare": True,
+            "batched": True,
+            "sharded": False,
+            "accelerate": False,
+            "fabric": False,
+        }
     assert results[0]["weights"] == results[1]["weights"]
     for name, kind in [
         *zip(STAGES, STAGES, strict=True),
         ("lightning", "whole stack"),
         ("accelerate", "streamed"),
+        ("fabric", "prefetched"),
     ]:
         for rank, result in enumerate(results):
             alone = make_stage(kind, store, 8, True, rank=rank, world_size=2)

@@ -48,7 +48,7 @@ class ForeignLoader(Stage):
         _check_is_loader(loader)
         self.loader: Any = loader
         self.cursor = Cursor(epoch_line_of(loader), _ForeignPlace)
-        if is_accelerates(loader):
+        if is_accelerates(self.loader):
             self.cursor.set_epoch(self.loader.iteration)
         self._stateful = is_stateful(loader)
         self._loaded: _ForeignPlace | None = None  # until a pass opens
