@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from fastpipe.datasets.fields import Column, Field
-from fastpipe.formats.cache import CACHE, DEFAULT_BYTES
+from fastpipe.formats.cache import CACHE, DEFAULT_BYTES, ON_READ
 from fastpipe.plan import Integers
 from fastpipe.plan.samples import Anchors
 
@@ -28,7 +28,7 @@ def indexing_memory(fields: Sequence[Field]) -> int:
 
 def read_values(fields: Sequence[Field], anchors: Anchors) -> list[Any]:
     """For each field, its values for these samples: a tensor, or a list of text."""
-    CACHE.limit = max(CACHE.limit, indexing_memory(fields))
+    CACHE.make_room(indexing_memory(fields))
     windows = {field.window: None for field in fields}
     rows = {window: window.rows(anchors) for window in windows}
     values = []
@@ -49,10 +49,13 @@ def read_rows(column: Column, rows: Integers) -> NDArray[Any]:
     out = np.empty((rows.size, *column.row_shape), column.dtype)
     order = bands.argsort(kind="stable")
     cuts = [0, *(np.flatnonzero(np.diff(bands[order])) + 1).tolist(), rows.size]
+    on_read = ON_READ.get()
     sources, numbers = column.grid.origin(bands[order[cuts[:-1]]])
     for source, band, (start, stop) in zip(
         sources.tolist(), numbers.tolist(), pairwise(cuts), strict=True
     ):
         array, same = column.arrays[source], order[start:stop]
+        if on_read is not None:
+            on_read(array, [array.rows_of(band).start + places[same]])
         out[same] = CACHE.get((array, band), partial(array.new_band, band))[places[same]]
     return out.reshape(*rows.shape, *column.row_shape)

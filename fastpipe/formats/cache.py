@@ -3,13 +3,25 @@
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from numpy.typing import NDArray
 
+from fastpipe.formats.protocol import StoredArray
+from fastpipe.plan import Integers
+
 DEFAULT_BYTES = 64 * 2**20
 _ENTRY_BYTES = 512  # Python's share of an entry
+_MOST_REMEMBERED = 2**16
+
+# Set by whoever wants to learn what a dataset reads. Readers call it with an array and the
+# places read along its first axes; the other axes are read whole.
+ON_READ: ContextVar[Callable[[StoredArray, Sequence[range | Integers]], None] | None] = ContextVar(
+    "on_read", default=None
+)
 
 
 class _Decoded:
@@ -24,12 +36,48 @@ class DecodedCache:
     """Threads decode side by side, and wait for each other only over one and the same entry."""
 
     def __init__(self) -> None:
-        self.limit = DEFAULT_BYTES
+        self._usual_limit = DEFAULT_BYTES
+        self._claims: list[int] = []
         self.clear()
+
+    @property
+    def limit(self) -> int:
+        return max(self._claims, default=self._usual_limit)
 
     def clear(self) -> None:
         self._entries: OrderedDict[Hashable, _Decoded] = OrderedDict()
         self._lock, self._held = threading.Lock(), 0
+        self.count_afresh()
+
+    def count_afresh(self) -> None:
+        """From now on, count the bytes decoded, and those among them that were decoded before."""
+        self.decoded_bytes = self.repeated_bytes = 0
+        self._remembered: set[int] = set()
+
+    def make_room(self, nbytes: int) -> None:
+        """For a reader that cannot work in less. A loader's `memory` overrules it."""
+        self._usual_limit = max(self._usual_limit, nbytes)
+
+    @contextmanager
+    def limited_to(self, nbytes: int) -> Iterator[None]:
+        """The greatest of the limits in force holds. What is held stays for the next pass."""
+        self._claims.append(nbytes)
+        try:
+            yield
+        finally:
+            self._claims.remove(nbytes)
+
+    def set_limit_for_good(self, nbytes: int) -> None:
+        """For a worker process, which serves one loader."""
+        self._claims = [nbytes]
+
+    def trim(self) -> None:
+        # A finalizer may call this on a thread that holds the lock, and that thread trims anyway.
+        if self._lock.acquire(blocking=False):
+            try:
+                self._evict()
+            finally:
+                self._lock.release()
 
     def get(self, name: Hashable, decode: Callable[[], NDArray[Any]]) -> NDArray[Any]:
         """Read-only values. The longest unused go first, and the newest always stays."""
@@ -49,9 +97,18 @@ class DecodedCache:
             if self._entries.get(name) is entry:  # else it was dropped while being decoded
                 entry.nbytes = nbytes + _ENTRY_BYTES
                 self._held += entry.nbytes
-            while self._held > self.limit and len(self._entries) > 1:
-                self._held -= self._entries.popitem(last=False)[1].nbytes
+            self.decoded_bytes += nbytes
+            if hash(name) in self._remembered:
+                self.repeated_bytes += nbytes
+            elif len(self._remembered) < _MOST_REMEMBERED:
+                self._remembered.add(hash(name))
+            self._evict()
         return values
+
+    def _evict(self) -> None:
+        limit = self.limit
+        while self._held > limit and len(self._entries) > 1:
+            self._held -= self._entries.popitem(last=False)[1].nbytes
 
 
 CACHE = DecodedCache()

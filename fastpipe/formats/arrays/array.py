@@ -1,0 +1,192 @@
+"""An array that is indexed like numpy's, out of the process's cache of decoded chunks."""
+
+import copy
+import math
+import os
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import product
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from fastpipe.formats.arrays.selection import AxisPart, Places, parts_of, split_index
+from fastpipe.formats.cache import CACHE, ON_READ
+from fastpipe.formats.protocol import Source, StoredArray
+from fastpipe.stores.concurrent import map_concurrently
+
+_NodeT = TypeVar("_NodeT", bound="ReadOnlyNode")
+_CHUNKS_KEPT = 8  # outside a loader: enough to read four cameras in order
+
+
+def file_stamp(path: str) -> Hashable:
+    """Changes when the file or folder is written, replaced, made or deleted."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def chunk_starts(array: StoredArray) -> list[Sequence[int]]:
+    """For each axis, the first place of each chunk."""
+    sides = zip(array.shape, array.chunk_shape, strict=True)
+    starts: list[Sequence[int]] = [range(0, size, max(1, side)) for size, side in sides]
+    if array.band_edges is not None:
+        starts[0] = array.band_edges[:-1].tolist()
+    return starts
+
+
+class Attributes(dict[str, Any]):
+    """The caller's own copy."""
+
+    def __init__(self, stored: Mapping[str, Any] | None = None) -> None:
+        super().__init__(copy.deepcopy(dict(stored or {})))
+
+    def asdict(self) -> dict[str, Any]:
+        return dict(self)
+
+
+class ReadOnlyNode:
+    """What a group and an array have in common. No file is held open, so none needs closing."""
+
+    def __init__(self, source: Source, path: str) -> None:
+        self._source, self.path, self.name = source, path, f"/{path}"
+
+    def close(self) -> None:
+        pass
+
+    def __enter__(self: _NodeT) -> _NodeT:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def __bool__(self) -> bool:
+        return True  # as an open h5py object is, even an empty one
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise TypeError("open_arrays only reads. To write, open the store with zarr or h5py")
+
+
+class CachedArray(ReadOnlyNode):
+    """Indexing decodes only the chunks that it touches, and gives arrays that the caller owns."""
+
+    @cached_property
+    def _stored(self) -> StoredArray:
+        """Opened on first use, so that a group can list an array that cannot be decoded."""
+        stored = self._source.open_array(self.path)
+        CACHE.make_room(_CHUNKS_KEPT * math.prod(stored.chunk_shape) * stored.dtype.itemsize)
+        return stored
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._stored.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._stored.dtype if self._stored.times is None else self._stored.times
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        return self._stored.chunk_shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def attrs(self) -> Attributes:
+        return Attributes(self._stored.attributes)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"{self._stored.name} is a scalar, with no length: read it with [()]")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError(f"{self._stored.name} is stored, so reading it makes a copy")
+        return np.asarray(self[...], dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        places, rest = split_index(index, self._stored.shape)
+        result = self._gather(places)[rest]
+        # torch.from_numpy refuses the negative strides of a reversed slice.
+        is_strided = isinstance(result, np.ndarray) and not result.flags.c_contiguous
+        return result.copy() if is_strided else result
+
+    def astype(self, dtype: DTypeLike) -> "ConvertedArray":
+        return ConvertedArray(self, lambda values: values.astype(dtype))
+
+    def asstr(self, encoding: str = "utf-8", errors: str = "strict") -> "ConvertedArray":
+        """Reads give str where the file holds bytes, as in h5py."""
+
+        def decode(text: str | bytes) -> str:
+            return text.decode(encoding, errors) if isinstance(text, bytes) else text
+
+        return ConvertedArray(self, np.frompyfunc(decode, 1, 1))
+
+    def __repr__(self) -> str:
+        return repr(self._stored)
+
+    @cached_property
+    def _starts(self) -> list[Sequence[int]]:
+        return chunk_starts(self._stored)
+
+    @cached_property
+    def _whole_axes(self) -> list[list[AxisPart]]:
+        """For all but the first, which may have millions of chunks."""
+        return [*map(parts_of, map(range, self.shape[1:]), self._starts[1:])]
+
+    def _gather(self, places: list[Places]) -> NDArray[Any]:
+        stored = self._stored
+        places = places or [*map(range, stored.shape[:1])]
+        if (on_read := ON_READ.get()) is not None:
+            on_read(stored, places)
+        block = np.empty((*map(len, places), *stored.shape[len(places) :]), stored.dtype)
+        axes = [*map(parts_of, places, self._starts), *self._whole_axes[len(places) - 1 :]]
+        if stored.is_remote and math.prod(map(len, axes)) > 1:
+            map_concurrently(partial(self._copy_part, block), list(product(*axes)))
+        else:
+            for parts in product(*axes):
+                self._copy_part(block, parts)
+        return block if stored.times is None else block.view(stored.times)
+
+    def _copy_part(self, block: NDArray[Any], parts: tuple[AxisPart, ...]) -> None:
+        stored = self._stored
+        position, taken, placed = zip(*parts, strict=True) if parts else ((), (), ())
+        file = stored.file_of(position)
+        name = stored, position, file and file_stamp(file)
+        values = CACHE.get(name, partial(stored.read_chunk, position))
+        for axis, within in enumerate(taken):
+            if not isinstance(within, slice):  # one at a time: numpy would pair two arrays up
+                values = values.take(within, axis)
+                taken = (*taken[:axis], slice(None), *taken[axis + 1 :])
+        block[(*placed, ...)] = values[(*taken, ...)]
+
+
+class ConvertedArray:
+    def __init__(self, array: CachedArray, convert: Callable[[Any], Any]) -> None:
+        self._array, self._convert, self.shape = array, convert, array.shape
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._convert(self._array[index])
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self[...], dtype)
