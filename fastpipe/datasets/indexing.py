@@ -39,6 +39,8 @@ def read_values(fields: Sequence[Field], anchors: Anchors) -> list[Any]:
         else:
             found = read_rows(field.column, wanted)
             field.blank(found, is_pad)
+            if field.as_fraction:
+                found = np.divide(found, np.float32(255))
         values.append(found.tolist() if found.dtype.kind in "OSU" else torch.from_numpy(found))
     return values
 

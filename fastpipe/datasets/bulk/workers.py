@@ -1,15 +1,17 @@
-"""Runs reads of a dataset in order: here, in forked processes, or in threads."""
+"""Runs reads of a user's dataset, in order: in torch's worker processes, or in threads."""
 
 import copy
 import multiprocessing
 import sys
 import threading
+import traceback
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, get_worker_info
 
 Read = Callable[[Any, Any], Any]  # (dataset, task) -> result
 
@@ -23,34 +25,112 @@ def can_fork() -> bool:
     )
 
 
-def in_processes(
-    read: Read, dataset: Any, tasks: Sequence[Any], count: int
-) -> Generator[Any, None, None]:
-    """DataLoader's own workers, so that the dataset meets the seeding and threading it expects."""
-    loader = DataLoader(
-        _Tasks(read, dataset, tasks),
-        batch_size=None,
-        num_workers=count,
-        collate_fn=lambda result: result,
-        multiprocessing_context="fork",
-    )
-    results: Any = iter(loader)
+def read_samples(dataset: Any, indices: Sequence[int]) -> Iterator[Any]:
+    samples = read_at_once(dataset, indices) if reads_at_once(dataset) else None
+    is_each = isinstance(samples, list) and len(samples) == len(indices)
+    yield from samples if is_each and samples else read_each(dataset, indices)
+
+
+def reads_at_once(dataset: Any) -> bool:
+    # Asked of the type: a wrapper that forwards attributes would skip its own `__getitem__`.
+    offers = bool(getattr(type(dataset), "__getitems__", None))
+    if offers and type(dataset).__getitems__ is Subset.__getitems__:
+        return reads_at_once(dataset.dataset)
+    return offers
+
+
+def read_each(dataset: Any, indices: Sequence[int]) -> Iterator[Any]:
+    """An error says which sample it is about."""
+    for index in indices:
+        try:
+            sample = dataset[index]
+        except Exception as error:
+            add_note(error, f"while reading dataset[{index}]")
+            raise
+        yield sample
+
+
+def read_at_once(dataset: Any, indices: Sequence[int]) -> Any:
     try:
-        yield from results
-    finally:
-        # After an error they would live on until a garbage collection, and stall it for seconds.
-        results._shutdown_workers()
+        return dataset.__getitems__(list(indices))
+    except Exception as error:
+        add_note(error, f"while reading the samples {list(indices)}")
+        raise
+
+
+def add_note(error: Exception, note: str) -> None:
+    error.__dict__.setdefault("__notes__", []).append(note)
+    if sys.version_info < (3, 11) and error.__cause__ is None:  # its tracebacks show no notes
+        error.__cause__ = RuntimeError(note)
+        error.__cause__.__context__ = error.__context__
+
+
+class WorkerProcesses:
+    """DataLoader's own workers, so that the dataset meets the seeding and threading it expects.
+
+    They take tasks in turn. `options` are DataLoader's.
+    """
+
+    def __init__(self, read: Read, dataset: Any, count: int, **options: Any) -> None:
+        self._feed = _TaskFeed()
+        start = partial(_start_worker, options.pop("worker_init_fn", None))
+        self._loader: Any = DataLoader(
+            _Tasks(read, dataset),
+            batch_size=None,
+            sampler=self._feed,
+            num_workers=count,
+            collate_fn=_as_it_is,
+            worker_init_fn=start,
+            **options,
+        )
+
+    @property
+    def is_usable(self) -> bool:
+        return self._loader is not None
+
+    def run(self, tasks: Iterable[Any]) -> Generator[Any, None, None]:
+        """The workers start now, on the caller's thread. After an error they are gone for good."""
+        self._feed.tasks = iter(tasks)
+        return self._results(iter(self._loader))
+
+    def _results(self, results: Iterator[Any]) -> Generator[Any, None, None]:
+        # torch stops its workers when their iterator dies, so no traceback may keep that alive.
+        try:
+            yield from results
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self._loader = None
+            link: BaseException | None = error
+            while link is not None:
+                traceback.clear_frames(link.__traceback__)
+                link = link.__context__
+            raise
+        finally:
+            del results
+
+
+def in_processes(
+    read: Read, dataset: Any, tasks: Iterable[Any], count: int
+) -> Generator[Any, None, None]:
+    return WorkerProcesses(read, dataset, count, multiprocessing_context="fork").run(tasks)
 
 
 def in_threads(
-    read: Read, dataset: Any, tasks: Sequence[Any], count: int
+    read: Read,
+    dataset: Any,
+    tasks: Iterable[Any],
+    count: int,
+    *,
+    ahead: int = 1,
+    timeout: float | None = None,
 ) -> Generator[Any, None, None]:
     """Each thread reads its own shallow copy, so that a file opened on first use is not shared."""
     own = threading.local()
 
     def run(task: Any) -> Any:
         if not hasattr(own, "dataset"):
-            own.dataset = _private_copy(dataset)
+            own.dataset = private_copy(dataset)
         return read(own.dataset, task)
 
     pool = ThreadPoolExecutor(count, thread_name_prefix="fastpipe-read")
@@ -58,32 +138,53 @@ def in_threads(
     try:
         for task in tasks:
             pending.append(pool.submit(run, task))
-            if len(pending) > count:
-                yield pending.popleft().result()
+            if len(pending) > count * ahead:
+                yield pending.popleft().result(timeout)
         while pending:
-            yield pending.popleft().result()
+            yield pending.popleft().result(timeout)
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=timeout is None, cancel_futures=True)  # else a read may be stuck
 
 
-def _private_copy(dataset: Any) -> Any:
+def private_copy(dataset: Any) -> Any:
+    """Shares the dataset's values, but not its attributes."""
+    if type(dataset) in (list, tuple, dict):
+        return dataset
     try:
         clone = copy.copy(dataset)
     except (TypeError, RecursionError):  # it refuses pickling, or forwards unknown attributes
         return dataset
     if isinstance(clone, Subset):
-        clone.dataset = _private_copy(clone.dataset)
+        clone.dataset = private_copy(clone.dataset)
     elif isinstance(clone, ConcatDataset):
-        clone.datasets = [_private_copy(part) for part in clone.datasets]
+        clone.datasets = [private_copy(part) for part in clone.datasets]
     return clone
 
 
 class _Tasks(Dataset[Any]):
-    def __init__(self, read: Read, dataset: Any, tasks: Sequence[Any]) -> None:
-        self._read, self._dataset, self._tasks = read, dataset, tasks
+    def __init__(self, read: Read, dataset: Any) -> None:
+        self._read, self.dataset = read, dataset
 
-    def __len__(self) -> int:
-        return len(self._tasks)
+    def __getitem__(self, task: Any) -> Any:
+        return self._read(self.dataset, task)
 
-    def __getitem__(self, index: int) -> Any:
-        return self._read(self._dataset, self._tasks[index])
+
+class _TaskFeed:
+    """A sampler whose tasks can be replaced, so that the same workers serve another pass."""
+
+    tasks: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.tasks
+
+
+def _start_worker(own: Callable[[int], Any] | None, number: int) -> None:
+    # Users' code looks here for its own dataset. The record refuses plain assignment.
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+    if own is not None:
+        own(number)
+
+
+def _as_it_is(result: Any) -> Any:
+    return result

@@ -29,15 +29,6 @@ def file_stamp(path: str) -> Hashable:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def chunk_starts(array: StoredArray) -> list[Sequence[int]]:
-    """For each axis, the first place of each chunk."""
-    sides = zip(array.shape, array.chunk_shape, strict=True)
-    starts: list[Sequence[int]] = [range(0, size, max(1, side)) for size, side in sides]
-    if array.band_edges is not None:
-        starts[0] = array.band_edges[:-1].tolist()
-    return starts
-
-
 class Attributes(dict[str, Any]):
     """The caller's own copy."""
 
@@ -144,7 +135,13 @@ class CachedArray(ReadOnlyNode):
 
     @cached_property
     def _starts(self) -> list[Sequence[int]]:
-        return chunk_starts(self._stored)
+        """For each axis, the first place of each chunk."""
+        stored = self._stored
+        sides = zip(stored.shape, stored.chunk_shape, strict=True)
+        starts: list[Sequence[int]] = [range(0, size, max(1, side)) for size, side in sides]
+        if stored.band_edges is not None:
+            starts[0] = stored.band_edges[:-1].tolist()
+        return starts
 
     @cached_property
     def _whole_axes(self) -> list[list[AxisPart]]:

@@ -27,7 +27,7 @@ class AxisPart(NamedTuple):
 
 
 def split_index(index: Any, shape: tuple[int, ...]) -> tuple[list[Places], tuple[Any, ...]]:
-    """The places on each of the first axes, and the index that turns their block into the result."""
+    """The places on each of the first axes, and the index left to apply to their block."""
     items = index if isinstance(index, tuple) else (index,)
     spare = len(shape) - sum(item is not None and item is not Ellipsis for item in items)
     if spare < 0:
