@@ -15,7 +15,7 @@ from fastpipe.errors import StoreError
 from fastpipe.formats.abilities import Fetchable, Storage, Verifiable
 from fastpipe.formats.chunk_map import ChunkMap, InTable, swapped_width
 from fastpipe.formats.codecs.step import Size
-from fastpipe.formats.hdf5.filters import decoding_steps, label, own_filters, require_filters
+from fastpipe.formats.hdf5.filters import decoding_steps, encoding_of, own_filters, require_filters
 from fastpipe.formats.hdf5.library import LibraryArray
 from fastpipe.formats.hdf5.nodes import ArrayNode
 from fastpipe.formats.hdf5.tree import Entry
@@ -37,29 +37,23 @@ class ChunkedArray(LibraryArray, Fetchable, Verifiable):
     def __init__(
         self, name: str, entry: Entry, node: ArrayNode, as_stored: bool, missing: str
     ) -> None:
-        super().__init__(name, entry, node, as_stored)
-        self._file, self._missing = entry.file.stored, missing
-        self.is_remote, self.band_rows = self._file.store.is_remote, node.chunks[0]
-        self._grid = tuple(-(-n // side) for n, side in zip(self.shape, node.chunks, strict=True))
+        self._file, self._grid = entry.file.stored, node.grid
+        self.is_remote = self._file.store.is_remote
         self._chunk_bytes = math.prod(node.chunks) * node.dtype.itemsize
-        if math.prod(self._grid) > _MOST_CHUNKS or self._chunk_bytes > limits.CHUNK_BYTES:
-            raise StoreError(
-                f"its chunks of {node.chunks} are past the limit of {_MOST_CHUNKS:,} chunks, or of "
-                f"{limits.CHUNK_BYTES:,} bytes in each: write it again with another chunk shape"
-            )
         self._filters = own_filters(node.filters, node.dtype.itemsize) if node.is_plain else None
-        if self._filters is None:
-            require_filters(node.filters)
         self._listed: Integers | None = None
         self._fill: NDArray[Any] | None = None
+        super().__init__(name, entry, node, as_stored, missing)
 
     @property
     def chunk_shape(self) -> tuple[int, ...]:
         return self._node.chunks
 
     def chunk_map(self) -> ChunkMap | None:
-        table = self._table().reshape(-1, 3)
-        if self._filters is None or self._file.path is None or self._file.stamp is None:
+        if self._file.path is None or self._file.stamp is None:
+            return None
+        table = self._table().reshape(-1, 3)  # listing may show that h5py must decode
+        if self._filters is None:
             return None
         where = InTable(self._file.path, self._file.stamp, table)
         return ChunkMap(where, self._filters, swapped_width(self._node.dtype))
@@ -108,12 +102,21 @@ class ChunkedArray(LibraryArray, Fetchable, Verifiable):
         return array
 
     def storage(self) -> Storage:
-        filters = "+".join(map(label, self._node.filters)) or "raw"
-        is_ours = self._filters is not None
-        return Storage(filters if is_ours else f"{filters}, through h5py", is_tuned=is_ours)
+        if self._filters is None:
+            return super().storage()
+        return Storage(encoding_of(self._node.filters))
 
     def stored_bytes(self, band: int) -> int:
         return int(self._table()[band, ..., 1].sum())
+
+    def _check(self) -> None:
+        if math.prod(self._grid) > _MOST_CHUNKS or self._chunk_bytes > limits.CHUNK_BYTES:
+            raise StoreError(
+                f"its chunks of {self.chunk_shape} are past the limit of {_MOST_CHUNKS:,} chunks, "
+                f"or of {limits.CHUNK_BYTES:,} bytes in each: write it again with another shape"
+            )
+        if self._filters is None:
+            require_filters(self._node.filters)
 
     def _positions(self, band: int) -> list[Position]:
         return list(itertools.product([band], *map(range, self._grid[1:])))

@@ -37,13 +37,17 @@ def require_filters(filters: Sequence[Filter]) -> None:
                 import_module("hdf5plugin")  # which registers its filters
         if not h5py.h5z.filter_avail(filter.number):
             raise StoreError(
-                f"it needs the plug-in filter {label(filter)}, which is not installed. "
+                f"it needs the plug-in filter {_label(filter)}, which is not installed. "
                 "`pip install hdf5plugin` brings the common ones; for another, name its folder in "
                 "HDF5_PLUGIN_PATH"
             )
 
 
-def label(filter: Filter) -> str:
+def encoding_of(filters: Sequence[Filter]) -> str:
+    return "+".join(map(_label, filters)) or "raw"
+
+
+def _label(filter: Filter) -> str:
     if filter.number in _OURS:
         return "gzip" if filter.number == 1 else _OURS[filter.number]
     name = filter.name.partition(";")[0]  # some go on to advertise

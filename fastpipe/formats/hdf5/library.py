@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError
 from fastpipe.formats.abilities import Describable, Storage
+from fastpipe.formats.hdf5.filters import encoding_of, require_filters
 from fastpipe.formats.hdf5.handles import borrowed_by_path
 from fastpipe.formats.hdf5.nodes import ArrayNode, encoded
 from fastpipe.formats.hdf5.tree import Attributes, Entry
@@ -22,7 +23,9 @@ _BAND_BYTES, _BAND_ITEMS_OF_ANY_LENGTH = 256 * 1024, 16
 
 
 class LibraryArray(StoredArray, Describable):
-    def __init__(self, name: str, entry: Entry, node: ArrayNode, as_stored: bool) -> None:
+    def __init__(
+        self, name: str, entry: Entry, node: ArrayNode, as_stored: bool, missing: str
+    ) -> None:
         """With `as_stored`, items of variable length stay as h5py gives them."""
         self.name, self.shape, self.dtype = name, node.shape, _native(node.dtype)
         self._entry, self._node, self._as_stored = entry, node, as_stored
@@ -31,10 +34,12 @@ class LibraryArray(StoredArray, Describable):
         if self.dtype.hasobject:
             items = _BAND_ITEMS_OF_ANY_LENGTH
         self.band_rows = max(1, items // max(1, math.prod(self.shape[1:])))
+        if node.chunks:
+            self.band_rows = node.chunks[0]
         self.times = node.dtype.newbyteorder("=") if node.dtype.kind in "mM" else None
         self._item_type = None if as_stored else _item_type(node.dtype)
-        if self._is_elsewhere:
-            self._check_other_files()
+        self._missing = missing
+        self._check()
 
     @property
     def attributes(self) -> Mapping[str, Any]:
@@ -55,7 +60,8 @@ class LibraryArray(StoredArray, Describable):
             return f"{file.stored.path} {file.stored.stamp} {path} {self.shape}"
 
     def storage(self) -> Storage:
-        return Storage(f"{self._node.layout}, through h5py", is_tuned=False)
+        encoding = encoding_of(self._node.filters) if self._node.chunks else self._node.layout
+        return Storage(f"{encoding}, through h5py", is_tuned=False)
 
     def stored_bytes(self, band: int) -> int:
         return len(self.rows_of(band)) * math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -77,6 +83,20 @@ class LibraryArray(StoredArray, Describable):
             out.flat[:] = np.array(
                 [i.decode(errors="replace") if is_text else i for i in items], "O"
             )
+
+    def _check(self) -> None:
+        """Raise now for what would stop us from reading."""
+        require_filters(self._node.filters)
+        if self._is_elsewhere:
+            self._check_other_files()
+        elif self._missing == "raise" and not self._is_all_written():
+            raise StoreError('some of it was never written, and missing="raise"')
+
+    def _is_all_written(self) -> bool:
+        if not self._node.chunks:
+            return self._node.layout != "unwritten" or 0 in self.shape
+        with self._entry.file.opened(self._entry.path) as array:
+            return bool(array.id.get_num_chunks() >= math.prod(self._node.grid))
 
     def _check_other_files(self) -> None:
         """HDF5 would read the fill value where a virtual array's source has gone."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5l, h5t
+from h5py import h5a, h5d, h5l, h5s, h5t
 
 # How netCDF-4 and dimension scales refer to one another. None of these is the user's.
 _BOOKKEEPING = {"DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST"}
@@ -42,13 +42,19 @@ class ArrayNode(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]  # as h5py gives it
     is_plain: bool  # whether the stored bytes are values of that type as they stand
-    layout: str  # "contiguous", "chunked", "compact", "unwritten", "virtual" or "external"
+    # "contiguous", "chunked", "unlistable" (chunks), "compact", "unwritten", "virtual", "external"
+    layout: str
     start: int = 0  # if contiguous
     chunks: tuple[int, ...] = ()
     filters: tuple[Filter, ...] = ()
     dimension_names: tuple[str | None, ...] | None = None
     has_attributes: bool = False
     is_bare_dimension: bool = False  # netCDF's placeholder for an axis that has no coordinates
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """How many chunks lie along each axis."""
+        return tuple(-(-n // side) for n, side in zip(self.shape, self.chunks, strict=True))
 
 
 def encoded(path: str) -> bytes:
@@ -120,7 +126,11 @@ def _array(array: Any, shape: tuple[int, ...], path: str) -> ArrayNode:
         listed = map(settings.get_filter, range(settings.get_nfilters()))
         filters = tuple(Filter(number, values, _text(name)) for number, _, values, name in listed)
         chunks = settings.get_chunk() + dtype.shape
-        return node._replace(layout="chunked", chunks=chunks, filters=filters)
+        # HDF5 (2.0 still) may list chunks at wrong positions if only a later axis can grow.
+        most = array.get_space().get_simple_extent_dims(maxdims=True)
+        is_listable = most.count(h5s.UNLIMITED) != 1 or most[0] == h5s.UNLIMITED
+        kind = "chunked" if is_listable else "unlistable"
+        return node._replace(layout=kind, chunks=chunks, filters=filters)
     if layout == h5d.CONTIGUOUS and settings.get_external_count():
         return node._replace(layout="external")
     names = {h5d.COMPACT: "compact", h5d.VIRTUAL: "virtual", h5d.CONTIGUOUS: "unwritten"}

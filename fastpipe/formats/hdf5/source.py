@@ -83,9 +83,7 @@ class Hdf5Source(GroupSource):
                 return ChunkedArray(name, entry, node, self._is_as_stored, missing)
             if node.layout == "contiguous" and node.is_plain:
                 return _ContiguousDataset(name, entry, node, self._is_as_stored)
-            if node.layout == "unwritten" and missing == "raise" and 0 not in node.shape:
-                raise StoreError('it was never written, and missing="raise"')
-            return LibraryArray(name, entry, node, self._is_as_stored)
+            return LibraryArray(name, entry, node, self._is_as_stored, missing)
         except (OSError, StoreError) as error:
             raise located(error, f"array {name}") from error
 
