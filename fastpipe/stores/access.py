@@ -1,7 +1,7 @@
 """The stores of one opening, which share their connections and their zips' directories."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from fastpipe.errors import StoreError
@@ -10,6 +10,7 @@ from fastpipe.stores.failures import located
 from fastpipe.stores.folder import FolderStore
 from fastpipe.stores.redaction import scrub, without_credentials
 from fastpipe.stores.remote import Connection, RemoteStore, split_options
+from fastpipe.stores.spill import Spill
 from fastpipe.stores.zip import ZipStore
 from fastpipe.stores.zip_directory import Directory
 from fastpipe.support.extras import require
@@ -20,37 +21,50 @@ LIBRARIES = {"http": "aiohttp", "https": "aiohttp", "s3": "s3fs", "gs": "gcsfs",
 class Access:
     def __init__(self, storage_options: Mapping[str, Any] | None) -> None:
         self._options, self._patience = split_options(storage_options)
-        self._zips: dict[str, ZipStore] = {}
+        self._zips: dict[Hashable, ZipStore] = {}
+        self._spill = Spill()
         self._connections: dict[Any, Connection] = {}
 
-    def remote(self, url: str) -> RemoteStore:
-        purpose = f"Reading {without_credentials(url)}"
-        fsspec = require("fsspec", extra="remote", purpose=purpose)
-        if library := LIBRARIES.get(url.partition("://")[0]):
-            require(library, extra="remote", purpose=purpose)
+    def remote(
+        self, url: str, options: Mapping[str, Any] = {}, spellings: Mapping[str, str] = {}
+    ) -> RemoteStore:
+        """`options` are those that came with the URL. The caller's `storage_options` win."""
+        purpose, protocol = f"Reading {without_credentials(url)}", url.partition("://")[0]
+        fsspec, options = (
+            require("fsspec", extra="remote", purpose=purpose),
+            {**options, **self._options},
+        )
+        # The user may have registered another library's file system for a bucket's protocol.
+        if protocol in LIBRARIES and (
+            protocol.startswith("http") or protocol not in fsspec.registry
+        ):
+            require(LIBRARIES[protocol], extra="remote", purpose=purpose)
         try:
-            system, root = fsspec.core.url_to_fs(url, **self._options)
-            return self.on_file_system(system, root, url)
+            system, root = fsspec.core.url_to_fs(url, **options)
+            return self.on_file_system(system, root, url, spellings)
         except ImportError:
             raise
         except Exception as error:
-            cause = scrub(f"{type(error).__name__}: {error}", [url, self._options])
+            cause = scrub(f"{type(error).__name__}: {error}", [url, options])
         raise ValueError(f"cannot open {without_credentials(url)}: {cause}")
 
-    def on_file_system(self, system: Any, root: str, url: str) -> RemoteStore:
+    def on_file_system(
+        self, system: Any, root: str, url: str, spellings: Mapping[str, str] = {}
+    ) -> RemoteStore:
         name = (type(system), repr(system.storage_args), repr(system.storage_options))
         connection = self._connections.setdefault(name, Connection(system, self._patience))
-        return RemoteStore(connection, root, url)
+        return RemoteStore(connection, root, url, spellings)
 
     def zip(self, container: Store, key: str, directory: Directory | None = None) -> ZipStore:
-        store = ZipStore(container, key, directory)
-        if store.name not in self._zips:
+        address = container.address(key)
+        if address not in self._zips:
+            store = ZipStore(container, key, self._spill, directory)
             try:
                 store.children("")
             except (OSError, StoreError) as error:
                 raise located(error, store.name) from error
-            self._zips[store.name] = store
-        return self._zips[store.name]
+            self._zips.setdefault(address, store)
+        return self._zips[address]
 
     def local_zip(self, path: str, unfinished: Any = None) -> ZipStore:
         """`unfinished` is a ZipFile being written, whose directory is not on disk yet."""

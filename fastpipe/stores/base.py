@@ -1,24 +1,68 @@
 """What every kind of store offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Any, NamedTuple
 
 from fastpipe.errors import StoreError
-from fastpipe.stores.concurrent import map_concurrently
+from fastpipe.stores import network
+from fastpipe.stores.concurrent import Item, Result, map_concurrently, settle
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 ByteRange = tuple[int, int]  # start and length
 
 _MOST_GAP = 2**14  # unwanted bytes that are cheaper to read than to step over
 _MOST_MERGED = 16 * 2**20
+
+END = -1
+NO_BYTES = memoryview(b"")
+
+
+class Wanted(NamedTuple):
+    """`length` bytes from `start`, or the last ones if that is END; fewer if the value is short.
+
+    With no `start` it is the whole value, which is refused if it is longer than `length`.
+    """
+
+    start: int | None
+    length: int
+
+    def within(self, size: int) -> ByteRange:
+        """The bytes that are meant, in a value of that size."""
+        if self.start is None:
+            if size > self.length:
+                raise too_long(self.length)
+            return 0, size
+        start = max(0, size - self.length) if self.start == END else min(self.start, size)
+        return start, min(self.length, size - start)
+
+    def cut_from(self, whole: memoryview) -> memoryview:
+        start, length = self.within(len(whole))
+        return whole[start : start + length]
+
+
+ABOUT = Wanted(0, 0)  # only whether the value is there, and its size and stamp
+
+
+class Reply(NamedTuple):
+    data: memoryview
+    size: int | None = None  # of the whole value
+    # Changes when the value is written again. "" where nothing does; None where it was not told.
+    stamp: str | None = None
+
+    def is_like(self, other: "Reply") -> bool | None:
+        """Whether the two come from one writing of a value; None if nothing shows."""
+        pairs = ((self.size, other.size), (self.stamp, other.stamp))
+        known = [ours == theirs for ours, theirs in pairs if None not in (ours, theirs)]
+        return all(known) if known else None
 
 
 class Store(ABC):
     """Read-only, safe on many threads and across a fork, and picklable.
 
     A read returns None only where the key is known to be absent. Every other failure raises.
+    Coroutines are run by `wait` or `start`, and may call no method that blocks.
     """
 
     name: str  # free of credentials
@@ -26,20 +70,37 @@ class Store(ABC):
     local_path: str | None = None  # the folder or file that holds it, if any does
 
     @abstractmethod
-    def read(self, key: str, limit: int) -> memoryview | None:
-        """The whole value, which is refused if it is longer than `limit`."""
-
-    @abstractmethod
-    def read_range(self, key: str, start: int, length: int) -> memoryview | None:
-        """`length` bytes, or fewer if the value ends."""
-
-    @abstractmethod
-    def read_end(self, key: str, length: int) -> tuple[memoryview, int | None] | None:
-        """The last `length` bytes, and the value's size if that comes at no cost."""
+    async def get(self, key: str, wanted: Wanted) -> Reply | None: ...
 
     @abstractmethod
     def children(self, path: str) -> Iterable[str]:
         """The names directly below `path`."""
+
+    async def get_ranges(self, key: str, spans: Sequence[ByteRange]) -> list[Reply | None]:
+        """`get` of each span, with neighbours read together."""
+        runs, found = merge_spans(spans), {}
+        replies = await self.each(lambda run: self.get(key, Wanted(*run[0])), runs)
+        for ((first, _), parts), reply in zip(runs, replies, strict=True):
+            if reply is not None:
+                for start, length in parts:
+                    data = reply.data[start - first :][:length]
+                    found[start, length] = Reply(data, reply.size, reply.stamp)
+        return [found.get(span) for span in spans]
+
+    async def stamp(self, key: str) -> str | None:
+        """The value's stamp as it is now; None if it is absent."""
+        reply = await self.get(key, ABOUT)
+        return None if reply is None else reply.stamp or ""
+
+    def read(self, key: str, limit: int) -> memoryview | None:
+        """The whole value, which is refused if it is longer than `limit`."""
+        reply = self.wait(self.get(key, Wanted(None, limit)))
+        return None if reply is None else reply.data
+
+    def read_range(self, key: str, start: int, length: int) -> memoryview | None:
+        """`length` bytes, or fewer if the value ends."""
+        reply = self.wait(self.get(key, Wanted(start, length)))
+        return None if reply is None else reply.data
 
     def read_into(self, key: str, buffers: Sequence[memoryview], start: int | None) -> int | None:
         """Fill the buffers in turn, from `start` or with the whole value, and count the bytes.
@@ -48,25 +109,45 @@ class Store(ABC):
         """
         return None
 
-    def read_ranges(self, key: str, spans: Sequence[ByteRange]) -> list[memoryview | None]:
-        """`read_range` of each span, with neighbours read together."""
-        runs = merge_spans(spans)
-        found = {}
-        answers = self.map(lambda run: self.read_range(key, *run[0]), runs)
-        for ((first, _), parts), data in zip(runs, answers, strict=True):
-            if data is not None:
-                found.update({part: data[part[0] - first :][: part[1]] for part in parts})
-        return [found.get(span) for span in spans]
+    def wait(self, work: Coroutine[Any, Any, Result]) -> Result:
+        return network.wait(work) if self.is_remote else network.finish(work)
+
+    def start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
+        """Unless `work` waits on a network, it is done here and now."""
+        if self.is_remote:
+            return network.start(work)
+        future: Future[Result] = Future()
+        settle(future, lambda: network.finish(work))
+        return future
+
+    async def each(
+        self, read: Callable[[Item], Awaitable[Result]], items: Sequence[Item]
+    ) -> list[Result]:
+        """`read` of each item, several at a time where reads wait on a network."""
+        if self.is_remote and len(items) > 1:
+            return await network.together(read, items)
+        return [await read(item) for item in items]
+
+    async def aside(self, work: Callable[[], Result]) -> Result:
+        """Do what blocks, without holding up other requests."""
+        return await network.in_thread(work) if self.is_remote else work()
+
+    def turn(self, name: Hashable) -> AbstractAsyncContextManager[Any]:
+        return network.turn((self, name)) if self.is_remote else nullcontext()
 
     def map(self, read: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """`read` of each item, several at a time where reads wait on a network."""
+        """`each`, for code that blocks."""
         return map_concurrently(read, items) if self.is_remote else [read(item) for item in items]
 
     def check_intact(self, key: str) -> None:  # noqa: B027
         """Raise if the store is in such a state that an absence proves nothing. `key` was there."""
 
     def forget(self, key: str, span: ByteRange | None) -> None:  # noqa: B027
-        """Drop any copy kept of what turned out to be damaged."""
+        """Drop any copy kept of what turned out to be damaged or out of date."""
+
+    def address(self, key: str) -> Hashable:
+        """Equal for one value, however it was reached. Unlike a name, it may hold credentials."""
+        return self, key
 
     def identity(self, key: str) -> str:
         """Text that sets this remote store, with `key` as last read, apart from every other."""

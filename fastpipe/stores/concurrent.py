@@ -22,27 +22,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset)
 
 
-def in_background(work: Callable[[], Result], waits: bool) -> Future[Result]:
-    """`work`'s outcome. Unless it `waits` on a network, it is done here and now."""
-    future: Future[Result] = Future()
-    if waits:
-        arguments = (future, work)
-        threading.Thread(
-            target=_settle, args=arguments, name="fastpipe-request", daemon=True
-        ).start()
-    else:
-        _settle(future, work)
-    return future
-
-
 def then(future: Future[Item], convert: Callable[[Item], Result]) -> Future[Result]:
     """`convert` of the result. It must be quick, since it runs on whichever thread finishes."""
     converted: Future[Result] = Future()
-    future.add_done_callback(lambda done: _settle(converted, lambda: convert(done.result())))
+    future.add_done_callback(lambda done: settle(converted, lambda: convert(done.result())))
+    converted.add_done_callback(lambda _: future.cancel())
     return converted
 
 
-def _settle(future: Future[Result], work: Callable[[], Result]) -> None:
+def settle(future: Future[Result], work: Callable[[], Result]) -> None:
+    """Give the future `work`'s outcome, unless it has been cancelled."""
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(work())

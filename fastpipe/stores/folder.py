@@ -2,9 +2,9 @@
 
 import errno
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
-from fastpipe.stores.base import Store, too_long
+from fastpipe.stores.base import Reply, Store, Wanted
 from fastpipe.stores.files import READ_FLAGS, read_fully, scatter
 
 
@@ -27,40 +27,29 @@ class FolderStore(Store):
         finally:
             os.close(descriptor)
 
-    def read(self, key: str, limit: int) -> memoryview | None:
+    async def get(self, key: str, wanted: Wanted) -> Reply | None:
         descriptor = self._open(key)
         if descriptor is None:
             return None
         try:
-            size = os.fstat(descriptor).st_size
-            if size > limit:
-                raise too_long(limit)
-            return read_fully(descriptor, 0, size)
+            status = os.fstat(descriptor)
+            data = read_fully(descriptor, *wanted.within(status.st_size))
+            return Reply(data, status.st_size, _stamp(status))
         finally:
             os.close(descriptor)
 
-    def read_range(self, key: str, start: int, length: int) -> memoryview | None:
-        descriptor = self._open(key)
-        if descriptor is None:
-            return None
+    async def stamp(self, key: str) -> str | None:
         try:
-            return read_fully(descriptor, start, min(length, os.fstat(descriptor).st_size))
-        finally:
-            os.close(descriptor)
-
-    def read_end(self, key: str, length: int) -> tuple[memoryview, int] | None:
-        descriptor = self._open(key)
-        if descriptor is None:
+            return _stamp(os.stat(self._prefix + key))
+        except FileNotFoundError:
             return None
-        try:
-            size = os.fstat(descriptor).st_size
-            return read_fully(descriptor, max(0, size - length), min(length, size)), size
-        finally:
-            os.close(descriptor)
 
     def children(self, path: str) -> Iterator[str]:
         with os.scandir(self._prefix + path) as entries:
             yield from (entry.name for entry in entries)
+
+    def address(self, key: str) -> Hashable:
+        return self._prefix + key
 
     def check_intact(self, key: str) -> None:
         if not os.path.exists(self._prefix + key):
@@ -76,3 +65,7 @@ class FolderStore(Store):
             if os.path.islink(path) and not os.path.exists(path):
                 raise OSError(errno.EIO, "a symbolic link leads nowhere", path) from None
             return None
+
+
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns}"

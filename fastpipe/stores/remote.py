@@ -2,22 +2,25 @@
 
 import asyncio
 import errno
+import hashlib
 import math
 import random
+import re
 import time
 import uuid
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from asyncio import sleep
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from typing import Any
 
 from fastpipe.errors import StoreError
-from fastpipe.stores.base import Store, join, too_long
-from fastpipe.stores.http import HttpTransport, url_of
+from fastpipe.stores.base import Reply, Store, Wanted, join, too_long
+from fastpipe.stores.concurrent import Result
+from fastpipe.stores.http import HttpTransport, as_sent, url_of
 from fastpipe.stores.redaction import scrub, without_credentials
+from fastpipe.stores.replies import Refusal, is_passing_status
 from fastpipe.stores.s3 import S3Transport
-from fastpipe.stores.transports import Refusal, Reply, Transport, Wanted
+from fastpipe.stores.transports import Transport
 from fastpipe.support.arguments import whole_number
-
-Result = TypeVar("Result")
 
 TIMEOUT_SECONDS = 20.0
 RETRIES = 6
@@ -27,6 +30,13 @@ _ARRAY_FILES = (".zarray", "zarr.json")
 _STAMPED = (*_ARRAY_FILES, ".zip")
 _TRUSTED_SECONDS = 1.0  # so that a sparse array does not cost two requests for each absent chunk
 _JITTER = random.SystemRandom()  # the global generator is the user's, and ranks seed it alike
+_TRANSPORTS = {"fsspec.implementations.http": HttpTransport, "s3fs.core": S3Transport}
+# The parts of a query that say who may read, and change from run to run: AWS, Google, Azure.
+_SIGNING = re.compile(
+    r"(x-amz-.*|x-goog-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
+    r"|sig|s[eprstv]|spr|srt|sip|sk[a-z]+)=.*",
+    re.IGNORECASE,
+)
 # By name, since each comes from a library that may not be installed.
 _PASSING_FAULTS = {
     "ClientConnectionError",
@@ -42,14 +52,9 @@ class Connection:
     """A file system and the patience to show it. Any number of stores may share one."""
 
     def __init__(self, system: Any, patience: Mapping[str, float]) -> None:
-        protocols = {system.protocol} if isinstance(system.protocol, str) else {*system.protocol}
-        kind = (
-            HttpTransport
-            if "http" in protocols
-            else S3Transport
-            if "s3" in protocols
-            else Transport
-        )
+        # By class: other libraries' file systems, and wrappers, answer to the same protocols.
+        modules = {base.__module__ for base in type(system).__mro__}
+        kind = next((_TRANSPORTS[name] for name in modules & _TRANSPORTS.keys()), Transport)
         timeout = patience.get("timeout", TIMEOUT_SECONDS)
         self.transport = kind(type(system), system.storage_args, system.storage_options, timeout)
         self.retries = int(patience.get("retries", RETRIES))
@@ -72,76 +77,74 @@ def split_options(options: Mapping[str, Any] | None) -> tuple[dict[str, Any], di
 class RemoteStore(Store):
     is_remote = True
 
-    def __init__(self, connection: Connection, root: str, url: str) -> None:
-        """`root` is the file system's own spelling of `url`."""
+    def __init__(
+        self, connection: Connection, root: str, url: str, spellings: Mapping[str, str] = {}
+    ) -> None:
+        """`root` is the file system's own spelling of `url`; `spellings`, the user's of names."""
         self._transport, self._retries = connection.transport, connection.retries
-        self._root, self.name = root, without_credentials(url).rstrip("/")
+        self._is_http = isinstance(self._transport, HttpTransport)
+        self._root = as_sent(root) if self._is_http else root
+        self._spellings, self.name = spellings, without_credentials(url).rstrip("/")
         self._stamps: dict[str, str] = {}  # of the metadata read so far; "" if the server gave none
         self._confirmed: dict[str, float] = {}  # when that metadata last vouched for an absence
 
-    def read(self, key: str, limit: int) -> memoryview | None:
-        reply = self._get(key, Wanted(None, limit))
-        if reply and len(reply.data) > limit:
-            raise too_long(limit)
-        return reply.data if reply else None
+    async def get(self, key: str, wanted: Wanted) -> Reply | None:
+        reply = await self._persist(self._transport.get, self._path(key), wanted)
+        if reply is None:
+            if key[-1:].isdigit():
+                await self._check_array_remains(key)
+        elif len(reply.data) > wanted.length:
+            raise too_long(wanted.length)
+        elif key.endswith(_STAMPED):
+            self._stamps[key] = reply.stamp or self._stamps.get(key, "")
+        return reply
 
-    def read_range(self, key: str, start: int, length: int) -> memoryview | None:
-        reply = self._get(key, Wanted(start, max(1, length)))
-        return reply.data[:length] if reply else None
-
-    def read_end(self, key: str, length: int) -> tuple[memoryview, int | None] | None:
-        reply = self._get(key, Wanted(-1, length))
-        return (reply.data, reply.size) if reply else None
+    async def stamp(self, key: str) -> str | None:
+        return await self._persist(self._transport.stamp, self._path(key))
 
     def children(self, path: str) -> list[str]:
-        return self._persist(lambda: self._transport.list(self._path(path)))
+        return self.wait(self._persist(self._transport.list, self._path(path)))
+
+    def address(self, key: str) -> Hashable:
+        return self._transport, self._path(key)
 
     def identity(self, key: str) -> str:
-        if not self._stamps.get(key):
-            self._stamps[key] = self._stamp(key)
+        if not self._stamps.get(key):  # with no stamp, nothing would show a later change
+            self._stamps[key] = self.wait(self.stamp(key)) or uuid.uuid4().hex
         options = self._transport.options
         endpoint = options.get("endpoint_url") or (options.get("client_kwargs") or {}).get(
             "endpoint_url"
         )
-        return f"{without_credentials(str(endpoint))} {self.name} {self._stamps[key]}"
-
-    def _stamp(self, key: str) -> str:
-        if type(self._transport) is Transport:
-            return str(self._persist(lambda: self._transport.file_system.ukey(self._path(key))))
-        reply = self._get(key, Wanted(0, 1))
-        return (reply and reply.stamp) or uuid.uuid4().hex  # nothing would show a later change
+        identity = f"{without_credentials(str(endpoint))} {self.name} {self._stamps[key]}"
+        query = self._root.partition("?")[2].split("&")
+        if choosing := [part for part in query if part and not _SIGNING.fullmatch(part)]:
+            identity += f" {hashlib.sha256(repr(choosing).encode()).hexdigest()}"
+        return identity
 
     def _path(self, key: str) -> str:
-        if isinstance(self._transport, HttpTransport):
-            return url_of(self._root, key)
+        if self._is_http:
+            return url_of(self._root, key, self._spellings)
         return join(self._root.rstrip("/") or self._root, key)
 
-    def _get(self, key: str, wanted: Wanted) -> Reply | None:
-        reply = self._persist(lambda: self._transport.get(self._path(key), wanted))
-        if reply and key.endswith(_STAMPED):
-            self._stamps[key] = reply.stamp or self._stamps.get(key, "")
-        elif reply is None and key[-1:].isdigit():
-            self._check_array_remains(key)
-        return reply
-
-    def _check_array_remains(self, chunk_key: str) -> None:
+    async def _check_array_remains(self, chunk_key: str) -> None:
         """Every chunk of a deleted array is "not found" too."""
         parts = chunk_key.split("/")
         folders = ("/".join(parts[:depth]) for depth in reversed(range(len(parts))))
         nearest = (join(folder, name) for folder in folders for name in _ARRAY_FILES)
-        key = next((key for key in nearest if key in self._stamps), None)
-        if key is None or abs(time.time() - self._confirmed.get(key, 0)) < _TRUSTED_SECONDS:
+        if (key := next((key for key in nearest if key in self._stamps), None)) is None:
             return
-        if self._get(key, Wanted(0, 1)) is None:
-            raise OSError(errno.ENOENT, "the array has been deleted or moved")
-        self._confirmed[key] = time.time()
+        async with self.turn(key):
+            if abs(time.time() - self._confirmed.get(key, 0)) >= _TRUSTED_SECONDS:
+                if await self.get(key, Wanted(0, 1)) is None:
+                    raise OSError(errno.ENOENT, "the array has been deleted or moved")
+                self._confirmed[key] = time.time()
 
-    def _persist(self, attempt: Callable[[], Result]) -> Result:
+    async def _persist(self, attempt: Callable[..., Awaitable[Result]], *arguments: Any) -> Result:
         tries = 0
         while True:
             tries += 1
             try:
-                return attempt()
+                return await attempt(*arguments)
             except (StoreError, MemoryError, ImportError):
                 raise
             except Exception as error:
@@ -150,7 +153,7 @@ class RemoteStore(Store):
                     break
                 wait = FIRST_WAIT_SECONDS * 2 ** min(tries - 1, 10) * _JITTER.uniform(0.5, 1)
                 wait = max(wait, getattr(error, "retry_after", 0))
-            time.sleep(min(wait, _LONGEST_WAIT_SECONDS))
+            await sleep(min(wait, _LONGEST_WAIT_SECONDS))
         raise failure  # out here, so that it is not chained to one that quotes credentials
 
     def _failure(self, error: Exception, tries: int) -> OSError:
@@ -173,15 +176,25 @@ class RemoteStore(Store):
         return OSError(errno.EIO, text)
 
 
+def _status(error: BaseException) -> int:
+    """The HTTP status in an error, wherever its library keeps it; or 0."""
+    holders = (error, getattr(error, "response", None))
+    names = ("status", "status_code", "code")
+    found = (getattr(holder, name, None) for holder in holders for name in names)
+    return next((status for status in found if isinstance(status, int)), 0)
+
+
 def _is_denial(error: Exception) -> bool:
-    status = getattr(error, "status", None) or getattr(error, "code", None)
     is_from_gcsfs = str(error).startswith("Forbidden")
-    return isinstance(error, PermissionError) or status in (401, 403) or is_from_gcsfs
+    is_denied = isinstance(error, PermissionError) or _status(error) in (401, 403) or is_from_gcsfs
+    return is_denied and not _may_pass(error)
 
 
 def _may_pass(error: BaseException) -> bool:
     if isinstance(error, Refusal):
-        return error.status in (408, 429) or (error.status >= 500 and error.status != 501)
+        return error.may_pass
+    if is_passing_status(_status(error)):
+        return True
     names = {kind.__name__ for kind in type(error).__mro__}
     if names & {"ClientSSLError", "SSLError"}:  # a certificate will not mend by waiting
         return False

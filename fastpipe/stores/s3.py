@@ -1,71 +1,211 @@
-"""Requests to S3, on the client of s3fs."""
+"""Requests to S3.
 
-from typing import Any
+A request through botocore's client costs milliseconds. So the client, which s3fs sets up, makes
+the first to each bucket, and settles the address, the region and the credentials. Later ones
+repeat that request with another key, signed by botocore and sent by aiohttp.
+"""
 
-from fastpipe.stores.transports import (
-    CONNECTIONS,
-    Refusal,
-    Reply,
-    Transport,
-    Wanted,
-    read_reply,
-)
+import asyncio
+import os
+import re
+import ssl
+import weakref
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from fastpipe.stores.base import ABOUT, Reply, Wanted
+from fastpipe.stores.http import CONNECTIONS, client_timeout, open_session, proxy_for
+from fastpipe.stores.replies import Refusal, range_header, read_reply
+from fastpipe.stores.transports import Transport
+
+_SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=[^,]*/([^/,]+)/s3/aws4_request,")
+# Any other setting may change how a request travels, so with one the client makes them all.
+_PLAIN_SETTINGS = {
+    *("max_pool_connections", "retries", "region_name", "signature_version", "s3"),
+    *("user_agent", "user_agent_extra", "user_agent_appid", "tcp_keepalive"),
+    *("request_checksum_calculation", "response_checksum_validation"),
+    *("use_dualstack_endpoint", "use_fips_endpoint"),
+}
+_NOT_REPEATED = {
+    *("range", "authorization", "x-amz-date", "x-amz-content-sha256", "x-amz-security-token"),
+    *("x-amz-checksum-mode", "amz-sdk-invocation-id", "amz-sdk-request"),
+}
+_SIGNED: ContextVar[list[tuple[Any, Any]]] = ContextVar("signed")  # requests, with their signers
+
+
+class _Route(NamedTuple):
+    """How the client reached a bucket."""
+
+    prefix: str  # of each key's URL
+    headers: dict[str, str]
+    region: str | None  # None where requests go unsigned
+    signer: Any
+    proxy: str | None
 
 
 class S3Transport(Transport):
     """s3fs's `cat_file` asks for the size first, and takes a missing bucket for a missing key."""
 
-    def get(self, path: str, wanted: Wanted) -> Reply | None:
+    async def get(self, path: str, wanted: Wanted) -> Reply | None:
+        system = await self._opened()
+        bucket, key, _ = system.split_path(path)
         try:
-            reply: Reply = self._run(self._get, path, wanted)
+            if reply := await system.fastpipe_routes.get(bucket, key, wanted):
+                return reply
+            request = self._get_by_client(system, bucket, key, wanted)
+            return await asyncio.wait_for(request, 30 * self.timeout)
+        except Refusal as refusal:
+            return refusal.as_reply(wanted)
         except OSError as error:
-            code, refusal = _explain(error)
-            if refusal is None:
+            if (refused := _refusal_in(error)) is None:
                 raise
-            if refusal.status == 404 and code != "NoSuchBucket":
-                return None
-            if refusal.status == 416:  # the value ends before that
-                return Reply(memoryview(b""))
-            raise refusal from None
-        return reply
+            return refused.as_reply(wanted)
 
-    def list(self, path: str) -> list[str]:
+    async def stamp(self, path: str) -> str | None:
+        reply = await self.get(path, ABOUT)
+        return None if reply is None else reply.stamp or ""
+
+    async def list(self, path: str) -> list[str]:
         try:
-            return super().list(path)
+            return await super().list(path)
         except OSError as error:
-            raise _explain(error)[1] or error from None
+            raise _refusal_in(error) or error from None
 
-    def _make(self, **defaults: Any) -> Any:
+    async def _open(self) -> Any:
+        settings = self.options.get("config_kwargs") or {}
         config = {
             "max_pool_connections": CONNECTIONS,  # botocore's default is 10
             "connect_timeout": self.timeout,
             "read_timeout": self.timeout,
             "retries": {"total_max_attempts": 1},  # three layers of retries would multiply
-            **(self.options.get("config_kwargs") or {}),
+            **settings,
         }
-        system = super()._make(config_kwargs=config)
+        system = self._make(config_kwargs=config, loop=asyncio.get_running_loop())
         system.retries = 1
+        await system.set_session()
+        is_plain = settings.keys() <= _PLAIN_SETTINGS and not self.options.get("session")
+        # On the file system, so that a forked child keeps and replaces the two alike.
+        system.fastpipe_routes = _Routes(_verification(system) if is_plain else None, self.timeout)
         return system
 
-    async def _get(self, path: str, wanted: Wanted) -> Reply:
-        system = self.file_system
-        bucket, key, _ = system.split_path(path)
-        options = {"Bucket": bucket, "Key": key, **system.req_kw, **wanted.headers()}
-        reply = await system._call_s3("get_object", **options)
+    async def _get_by_client(self, system: Any, bucket: str, key: str, wanted: Wanted) -> Reply:
+        client, signed = await system.get_s3(bucket), list[tuple[Any, Any]]()
+        client.meta.events.register("before-sign.s3.GetObject", _note_signing, "fastpipe")
+        _SIGNED.set(signed)
+        options = {"Bucket": bucket, "Key": key, **system.req_kw, **range_header(wanted)}
+        response = await system._call_s3("get_object", **options)
         try:
-            about = reply["ResponseMetadata"]
-            return await read_reply(
-                about["HTTPStatusCode"], about["HTTPHeaders"], reply["Body"].read, wanted
-            )
+            about = response["ResponseMetadata"]
+            if signed:
+                await system.fastpipe_routes.learn(bucket, key, *signed[-1])
+            status, headers = about["HTTPStatusCode"], about["HTTPHeaders"]
+            return await read_reply(status, headers, response["Body"].read, wanted)
         finally:
-            reply["Body"].close()
+            response["Body"].close()
 
 
-def _explain(error: OSError) -> tuple[str, Refusal | None]:
-    """S3's code, and the answer that s3fs turned into `error`. Its text may quote a key."""
+class _Routes:
+    """The buckets that can be reached without the client."""
+
+    def __init__(self, verify: bool | str | None, timeout: float) -> None:
+        """`verify` is a file of certificates, or False. None leaves every request to the client."""
+        self._verify, self._timeout = verify, timeout
+        self._routes: dict[str, _Route] = {}
+        self._session: Any = None
+
+    async def learn(self, bucket: str, key: str, request: Any, signer: Any) -> None:
+        """From a request of the client's that succeeded."""
+        path, authorization = _quoted(key), request.headers.get("Authorization")
+        scope = _SCOPE.match(authorization or "")
+        is_usual = request.url.endswith(f"/{path}") and (scope or not authorization)
+        if self._verify is None or not is_usual or "?" in request.url:
+            return
+        if self._session is None:
+            self._session = await self._open_session()
+        headers = {
+            name: value.decode() if isinstance(value, bytes) else value
+            for name, value in request.headers.items()
+            if name.lower() not in _NOT_REPEATED
+        }
+        prefix, region = request.url.removesuffix(path), scope[1] if scope else None
+        self._routes[bucket] = _Route(prefix, headers, region, signer, proxy_for(prefix))
+
+    async def get(self, bucket: str, key: str, wanted: Wanted) -> Reply | None:
+        """None where the client must make the request."""
+        from yarl import URL
+
+        route = self._routes.get(bucket)
+        if route is None:
+            return None
+        url = route.prefix + _quoted(key)
+        signature = await _signature(route, url) if route.region else {}
+        headers = {**route.headers, **signature, **range_header(wanted)}
+        async with self._session.get(
+            URL(url, encoded=True), headers=headers, proxy=route.proxy, allow_redirects=False
+        ) as response:
+            if response.status in (200, 206):
+                read = response.content.read
+                return await read_reply(response.status, response.headers, read, wanted)
+            refusal = await Refusal.of(response)
+        if refusal.status >= 400 and refusal.reason != "AuthorizationHeaderMalformed":
+            raise refusal
+        self._routes.pop(bucket, None)  # it has moved, and the client knows how to follow
+        return None
+
+    async def _open_session(self) -> Any:
+        import aiohttp
+        from fsspec.implementations.http import HTTPFileSystem
+
+        context: Any = False
+        if isinstance(self._verify, str):
+            place = "capath" if os.path.isdir(self._verify) else "cafile"
+            context = ssl.create_default_context(**{place: self._verify})  # type: ignore[arg-type]
+        session = await open_session(
+            connector=aiohttp.TCPConnector(limit=CONNECTIONS, ssl=context),
+            timeout=client_timeout(self._timeout),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,  # as the client does: the stored bytes are what is meant
+            headers={"Accept-Encoding": "identity"},
+        )
+        weakref.finalize(self, HTTPFileSystem.close_session, asyncio.get_running_loop(), session)
+        return session
+
+
+async def _signature(route: _Route, url: str) -> dict[str, str]:
+    from botocore.awsrequest import AWSRequest
+
+    # This renews credentials that are about to expire.
+    auth = await route.signer.get_auth_instance("s3", route.region, "s3v4")
+    request = AWSRequest("GET", url, route.headers)
+    auth.add_auth(request)
+    return dict(request.headers.items())
+
+
+def _note_signing(request: Any, request_signer: Any, **_: Any) -> None:
+    _SIGNED.get([]).append((request, request_signer))
+
+
+def _quoted(key: str) -> str:
+    return quote(key, safe="/~")
+
+
+def _verification(system: Any) -> bool | str:
+    """The certificates that the client trusts, found as botocore finds them."""
+    from botocore.httpsession import get_cert_path
+
+    verify = system.client_kwargs.get("verify")
+    if verify is None:
+        verify = system.session.get_config_variable("ca_bundle")
+    if verify is None:
+        verify = os.environ.get("REQUESTS_CA_BUNDLE", True)
+    return os.fspath(get_cert_path(verify)) if verify else False
+
+
+def _refusal_in(error: OSError) -> Refusal | None:
+    """The answer that s3fs turned into `error`, less its text, which may quote a key."""
     answer = getattr(error.__cause__, "response", None)
     if not isinstance(answer, dict):
-        return "", None
+        return None
     code = str(answer.get("Error", {}).get("Code"))
-    status = 408 if code == "RequestTimeout" else answer["ResponseMetadata"]["HTTPStatusCode"]
-    return code, Refusal(status, code)
+    return Refusal(answer["ResponseMetadata"]["HTTPStatusCode"], code)

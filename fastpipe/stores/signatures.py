@@ -8,6 +8,7 @@ import google_crc32c
 from fastpipe.errors import StoreError
 
 POINTER_BYTES = 64  # enough to know one by
+SELF_SIZED_BYTES = 128  # a file of this size is as long as the Git LFS pointer to it
 
 _POINTERS = {
     b"version https://git-lfs": (

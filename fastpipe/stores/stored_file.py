@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from fastpipe.errors import StoreError
-from fastpipe.stores.base import ByteRange, Store, join
+from fastpipe.stores.base import ABOUT, NO_BYTES, ByteRange, Reply, Store, Wanted, join
 from fastpipe.stores.cached import CachedStore
-from fastpipe.stores.concurrent import in_background
 from fastpipe.stores.disk_cache import DiskCache
 from fastpipe.stores.files import READ_FLAGS, scatter
 from fastpipe.stores.folder import FolderStore
+from fastpipe.stores.seekable import Seekable
 
 _HEAD_BYTES = 4096
 
@@ -29,13 +29,17 @@ class Stamp(NamedTuple):
 
 
 class StoredFile(NamedTuple):
-    """Offsets are found once, so a local file that changes afterwards is refused."""
+    """Offsets are found once, so a file that changes afterwards is refused."""
 
     store: Store
     key: str
     head: bytes  # its first bytes, by which a format knows it
     path: str | None = None  # these two are None unless it is a file of its own on this machine
     stamp: Stamp | None = None
+    about: tuple[int | None, str | None] = (
+        None,
+        None,
+    )  # the size and stamp that its store gave
 
     @classmethod
     def find(cls, store: Store, key: str) -> "StoredFile | None":
@@ -46,8 +50,8 @@ class StoredFile(NamedTuple):
                 return None
             if os.path.exists(path):
                 stamp = Stamp.of(os.stat(path))
-        head = store.read_range(key, 0, _HEAD_BYTES)
-        return None if head is None else cls(store, key, bytes(head), path, stamp)
+        head = store.wait(store.get(key, Wanted(0, _HEAD_BYTES)))
+        return None if head is None else cls(store, key, bytes(head.data), path, stamp, head[1:])
 
     @property
     def name(self) -> str:
@@ -55,21 +59,23 @@ class StoredFile(NamedTuple):
 
     def size(self) -> int | None:
         """None where a server does not tell."""
-        if self.stamp is not None:
-            return self.stamp.size
-        found = self.store.read_end(self.key, 1)
-        return found[1] if found else None
+        if self.about[0] is not None:
+            return self.about[0]
+        found = self.store.wait(self.store.get(self.key, ABOUT))
+        return found.size if found else None
 
     def read(self, ranges: Sequence[ByteRange]) -> list[memoryview]:
         """Every byte of each range, with neighbours read together."""
-        found = self.store.read_ranges(self.key, ranges)
-        if self.path is not None:
-            self._check(os.stat(self.path))
-        return self._whole(ranges, found)
+        return self.store.wait(self._get(ranges))
 
     def fetch(self, ranges: Sequence[ByteRange]) -> Future[list[memoryview]]:
         """`read`, without waiting on a network."""
-        return in_background(lambda: self.read(ranges), self.store.is_remote)
+        return self.store.start(self._get(ranges))
+
+    def seekable(self) -> Seekable:
+        if (size := self.size()) is None:
+            raise OSError("the server does not tell the file's size")
+        return Seekable(size, lambda start, length: self.read([(start, length)])[0])
 
     def read_into(self, out: memoryview, start: int) -> None:
         if self.path is not None:
@@ -93,21 +99,31 @@ class StoredFile(NamedTuple):
         if not self.store.is_remote:
             return self
         cache = DiskCache(cache_dir, limit)
-        return self._replace(store=CachedStore(self.store, cache, self.store.identity(self.key)))
+        return self._replace(
+            store=CachedStore(self.store, cache, self.store.identity(self.key), True)
+        )
 
     def _check(self, status: os.stat_result) -> None:
         if Stamp.of(status) != self.stamp:
-            raise StoreError("the file has changed since it was opened: open it again")
+            raise _changed()
 
-    def _whole(
-        self, ranges: Sequence[ByteRange], found: Sequence[memoryview | None]
-    ) -> list[memoryview]:
-        whole = []
-        for (start, length), data in zip(ranges, found, strict=True):
-            if data is None:
+    async def _get(self, ranges: Sequence[ByteRange]) -> list[memoryview]:
+        replies = await self.store.get_ranges(self.key, ranges)
+        if self.path is not None:
+            self._check(os.stat(self.path))
+        found, first = [], Reply(NO_BYTES, *self.about)
+        for (start, length), reply in zip(ranges, replies, strict=True):
+            if reply is None:
                 raise FileNotFoundError("the file has been deleted, moved or unmounted")
-            if len(data) != length:
+            has_changed = first.is_like(reply) is False
+            if has_changed or len(reply.data) != length:
                 self.store.forget(self.key, (start, length))
+                if has_changed:
+                    raise _changed()
                 raise StoreError(f"the file is cut short: it ends before byte {start + length:,}")
-            whole.append(data)
-        return whole
+            found.append(reply.data)
+        return found
+
+
+def _changed() -> StoreError:
+    return StoreError("the file has changed since it was opened: open it again")

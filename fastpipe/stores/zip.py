@@ -3,7 +3,8 @@
 import bz2
 import struct
 import zipfile
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,33 +12,36 @@ from zlib_ng import zlib_ng
 
 from fastpipe.errors import StoreError
 from fastpipe.stores import limits
-from fastpipe.stores.base import Store, join, too_long
+from fastpipe.stores.base import NO_BYTES, Reply, Store, Wanted, join, too_long
+from fastpipe.stores.spill import Spill
 from fastpipe.stores.zip_directory import Directory, Entry, read_directory
 
 _HEADER = struct.Struct("<4s22xHH")  # signature, then the lengths of the name and the extra field
 _SIGNATURE = b"PK\x03\x04"
 _USUAL_EXTRA = 64
-_PIECE = 8 * 2**20
-_INFLATED_KEPT = 256 * 2**20
+_PIECE, _REMOTE_PIECE = 2**20, 4 * 2**20
 _DECOMPRESSORS: dict[int, Callable[[], Any]] = {
     zipfile.ZIP_DEFLATED: partial(zlib_ng.decompressobj, -15),
     zipfile.ZIP_BZIP2: bz2.BZ2Decompressor,
 }
 
+_Piece = bytes | memoryview
+
 
 class ZipStore(Store):
-    def __init__(self, container: Store, key: str, directory: Directory | None = None) -> None:
-        self._container, self._key = container, key
+    def __init__(
+        self, container: Store, key: str, spill: Spill, directory: Directory | None = None
+    ) -> None:
+        self._container, self._key, self._spill = container, key, spill
         self.name, self.is_remote = join(container.name, key), container.is_remote
         self.local_path = container.local_path and join(container.local_path, key)
         self._directory = directory
         self._extra = 0  # a guess at the next header's extra field, which one writer seldom varies
-        self._checked: dict[str, int] = {}  # where the data starts, once its checksum has held
-        self._inflated: dict[str, memoryview] = {}
+        self._checked: dict[str, int] = {}  # where the data starts, once the entry is trusted
         self._is_intact = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ZipStore, (self._container, self._key)
+        return ZipStore, (self._container, self._key, self._spill)
 
     @property
     def directory(self) -> Directory:
@@ -47,12 +51,13 @@ class ZipStore(Store):
 
     def read_into(self, key: str, buffers: Sequence[memoryview], start: int | None) -> int | None:
         entry = self.directory.entries.get(key)
-        if entry is None or entry.method != zipfile.ZIP_STORED:
+        if entry is None or entry.method != zipfile.ZIP_STORED or self.is_remote:
             return None
         if start is not None:
             if start + sum(map(len, buffers)) > entry.size:
                 return None
-            return self._container.read_into(self._key, buffers, self._check(key, entry) + start)
+            first = self._checked.get(key) or self.wait(self._check(key, entry))
+            return self._container.read_into(self._key, buffers, first + start)
         header = memoryview(bytearray(_HEADER.size + len(entry.name) + self._extra))
         parts, left = [], entry.size
         for buffer in buffers:
@@ -71,35 +76,27 @@ class ZipStore(Store):
             self._checked[key] = entry.offset + len(header)
         return entry.size
 
-    def read(self, key: str, limit: int) -> memoryview | None:
+    async def get(self, key: str, wanted: Wanted) -> Reply | None:
+        if self._directory is None:
+            async with self.turn(None):
+                await self.aside(lambda: self.directory)
         entry = self.directory.entries.get(key)
         if entry is None:
             return None
-        if entry.size > limit or entry.stored > limits.stored_bytes(limit):
-            raise too_long(limit)
-        data = self._raw(entry.offset, _HEADER.size + len(entry.name) + _USUAL_EXTRA + entry.stored)
-        start = self._header(entry, data)
-        data = data[start : start + entry.stored]
-        if len(data) < entry.stored:
-            data = self._raw(entry.offset + start, entry.stored)
-        if entry.method != zipfile.ZIP_STORED:
-            data = _inflate(entry, data)
-        if len(data) != entry.size or zlib_ng.crc32(data) != entry.crc:
-            raise _failed_checksum()
-        return data
+        start, length = span = wanted.within(entry.size)
+        if wanted.start is None:
+            data = await self._whole(entry, wanted.length)
+        elif not length:
+            data = NO_BYTES
+        elif entry.method == zipfile.ZIP_STORED:
+            data = await self._raw(await self._check(key, entry) + start, length)
+        else:
+            name, inflate = (self._container.address(self._key), key), partial(self._pieces, entry)
+            data = await self.aside(lambda: self._spill.read(name, entry.size, span, inflate))
+        return Reply(data, entry.size, "")
 
-    def read_range(self, key: str, start: int, length: int) -> memoryview | None:
-        entry = self.directory.entries.get(key)
-        if entry is None:
-            return None
-        if entry.method != zipfile.ZIP_STORED:
-            return self._whole(key)[start : start + length]
-        return self._raw(self._check(key, entry) + start, max(0, min(length, entry.size - start)))
-
-    def read_end(self, key: str, length: int) -> tuple[memoryview, int] | None:
-        size = entry.size if (entry := self.directory.entries.get(key)) else 0
-        data = self.read_range(key, max(0, size - length), length)
-        return None if data is None else (data, size)
+    async def stamp(self, key: str) -> str:
+        return ""  # entries are read as the directory first listed them
 
     def children(self, path: str) -> Iterable[str]:
         return self.directory.children.get(path, ())
@@ -108,17 +105,19 @@ class ZipStore(Store):
         # The directory has no checksum, and a damaged name there would pass for an absent chunk.
         if not self._is_intact and not self.is_remote:
             for entry in self.directory.every_entry:
-                self._start(entry)
+                self.wait(self._start(entry))
             self._is_intact = True
 
     def identity(self, key: str) -> str:
         return self._container.identity(self._key)
 
-    def _raw(self, start: int, length: int) -> memoryview:
-        data = self._container.read_range(self._key, start, length) if length else memoryview(b"")
-        if data is None:
+    async def _raw(self, start: int, length: int) -> memoryview:
+        if not length:
+            return NO_BYTES
+        reply = await self._container.get(self._key, Wanted(start, length))
+        if reply is None:
             raise FileNotFoundError("the zip has been deleted, moved or unmounted")
-        return data
+        return reply.data
 
     def _header(self, entry: Entry, data: memoryview) -> int:
         """The length of the entry's header, with which `data` starts."""
@@ -132,45 +131,83 @@ class ZipStore(Store):
             "directory says"
         )
 
-    def _start(self, entry: Entry) -> int:
-        header = self._raw(entry.offset, _HEADER.size + len(entry.name))
+    async def _start(self, entry: Entry) -> int:
+        header = await self._raw(entry.offset, _HEADER.size + len(entry.name))
         return entry.offset + self._header(entry, header)
 
-    def _check(self, key: str, entry: Entry) -> int:
-        """Where an entry's data starts. Its checksum covers all of it, so read all of it once."""
+    async def _check(self, key: str, entry: Entry) -> int:
+        """Where a stored entry's data starts.
+
+        Its checksum covers all of it, so on a disk all of it is read once. Across a network that
+        would fetch a whole shard for the sake of one chunk.
+        """
         if key not in self._checked:
-            start, crc = self._start(entry), 0
-            for done in range(0, entry.size, _PIECE):
-                piece = self._raw(start + done, min(_PIECE, entry.size - done))
-                if not len(piece):
+            async with self.turn(key):
+                start = self._checked.get(key) or await self._start(entry)
+                if entry.size != entry.stored:
                     raise _failed_checksum()
-                crc = zlib_ng.crc32(piece, crc)
-            if crc != entry.crc or entry.size != entry.stored:
-                raise _failed_checksum()
-            self._checked[key] = start
+                if not self.is_remote:
+                    deque(self._pieces(entry), maxlen=0)
+                self._checked[key] = start
         return self._checked[key]
 
-    def _whole(self, key: str) -> memoryview:
-        """A compressed entry that is wanted in parts; the latest few are kept."""
-        data = self._inflated.get(key)
-        if data is None:
-            data = self.read(key, limits.VARIABLE_CHUNK_BYTES) or memoryview(b"")
-            kept = self._inflated.copy()  # replaced whole, so that no thread sees it change
-            while kept and sum(map(len, kept.values())) + len(data) > _INFLATED_KEPT:
-                del kept[next(iter(kept))]
-            self._inflated = {**kept, key: data}
+    async def _whole(self, entry: Entry, limit: int) -> memoryview:
+        if entry.stored > limits.stored_bytes(limit):
+            raise too_long(limit)
+        length = _HEADER.size + len(entry.name) + _USUAL_EXTRA + entry.stored
+        data = await self._raw(entry.offset, length)
+        start = self._header(entry, data)
+        data = data[start : start + entry.stored]
+        if len(data) < entry.stored:
+            data = await self._raw(entry.offset + start, entry.stored)
+        if entry.method != zipfile.ZIP_STORED:
+            inflated = _inflate(entry, [data], entry.size + 1)
+            data = await self.aside(lambda: memoryview(b"".join(_verified(entry, inflated))))
+        elif len(data) != entry.size or zlib_ng.crc32(data) != entry.crc:
+            raise _failed_checksum()
         return data
 
+    def _pieces(self, entry: Entry) -> Iterator[_Piece]:
+        """All of an entry, a little at a time. It blocks, and checks the CRC-32 at the end."""
+        start = self.wait(self._start(entry))
+        step = _REMOTE_PIECE if self.is_remote else _PIECE
+        stored = (
+            self.wait(self._raw(start + done, min(step, entry.stored - done)))
+            for done in range(0, entry.stored, step)
+        )
+        is_stored = entry.method == zipfile.ZIP_STORED
+        return _verified(entry, stored if is_stored else _inflate(entry, stored, _PIECE))
 
-def _inflate(entry: Entry, data: memoryview) -> memoryview:
+
+def _inflate(entry: Entry, stored: Iterable[_Piece], most: int) -> Iterator[_Piece]:
+    """_Pieces of at most `most` bytes."""
     if entry.method not in _DECOMPRESSORS:
         method = zipfile.compressor_names.get(entry.method, entry.method)  # type: ignore[attr-defined]
         raise StoreError(f"the zip's compression method ({method}) is not supported: unpack it")
-    try:
-        stream = _DECOMPRESSORS[entry.method]()
-        return memoryview(stream.decompress(data, entry.size + 1))
-    except Exception as error:  # each library has its own
-        raise StoreError(f"the zip is damaged ({error})") from error
+    stream = _DECOMPRESSORS[entry.method]()
+    for data in stored:
+        if not data or stream.eof:  # the directory gives a wrong length
+            return
+        while not stream.eof:
+            try:
+                piece = stream.decompress(data, most)
+            except Exception as error:  # each library has its own
+                raise StoreError(f"the zip is damaged ({error})") from error
+            yield piece
+            data = getattr(stream, "unconsumed_tail", b"")  # bzip2 keeps that itself
+            if len(piece) < most and not data:
+                break
+
+
+def _verified(entry: Entry, pieces: Iterable[_Piece]) -> Iterator[_Piece]:
+    size = crc = 0
+    for piece in pieces:
+        size, crc = size + len(piece), zlib_ng.crc32(piece, crc)
+        if size > entry.size or (not piece and entry.method == zipfile.ZIP_STORED):
+            raise _failed_checksum()
+        yield piece
+    if (size, crc) != (entry.size, entry.crc):
+        raise _failed_checksum()
 
 
 def _failed_checksum() -> StoreError:

@@ -1,13 +1,14 @@
 """The directory of a zip, read once and kept in a compact form."""
 
-import io
 import zipfile
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from fastpipe.errors import StoreError
 from fastpipe.stores import limits
-from fastpipe.stores.base import Store
+from fastpipe.stores.base import END, Store, Wanted
+from fastpipe.stores.seekable import Seekable
+from fastpipe.stores.signatures import refuse_pointer
 
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 
@@ -36,7 +37,7 @@ class Directory:
             entry = Entry(name, info.header_offset, *sizes, info.compress_type, info.CRC)
             self.every_entry.append(entry)
             # Some Windows tools write backslashes, and `zip -r x.zip ./` may write a leading dot.
-            key = info.filename.replace("\\", "/").removeprefix("./").lstrip("/")
+            key = _spelling(info, name).replace("\\", "/").removeprefix("./").lstrip("/")
             if key and not key.endswith("/"):
                 self.entries[key] = entry
                 self._add_to_parents(key)
@@ -50,9 +51,17 @@ class Directory:
             siblings[name] = None
 
 
+def _spelling(info: zipfile.ZipInfo, name: bytes) -> str:
+    """Info-ZIP and macOS write names in UTF-8 without the flag that says so."""
+    try:
+        return name.decode()
+    except UnicodeDecodeError:
+        return info.filename
+
+
 def read_directory(container: Store, key: str) -> Directory:
     try:
-        with zipfile.ZipFile(_Seekable(container, key)) as archive:
+        with zipfile.ZipFile(_as_file(container, key)) as archive:
             return Directory(archive.infolist())
     except (zipfile.BadZipFile, NotImplementedError, UnicodeError, OverflowError) as error:
         raise StoreError(
@@ -60,35 +69,22 @@ def read_directory(container: Store, key: str) -> Directory:
         ) from error
 
 
-class _Seekable(io.RawIOBase):
-    """A stored value as the file that `zipfile` wants."""
+def _as_file(container: Store, key: str) -> Seekable:
+    # The directory's own record lies within this much of the end.
+    tail = container.wait(container.get(key, Wanted(END, 2**16 + 22)))
+    if tail is None:
+        raise FileNotFoundError("there is no such zip")
+    if tail.size is None:
+        raise OSError("the server does not tell the zip's size")
+    tail_start = tail.size - len(tail.data)
+    if not tail_start:
+        refuse_pointer(tail.data)
 
-    def __init__(self, container: Store, key: str) -> None:
-        self._container, self._key, self._position = container, key, 0
-        found = container.read_end(key, 2**16 + 22)  # where the directory's own record lies
-        if found is None:
-            raise FileNotFoundError("there is no such zip")
-        self._tail, size = found
-        if size is None:
-            raise OSError("the server does not tell the zip's size")
-        self._size = size
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError("before the start")  # zipfile expects this of a short file
-        self._position = position
-        return position
-
-    def read(self, size: int = -1) -> bytes:
-        start, left = self._position, max(0, self._size - self._position)
-        size = left if size < 0 else min(size, left)
-        if size > limits.ZIP_DIRECTORY_BYTES:
+    def read(start: int, length: int) -> bytes | memoryview:
+        if length > limits.ZIP_DIRECTORY_BYTES:
             raise StoreError(f"its directory is past the limit of {limits.ZIP_DIRECTORY_BYTES:,} B")
-        self._position += size
-        if left <= len(self._tail):
-            return bytes(self._tail[len(self._tail) - left :][:size])
-        return bytes(self._container.read_range(self._key, start, size) or b"")
+        if start >= tail_start:
+            return tail.data[start - tail_start :][:length]
+        return container.read_range(key, start, length) or b""
+
+    return Seekable(tail.size, read)

@@ -16,6 +16,7 @@ from fastpipe.formats import open_sources
 from fastpipe.formats.codecs import libraries
 from fastpipe.formats.zarr import shards
 from fastpipe.stores import files, folder
+from fastpipe.stores.base import END
 from tests.formats.helpers import (
     BIG,
     BYTES,
@@ -283,11 +284,15 @@ def test_blosc_stays_off_its_global_context(tmp_path, monkeypatch):
 
 
 def test_each_shard_index_is_read_once_into_a_bounded_cache(tmp_path, monkeypatch):
-    data, reads, read_end = values((40, 2)), [], folder.FolderStore.read_end
+    data, reads, get = values((40, 2)), [], folder.FolderStore.get
     write_v3(tmp_path, data, (8, 2), [sharding((2, 2))])
-    monkeypatch.setattr(
-        folder.FolderStore, "read_end", lambda *a: reads.append(a[1]) or read_end(*a)
-    )
+
+    def note(store, key, wanted):
+        if wanted.start == END:
+            reads.append(key)
+        return get(store, key, wanted)
+
+    monkeypatch.setattr(folder.FolderStore, "get", note)
     array = open_array(tmp_path)
     assert (array.band_rows, [array.request_of(band) for band in (0, 3, 4)]) == (2, [0, 0, 1])
     read_all(array), read_all(array, fetch=True)

@@ -1,5 +1,6 @@
 """Stores behind a web server that is slow, flaky or secretive."""
 
+import asyncio
 import json
 import multiprocessing
 import os
@@ -92,18 +93,18 @@ def test_a_recursive_glob_is_refused_rather_than_matched_in_part(server):
 def test_joined_sources_open_together(server, monkeypatch, version, keys):
     for number in range(12):
         write_group(server.folder / f"episode_{number}", version, x=DATA + number)
-    get, alone = remote.HttpTransport.get, []
+    get, alone = remote.RemoteStore.get, []
 
-    def note(transport, path, wanted):
+    def note(store, key, wanted):  # called, though not run, on the thread that will wait
         if threading.current_thread() is threading.main_thread():
-            alone.append(path)
-        return get(transport, path, wanted)
+            alone.append(f"{store.name}/{key}")
+        return get(store, key, wanted)
 
     def by_helpers(work, items):
         with ThreadPoolExecutor(4) as pool:
             return list(pool.map(work, items))
 
-    monkeypatch.setattr(remote.HttpTransport, "get", note)
+    monkeypatch.setattr(remote.RemoteStore, "get", note)
     for module in ("stores.base", "formats.protocol"):
         monkeypatch.setattr(f"fastpipe.{module}.map_concurrently", by_helpers)
     dataset = ZarrDataset(f"{server.url}/episode_*", keys)
@@ -135,7 +136,7 @@ def test_retries_are_bounded_and_back_off(server, flaky, monkeypatch):
     (url, options), waits = flaky, []
     array = open_array(f"{url}/plain", retries=3, **options)
     server.faults = {"c/1/0": [503] * 9}
-    monkeypatch.setattr(remote, "time", type("Clock", (), {"sleep": waits.append}))
+    monkeypatch.setattr(remote, "sleep", lambda wait: asyncio.sleep(0, waits.append(wait)))
     with pytest.raises(OSError, match=r"plain, chunk c/1/0: the server answered 503.*4 times"):
         read_all(array)
     assert len(server.faults["c/1/0"]) == 5

@@ -11,20 +11,22 @@ from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError, warn
 from fastpipe.formats.abilities import Describable, Fetchable, Storage, Verifiable
+from fastpipe.formats.chunk_map import ChunkMap
 from fastpipe.formats.protocol import Position, StoredArray
-from fastpipe.formats.zarr.chunks import Chunks
+from fastpipe.formats.zarr.chunks import Chunks, Fetched
 from fastpipe.formats.zarr.decoder import ChunkDecoder, ChunkSpec
 from fastpipe.formats.zarr.direct import DirectReader
 from fastpipe.formats.zarr.hierarchy import Hierarchy
+from fastpipe.formats.zarr.mapping import identify_band, map_chunks
 from fastpipe.formats.zarr.metadata import ArrayMetadata, Named
 from fastpipe.stores import limits
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.cached import CachedStore
-from fastpipe.stores.concurrent import in_background
 from fastpipe.stores.disk_cache import DiskCache
+from fastpipe.stores.folder import FolderStore
 from fastpipe.stores.scratch import DECODED
-
-Fetched = dict[Position, memoryview]  # a band's chunks, less the absent ones
+from fastpipe.stores.signatures import SELF_SIZED_BYTES, refuse_pointer
+from fastpipe.stores.zip import ZipStore
 
 
 class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
@@ -33,9 +35,11 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
     ) -> None:
         """`missing` may also be "warn", which fills and says so once."""
         self._hierarchy = hierarchy
-        self._store, self._path, self.metadata, self._missing = store, path, metadata, missing
+        self._store, self._path, self._missing = store, path, missing
         self.name = join(store.name, path)
         self.shape, self.dtype, self.is_remote = metadata.shape, metadata.dtype, store.is_remote
+        self.times = metadata.times
+        self.masked_value = metadata.fill if metadata.version == 2 and metadata.has_fill else None
         self.chunks = Chunks(store, path, metadata)
         if (count := math.prod(self.chunks.grid[1:])) > limits.CHUNKS_PER_BAND:
             raise StoreError(
@@ -44,10 +48,12 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
         self.band_rows = self._choose_band_rows()
         self._fill = None if missing == "raise" else metadata.fill
         shape = (self.band_rows, *self.chunks.shape[1:]) if self.shape else ()
-        spec = ChunkSpec(shape, self.dtype, self._fill, nesting=int(bool(self.chunks.shards)))
+        nesting = int(bool(self.chunks.shards))
+        spec = ChunkSpec(shape, self.dtype, metadata.fill, nesting, missing != "raise")
         self.decoder = ChunkDecoder(self.chunks.codecs, spec)
         self._direct = None
-        if store.local_path is not None and self.decoder.is_plain:
+        self._may_be_pointer = not nesting and self.decoder.stored == (SELF_SIZED_BYTES, True)
+        if store.local_path is not None and self.decoder.is_plain and not self._may_be_pointer:
             self._direct = DirectReader(store, self.decoder)
         self._band_is_chunk = bool(self.shape) and self.chunks.shape[1:] == self.shape[1:]
         self._other_axes = (0,) * (len(self.shape) - 1)
@@ -58,6 +64,10 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._store, self._path, self.metadata, self._missing, self._hierarchy)
+
+    @property
+    def metadata(self) -> ArrayMetadata:
+        return self.chunks.metadata
 
     @property
     def attributes(self) -> Mapping[str, Any]:
@@ -76,28 +86,38 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
         if self._direct and fetched is None and out.nbytes == self._chunk_bytes:
             # The commonest case, ahead of the layers below: they cost a tenth of a small chunk.
             try:
-                place = self.chunks.locate_band(band)
-                if place and self._direct.read(out.data.cast("B"), *place):
+                if self.chunks.read_band_directly(self._direct, band, out.data.cast("B")):
                     return
             except (OSError, StoreError) as error:
-                raise self.chunks.failed(error, (int(band), *self._other_axes)) from error
+                raise self._failed(error, (int(band), *self._other_axes)) from error
         if self._band_is_chunk:
             self._read_chunk((int(band), *self._other_axes), out, fetched)
             return
         if fetched is None and self.is_remote:
-            [fetched] = self._fetch([band])
+            [fetched] = self._store.wait(self._fetch([band]))
         for position in self.chunks.in_band(int(band)):
             self._read_chunk(position, self._part(out, position), fetched)
 
     def fetch(self, bands: Sequence[int]) -> Future[list[Any]]:
-        return in_background(lambda: self._fetch(bands), self.is_remote)
+        return self._store.start(self._fetch(bands))
 
-    def _fetch(self, bands: Sequence[int]) -> list[Fetched]:
+    async def _fetch(self, bands: Sequence[int]) -> list[Fetched]:
         wanted = [list(self.chunks.in_band(int(band))) for band in bands]
-        found = self.chunks.fetch([p for band in wanted for p in band], self.decoder.stored.most)
+        found = await self.chunks.fetch([p for band in wanted for p in band], self.decoder.stored)
         if found:
             self._may_be_empty = False
         return [{p: found[p] for p in band if p in found} for band in wanted]
+
+    def chunk_map(self) -> ChunkMap | None:
+        return map_chunks(self._store, self._path, self.metadata, self.chunks)
+
+    def identity(self, band: int) -> str | None:
+        return identify_band(self._store, self._path, self.metadata, self.chunks, band)
+
+    def file_of(self, position: Position) -> str | None:
+        if not isinstance(self._store, FolderStore):
+            return None
+        return f"{self._store.local_path}/{self.chunks.key(position)}"
 
     def request_of(self, band: int) -> int:
         return band // self.chunks.shards.grid[0] if self.chunks.shards and self.shape else band
@@ -109,7 +129,12 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
         written = self._store.identity(join(self._path, self.metadata.file_name))
         about = self.metadata
         layout = (about.shape, about.chunk_shape, about.dtype.str, [*map(tuple, about.codecs)])
-        store = CachedStore(self._store, DiskCache(cache_dir, limit), f"{written} {layout}")
+        store = CachedStore(
+            self._store,
+            DiskCache(cache_dir, limit),
+            f"{written} {layout}",
+            isinstance(self._store, ZipStore),
+        )
         return type(self)(store, self._path, self.metadata, self._missing, self._hierarchy)
 
     def storage(self) -> Storage:
@@ -118,7 +143,7 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
         return Storage(f"v{self.metadata.version} {codecs}", shard_shape, self.decoder.is_tuned)
 
     def stored_bytes(self, band: int) -> int:
-        return sum(map(len, self._fetch([band])[0].values()))
+        return sum(map(len, self._store.wait(self._fetch([band]))[0].values()))
 
     def verify(self, band: int) -> Iterator[bool | Exception]:
         out = np.empty(self.chunks.shape, self.dtype)
@@ -155,27 +180,35 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
             room = out.data.cast("B")
         elif decoder.steps or self._direct:
             room = DECODED.take(decoder.nbytes)
+        if fetched is None:
+            try:
+                if (
+                    self._direct
+                    and room
+                    and self.chunks.read_directly(self._direct, position, room)
+                ):
+                    if not in_place:
+                        copy_corner(np.frombuffer(room, self.dtype).reshape(self.chunks.shape), out)
+                    return True
+            except (OSError, StoreError) as error:
+                raise self._failed(error, position) from error
+            fetched = self._store.wait(self.chunks.fetch_neighbours([position], decoder.stored))
         try:
-            if fetched is not None:
-                data = fetched.get(position)
-            elif (place := self.chunks.locate(position)) is None:
-                data = None
-            elif self._direct and room and self._direct.read(room, *place):
-                if not in_place:
-                    copy_corner(np.frombuffer(room, self.dtype).reshape(self.chunks.shape), out)
-                return True
-            else:
-                data = self.chunks.read(place, decoder.stored.most)
-            if data is None:
+            if (data := fetched.get(position)) is None:
                 out[...] = self._absent()
-            else:
-                # numpy skips this copy where the values were decoded in place.
-                copy_corner(decoder.decode(data, room), out)
+                return False
+            if self._may_be_pointer:
+                refuse_pointer(data)
+            # numpy skips this copy where the values were decoded in place.
+            copy_corner(decoder.decode(data, room), out)
+            return True
         except (OSError, StoreError) as error:
-            if self.is_remote and isinstance(error, StoreError):
-                self.chunks.forget(position)
-            raise self.chunks.failed(error, position) from error
-        return data is not None
+            if self.is_remote and data is not None:
+                self._store.wait(self.chunks.forget(position))
+            raise self._failed(error, position) from error
+
+    def _failed(self, error: OSError | StoreError, position: Position) -> Exception:
+        return self._store.wait(self.chunks.failed(error, position))
 
     def _absent(self) -> NDArray[Any]:
         self._store.check_intact(join(self._path, self.metadata.file_name))

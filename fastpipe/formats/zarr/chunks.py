@@ -6,28 +6,31 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from fastpipe.errors import StoreError
+from fastpipe.formats.codecs.step import Size
 from fastpipe.formats.protocol import Position
+from fastpipe.formats.zarr.direct import DirectReader
 from fastpipe.formats.zarr.metadata import ArrayMetadata
 from fastpipe.formats.zarr.shards import Shards
-from fastpipe.stores.base import ByteRange, Store, join, too_long
+from fastpipe.stores.base import ByteRange, Reply, Store, Wanted, join, too_long
 from fastpipe.stores.failures import located
+from fastpipe.stores.signatures import POINTER_BYTES, refuse_pointer
 
-Place = tuple[str, ByteRange | None]  # a key, and the part of its value if not the whole
+Fetched = dict[Position, memoryview]  # chunks, less the absent ones
+
+_SHARD_TRIES = 4
 
 
 class Chunks:
     """An array's chunks (inner ones, if it has shards), each known by its position in the grid."""
 
     def __init__(self, store: Store, path: str, metadata: ArrayMetadata) -> None:
-        self._store, self._path, self._metadata = store, path, metadata
+        self._store, self._path = store, path
         self.shards = Shards(store, metadata) if Shards.can_split(metadata.codecs) else None
         self.shape = (self.shards or metadata).chunk_shape
         self.codecs = (self.shards or metadata).codecs
         self.grid = tuple(-(-n // c) for n, c in zip(metadata.shape, self.shape, strict=True))
-        self._key_format = join(path.replace("%", "%%"), metadata.key_format)
-        first_in_band = metadata.key_format.replace("%d", "0").replace("0", "%d", 1)
-        self._band_key_format = join(path.replace("%", "%%"), first_in_band)
         self._other_axes = (0,) * (len(self.grid) - 1)
+        self._name_keys_by(metadata)
 
     def in_band(self, band: int) -> Iterator[Position]:
         if not self.grid:
@@ -35,86 +38,148 @@ class Chunks:
         return itertools.product([band], *map(range, self.grid[1:]))
 
     def key(self, position: Position) -> str:
-        """The key of a chunk, in an array with no shards."""
-        return self._key_format % position
+        """The key of a chunk, or of its shard."""
+        return self._key_format % (self.shards.split(position)[0] if self.shards else position)
 
-    def locate_band(self, band: int) -> Place | None:
-        """`locate` for the first chunk of a band, in a fraction of the time."""
+    def read_band_directly(self, direct: DirectReader, band: int, out: memoryview) -> bool:
+        """`read_directly` for the first chunk of a band, in a fraction of the time."""
         if self.shards is None:
-            return self._band_key_format % band, None
+            return direct.read(out, self._band_key_format % band)
         outer, inner = divmod(band, self.shards.grid[0])
         key = self._band_key_format % outer
-        span = self.shards.span(key, (inner, *self._other_axes))
-        return span and (key, span)
+        return self.shards.read_directly(direct, key, (inner, *self._other_axes), out)
 
-    def locate(self, position: Position) -> Place | None:
-        """None where a shard's index shows that the chunk is absent."""
+    def read_directly(self, direct: DirectReader, position: Position, out: memoryview) -> bool:
         if self.shards is None:
-            return self._key_format % position, None
+            return direct.read(out, self._key_format % position)
         outer, inner = self.shards.split(position)
-        key = self._key_format % outer
-        span = self.shards.span(key, inner)
-        return span and (key, span)
+        return self.shards.read_directly(direct, self._key_format % outer, inner, out)
 
-    def failed(self, error: OSError | StoreError, position: Position) -> Exception:
+    async def fetch(self, positions: Iterable[Position], size: Size) -> Fetched:
+        """The bytes of those chunks that are present, by as few requests as will do."""
+        by_key: dict[str, list[Position]] = {}
+        for position in positions:
+            by_key.setdefault(self.key(position), []).append(position)
+        found = await self._store.each(
+            lambda wanted: self.fetch_neighbours(wanted, size), [*by_key.values()]
+        )
+        return {position: data for part in found for position, data in part.items()}
+
+    async def fetch_neighbours(self, positions: list[Position], size: Size) -> Fetched:
+        """`fetch` for chunks that have one key."""
+        try:
+            if self.shards is not None:
+                return await self._from_shard(self.shards, positions, size)
+            reply = await self.get(positions[0], Wanted(None, size.most))
+            return {} if reply is None else {positions[0]: reply.data}
+        except (OSError, StoreError) as error:
+            raise await self.failed(error, positions[0]) from error
+
+    async def get(self, position: Position, wanted: Wanted) -> Reply | None:
+        """From a chunk of an array with no shards."""
+        metadata = self.metadata
+        reply = await self._store.get(self._key_format % position, wanted)
+        if reply is None and metadata.may_be_nested:
+            metadata = metadata.nested()
+            with suppress(NotADirectoryError):
+                key = join(self._path, metadata.key_format % position)
+                reply = await self._store.get(key, wanted)
+        if reply is not None and self.metadata.may_be_nested:
+            self._name_keys_by(metadata._replace(may_be_nested=False))
+        return reply
+
+    async def failed(self, error: OSError | StoreError, position: Position) -> Exception:
         """`error`, with the array and the chunk named."""
-        array, key_format = join(self._store.name, self._path), self._metadata.key_format
+        if isinstance(error, StoreError):
+            error = await self._pointer_at(position) or error
+        array, key_format = join(self._store.name, self._path), self.metadata.key_format
         if self.shards is None:
             return located(error, f"array {array}, chunk {key_format % position}")
         outer, inner = self.shards.split(position)
         return located(error, f"array {array}, shard {key_format % outer}, chunk {list(inner)}")
 
-    def read(self, place: Place, limit: int) -> memoryview | None:
-        key, span = place
-        return (
-            self._store.read(key, limit)
-            if span is None
-            else self._read_spans(key, [span], limit)[0]
-        )
-
-    def fetch(self, positions: Iterable[Position], limit: int) -> dict[Position, memoryview]:
-        """The bytes of those chunks that are present, by as few requests as will do."""
-        by_key: dict[Position, list[Position]] = {}
-        for position in positions:
-            outer = self.shards.split(position)[0] if self.shards else position
-            by_key.setdefault(outer, []).append(position)
-        found = self._store.map(
-            lambda wanted: self._fetch_from_one(wanted, limit), [*by_key.values()]
-        )
-        return {position: data for part in found for position, data in part.items()}
-
-    def forget(self, position: Position) -> None:
+    async def forget(self, position: Position) -> None:
+        """Drop what has been kept of a chunk that would not decode."""
+        key = self.key(position)
+        if self.shards is None:
+            self._store.forget(key, None)
+            return
         with suppress(OSError, StoreError):
-            if place := self.locate(position):
-                self._store.forget(*place)
+            index = await self.shards.index(key)
+            self._store.forget(key, index.span(self.shards.split(position)[1]))
+            self.shards.forget(key, index)
 
     def are_all_absent(self) -> bool:
         """False also where the store cannot say."""
-        first_name = self._metadata.key_format.split("/")[0]
-        pattern = re.compile(re.escape(first_name).replace("%d", r"\d+"))
+        first_name = re.escape(self.metadata.key_format.split("/")[0]).replace("%d", r"\d+")
+        pattern = re.compile(first_name + (r"|(\d+)" if self.metadata.may_be_nested else ""))
         try:
-            return not any(map(pattern.fullmatch, self._store.children(self._path)))
+            found = next(
+                filter(None, map(pattern.fullmatch, self._store.children(self._path))), None
+            )
         except (OSError, StoreError):
             return False
+        if found and found.lastindex:  # so that the native core learns of it too
+            with suppress(OSError, StoreError):
+                if any(self._store.children(join(self._path, found[0]))):
+                    self._name_keys_by(self.metadata.nested())
+        return found is None
 
-    def _fetch_from_one(self, positions: list[Position], limit: int) -> dict[Position, memoryview]:
+    def _name_keys_by(self, metadata: ArrayMetadata) -> None:
+        path = self._path.replace("%", "%%")
+        first_in_band = metadata.key_format.replace("%d", "0").replace("0", "%d", 1)
+        self._key_format = join(path, metadata.key_format)
+        self._band_key_format = join(path, first_in_band)
+        self.metadata = metadata
+
+    async def _pointer_at(self, position: Position) -> StoreError | None:
         try:
-            places = {position: place for position in positions if (place := self.locate(position))}
-            if self.shards is None or not places:
-                found = {position: self.read(place, limit) for position, place in places.items()}
-                return {position: data for position, data in found.items() if data is not None}
-            key, spans = next(iter(places.values()))[0], [s for _, s in places.values() if s]
-            return dict(zip(places, self._read_spans(key, spans, limit), strict=True))
-        except (OSError, StoreError) as error:
-            raise self.failed(error, positions[0]) from error
+            head = await self._store.get(self.key(position), Wanted(0, POINTER_BYTES))
+        except (OSError, StoreError):
+            return None
+        self._store.forget(self.key(position), (0, POINTER_BYTES))
+        try:
+            refuse_pointer(head.data if head else b"")
+        except StoreError as pointer:
+            return pointer
+        return None
 
-    def _read_spans(self, key: str, spans: list[ByteRange], limit: int) -> list[memoryview]:
-        if any(length > limit for _, length in spans):
-            raise too_long(limit)
-        found = []
-        for span, data in zip(spans, self._store.read_ranges(key, spans), strict=True):
-            if data is None or len(data) != span[1]:
+    async def _from_shard(self, shards: Shards, positions: list[Position], size: Size) -> Fetched:
+        """An append writes a shard again, with its chunks not where its old index says."""
+        key, inner = self.key(positions[0]), [shards.split(p)[1] for p in positions]
+        index = await shards.index(key)
+        for attempt in range(_SHARD_TRIES):
+            places = list(map(index.span, inner))
+            spans = {p: span for p, span in zip(positions, places, strict=True) if span}
+            if any(length > size.most for _, length in spans.values()):
+                raise too_long(size.most)
+            replies = await self._store.get_ranges(key, [*spans.values()])
+            likeness = {reply is not None and index.about.is_like(reply) for reply in replies}
+            # Where nothing shows a change, a compressed chunk from the wrong place fails to decode.
+            if likeness <= {True} or (False not in likeness and not size.is_exact):
+                return self._whole(key, spans, replies)
+            for span in spans.values():
                 self._store.forget(key, span)
-                raise StoreError("it is truncated, or has changed while being read")
-            found.append(data)
+            shards.forget(key, index)
+            index = await shards.index(key)
+            # Bytes that were fetched between two readings of the same index are right too.
+            if (attempt or False not in likeness) and places == list(map(index.span, inner)):
+                return self._whole(key, spans, replies)
+            if index.table is None:
+                break
+        raise _changing()
+
+    def _whole(
+        self, key: str, spans: dict[Position, ByteRange], replies: list[Reply | None]
+    ) -> Fetched:
+        found = {}
+        for (position, span), reply in zip(spans.items(), replies, strict=True):
+            if reply is None or len(reply.data) != span[1]:
+                self._store.forget(key, span)
+                raise _changing()
+            found[position] = reply.data
         return found
+
+
+def _changing() -> StoreError:
+    return StoreError("it is truncated, or has changed while being read")

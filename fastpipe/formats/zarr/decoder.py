@@ -25,8 +25,9 @@ _STRUCTURAL = ("bytes", "endian", "transpose", "sharding_indexed")
 class ChunkSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    fill: NDArray[Any] | None = None  # for what a shard lacks; None makes that an error
+    fill: NDArray[Any] | None = None  # None where a filter has left it unknown
     nesting: int = 0  # how many shards the chunk lies in
+    may_lack: bool = True  # whether what a shard lacks is the fill value, or an error
 
     @property
     def nbytes(self) -> int:
@@ -86,7 +87,7 @@ class ChunkDecoder:
         if foreign := _through_zarr(codec, spec, "values"):
             self._array_steps.insert(0, foreign.to_values)
             self.is_tuned = False
-            return ChunkSpec(*foreign.encoded(), None, spec.nesting)
+            return ChunkSpec(*foreign.encoded(), spec.nesting, spec.may_lack)
         if registry.short_name(codec) not in registry.ARRAY_FILTERS:
             return None
         step = registry.make_step(codec, Size(spec.nbytes, True))
@@ -178,7 +179,7 @@ class _WholeShard:
             )
             if start != ABSENT:
                 values[region] = self._inner.decode(data[start : start + length])
-            elif self._spec.fill is not None:
+            elif self._spec.may_lack and self._spec.fill is not None:
                 values[region] = self._spec.fill
             else:
                 raise StoreError(f"its inner chunk {position} is absent")
@@ -199,7 +200,7 @@ def _through_zarr(codec: Named, spec: ChunkSpec, kind: str) -> ZarrCodec | None:
     """The fallback: a codec of that kind which only zarr-python's registry knows."""
     if codec.name in _STRUCTURAL or registry.is_registered(codec):
         return None
-    return find_zarr_codec(*codec, spec.shape, spec.dtype, kind)
+    return find_zarr_codec(*codec, spec.shape, spec.dtype, spec.fill, kind)
 
 
 def _bytes_step(codec: Named, spec: ChunkSpec, decoded: Size) -> CodecStep:

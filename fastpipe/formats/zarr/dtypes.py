@@ -2,6 +2,7 @@
 
 import base64
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ _MOST_ITEM_BYTES = 2**28
 
 def v2_dtype(text: Any) -> np.dtype[Any]:
     """The type in its stored byte order."""
-    if not isinstance(text, str) or not _V2_TYPE.fullmatch(text):
+    if not isinstance(text, str) or not (_V2_TYPE.fullmatch(text) or _V3_NUMBER.fullmatch(text)):
         raise _unsupported(text)
     try:
         dtype: np.dtype[Any] = np.dtype(text)
@@ -50,6 +51,19 @@ def v3_dtype(name: str, configuration: dict[str, Any]) -> np.dtype[Any]:
     if re.fullmatch(r"r\d{1,9}", name) and int(name[1:]) % 8 == 0:
         return v2_dtype(f"V{int(name[1:]) // 8}")
     raise _unsupported(name)
+
+
+def v2_times(text: str) -> np.dtype[Any] | None:
+    dtype: np.dtype[Any] = np.dtype(text)
+    return dtype.newbyteorder("=") if dtype.kind in "mM" else None
+
+
+def v3_times(name: str, configuration: dict[str, Any]) -> np.dtype[Any] | None:
+    if name in ("numpy.datetime64", "numpy.timedelta64"):
+        unit = f"{configuration.get('scale_factor', 1)}{configuration.get('unit')}"
+        with suppress(TypeError, ValueError):  # the integers can be read all the same
+            return np.dtype(f"{name.removeprefix('numpy.')}[{unit}]")
+    return None
 
 
 def fill_value(value: Any, dtype: np.dtype[Any], is_text: bool) -> NDArray[Any]:

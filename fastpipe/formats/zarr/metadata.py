@@ -1,10 +1,13 @@
 """An array's metadata in either Zarr format, checked and brought to one form."""
 
 import json
+import re
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from zlib_ng import zlib_ng
 
 from fastpipe.errors import StoreError
 from fastpipe.formats.zarr import dtypes
@@ -47,6 +50,12 @@ class ArrayMetadata(NamedTuple):
     codecs: tuple[Named, ...]  # in the order of encoding, as v3 would list them
     key_prefix: str
     separator: str
+    may_be_nested: bool = False  # before 2021, v2 did not record that its separator was "/"
+    has_fill: bool = True  # False where the fill value is null
+    times: np.dtype[Any] | None = None  # what int64 values stand for, if they are times
+
+    def nested(self) -> "ArrayMetadata":
+        return self._replace(separator="/", may_be_nested=False)
 
     @property
     def file_name(self) -> str:
@@ -63,6 +72,9 @@ def parse_document(data: memoryview) -> Document:
     """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     raw = bytes(data)
     refuse_pointer(raw)
+    if raw.startswith(b"\x1f\x8b"):  # uploaded with a Content-Encoding, which S3 does not undo
+        with suppress(zlib_ng.error):
+            raw = zlib_ng.decompressobj(31).decompress(raw, limits.METADATA_BYTES)
     try:
         document = json.loads(raw)
     except UnicodeDecodeError as error:
@@ -82,6 +94,8 @@ def parse_array(document: Document) -> ArrayMetadata:
 
 
 def parse_shape(value: Any, field: str, least: int = 0, rank: int | None = None) -> tuple[int, ...]:
+    if isinstance(value, list):  # R and JavaScript have no integers, so may write 1e+05
+        value = [int(n) if type(n) is float and n.is_integer() and n < 2**53 else n for n in value]
     if not isinstance(value, list | tuple) or not all(
         type(length) is int and least <= length < 2**63 for length in value
     ):
@@ -107,11 +121,12 @@ def _parse_v2(document: Document) -> ArrayMetadata:
     if "compressor" not in document:
         raise StoreError("compressor is missing: it should be null if there is none")
     listed = _codec_list(document.get("filters") or [], "filters")
-    if document["compressor"] is not None:
+    if document["compressor"] not in (None, {}, {"id": None}):
         listed = [*listed, document["compressor"]]
     codecs = [_v2_codec(codec) for codec in listed]
     if not dtype.hasobject:
         codecs.insert(0, Named("bytes", {"endian": "big" if stored.str[0] == ">" else "little"}))
+    times, fill = dtypes.v2_times(document["dtype"]), document.get("fill_value")
     is_text = any(codec.name == "vlen-utf8" for codec in codecs)
     if order == "F" and len(shape) > 1:
         codecs.insert(0, Named("transpose", {"order": "F"}))
@@ -120,17 +135,23 @@ def _parse_v2(document: Document) -> ArrayMetadata:
         shape=shape,
         chunk_shape=_chunk_shape(document.get("chunks"), "chunks", shape),
         dtype=dtype,
-        fill=dtypes.fill_value(document.get("fill_value"), dtype, is_text),
+        fill=dtypes.fill_value(
+            "NaT" if fill is None and times is not None else fill, dtype, is_text
+        ),
         codecs=tuple(codecs),
         key_prefix="",
         separator=_separator(document.get("dimension_separator") or "."),
+        may_be_nested=len(shape) > 1 and not document.get("dimension_separator"),
+        has_fill=fill is not None,
+        times=times,
     )
 
 
 def _parse_v3(document: Document) -> ArrayMetadata:
     for field in document.keys() - _V3_FIELDS:
         value = document[field]
-        if not isinstance(value, dict) or value.get("must_understand") is not False:
+        may_ignore = isinstance(value, dict) and value.get("must_understand") is False
+        if value is not None and not may_ignore:
             raise StoreError(f"the field {brief(field)} is not known, and may not be ignored")
     if document.get("storage_transformers"):
         raise StoreError("storage transformers are not supported")
@@ -154,6 +175,7 @@ def _parse_v3(document: Document) -> ArrayMetadata:
         codecs=parse_codecs(document.get("codecs"), "codecs"),
         key_prefix=prefix,
         separator=_separator(keys.configuration.get("separator", separator)),
+        times=dtypes.v3_times(*data_type),
     )
 
 
@@ -174,7 +196,14 @@ def _codec_list(value: Any, field: str) -> list[Any]:
 def _v2_codec(value: Any) -> Named:
     if not isinstance(value, dict) or not isinstance(value.get("id"), str):
         raise StoreError(f'a compressor or filter should have an "id", unlike {brief(value)}')
-    return Named(value["id"], {key: item for key, item in value.items() if key != "id"})
+    if value["id"] == "shuffle" and value.get("elementsize") == "0":  # numcodecs would do nothing
+        raise StoreError('the shuffle filter\'s elementsize is "0": set it to the size of an item')
+    return Named(value["id"], {key: _number(item) for key, item in value.items() if key != "id"})
+
+
+def _number(value: Any) -> Any:
+    """netCDF writes a codec's numbers as text."""
+    return int(value) if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,9}", value) else value
 
 
 def _named(value: Any, field: str) -> Named:

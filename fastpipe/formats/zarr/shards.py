@@ -1,4 +1,4 @@
-"""Finding an inner chunk in its shard, with each shard's index read once."""
+"""Finding an inner chunk in its shard, with each index read once while its shard is unchanged."""
 
 import itertools
 import os
@@ -7,26 +7,40 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from operator import floordiv, mod
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError
 from fastpipe.formats.zarr.decoder import IndexDecoder, axis_order
+from fastpipe.formats.zarr.direct import DirectReader
 from fastpipe.formats.zarr.metadata import ArrayMetadata, Named
 from fastpipe.formats.zarr.shard_layout import ABSENT, parse_layout
-from fastpipe.stores.base import Store
+from fastpipe.stores.base import END, NO_BYTES, ByteRange, Reply, Store, Wanted
 
 _CACHE_BYTES = 64 * 2**20  # four million inner chunks, over all arrays
 _ENTRY_BYTES = 512  # Python's share of an entry
 
 
+class ShardIndex(NamedTuple):
+    table: NDArray[np.uint64] | None  # None for an absent shard
+    about: Reply  # the shard's size and stamp when this was read
+
+    def span(self, position: tuple[int, ...]) -> ByteRange | None:
+        """The start and length of an inner chunk, or None if it or its shard is absent."""
+        if self.table is None:
+            return None
+        start, length = self.table[position].tolist()
+        return None if start == ABSENT else (start, length)
+
+
 class _IndexEntry:
-    __slots__ = ("index", "is_read", "lock", "nbytes")
+    __slots__ = ("index", "lock", "nbytes")
 
     def __init__(self, nbytes: int) -> None:
-        self.index: NDArray[np.uint64] | None = None  # stays None for an absent shard
-        self.is_read, self.lock, self.nbytes = False, threading.Lock(), nbytes + _ENTRY_BYTES
+        self.index: ShardIndex | None = None
+        self.lock, self.nbytes = threading.Lock(), nbytes + _ENTRY_BYTES
 
 
 class _IndexCache:
@@ -76,6 +90,7 @@ class Shards:
         shape = tuple(metadata.chunk_shape[axis] for axis in order)
         layout = parse_layout(sharding.configuration, shape)
         self._decoder, self._index_is_last = IndexDecoder(layout, 1), layout.index_is_last
+        self._index_span = (END if layout.index_is_last else 0, self._decoder.nbytes)
         self.chunk_shape = tuple(layout.chunk_shape[axis] for axis in self._axes)
         self.grid = tuple(layout.grid[axis] for axis in self._axes)
         # To transpose a shard is to transpose each of its chunks, and its grid.
@@ -91,30 +106,43 @@ class Shards:
         """The position of a chunk's shard, and the chunk's position within it."""
         return tuple(map(floordiv, position, self.grid)), tuple(map(mod, position, self.grid))
 
-    def span(self, key: str, position: tuple[int, ...]) -> tuple[int, int] | None:
-        """The start and length of an inner chunk, or None if it or its shard is absent."""
+    async def index(self, key: str) -> ShardIndex:
         entry = _CACHE.entry((self._owner, key), self._decoder.nbytes)
-        if not entry.is_read:
-            with entry.lock:
-                if not entry.is_read:
-                    entry.index, entry.is_read = self._read_index(key), True
-        if entry.index is None:
-            return None
-        start, length = entry.index[position].tolist()
-        return None if start == ABSENT else (start, length)
+        if (index := entry.index) is None:
+            # Remote reads take turns on one thread, and local ones run on many.
+            async with self._store.turn(key):
+                with entry.lock:
+                    index = entry.index = entry.index or await self._read_index(key)
+        return index
 
-    def _read_index(self, key: str) -> NDArray[np.uint64] | None:
+    def forget(self, key: str, index: ShardIndex) -> None:
+        entry = _CACHE.entry((self._owner, key), self._decoder.nbytes)
+        if entry.index is index:  # else another reader has seen to it
+            entry.index = None
+            self._store.forget(key, self._index_span)
+
+    def read_directly(
+        self, direct: DirectReader, key: str, position: tuple[int, ...], out: memoryview
+    ) -> bool:
+        """Declines, as `direct` does, if the shard has changed since its index was read."""
+        entry, wait = _CACHE.entry((self._owner, key), self._decoder.nbytes), self._store.wait
+        index = entry.index or wait(self.index(key))
+        span = index.span(position)
+        if span is None or not direct.read(out, key, span):
+            return False
+        return wait(self._store.stamp(key)) == index.about.stamp
+
+    async def _read_index(self, key: str) -> ShardIndex:
         if not self._has_entries:
             self._has_entries = True
             weakref.finalize(self, _CACHE.retired.append, self._owner)
-        if self._index_is_last:
-            data, size = self._store.read_end(key, self._decoder.nbytes) or (None, None)
-        else:
-            data, size = self._store.read_range(key, 0, self._decoder.nbytes), None
-        if data is None:
-            return None
+        reply = await self._store.get(key, Wanted(*self._index_span))
+        if reply is None:
+            return ShardIndex(None, Reply(NO_BYTES))
         try:
-            return self._decoder.decode(data, size).transpose(*self._axes, len(self._axes))
+            table = self._decoder.decode(reply.data, reply.size if self._index_is_last else None)
         except StoreError:
-            self._store.forget(key, (-1 if self._index_is_last else 0, self._decoder.nbytes))
+            self._store.forget(key, self._index_span)
             raise
+        about = reply._replace(data=NO_BYTES)
+        return ShardIndex(table.transpose(*self._axes, len(self._axes)), about)

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from fastpipe.errors import StoreError
 from fastpipe.formats.codecs.step import Size
 from fastpipe.formats.protocol import Position
-from fastpipe.formats.zarr.array import Fetched, ZarrArray, copy_corner
+from fastpipe.formats.zarr.array import ZarrArray, copy_corner
+from fastpipe.formats.zarr.chunks import Fetched
 from fastpipe.formats.zarr.metadata import ArrayMetadata
-from fastpipe.stores.base import ByteRange, Store
+from fastpipe.stores.base import ABOUT, ByteRange, Store, Wanted
 
 # The order of an epoch depends on band_rows, so saved loader states rely on these never changing.
 _SLICED_ABOVE_BYTES = 8 * 2**20
@@ -33,13 +34,21 @@ class SlicedArray(ZarrArray):
         is_big = metadata.codecs[0].configuration.get("endian") == "big"
         self._stored_dtype = self.dtype.newbyteorder(">" if is_big else "<")
         self._row_bytes = math.prod(self.chunks.shape[1:]) * self.dtype.itemsize
-        self._of_right_length: set[str] = set()
+        self._of_right_length: set[Position] = set()
 
     def read_band(self, band: int, out: NDArray[Any], fetched: Fetched | None = None) -> None:
         if fetched is None and self.is_remote:
-            [fetched] = self._fetch([band])
+            [fetched] = self._store.wait(self._fetch([band]))
         for position, rows, span in self._slices(int(band)):
             self._fill_slice(position, span, self._part(out[rows], position), fetched)
+
+    def chunk_map(self) -> None:
+        return None
+
+    def file_of(self, position: Position) -> str | None:
+        return super().file_of(
+            (position[0] * self.band_rows // self.chunks.shape[0], *position[1:])
+        )
 
     def read_chunk(self, position: Position) -> NDArray[Any]:
         out = self.room_for_chunk(position)
@@ -51,34 +60,33 @@ class SlicedArray(ZarrArray):
     def _fill_slice(
         self, position: Position, span: ByteRange, part: NDArray[Any], fetched: Fetched | None
     ) -> None:
+        if fetched is None:
+            fetched = self._store.wait(self._fetch_slice(position, span))
         try:
-            data = self._read(position, span) if fetched is None else fetched.get(position)
-            if data is None:
+            if (data := fetched.get(position)) is None:
                 part[...] = self._absent()
             else:
                 values = np.frombuffer(data, self._stored_dtype)
                 copy_corner(values.reshape(-1, *self.chunks.shape[1:]), part)
         except (OSError, StoreError) as error:
-            raise self.chunks.failed(error, position) from error
+            raise self._failed(error, position) from error
 
-    def _fetch(self, bands: Sequence[int]) -> list[Fetched]:
-        def read(wanted: tuple[Position, slice, ByteRange]) -> tuple[Position, memoryview | None]:
-            try:
-                return wanted[0], self._read(wanted[0], wanted[2])
-            except (OSError, StoreError) as error:
-                raise self.chunks.failed(error, wanted[0]) from error
+    async def _fetch(self, bands: Sequence[int]) -> list[Fetched]:
+        async def fetch_band(band: int) -> Fetched:
+            slices = list(self._slices(int(band)))
+            found = await self._store.each(lambda cut: self._fetch_slice(cut[0], cut[2]), slices)
+            return {position: data for part in found for position, data in part.items()}
 
-        found = (self._store.map(read, list(self._slices(int(band)))) for band in bands)
-        return [{position: data for position, data in band if data is not None} for band in found]
+        return await self._store.each(fetch_band, bands)
 
     def verify(self, band: int) -> Iterator[bool | Exception]:
         for position, _, span in self._slices(band):
             try:
-                found: bool | Exception = self._read(position, span) is not None
+                found: bool | Exception = self._store.wait(self._read(position, span)) is not None
                 if not found:
                     self._absent()
             except (OSError, StoreError) as error:
-                found = self.chunks.failed(error, position)
+                found = self._failed(error, position)
             if span[0] == 0 or isinstance(found, Exception):  # a sound chunk counts once
                 yield found
 
@@ -98,13 +106,28 @@ class SlicedArray(ZarrArray):
             for position in self.chunks.in_band(number):
                 yield position, slice(start - first, stop - first), span
 
-    def _read(self, position: Position, span: ByteRange) -> memoryview | None:
-        key = self.chunks.key(position)
-        if key not in self._of_right_length:
-            found = self._store.read_end(key, 1)
-            if found is None:
-                return None
-            if found[1] is not None:
-                Size(self.chunks.shape[0] * self._row_bytes, True).check(found[1])
-            self._of_right_length.add(key)
-        return self.chunks.read((key, span), span[1])
+    async def _fetch_slice(self, position: Position, span: ByteRange) -> Fetched:
+        try:
+            data = await self._read(position, span)
+        except (OSError, StoreError) as error:
+            raise await self.chunks.failed(error, position) from error
+        return {} if data is None else {position: data}
+
+    async def _read(self, position: Position, span: ByteRange) -> memoryview | None:
+        reply = await self.chunks.get(position, Wanted(*span))
+        if reply is None:
+            return None
+        size = reply.size
+        if size is None and position not in self._of_right_length:
+            about = await self.chunks.get(position, ABOUT)
+            size = about.size if about else None
+        try:
+            if size is not None:
+                Size(self.chunks.shape[0] * self._row_bytes, True).check(size)
+            if len(reply.data) != span[1]:
+                raise StoreError("it is truncated, or has changed while being read")
+        except StoreError:
+            self._store.forget(self.chunks.key(position), span)
+            raise
+        self._of_right_length.add(position)
+        return reply.data

@@ -122,6 +122,25 @@ class ZarrSource(GroupSource):
         node = self._node(path)
         return node is not None and not node.is_array
 
+    def children(self, path: str) -> list[str]:
+        if not self.has_group(path):
+            return []
+        names = self._hierarchy.children(join(self._path, path.strip("/")))
+        nodes = self._hierarchy.store.map(self._try_node, [join(path, name) for name in names])
+        found = (name for name, node in zip(names, nodes, strict=True) if node is not None)
+        return sorted(found, key=natural_order)
+
+    def group_attributes(self, path: str) -> Mapping[str, Any]:
+        return self._hierarchy.attributes(join(self._path, path.strip("/")))
+
+    def files_of(self, path: str) -> list[str]:
+        store = self._hierarchy.store
+        if not isinstance(store, FolderStore):
+            return super().files_of(path)
+        folder, node = join(store.local_path, join(self._path, path.strip("/"))), self._node(path)
+        names = ["zarr.json"] if node and node.version == 3 else [".zarray", ".zattrs"]
+        return [folder, *(join(folder, name) for name in names)]
+
     def open_array(self, path: str, missing: str = "fill") -> ZarrArray:
         one_of(missing, "missing", ("fill", "raise"))
         node = self._node(path)

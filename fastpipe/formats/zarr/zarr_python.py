@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError
-from fastpipe.stores.base import Store, too_long
+from fastpipe.stores.base import END, Reply, Store, Wanted
+from fastpipe.stores.forks import is_obstore, refuse_after_fork
 from fastpipe.stores.redaction import without_credentials
 
 _V2_METADATA = (".zarray", ".zgroup", ".zattrs")
@@ -57,6 +58,8 @@ def _unwrap_v3_store(zarr: Any, store: Any) -> Unwrapped:
     if type(store) is zarr.storage.LocalStore:
         return Unwrapped(str(store.root))
     if isinstance(store, zarr.storage.ZipStore):
+        if store.path is None:  # on a file object
+            return Unwrapped(_AsyncStore(store, False, store))
         return _unwrap_zip(store.path, getattr(store, "_zf", None))
     if type(store) is zarr.storage.FsspecStore:
         return Unwrapped((getattr(store.fs, "sync_fs", store.fs), store.path))
@@ -65,7 +68,7 @@ def _unwrap_v3_store(zarr: Any, store: Any) -> Unwrapped:
         inner = inner._store
     if isinstance(inner, zarr.storage.ZipStore):  # unpickling one may erase the zip
         return _unwrap_v3_store(zarr, inner)
-    return Unwrapped(_AsyncStore(store, type(store) is not zarr.storage.MemoryStore))
+    return Unwrapped(_AsyncStore(store, type(store) is not zarr.storage.MemoryStore, inner))
 
 
 def _unwrap_v2_store(zarr: Any, store: Any) -> Unwrapped:
@@ -113,25 +116,15 @@ class _MappingStore(_ObjectStore):
         super().__init__(chunks)
         self._metadata = chunks if metadata is None else metadata
 
-    def read(self, key: str, limit: int) -> memoryview | None:
+    async def get(self, key: str, wanted: Wanted) -> Reply | None:
         try:
             value = (self._metadata if key.endswith(_V2_METADATA) else self._store)[key]
         except KeyError:
             return None
         data = memoryview(value.as_numpy_array() if hasattr(value, "as_numpy_array") else value)
-        if data.nbytes > limit:
-            raise too_long(limit)
-        return (
-            data.cast("B") if data.c_contiguous and data.nbytes else memoryview(data.tobytes("A"))
-        )
-
-    def read_range(self, key: str, start: int, length: int) -> memoryview | None:
-        data = self.read(key, sys.maxsize)
-        return None if data is None else data[start : start + length]
-
-    def read_end(self, key: str, length: int) -> tuple[memoryview, int] | None:
-        data = self.read(key, sys.maxsize)
-        return None if data is None else (data[-length:], len(data))
+        is_flat = data.c_contiguous and data.nbytes
+        data = data.cast("B") if is_flat else memoryview(data.tobytes("A"))
+        return Reply(wanted.cut_from(data), len(data))
 
     def children(self, path: str) -> Iterable[str]:
         prefix = f"{path}/" if path else ""
@@ -143,26 +136,26 @@ class _MappingStore(_ObjectStore):
 
 
 class _AsyncStore(_ObjectStore):
-    def __init__(self, store: Any, is_remote: bool) -> None:
+    def __init__(self, store: Any, is_remote: bool, innermost: Any) -> None:
         super().__init__(store)
         self.is_remote = is_remote
+        self._backend = type(getattr(innermost, "store", None))  # obstore's, for an ObjectStore
 
-    def read(self, key: str, limit: int) -> memoryview | None:
-        data = self._get(key, None)
-        if data is not None and len(data) > limit:
-            raise too_long(limit)
-        return data
+    async def get(self, key: str, wanted: Wanted) -> Reply | None:
+        from zarr.abc.store import RangeByteRequest, SuffixByteRequest
 
-    def read_range(self, key: str, start: int, length: int) -> memoryview | None:
-        from zarr.abc.store import RangeByteRequest
-
-        return self._get(key, RangeByteRequest(start, start + length))
-
-    def read_end(self, key: str, length: int) -> tuple[memoryview, None] | None:
-        from zarr.abc.store import SuffixByteRequest
-
-        data = self._get(key, SuffixByteRequest(length))
-        return None if data is None else (data, None)
+        start, length = wanted
+        if start is None:
+            data = await self._get(key, None)
+            return None if data is None else Reply(wanted.cut_from(data), len(data))
+        if start == END:
+            try:
+                data = await self._get(key, SuffixByteRequest(length))
+                return None if data is None else Reply(data)
+            except OSError:  # Azure has no suffix ranges
+                start, length = wanted.within(await self._ask(self._store.getsize, key))
+        data = await self._get(key, RangeByteRequest(start, start + max(1, length)))
+        return None if data is None else Reply(data[:length])
 
     def children(self, path: str) -> list[str]:
         async def collect() -> list[str]:
@@ -170,19 +163,23 @@ class _AsyncStore(_ObjectStore):
 
         if not self._store.supports_listing:
             raise OSError("this kind of store cannot list")
-        return list(self._wait(collect()))
+        return list(self.wait(self._ask(collect)))
 
-    def _get(self, key: str, byte_range: Any) -> memoryview | None:
+    async def _get(self, key: str, byte_range: Any) -> memoryview | None:
         from zarr.core.buffer.cpu import buffer_prototype
 
-        found = self._wait(self._store.get(key, buffer_prototype, byte_range))
+        found = await self._ask(self._store.get, key, buffer_prototype, byte_range)
         return (
             None if found is None else np.ascontiguousarray(found.as_numpy_array()).view("B").data
         )
 
-    def _wait(self, request: Any) -> Any:
+    async def _ask(self, request: Any, *arguments: Any) -> Any:
+        refuse_after_fork(self._backend)
         try:
-            return _wait(request)
+            if is_obstore(self._backend):
+                return await request(*arguments)
+            # Any other store may be bound to zarr's own event loop.
+            return await self.aside(lambda: _wait(request(*arguments)))
         except (OSError, MemoryError):
             raise
         except Exception as error:  # obstore, for one, has exceptions of its own
@@ -202,9 +199,14 @@ class ZarrCodec:
     def __init__(self, name: str, codec: Any, spec: Any) -> None:
         self._name, self._codec, self._spec = name, codec, spec
 
-    def encoded(self) -> tuple[tuple[int, ...], np.dtype[Any]]:
-        """The shape and type that a values-to-values codec stores."""
-        return _layout(self._codec.resolve_metadata(self._spec))
+    def encoded(self) -> tuple[tuple[int, ...], np.dtype[Any], NDArray[Any]]:
+        """The shape, type and fill value that a values-to-values codec stores."""
+        try:
+            spec = self._codec.resolve_metadata(self._spec)
+            shape, dtype = _layout(spec)
+            return shape, dtype, np.asarray(spec.fill_value).astype(dtype)
+        except Exception as error:
+            raise StoreError(f"{self._name} cannot encode the fill value ({error})") from error
 
     def to_bytes(self, data: memoryview) -> memoryview:
         return memoryview(self._decode(self._spec.prototype.buffer.from_bytes(data)).to_bytes())
@@ -233,6 +235,7 @@ def find_zarr_codec(
     configuration: dict[str, Any],
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
+    fill: NDArray[Any] | None,
     kind: str,
 ) -> ZarrCodec | None:
     """`kind` is "values" (to values), "serializer" (values to bytes) or "bytes" (to bytes)."""
@@ -259,9 +262,8 @@ def find_zarr_codec(
         typed = dtype  # zarr 3.0 uses numpy's types
         if hasattr(zarr.core, "dtype"):
             typed = zarr.core.dtype.get_data_type_from_native_dtype(dtype)
-        spec = ArraySpec(
-            shape, typed, np.zeros((), dtype)[()], ArrayConfig.from_dict({}), buffer_prototype
-        )
+        value = (np.zeros((), dtype) if fill is None else fill)[()]
+        spec = ArraySpec(shape, typed, value, ArrayConfig.from_dict({}), buffer_prototype)
         codec = codec_class.from_dict({"name": name, "configuration": configuration})
         return ZarrCodec(name, codec.evolve_from_array_spec(spec), spec)
     except Exception as error:

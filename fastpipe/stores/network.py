@@ -1,0 +1,104 @@
+"""The one thread on which a process waits for all of its requests.
+
+Reading is written once, as coroutines. Those of a remote store run here. Those of a local store
+never suspend, so `finish` runs them on the caller's thread, with no event loop.
+"""
+
+import asyncio
+import concurrent.futures
+import os
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
+from concurrent.futures import Future
+from typing import Any
+from weakref import WeakValueDictionary
+
+from fastpipe.stores.concurrent import Item, Result, settle
+
+_MOST_TOGETHER = 64  # for one caller
+
+
+class _Network:
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self.thread = threading.Thread(
+            target=self.loop.run_forever, name="fastpipe-network", daemon=True
+        )
+        self.turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+
+
+# By process id. A forked child keeps its parent's: to close that would unhook the parent's sockets.
+_NETWORKS: dict[int, _Network] = {}
+
+
+def _network() -> _Network:
+    pid = os.getpid()
+    if pid not in _NETWORKS:
+        made = _Network()
+        if _NETWORKS.setdefault(pid, made) is made:
+            made.thread.start()
+        else:
+            made.loop.close()
+    return _NETWORKS[pid]
+
+
+def start(work: Coroutine[Any, Any, Result]) -> Future[Result]:
+    """Never blocks. The future's callbacks run on the loop's thread; to cancel it ends `work`."""
+    return asyncio.run_coroutine_threadsafe(work, _network().loop)
+
+
+def wait(work: Coroutine[Any, Any, Result]) -> Result:
+    if threading.current_thread() is _network().thread:
+        work.close()
+        raise RuntimeError("a blocking read on the network's own thread would never end")
+    future = start(work)
+    try:
+        while not future.done():
+            concurrent.futures.wait([future], timeout=1)  # on Windows, Ctrl-C ends no wait
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def finish(work: Coroutine[Any, Any, Result]) -> Result:
+    """Run a coroutine that never suspends."""
+    try:
+        work.send(None)
+    except StopIteration as end:
+        result: Result = end.value
+        return result
+    raise RuntimeError("a local read waited on the network")
+
+
+async def together(
+    work: Callable[[Item], Awaitable[Result]], items: Sequence[Item]
+) -> list[Result]:
+    """`work` of each item. The first failure ends the rest."""
+    results: dict[int, Result] = {}
+    waiting = enumerate(items)
+
+    async def serve() -> None:
+        for number, item in waiting:
+            results[number] = await work(item)
+
+    tasks = [asyncio.ensure_future(serve()) for _ in items[:_MOST_TOGETHER]]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+    return [results[number] for number in range(len(items))]
+
+
+async def in_thread(work: Callable[[], Result]) -> Result:
+    """For a library that blocks. Unlike a pool's thread, this one never holds up an exit."""
+    future: Future[Result] = Future()
+    threading.Thread(
+        target=settle, args=(future, work), name="fastpipe-request", daemon=True
+    ).start()
+    return await asyncio.wrap_future(future)
+
+
+def turn(name: Hashable) -> asyncio.Lock:
+    """Held while fetching what many requests need, so that it is fetched once."""
+    return _network().turns.setdefault(name, asyncio.Lock())
