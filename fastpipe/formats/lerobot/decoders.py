@@ -46,22 +46,22 @@ def decode_frames(
     depths: NDArray[np.float32] | None,
 ) -> None:
     """Fill `out` with the frames from `first`. For a depth map, `depths` has each code's value."""
-    av, packets = library("av"), index.packets_for(first, len(out))
+    av, (packets, earliest) = library("av"), index.packets_for(first, len(out))
     stored = zip(file.read(index.ranges(packets)), index.frames[packets].tolist(), strict=True)
-    done = 0
+    due, end, may_scale = earliest, first + len(out), form.size is not None
     try:
         with _POOL.get(_DecoderPool).borrowed(index.kind, file) as decoder:
             for frame in decoder.frames(stored):
-                if frame.pts is None or not first <= frame.pts < first + len(out):
+                if frame.pts is None or not earliest <= frame.pts < end:
                     continue
-                if frame.pts != first + done or frame.is_corrupt:
+                if frame.pts != due or frame.is_corrupt:
                     break
-                if depths is None:
-                    decoder.to_rgb(frame, form.planes(out[done]), form.size is not None)
-                else:
-                    _to_depth(frame, form.planes(out[done])[0], depths, form.size is not None)
-                done += 1
-            if done < len(out):  # raised here, so that the decoder is not used again
+                if due >= first and depths is None:
+                    decoder.to_rgb(frame, form.planes(out[due - first]), may_scale)
+                elif due >= first and depths is not None:
+                    _to_depth(frame, form.planes(out[due - first])[0], depths, may_scale)
+                due += 1
+            if due < end:  # raised here, so that the decoder is not used again
                 raise StoreError("it is damaged: some frames do not decode, or come out of order")
     except av.FFmpegError as error:
         raise StoreError(f"it is damaged: some frames do not decode ({error.strerror})") from error
@@ -116,8 +116,10 @@ class _VideoDecoder:
         self._context = context = av.CodecContext.create(kind.decoder, "r")
         for name in ("extradata", "width", "height", "color_range", "colorspace"):
             setattr(context, name, getattr(kind, name))
-        # Our own threads fill the cores. Without "explode", damage would be painted over.
-        context.thread_count, context.options = 1, {"err_detect": "explode"}
+        context.thread_count = 1  # our own threads fill the cores
+        # Damage must not be painted over. H.264 marks such frames, and would also "explode" at
+        # a sound keyframe that opens a group.
+        context.options = {} if kind.codec == "h264" else {"err_detect": "explode"}
         self._converter = av.video.reformatter.VideoReformatter()
         self._settings = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
         self.pixels = kind.width * kind.height

@@ -40,11 +40,14 @@ class PacketIndex(NamedTuple):
     key_packets: NDArray[Any]
     key_frames: NDArray[Any]  # for each of those, the first frame that can be decoded from it
 
-    def packets_for(self, first: int, count: int) -> slice:
+    def packets_for(self, first: int, count: int) -> tuple[slice, int]:
+        """What to decode for these frames, and the first frame that that gives."""
         key = int(self.key_frames.searchsorted(first, "right")) - 1
         if key < 0:
             raise StoreError("the video does not begin with a keyframe")
-        return slice(self.key_packets[key], max(self.packets[first : first + count].tolist()) + 1)
+        earliest = int(self.key_frames[key])
+        last = max(self.packets[earliest : first + count].tolist())
+        return slice(self.key_packets[key], last + 1), earliest
 
     def ranges(self, packets: slice) -> list[ByteRange]:
         return list(zip(self.starts[packets].tolist(), self.sizes[packets].tolist(), strict=True))

@@ -1,0 +1,213 @@
+"""LeRobotDataset: the samples of LeRobot's class of that name, without LeRobot."""
+
+import os
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.fields import Field
+from fastpipe.device import Transform
+from fastpipe.formats import open_sources
+from fastpipe.formats.lerobot.metadata import (
+    INFO,
+    Catalogue,
+    is_camera,
+    is_channel_first,
+    is_depth,
+)
+from fastpipe.formats.lerobot.source import LeRobotSource
+from fastpipe.formats.lerobot.statistics import StoredFigures, stored_statistics
+from fastpipe.plan.windows import FARTHEST_OFFSET, Window
+from fastpipe.support.arguments import list_choices
+
+_TOLERANCE_SECONDS = 1e-4
+_REVISIONS = ("v3.0", "v2.1", "v2.0", "main")  # LeRobot downloads the tag of its own format
+
+
+class LeRobotMetadata:
+    """The part of LeRobot's `dataset.meta` that makes a policy and its processors.
+
+    `features` has only those that a sample holds, with cameras at the size that it holds them.
+    """
+
+    def __init__(self, catalogue: Catalogue, names: Iterable[str], size: Any) -> None:
+        self._catalogue, self.info, self.fps = catalogue, catalogue.info, catalogue.fps
+        self.robot_type = self.info.get("robot_type")
+        self.total_episodes, self.total_frames = len(catalogue.numbers), int(catalogue.offsets[-1])
+        self.features = {n: dict(catalogue.features[n]) for n in names if n in catalogue.features}
+        cameras = {n: feature for n, feature in self.features.items() if is_camera(feature)}
+        self.camera_keys = list(cameras)
+        self.video_keys = [n for n, feature in cameras.items() if feature["dtype"] == "video"]
+        self.image_keys = [n for n, feature in cameras.items() if feature["dtype"] == "image"]
+        self.depth_keys = [n for n, feature in cameras.items() if is_depth(feature)]
+        for camera in cameras.values() if size is not None else ():
+            shape = camera["shape"]
+            camera["shape"] = (shape[0], *size) if is_channel_first(shape) else (*size, *shape[2:])
+
+    @cached_property
+    def stats(self) -> dict[str, StoredFigures]:
+        """As LeRobot gives them: numpy arrays, with colours from 0 to 1."""
+        return stored_statistics(self._catalogue)
+
+
+class LeRobotDataset(ZarrDataset):
+    """A LeRobot dataset of v2.0, v2.1 or v3.0, with the samples that LeRobot gives.
+
+    Args:
+        repo_id: Without `root`, the dataset is looked for where LeRobot keeps this.
+        root: The folder that holds meta/, data/ and videos/.
+        episodes: The numbers of the episodes to use, or the name of a split.
+        delta_timestamps: For some features, the seconds from the sample's frame to read.
+        return_uint8: Videos give uint8, not float32 from 0 to 1. As in LeRobot, images do not.
+        keys: The features to read. The rest cost nothing.
+        resize: Scale each camera to (height, width) as it is decoded.
+    """
+
+    def __init__(
+        self,
+        repo_id: str,
+        root: str | os.PathLike[str] | None = None,
+        episodes: Any = None,
+        *,
+        delta_timestamps: Mapping[str, Iterable[float]] | None = None,
+        return_uint8: bool = False,
+        keys: Any = None,
+        resize: tuple[int, int] | None = None,
+    ) -> None:
+        self.repo_id, self.delta_timestamps = repo_id, delta_timestamps
+        self.root = _find_download(repo_id) if root is None else root
+        source = _open(repo_id, self.root).in_lerobot_style()
+        self._stored_features, self._return_uint8 = source.catalogue.features, return_uint8
+        windows = _windows(delta_timestamps, source)
+        if isinstance(keys, list | tuple) and all(isinstance(key, str) for key in keys):
+            keys = list(keys)  # a sample is always a dict
+            windows = {name: offsets for name, offsets in windows.items() if name in keys}
+        elif keys is not None:
+            raise TypeError(f'keys must list features, as in ["action", "task"]; got {keys!r}')
+        super().__init__(source, keys, windows=windows, pad=True, resize=resize)
+        self.meta = LeRobotMetadata(source.catalogue, self.table.columns, resize)
+        self.fps, self.features = self.meta.fps, self.meta.features
+        if episodes is not None:
+            vars(self).update(vars(self.select_episodes(episodes)))
+
+    @property
+    def num_frames(self) -> int:
+        return len(self)
+
+    @property
+    def num_episodes(self) -> int:
+        return len(self.episode_numbers)
+
+    def stored_stats(self, names: str | Iterable[str]) -> dict[str, dict[str, torch.Tensor]]:
+        """The dataset's own statistics of these features, in a sample's units, for `Normalize`.
+
+        They are of all its episodes, and cost no reading. `stats` computes those of the chosen.
+        """
+        stored, result = self.meta.stats, {}
+        for name in [names] if isinstance(names, str) else names:
+            if name not in stored:
+                raise ValueError(
+                    f"{self.root} stores no statistics of {name!r}; stats() computes them. "
+                    + list_choices(name, stored)
+                )
+            is_uint8 = name in self.meta.video_keys and name not in self.meta.depth_keys
+            scale = 255 if is_uint8 and self._return_uint8 else 1
+            result[name] = {
+                figure: torch.from_numpy(np.array(values * scale, np.float32))
+                for figure, values in stored[name].items()
+                if figure != "count"
+            }
+        return result
+
+    def stats(
+        self,
+        names: str | Iterable[str],
+        *,
+        last_axes: int | None = None,
+        transform: Transform | None = None,
+    ) -> dict[str, dict[str, torch.Tensor]]:
+        result = super().stats(names, last_axes=last_axes, transform=transform)
+        fractions = {field.name for field in self.fields if field.as_fraction and not transform}
+        for name in fractions & set(result):  # rows are cached as uint8
+            result[name] = {figure: value / 255 for figure, value in result[name].items()}
+        return result
+
+    def _adapt(self, field: Field) -> Field:
+        feature = self._stored_features.get(field.name)
+        if field.kind != "value" or feature is None or not is_camera(feature):
+            return field
+        is_video, offsets = feature["dtype"] == "video", field.window.offsets
+        if is_video and offsets is not None and len(offsets) == 1:
+            field = field._replace(window=Window(shift=offsets[0]))  # its mask keeps the axis
+        is_uint8 = field.column is not None and field.column.dtype == np.uint8
+        return field._replace(as_fraction=is_uint8 and not (is_video and self._return_uint8))
+
+
+def _windows(delta_timestamps: Any, source: LeRobotSource) -> dict[str, list[int]]:
+    if delta_timestamps is not None and not isinstance(delta_timestamps, Mapping):
+        raise TypeError(f"delta_timestamps must be a dict of lists; got {delta_timestamps!r}")
+    fps, windows = source.catalogue.fps, {}
+    for name, given in (delta_timestamps or {}).items():
+        if not source.has_array(name):
+            choices = list_choices(name, source.array_shapes())
+            raise ValueError(f"delta_timestamps names {name!r}, which is no feature. {choices}")
+        frames = np.empty(0)
+        with suppress(TypeError, ValueError):
+            frames = np.array([float(seconds) * fps for seconds in given])
+        if not len(frames) or not (np.abs(frames) <= FARTHEST_OFFSET).all():
+            raise TypeError(f"delta_timestamps[{name!r}] must list seconds; got {given!r:.80}")
+        if len(off := frames[np.abs(frames - frames.round()) > _TOLERANCE_SECONDS * fps]):
+            raise ValueError(
+                f"delta_timestamps[{name!r}] has {off[0] / fps:g} s, which falls between frames "
+                f"at {fps:g} a second. Give multiples of 1 / {fps:g}."
+            )
+        windows[name] = frames.round().astype(np.int64).tolist()
+    return windows
+
+
+def _open(repo_id: str, root: str | os.PathLike[str]) -> LeRobotSource:
+    try:
+        sources = open_sources(root)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(
+            f"There is no LeRobot dataset ({INFO}) at {root}. {_how_to_download(repo_id, root)}"
+        ) from error
+    if len(sources) != 1 or not isinstance(sources[0], LeRobotSource):
+        raise ValueError(f"{root} is not one LeRobot dataset. ChunkDataset opens other sources.")
+    return sources[0]
+
+
+def _find_download(repo_id: str) -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    hub_home = Path(os.environ.get("HF_HOME") or f"{cache}/huggingface").expanduser()
+    home = Path(os.environ.get("HF_LEROBOT_HOME") or hub_home / "lerobot").expanduser()
+    hubs = home / "hub", Path(os.environ.get("HF_HUB_CACHE") or hub_home / "hub").expanduser()
+    for folder in (home / repo_id, *(found for hub in hubs for found in _snapshots(hub, repo_id))):
+        if (folder / INFO).exists():
+            return folder
+    raise FileNotFoundError(
+        f"{repo_id} is not in {home} or Hugging Face's cache. If it lies elsewhere, pass root=. "
+        + _how_to_download(repo_id, home / repo_id)
+    )
+
+
+def _snapshots(hub: Path, repo_id: str) -> Iterator[Path]:
+    repository = hub / f"datasets--{repo_id}".replace("/", "--")
+    for revision in _REVISIONS:
+        with suppress(OSError):
+            yield repository / "snapshots" / (repository / "refs" / revision).read_text().strip()
+    # A download by commit leaves no ref. Among several such, none is the obvious one.
+    if len(snapshots := list(repository.glob("snapshots/*"))) == 1:
+        yield snapshots[0]
+
+
+def _how_to_download(repo_id: str, folder: object) -> str:
+    words = "hf", "download", str(repo_id), "--repo-type", "dataset", "--local-dir", str(folder)
+    return f"fastpipe downloads nothing; to fetch it, run: {shlex.join(words)}"
