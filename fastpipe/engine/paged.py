@@ -1,7 +1,7 @@
 """The cache for arrays that do not fit: a fixed set of pages that bands take turns in."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from itertools import repeat
 
 import numpy as np
@@ -14,7 +14,6 @@ from fastpipe.errors import warn
 from fastpipe.plan import Integers
 from fastpipe.support.sizes import format_size, size_argument
 
-_MOST_REACHES = 32
 _DISTRUST = 256  # how many times its estimate the first band of strings may turn out to be
 
 
@@ -131,18 +130,9 @@ class PagedCache(Cache):
         order = np.argsort(starts)
         farthest = np.concatenate([[-(2**62)], np.maximum.accumulate(ends[order])])
         first, end = self.group.grid.bounds(bands)
-        least, greatest = self._reaches
+        least, greatest = np.array(self.group.reaches).T[:, :, None]
         reached = farthest[starts[order].searchsorted(end - least)] + greatest > first
         return np.asarray(reached.any(axis=0))
-
-    @cached_property
-    def _reaches(self) -> tuple[Integers, Integers]:
-        """The least and greatest offset of each cluster. Bands between clusters are not read."""
-        offsets = np.unique(np.concatenate([window.steps for window in self.group.windows]))
-        gaps = np.diff(offsets)
-        widest = np.sort(np.argsort(-gaps)[: _MOST_REACHES - 1])
-        cuts = widest[gaps[widest] > self.group.grid.longest_band]
-        return offsets[np.r_[0, cuts + 1], None], offsets[np.r_[cuts, -1], None]
 
 
 class StringCache(PagedCache):
