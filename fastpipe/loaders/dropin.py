@@ -122,12 +122,14 @@ class OrderSettings:
                 "Pass transform=, which maps a whole batch to a batch; or use "
                 "fastpipe.DataLoader, which takes any collate_fn."
             )
-        if arguments.get("generator") is not None:
-            self.generator_seed = arguments["generator"].initial_seed()
-        if self.seed_from == "torch":
-            self.seed = int(
-                torch.randint(2**48, (), generator=arguments.get("generator"), device="cpu")
-            )
+        generator = arguments.get("generator")
+        if generator is not None:
+            self.generator_seed = generator.initial_seed()
+        if self.seed_from == "torch" and (self.world_size or 1) > 1 and not has_process_group():
+            # Ranks that cannot talk still agree, if seeded alike, whatever each has drawn since.
+            self.seed = (generator or torch.default_generator).initial_seed()
+        elif self.seed_from == "torch":
+            self.seed = int(torch.randint(2**48, (), generator=generator, device="cpu"))
         elif self.seed_from == "default" and self.generator_seed is not None:
             self.seed, self.seed_from = self.generator_seed, "generator"
         sampler, batch_sampler = arguments.get("sampler"), arguments.get("batch_sampler")

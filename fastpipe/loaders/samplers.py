@@ -56,11 +56,12 @@ class _Calls:
 
     def _reduce_sampler(self, protocol: int) -> tuple[Any, ...]:
         """Leave this out of the sampler's copies and pickles, or a copy would set the original."""
+        reduce: Any = type(self.sampler).__reduce_ex__
         return tuple(
             {k: v for k, v in part.items() if k not in ("set_epoch", "__reduce_ex__")}
             if isinstance(part, dict)
             else part
-            for part in type(self.sampler).__reduce_ex__(self.sampler, protocol)
+            for part in reduce(self.sampler, protocol)
         )
 
     def __call__(self, epoch: Any, *more: Any, **keywords: Any) -> Any:

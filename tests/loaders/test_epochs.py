@@ -15,7 +15,14 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from fastpipe import FastpipeWarning, GPUPrefetcher, PreloadedLoader, cycle
+from fastpipe import (
+    FastpipeWarning,
+    GPUPrefetcher,
+    PreloadedLoader,
+    ZarrChunkLoader,
+    ZarrDataset,
+    cycle,
+)
 from fastpipe.loaders.wrappers.wrapper import Wrapper, layers_of
 
 DATA = torch.utils.data.Subset(torch.arange(24), range(24))
@@ -285,9 +292,19 @@ def test_seed_none_follows_torch_and_a_state_brings_its_own():
     assert before + take(resumed) == whole
 
 
-def test_seed_none_warns_where_ranks_cannot_agree():
+def test_ranks_without_a_group_agree_if_seeded_alike_and_are_told_so():
+    torch.manual_seed(3)
+    loaders = [ours(shuffle=True, seed=None, rank=rank, world_size=2) for rank in range(2)]
     with pytest.warns(FastpipeWarning, match="a number as seed="):
-        take(ours(shuffle=True, seed=None, rank=0, world_size=2))
+        seen = torch.cat([batch for loader in loaders for batch in loader])
+    assert sorted(seen.tolist()) == list(range(24))
+
+
+def test_a_loader_over_no_samples_is_empty(stores):
+    _, nothing = ZarrDataset(stores(150, 4)).split(0.0)
+    loader = ZarrChunkLoader(nothing, 4, shuffle=True, drop_last=True)
+    loader.load_state_dict(loader.state_dict())
+    assert (len(loader), list(loader), list(loader.sampler)) == (0, [], [])
 
 
 def test_a_seed_of_zero_beats_the_generator_but_not_an_older_state():

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -48,8 +48,8 @@ class ForeignLoader(Stage):
         _check_is_loader(loader)
         self.loader: Any = loader
         self.cursor = Cursor(epoch_line_of(loader), _ForeignPlace)
-        if is_accelerates(self.loader):
-            self.cursor.set_epoch(self.loader.iteration)
+        if is_accelerates(loader):
+            self.cursor.set_epoch(cast(Any, loader).iteration)
         self._stateful = is_stateful(loader)
         self._loaded: _ForeignPlace | None = None  # until a pass opens
         self._latest: _Claim | None = None
