@@ -16,6 +16,9 @@ from fastpipe.device.transfer import Transfer
 from fastpipe.errors import warn
 from fastpipe.loaders.stage import Mark
 
+_DARKEST_WHITE = 32  # fractions that stay under this are metres or standard deviations
+_OVERSHOOT = 64  # levels beyond white that resampling may leave
+
 
 @dataclass(frozen=True)
 class CameraPlan:
@@ -42,6 +45,7 @@ class BatchWork:
         self._paths: list[Path] | None = None
         self._cameras: dict[Path, Settings] = {}
         self._layouts: dict[tuple[Path, int], str] = {}
+        self._ranged: set[Path] = set()
         self._time_first: dict[Path, bool] = {}
 
     def __call__(self, mark: Mark, batch: Any, transfer: Transfer) -> Any:
@@ -105,8 +109,8 @@ class BatchWork:
         if form not in self._layouts:
             given = settings.layout
             self._layouts[form] = infer_layout(camera, value, is_pad) if given == "auto" else given
-            if settings.max_value is None:
-                _check_range(camera, value)
+        if settings.max_value is None and path not in self._ranged and _check_range(camera, value):
+            self._ranged.add(path)
         return read_frames(camera, value, self._layouts[form], mark, is_pad)
 
     def _is_time_first(self, path: Path, rows: Any, values: dict[Any, Any]) -> bool:
@@ -127,11 +131,17 @@ def _require_equal(what: str, by_camera: dict[str, Any]) -> None:
         raise ValueError(f"The cameras have different {what}: {by_camera}")
 
 
-def _check_range(camera: str, value: Any) -> None:
-    if isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel():
-        least, most = float(value.min()), float(value.max())
-        if least < -1 or 0 < most <= 1:
-            warn(
-                f"Camera {camera!r} holds values from {least:.3g} to {most:.3g}, but is read as 0 "
-                "to 255. Give frames that are not yet normalised; if white is 1, set max_value=1."
-            )
+def _check_range(camera: str, value: Any) -> bool:
+    """Warn of floats that are not pixel levels. False if they are all zero, which shows nothing."""
+    if not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel()):
+        return True
+    least, most = float(value.min()), float(value.max())
+    is_small = 0 < most <= 1 or (most < _DARKEST_WHITE and bool(value.frac().any()))
+    if is_small or not (least >= -1 and most <= 255 + _OVERSHOOT):
+        warn(
+            f"Camera {camera!r} holds values from {least:.3g} to {most:.3g}, but is read as pixel "
+            "levels, and divided by 255. Give the value of white: max_value=1 keeps values as they "
+            "are, and max_value=255 says that these are levels. Give a depth map or a mask to "
+            "follow=, which never scales it."
+        )
+    return least != 0 or most != 0

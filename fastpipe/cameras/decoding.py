@@ -11,15 +11,15 @@ import torch
 from numpy.typing import NDArray
 
 from fastpipe.cameras.frames import Frames
-from fastpipe.cameras.headers import JPEG_MAGIC
+from fastpipe.cameras.headers import JPEG_MAGIC, skips_a_restart
 from fastpipe.cameras.resizing import resize
 from fastpipe.cameras.settings import Size
 from fastpipe.support.extras import require
 
 # Leave the antialiasing filter enough pixels to give nearly what a full decode would.
 _LEAST_OVERSAMPLING = 1.5
-# libjpeg's reports of lost pixels. A few stray bytes are a habit of webcams, and harmless.
-_DAMAGE = re.compile(r"Premature end|Corrupt JPEG data: (?!\d extraneous)")
+# libjpeg's reports of lost pixels. Stray bytes before a marker are a habit of cameras, and harmless.
+_DAMAGE = re.compile(r"Premature end|Corrupt JPEG data: (?!\d+ extraneous)")
 
 
 def decode_into(frames: Frames, indices: range, decoded: NDArray[np.uint8]) -> None:
@@ -55,7 +55,7 @@ def _decode(
             )
             return image
         except ValueError as error:
-            if _DAMAGE.match(str(error)):
+            if _DAMAGE.match(str(error)) or skips_a_restart(data):
                 raise
             # Otherwise the file is merely unusual, or Pillow will refuse it too.
     pillow = require("PIL.Image", extra="images", purpose="Decoding camera frames")

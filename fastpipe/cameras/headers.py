@@ -1,6 +1,8 @@
 """The size of a JPEG or PNG image, read without decoding it and without an image library."""
 
+import re
 import struct
+from typing import NamedTuple
 
 JPEG_MAGIC = b"\xff\xd8\xff"
 PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
@@ -8,17 +10,25 @@ MOST_PIXELS = 2**26  # a damaged header must not ask for gigabytes
 
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _START_OF_SCAN = 0xDA
+_WITHOUT_A_SEGMENT = frozenset([0x00, 0x01, 0xFF, *range(0xD0, 0xD9)])  # 0xFF is filler
+_RESTART_SCAN_OR_END = re.compile(rb"\xff([\xd0-\xd7\xd9\xda])")
 _JPEG_END = b"\xff\xd9"
 _PNG_END = b"IEND"
 
 
-def read_header(data: bytes) -> tuple[tuple[int, int], bytes]:
-    """(height, width), and the leading bytes that settle it. Raises ValueError with the reason."""
+class ImageHeader(NamedTuple):
+    size: tuple[int, int]  # height and width
+    stored: bytes  # the leading bytes that settle it
+    tidy: bytes  # the same without the stray bytes that cameras leave between a JPEG's segments
+
+
+def read_header(data: bytes) -> ImageHeader:
+    """Raises ValueError with the reason."""
     if not data.startswith((JPEG_MAGIC, PNG_MAGIC)):
         raise ValueError(f"it starts with {data[:8]!r}, which is neither JPEG nor PNG")
     try:
         read = _jpeg_header if data.startswith(JPEG_MAGIC) else _png_header
-        height, width, bits, end = read(data)
+        height, width, bits, end, tidy = read(data)
     except struct.error:
         raise ValueError("it ends inside its header") from None
     if not 0 < height * width <= MOST_PIXELS:
@@ -28,7 +38,7 @@ def read_header(data: bytes) -> tuple[tuple[int, int], bytes]:
             f"it has {bits} bits a channel, and only 8 are decoded; store it as an array, "
             "and set max_value"
         )
-    return (height, width), data[:end]
+    return ImageHeader((height, width), data[:end], tidy)
 
 
 def lacks_its_end(data: bytes, header: bytes) -> bool:
@@ -36,19 +46,38 @@ def lacks_its_end(data: bytes, header: bytes) -> bool:
     return data.rfind(_JPEG_END if header.startswith(JPEG_MAGIC) else _PNG_END, len(header)) < 0
 
 
-def _png_header(data: bytes) -> tuple[int, int, int, int]:
+def skips_a_restart(jpeg: bytes) -> bool:
+    """Whether a part of the scan is lost, as shown by its restart markers, which count to eight."""
+    expected = 0
+    for (marker,) in _RESTART_SCAN_OR_END.findall(jpeg, len(read_header(jpeg).stored)):
+        if marker == _JPEG_END[1]:
+            break
+        if marker not in (_START_OF_SCAN, 0xD0 + expected % 8):
+            return True
+        expected = 0 if marker == _START_OF_SCAN else expected + 1
+    return False
+
+
+def _png_header(data: bytes) -> tuple[int, int, int, int, bytes]:
     width, height, bits = struct.unpack_from(">IIB", data, 16)
-    return height, width, bits, 25
+    return height, width, bits, 25, data[:25]
 
 
-def _jpeg_header(data: bytes) -> tuple[int, int, int, int]:
-    at = 2
+def _jpeg_header(data: bytes) -> tuple[int, int, int, int, bytes]:
+    at, segments = 2, [data[:2]]
+    frame = None
     while (at := data.find(b"\xff", at)) >= 0:
         marker, length = struct.unpack_from(">BH", data, at + 1)
+        if marker in _WITHOUT_A_SEGMENT:
+            at += 1
+            continue
         if marker in _FRAME_MARKERS:
-            bits, height, width = struct.unpack_from(">BHH", data, at + 4)
-            return height, width, bits, at + 9
+            frame = struct.unpack_from(">BHH", data, at + 4)
+        segments.append(data[at : at + 2 + length])
+        at += 2 + length
         if marker == _START_OF_SCAN:
-            break
-        at += 1 if marker == 0xFF else 2 + length  # 0xFF may be repeated as filler
-    raise ValueError("its header gives no size")
+            if frame is None:
+                raise ValueError("its header gives no size")
+            bits, height, width = frame
+            return height, width, bits, at, b"".join(segments)
+    raise ValueError("it ends inside its header")

@@ -142,16 +142,18 @@ def _encoded_frames(frames: Frames, is_pad: Any) -> Frames:
         for index in blank:
             encoded[index] = stand_in
 
-    size, header = (0, 0), None
+    header = None
     for index, data in enumerate(encoded):
         # A camera's frames nearly always share one header, so most are never parsed.
-        if header is None or not data.startswith(header):
+        if header is None or not data.startswith(header.stored):
             try:
-                size, header = read_header(data)
+                header = read_header(data)
             except ValueError as error:
                 reason = error if data.strip(b"\0") else "it is empty, and not marked as padding"
                 raise frames.undecodable(index, reason) from None
-        if lacks_its_end(data, header):
+        if lacks_its_end(data, header.stored):
             raise frames.undecodable(index, "it is cut short")
-        frames.sizes.append(size)
+        if len(header.tidy) < len(header.stored):  # DALI would refuse it
+            encoded[index] = header.tidy + data[len(header.stored) :]
+        frames.sizes.append(header.size)
     return frames

@@ -177,16 +177,65 @@ def test_the_torch_backend_also_refuses_a_jpeg_with_a_hole():
         run({"cam": [data, data[:-150] + data[-2:]]})
 
 
+def with_bytes(jpeg, marker, stray):
+    at = jpeg.index(marker)
+    return jpeg[:at] + stray + jpeg[at:]
+
+
+@pytest.mark.parametrize("stray", [bytes(24), b"\x01\xff\x00junk" * 50, b"\xff" * 3], ids=len)
+@pytest.mark.parametrize("resize", [None, 8])
+def test_stray_bytes_before_any_marker_leave_the_pixels_alone(backend, stray, resize):
+    (plain,) = encode(pictures(1, size=(48, 64)), "JPEG", restart_marker_rows=1)
+    odd = [with_bytes(plain, bytes([255, m]), stray) for m in b"\xdb\xc0\xc4\xda\xd1\xd9"]
+    result = run({"cam": [plain, *odd]}, backend=backend, resize=resize)["cam"]
+    assert gap(result[1:], result[:1].expand_as(result[1:])) < 1e-6
+
+
+def test_a_webcams_frame_without_huffman_tables_decodes(backend):
+    (plain,) = encode(pictures(1), "JPEG")
+    bare = plain[: plain.index(b"\xff\xc4")] + plain[plain.index(b"\xff\xda") :]
+    assert torch.equal(*run({"cam": [plain, bare]}, backend=backend)["cam"])
+
+
+def test_stray_bytes_do_not_hide_lost_rows():
+    (data,) = encode(pictures(1, size=(96, 32)), "JPEG", restart_marker_rows=1)
+    lost = data[: data.index(b"\xff\xd2")] + data[data.index(b"\xff\xd3") :]
+    for marker in (b"\xff\xdb", b"\xff\xd0"):
+        with pytest.raises(StoreError, match="Corrupt"):
+            run({"cam": [with_bytes(lost, marker, bytes(24))]})
+
+
 def test_deep_png_is_refused_rather_than_flattened():
     Image.fromarray(np.full((8, 8), 4000, np.uint16)).save(file := io.BytesIO(), "PNG")
     with pytest.raises(StoreError, match="16 bits"):
         run({"cam": [file.getvalue()]})
 
 
-@pytest.mark.parametrize("convert", [lambda x: x / 255, lambda x: x / 64 - 2])
-def test_floats_on_another_scale_draw_a_warning(convert):
-    with pytest.warns(FastpipeWarning, match="max_value=1"):
-        run({"cam": convert(pictures(2))})
+NOT_LEVELS = {
+    "unit": lambda x: x / 255,
+    "centred": lambda x: x / 64 - 2,
+    "normalised like MNIST": lambda x: (x / 255 - 0.13) / 0.3,
+    "metres": lambda x: x / 25,
+    "millimetres": lambda x: x * 16.0,
+    "with holes": lambda x: x.float().masked_fill(x < 100, torch.nan),
+}
+
+
+@pytest.mark.parametrize("kind", NOT_LEVELS)
+def test_floats_on_another_scale_draw_one_warning_even_after_a_black_batch(kind):
+    values = NOT_LEVELS[kind](pictures(2))
+    with pytest.warns(FastpipeWarning, match="max_value=1") as caught:
+        list(MultiCameraPipeline([torch.zeros_like(values), values, values], 0, device="cpu"))
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_levels_draw_no_warning_and_max_value_keeps_other_floats(backend):
+    frames = pictures(2)
+    run({"dark": (frames // 16).float(), "resampled": frames * 1.03}, "*", backend=backend)
+    for values in (frames / 25, frames / 64 - 2):
+        result = run({"cam": values}, max_value=1, backend=backend)["cam"]
+        torch.testing.assert_close(result, values.movedim(-1, 1))
 
 
 @pytest.mark.parametrize(
