@@ -7,8 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
+from fastpipe.cameras.geometry import Geometry
 from fastpipe.cameras.jobs import CameraJob
-from fastpipe.cameras.resizing import resize
+from fastpipe.cameras.resizing import resample, resize
 from fastpipe.device.transfer import Transfer
 
 _PIECE_BYTES = 256 * 2**20  # of frames as floats; bounds the memory that a large batch needs
@@ -19,27 +20,38 @@ def transform(
 ) -> None:
     """Fill `output`, (B, T, C, H, W), from `pixels`, (B * T, H, W, C), on the same device."""
     steps = job.frames.steps
-    largest = max(math.prod(pixels.shape[1:3]), math.prod(job.size))
+    largest = max(map(math.prod, (pixels.shape[1:3], job.geometry.size, job.geometry.crop)))
     count = max(1, _PIECE_BYTES // (4 * 3 * largest * steps))
     for start in range(0, job.frames.samples, count):
         part = slice(start * steps, (start + count) * steps)
         piece = pixels[part] if pixels.dtype == torch.uint8 else pixels[part].float()
-        planes = _crop(job, resize(piece, job.size).permute(0, 3, 1, 2), job.corner[part], transfer)
-        if job.flip[part].any():
-            flip = transfer.move(job.flip[part]).view(-1, 1, 1, 1)
-            planes = torch.where(flip, planes.flip(3), planes)
+        planes = resize(piece, job.geometry.size).permute(0, 3, 1, 2)
+        planes = _arrange(job.geometry, planes, part, transfer)
         place = output[start : start + count]
         place.copy_(_paint(job, planes, part, transfer).view(place.shape))
 
 
-def _crop(
-    job: CameraJob, planes: torch.Tensor, corner: NDArray[np.int64], transfer: Transfer
+def _arrange(
+    geometry: Geometry, planes: torch.Tensor, part: slice, transfer: Transfer
 ) -> torch.Tensor:
-    if not job.crops:
-        return planes
-    if margin := job.settings.padding:
+    if geometry.resamples:
+        rows, columns = transfer.move([each[part] for each in geometry.grid])
+        return resample(planes.float(), rows + columns, geometry)
+    if geometry.crops:
+        planes = _crop(geometry, planes, geometry.corner[part], transfer)
+    for chosen, axis in zip(geometry.reflections[:, part], (3, 2, None), strict=True):
+        if chosen.any():
+            reflected = planes.transpose(2, 3) if axis is None else planes.flip(axis)
+            planes = torch.where(transfer.move(chosen).view(-1, 1, 1, 1), reflected, planes)
+    return planes
+
+
+def _crop(
+    geometry: Geometry, planes: torch.Tensor, corner: NDArray[np.int64], transfer: Transfer
+) -> torch.Tensor:
+    if margin := geometry.settings.padding:
         planes = functional.pad(planes, [margin] * 4)
-    windows = planes.unfold(2, job.crop[0], 1).unfold(3, job.crop[1], 1)
+    windows = planes.unfold(2, geometry.crop[0], 1).unfold(3, geometry.crop[1], 1)
     frame, top, left = transfer.move(np.vstack([np.arange(len(corner)), corner.T]))
     return windows[frame, :, top, left]
 

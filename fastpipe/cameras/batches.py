@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from fastpipe.cameras.followers import follow
 from fastpipe.cameras.frames import Frames
 from fastpipe.cameras.jobs import Backend, CameraJob, plan_job
 from fastpipe.cameras.layouts import as_tensor_or_bytes, holds_bytes, infer_layout, read_frames
-from fastpipe.cameras.names import mask_path, name_of, put_stack, select
+from fastpipe.cameras.names import mask_path, name_of, put_stack, select_with_followers
 from fastpipe.cameras.settings import Settings, SettingsTable
 from fastpipe.device import Allocate, Path, leaves_with_paths, replace_leaves
 from fastpipe.device.transfer import Transfer
@@ -25,6 +26,7 @@ class CameraPlan:
     """What a pass is to do."""
 
     patterns: list[str]
+    follow: dict[str, str]
     settings: SettingsTable
     seed: int | None  # None: nothing is random
     stack: str | None
@@ -43,7 +45,8 @@ class BatchWork:
         self._empty_host = empty_host
         self._backend: Backend | None = None
         self._paths: list[Path] | None = None
-        self._cameras: dict[Path, Settings] = {}
+        self.cameras: dict[Path, Settings] = {}
+        self._followers: dict[Path, tuple[Path, str]] = {}  # each one's camera and layout
         self._layouts: dict[tuple[Path, int], str] = {}
         self._ranged: set[Path] = set()
         self._time_first: dict[Path, bool] = {}
@@ -54,7 +57,7 @@ class BatchWork:
             self._find_cameras(batch, list(values))
         jobs = [
             plan_job(self._read(path, values, mark), settings, self._recipe.seed)
-            for path, settings in self._cameras.items()
+            for path, settings in self.cameras.items()
         ]
         _require_equal("numbers of samples", {job.frames.camera: job.shape[0] for job in jobs})
 
@@ -71,10 +74,13 @@ class BatchWork:
             results = list(stacked.unbind(1))
         self._run(jobs, results, transfer)
 
-        done = dict(zip(self._cameras, results, strict=True))
+        done = dict(zip(self.cameras, results, strict=True))
+        job_of = dict(zip(self.cameras, jobs, strict=True))
+        for path, (camera, layout) in self._followers.items():
+            done[path] = follow(name_of(path), values[path], layout, job_of[camera], transfer)
         moved = [done[path] if path in done else transfer.move(values[path]) for path in values]
         batch = replace_leaves(batch, moved)
-        return batch if stack is None else put_stack(batch, list(done), stack, stacked)
+        return batch if stack is None else put_stack(batch, list(self.cameras), stack, stacked)
 
     def _run(self, jobs: list[CameraJob], results: list[torch.Tensor], transfer: Transfer) -> None:
         if self._backend is None:
@@ -87,19 +93,22 @@ class BatchWork:
         return torch.empty(shape, dtype=self._recipe.dtype, device=device)
 
     def _find_cameras(self, batch: Any, paths: list[Path]) -> None:
-        chosen = select(self._recipe.patterns, paths)
+        chosen, leaders = select_with_followers(self._recipe.patterns, self._recipe.follow, paths)
         rows = type(batch) is list and all(type(row) is list and holds_bytes(row) for row in batch)
         if rows and len(chosen) < len(paths):
             raise ValueError(
                 "The batch is a list of lists of bytes, which may be one camera's windows or "
                 'several cameras. Make it a dict; for a Zarr store, with keys=["name"].'
             )
-        settings = self._recipe.settings.resolve([name_of(path) for path in chosen])
-        self._cameras = {path: settings[name_of(path)] for path in chosen}
+        settings = self._recipe.settings.resolve([*map(name_of, chosen)], [*map(name_of, leaders)])
+        self.cameras = {path: settings[name_of(path)] for path in chosen}
+        self._followers = {
+            path: (camera, settings[name_of(path)].layout) for path, camera in leaders.items()
+        }
         self._paths = paths
 
     def _read(self, path: Path, values: dict[Any, Any], mark: Mark) -> Frames:
-        camera, settings = name_of(path), self._cameras[path]
+        camera, settings = name_of(path), self.cameras[path]
         value = as_tensor_or_bytes(camera, values[path])
         if holds_bytes(value) and self._is_time_first(path, value, values):
             value = list(zip(*value, strict=True))

@@ -34,7 +34,13 @@ def check_backend(device: torch.device, backend: str) -> str:
         for batch in batches
     ]
     _compare(run(device, backend), plain, device)
-    augment = {"resize": 40, "crop": 32, "flip": True, "jitter": (0.2, 0.2, 0.2, 0.05)}
+    augment: dict[str, Any] = {"resize": 40, "crop": 32, "flip": True}
+    augment["jitter"] = (0.2, 0.2, 0.2, 0.05)
+    _compare(run(device, backend, **augment), run(host, "torch", **augment), device)
+    augment |= {"resized_crop": (0.4, 1), "vflip": True, "rot90": True, "rotate": 30}
+    for batch in batches:
+        batch["mask"] = batch["raw"][..., 0] > 127
+    augment["follow"] = {"mask": "raw"}
     _compare(run(device, backend, **augment), run(host, "torch", **augment), device)
     kinds = "raw and JPEG" if "jpeg" in batches[0] else "raw"
     return f"the {backend} backend on {device} gave the right pixels for {kinds} frames"
@@ -60,6 +66,6 @@ def _compare(
         for camera, images in result.items():
             if images.device.type != device.type:
                 raise AssertionError(f"{camera} frames arrived on {images.device}, not {device}")
-            gap = 255 * float((images.cpu() - right[camera].cpu()).abs().max())
+            gap = 255 * float((images.cpu().float() - right[camera].cpu().float()).abs().max())
             if not gap <= _TOLERANCE:
                 raise AssertionError(f"{camera} frames of batch {number} are {gap:.0f} levels off")

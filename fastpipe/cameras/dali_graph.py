@@ -25,6 +25,8 @@ class Branch(NamedTuple):
     stored_dtype: torch.dtype  # DALI refuses an input that changes its type between runs
     resize: Size | None
     crop: Size | None
+    warp: Size | None  # the size of the result, where one map does the crop, flips and rotations
+    fill: float | None  # what that shows outside the frame; None repeats its edge
     mixes: bool  # the colour map is more than the identity
     pivots: bool
     mean: tuple[float, ...]
@@ -33,13 +35,16 @@ class Branch(NamedTuple):
     @classmethod
     def of(cls, job: CameraJob, pixels: torch.Tensor | None, source: str) -> "Branch":
         """The branch that does `job` to `pixels`, which is None for encoded frames."""
-        frames, settings = job.frames, job.settings
+        frames, settings, geometry = job.frames, job.settings, job.geometry
+        warps = geometry.pose is not None
         return cls(
             source=source,
             source_device="gpu" if pixels is not None and pixels.is_cuda else "cpu",
             stored_dtype=torch.uint8 if pixels is None else pixels.dtype,
-            resize=settings.resize,
-            crop=job.crop if job.crops else None,
+            resize=geometry.size if settings.resize or geometry.size != frames.sizes[0] else None,
+            crop=geometry.crop if geometry.crops and not warps else None,
+            warp=geometry.crop if warps else None,
+            fill=0.0 if geometry.reaches_outside else None,
             mixes=bool(
                 job.jittered
                 or settings.bgr
@@ -54,7 +59,8 @@ class Branch(NamedTuple):
     @property
     def parameters(self) -> list[str]:
         """The inputs that the chain takes beside its frames."""
-        wanted = {"flip": True, "corner": self.crop, "matrix": self.mixes, "pivot": self.pivots}
+        wanted = {"flip": not self.warp, "corner": self.crop, "warp": self.warp}
+        wanted |= {"matrix": self.mixes, "pivot": self.pivots}
         return [name for name, used in wanted.items() if used]
 
 
@@ -115,6 +121,14 @@ def _chain(dali: Any, branch: Branch, number: int, on_gpu: bool) -> Any:
             axes=[0, 1],
             out_of_bounds_policy="pad",
         )
+    if branch.warp:
+        images = fn.warp_affine(
+            images,
+            matrix=given["warp"],
+            size=list(branch.warp),
+            fill_value=branch.fill,
+            dtype=types.FLOAT,
+        )
     if branch.mixes:
         offset = {}
         if branch.pivots:
@@ -123,7 +137,7 @@ def _chain(dali: Any, branch: Branch, number: int, on_gpu: bool) -> Any:
         images = fn.coord_transform(images, M=given["matrix"], dtype=types.FLOAT, **offset)
     return fn.crop_mirror_normalize(
         images,
-        mirror=given["flip"],
+        mirror=given.get("flip", 0),
         mean=list(branch.mean),
         std=list(branch.std),
         output_layout="CHW",

@@ -18,7 +18,7 @@ from fastpipe.support.extras import require
 
 # Leave the antialiasing filter enough pixels to give nearly what a full decode would.
 _LEAST_OVERSAMPLING = 1.5
-# libjpeg's reports of lost pixels. Stray bytes before a marker are a habit of cameras, and harmless.
+# libjpeg's reports of lost pixels. Stray bytes are a habit of cameras, and harmless.
 _DAMAGE = re.compile(r"Premature end|Corrupt JPEG data: (?!\d+ extraneous)")
 
 

@@ -14,7 +14,9 @@ from fastpipe.cameras.settings import Jitter, Settings, Size
 from fastpipe.plan.hashing import derive_key, mix
 
 _AUGMENTATION = 0x43414D  # keeps these keys apart from the order's, which share the seed
-_DRAWS_PER_FRAME = 7
+# Each frame has 256 numbered draws. A new setting takes new numbers, and so changes no other.
+_CROP_AND_COLOUR = range(7)
+_POSE = range(7, 14)
 
 
 class Draws(NamedTuple):
@@ -28,17 +30,20 @@ class Draws(NamedTuple):
     hue: NDArray[np.float64]  # in turns
 
 
+class Pose(NamedTuple):
+    """One entry per frame. Turns are anticlockwise."""
+
+    vflip: NDArray[np.bool_]
+    quarter_turns: NDArray[np.int64]
+    angle: NDArray[np.float64]  # in radians
+    area: NDArray[np.float64]  # the resized crop's share of the frame
+    aspect: NDArray[np.float64]  # from 0 for the tallest shape that it may have to 1 for the widest
+    place: NDArray[np.float64]  # (N, 2): from 0 to 1 across and down the room that it has
+
+
 def draw(frames: Frames, settings: Settings, slack: Size, seed: int) -> Draws:
     """Random draws. `slack` is how far the crop can move down and right."""
-    epoch, rank, batch = frames.mark[:3]
-    # By name, so that adding or reordering cameras leaves the others' draws alone.
-    camera = zlib.crc32(frames.camera.encode("utf-8", "surrogatepass"))
-    key = derive_key(_AUGMENTATION, seed, epoch, rank, batch, camera)
-    sample, step = np.divmod(np.arange(len(frames.sizes), dtype=np.int64), frames.steps)
-    frame = (sample << 32) + (step << 8 if settings.per_frame else 0)
-    counters = frame + np.arange(_DRAWS_PER_FRAME)[:, None]
-    uniform = (mix(counters, key) >> np.uint64(11)) * 2.0**-53
-
+    uniform = _uniform(frames, settings, seed, _CROP_AND_COLOUR)
     jitter = settings.jitter or Jitter()
     strength = np.array(jitter[:3])[:, None]
     least = np.maximum(0, 1 - strength)
@@ -53,3 +58,36 @@ def central(count: int, slack: Size) -> Draws:
     corner = np.tile(np.array(slack, np.int64) // 2, (count, 1))
     one = np.ones(count)
     return Draws(corner, np.zeros(count, bool), one, one, one, np.zeros(count))
+
+
+def draw_pose(frames: Frames, settings: Settings, seed: int | None) -> Pose | None:
+    """None if no setting asks for one. With no seed, the largest central region, upright."""
+    least, most = settings.resized_crop or (1.0, 1.0)
+    if seed is None:
+        zero = np.zeros(len(frames.sizes))
+        middle = np.full((len(zero), 2), 0.5)
+        upright = Pose(zero > 0, zero.astype(np.int64), zero, zero + most, middle[:, 0], middle)
+        return upright if settings.resized_crop else None
+    if not (settings.vflip or settings.rot90 or settings.rotate or settings.resized_crop):
+        return None
+    uniform = _uniform(frames, settings, seed, _POSE)
+    first, last = np.radians(settings.rotate or (0, 0))
+    return Pose(
+        vflip=uniform[0] < settings.vflip,
+        quarter_turns=(uniform[1] * 4 * settings.rot90).astype(np.int64),
+        angle=first + uniform[2] * (last - first),
+        area=least + uniform[3] * (most - least),
+        aspect=uniform[4],
+        place=uniform[5:].T,
+    )
+
+
+def _uniform(frames: Frames, settings: Settings, seed: int, numbers: range) -> NDArray[np.float64]:
+    """(draws, N), from 0 up to 1."""
+    epoch, rank, batch = frames.mark[:3]
+    # By name, so that adding or reordering cameras leaves the others' draws alone.
+    camera = zlib.crc32(frames.camera.encode("utf-8", "surrogatepass"))
+    key = derive_key(_AUGMENTATION, seed, epoch, rank, batch, camera)
+    sample, step = np.divmod(np.arange(len(frames.sizes), dtype=np.int64), frames.steps)
+    frame = (sample << 32) + (step << 8 if settings.per_frame else 0)
+    return (mix(frame + np.array(numbers, np.int64)[:, None], key) >> np.uint64(11)) * 2.0**-53

@@ -4,30 +4,40 @@ In numpy, since each torch operation spreads over all cores by itself. Here ever
 keeps its own frames in its own cache from decoding to the result, which is a quarter faster.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from fastpipe.cameras.decoding import decode_into
+from fastpipe.cameras.geometry import Geometry
 from fastpipe.cameras.jobs import CameraJob
-from fastpipe.cameras.resizing import resize
+from fastpipe.cameras.resizing import resample, resize
 
 Floats = NDArray[np.float32]
 _CACHE_BYTES = 640 * 1024  # of floats at once; with the result, about a core's cache
 _BLOCK_PIXELS = 28_000  # in one matrix product; on more, BLAS would start threads of its own
+_REFLECTIONS: list[Callable[[Floats], Floats]] = [
+    lambda values: values[..., ::-1],
+    lambda values: values[..., ::-1, :],
+    lambda values: values.swapaxes(2, 3),
+]
 
 
 def transform(job: CameraJob, pixels: torch.Tensor | None, samples: range, output: Floats) -> None:
     """Fill these samples of `output`, (B, T, C, H * W). `pixels` is None for encoded frames."""
-    steps = job.frames.steps
+    steps, geometry = job.frames.steps, job.geometry
     frames = range(samples.start * steps, samples.stop * steps)
     if pixels is None:
-        stored = np.empty((len(frames), *job.size, 3), np.uint8)
+        stored = np.empty((len(frames), *geometry.size, 3), np.uint8)
         decode_into(job.frames, frames, stored)
     else:
-        stored = resize(pixels[frames.start : frames.stop], job.size).numpy()
-    planes = _crop(job, stored.transpose(0, 3, 1, 2), job.corner[frames.start : frames.stop])
+        stored = resize(pixels[frames.start : frames.stop], geometry.size).numpy()
+    planes: NDArray[np.generic] = stored.transpose(0, 3, 1, 2)
+    if geometry.crops and not geometry.resamples:
+        planes = _crop(geometry, planes, geometry.corner[frames.start : frames.stop])
 
     count = max(1, _CACHE_BYTES // (4 * planes[0].size * steps))
     scratch = np.empty((count * steps, *planes.shape[1:]), np.float32)
@@ -36,24 +46,34 @@ def transform(job: CameraJob, pixels: torch.Tensor | None, samples: range, outpu
         part = slice(start * steps, stop * steps)
         values = scratch[: part.stop - part.start]
         values[...] = planes[part.start - frames.start : part.stop - frames.start]
-        if (flip := job.flip[part]).any():
-            values[flip] = values[flip][..., ::-1]
+        values = (_resample if geometry.resamples else _reflect)(geometry, values, part)
         _paint(job, values.reshape(*values.shape[:2], -1), part, output[start:stop])
 
 
 def _crop(
-    job: CameraJob, planes: NDArray[np.generic], corner: NDArray[np.int64]
+    geometry: Geometry, planes: NDArray[np.generic], corner: NDArray[np.int64]
 ) -> NDArray[np.generic]:
-    if not job.crops:
-        return planes
-    if margin := job.settings.padding:
+    if margin := geometry.settings.padding:
         count, channels, height, width = planes.shape
         shape = count, channels, height + 2 * margin, width + 2 * margin
         planes, inside = np.zeros_like(planes, shape=shape), planes
         planes[:, :, margin:-margin, margin:-margin] = inside
-    windows = sliding_window_view(planes, job.crop, axis=(2, 3))
+    windows = sliding_window_view(planes, geometry.crop, axis=(2, 3))
     crops: NDArray[np.generic] = windows[np.arange(len(corner)), :, corner[:, 0], corner[:, 1]]
     return crops
+
+
+def _reflect(geometry: Geometry, values: Floats, part: slice) -> Floats:
+    for chosen, reflect in zip(geometry.reflections[:, part], _REFLECTIONS, strict=True):
+        if chosen.any():
+            values[chosen] = reflect(values[chosen])
+    return values
+
+
+def _resample(geometry: Geometry, values: Floats, part: slice) -> Floats:
+    rows, columns = geometry.grid
+    grid = torch.from_numpy(rows[part] + columns[part])
+    return resample(torch.from_numpy(values), grid, geometry).numpy()
 
 
 def _paint(job: CameraJob, values: Floats, part: slice, output: Floats) -> None:

@@ -1,5 +1,6 @@
 """Everything that a backend needs to know about one camera in one batch."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -9,9 +10,12 @@ import torch
 from numpy.typing import NDArray
 
 from fastpipe.cameras.colour import colour_map, to_rgb
-from fastpipe.cameras.draws import central, draw
+from fastpipe.cameras.draws import central, draw, draw_pose
 from fastpipe.cameras.frames import Frames
+from fastpipe.cameras.geometry import Geometry
 from fastpipe.cameras.settings import Settings, Size
+
+_MOST_SHRINKING = 2  # beyond this, bilinear sampling would skip pixels
 
 
 class Normalised(NamedTuple):
@@ -28,27 +32,20 @@ class Normalised(NamedTuple):
 
 @dataclass
 class CameraJob:
-    """Resize to `size`, pad, crop, flip, map the colours, clip if jittered, and normalise."""
+    """Resize, apply the geometry, map the colours, clip if jittered, and normalise."""
 
     frames: Frames
     settings: Settings
-    size: Size
-    crop: Size
+    geometry: Geometry
     channels: int
     jittered: bool
-    corner: NDArray[np.int64]  # (N, 2)
-    flip: NDArray[np.bool_]  # (N,)
     matrix: NDArray[np.float32]  # to levels from 0 to 255; see `colour_map`
     pivot: NDArray[np.float32]
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the result."""
-        return (*self.frames.lead, self.channels, *self.crop)
-
-    @property
-    def crops(self) -> bool:
-        return self.crop != self.size or self.settings.padding > 0
+        return (*self.frames.lead, self.channels, *self.geometry.crop)
 
     @property
     def mean(self) -> NDArray[np.float32]:
@@ -63,7 +60,7 @@ class CameraJob:
     @cached_property
     def normalised(self) -> Normalised:
         mean, std = self.mean[:, None], self.std[:, None]
-        pivot = self.pivot[:, None] / std / np.float32(self.crop[0] * self.crop[1])
+        pivot = self.pivot[:, None] / std / np.float32(math.prod(self.geometry.crop))
         return Normalised(
             self.matrix / std, pivot if pivot.any() else None, -mean / std, (255 - mean) / std
         )
@@ -80,12 +77,19 @@ def plan_job(frames: Frames, settings: Settings, seed: int | None) -> CameraJob:
     """Check `settings` against the frames, and draw. With no seed, nothing is random."""
     size = settings.resize or _common_size(frames)
     crop = settings.crop or size
+    if settings.resized_crop and not settings.padding:
+        size = _within_reach(size, crop, settings.resized_crop[1])
     padded = size[0] + 2 * settings.padding, size[1] + 2 * settings.padding
     slack = padded[0] - crop[0], padded[1] - crop[1]
-    if min(slack) < 0:
+    if min(slack) < 0 and not settings.resized_crop:
         raise ValueError(
             f"crop={crop} does not fit camera {frames.camera!r}, whose frames are {padded} at "
             "that point. Sizes are (height, width); use a smaller crop, or resize or padding."
+        )
+    if settings.rot90 and crop[0] != crop[1]:
+        raise ValueError(
+            f"rot90 needs square results, but those of camera {frames.camera!r} are {crop}. Give "
+            "crop or resize one number; or use flip and vflip, which together make a half turn."
         )
     channels = settings.channels or frames.channels
     if max(len(settings.mean), len(settings.std)) > channels:
@@ -100,9 +104,15 @@ def plan_job(frames: Frames, settings: Settings, seed: int | None) -> CameraJob:
     stored_to_rgb = to_rgb(frames.channels, settings.bgr) * (255 / _white(frames, settings))
     matrix, pivot = colour_map(draws, stored_to_rgb, channels)
     jittered = seed is not None and settings.jitter is not None
-    return CameraJob(
-        frames, settings, size, crop, channels, jittered, draws.corner, draws.flip, matrix, pivot
-    )
+    pose = draw_pose(frames, settings, seed)
+    geometry = Geometry(settings, size, crop, draws.corner, draws.flip, pose)
+    return CameraJob(frames, settings, geometry, channels, jittered, matrix, pivot)
+
+
+def _within_reach(size: Size, crop: Size, most_area: float) -> Size:
+    """The size to resize to, with antialiasing, before regions of it are scaled to `crop`."""
+    scale = _MOST_SHRINKING * math.sqrt(math.prod(crop) / (most_area * math.prod(size)))
+    return size if scale >= 1 else (math.ceil(size[0] * scale), math.ceil(size[1] * scale))
 
 
 def _common_size(frames: Frames) -> Size:

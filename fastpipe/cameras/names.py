@@ -29,6 +29,20 @@ def parse_cameras(cameras: Any) -> list[str]:
     return patterns
 
 
+def parse_follow(follow: Any) -> dict[str, str]:
+    """The `follow` argument, as patterns."""
+    if follow is None:
+        return {}
+    if not isinstance(follow, Mapping) or not all(
+        isinstance(name, str | int) for name in (*follow, *follow.values())
+    ):
+        raise TypeError(
+            'follow must give each mask or depth map its camera, such as {"depth": "rgb"} or, '
+            f"in a tuple, {{1: 0}}; got {follow!r}"
+        )
+    return {str(follower): str(camera) for follower, camera in follow.items()}
+
+
 def best_match(name: str, patterns: Iterable[str]) -> str | None:
     """The pattern for a name: its whole path, else its last part, else the first glob to fit."""
     patterns = list(patterns)
@@ -45,18 +59,39 @@ def best_match(name: str, patterns: Iterable[str]) -> str | None:
     )
 
 
-def select(patterns: Sequence[str], paths: Sequence[Path]) -> list[Path]:
+def select(patterns: Sequence[str], paths: Sequence[Path], argument: str = "cameras") -> list[Path]:
     """The cameras' paths: in the order of the patterns, then of the batch."""
     chosen: dict[Path, None] = {}
     for pattern in patterns:
         found = [path for path in paths if best_match(name_of(path), [pattern]) is not None]
         if not found:
             raise ValueError(
-                f"cameras names {pattern!r}, which matches nothing in the batch. "
+                f"{argument} names {pattern!r}, which matches nothing in the batch. "
                 + list_choices(pattern, map(name_of, paths))
             )
         chosen.update(dict.fromkeys(found))
     return list(chosen)
+
+
+def select_with_followers(
+    patterns: Sequence[str], follow: Mapping[str, str], paths: Sequence[Path]
+) -> tuple[list[Path], dict[Path, Path]]:
+    """The cameras, and each follower's camera. A follower is no camera, even if a glob fits it."""
+    followers = select(list(follow), paths, "follow")
+    cameras = [path for path in select(patterns, paths) if path not in followers]
+    leaders = {}
+    for path in followers:
+        wanted = follow[best_match(name_of(path), follow) or ""]
+        found = [camera for camera in cameras if best_match(name_of(camera), [wanted])]
+        if len(found) > 1:  # such as "left/rgb" and "right/rgb", for "left/depth"
+            found = [camera for camera in found if camera[:-1] == path[:-1]]
+        if len(found) != 1:
+            raise ValueError(
+                f"follow gives {name_of(path)!r} the camera {wanted!r}, which must be exactly one "
+                "of cameras, and no follower itself. " + list_choices(wanted, map(name_of, cameras))
+            )
+        leaders[path] = found[0]
+    return cameras, leaders
 
 
 def mask_path(path: Path) -> Path | None:

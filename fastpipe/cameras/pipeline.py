@@ -10,19 +10,19 @@ from torch.utils.data import default_collate
 
 from fastpipe.cameras import state as saved
 from fastpipe.cameras.batches import BatchWork, CameraPlan
-from fastpipe.cameras.dali_backend import DaliBackend
+from fastpipe.cameras.dali_backend import DaliBackend, KeptGraphs
 from fastpipe.cameras.dali_graph import import_dali
 from fastpipe.cameras.jobs import Backend
-from fastpipe.cameras.names import parse_cameras
-from fastpipe.cameras.settings import SettingsTable
+from fastpipe.cameras.names import parse_cameras, parse_follow
+from fastpipe.cameras.settings import Settings, SettingsTable
 from fastpipe.cameras.torch_backend import AcceleratorBackend, HostBackend
-from fastpipe.device import Allocate, DeviceLike
+from fastpipe.device import Allocate, DeviceLike, Path
 from fastpipe.device.buffers import BufferPool
 from fastpipe.device.streams import streams_for
 from fastpipe.device.transfer import Transfer
 from fastpipe.loaders.stage import Pass
 from fastpipe.loaders.wrappers.ahead import Feed
-from fastpipe.loaders.wrappers.wrapper import Wrapper
+from fastpipe.loaders.wrappers.wrapper import Wrapper, layers_of
 from fastpipe.support.arguments import one_of, whole_number
 from fastpipe.support.cpus import usable_cores
 
@@ -36,8 +36,9 @@ class MultiCameraPipeline(Wrapper):
     """Yields a loader's batches on the device, with every camera ready for the model.
 
     Each camera becomes (B, [T,] C, H, W), holding `(x / 255 - mean) / std`. Other values pass
-    through. The steps are: decode, resize, pad, crop, flip, jitter, normalise. Every argument from
-    `resize` to `max_value` also takes a dict by camera name or glob, such as `{"wrist*": 84}`.
+    through. The steps are: decode, resize, pad, crop, flip, rotate, jitter, normalise. Every
+    argument from `resize` to `max_value` also takes a dict by camera name or glob, such as
+    `{"wrist*": 84}`.
 
     Args:
         loader: any iterable of batches: dicts or tuples, nested in any way.
@@ -45,7 +46,12 @@ class MultiCameraPipeline(Wrapper):
         resize: (height, width), or the side of a square.
         padding: black pixels added on each side before the crop.
         crop: (height, width), or the side of a square. Random in training, otherwise central.
+        resized_crop: the (least, most) share of the frame's area that a random region has. The
+            region is scaled to the size of `crop`, or else of the frame.
         flip: the chance of a horizontal flip; True is one half.
+        vflip: likewise, of a vertical one.
+        rot90: turn square results by none to three quarter turns.
+        rotate: the most degrees to turn by either way, or (least, most) degrees anticlockwise.
         jitter: one strength for brightness, contrast and saturation, or (brightness, contrast,
             saturation[, hue]), or a dict with those names.
         per_frame: draw for each frame, instead of once for each sample and camera.
@@ -56,13 +62,16 @@ class MultiCameraPipeline(Wrapper):
         channels: 1 makes frames grey and 3 makes them RGB. None keeps raw frames as they are, and
             decodes JPEG and PNG to RGB.
         max_value: the value of white in frames that are not 8-bit; 255 unless given.
+        follow: masks and depth maps, each with the camera whose geometry it takes, such as
+            `{"depth": "rgb"}`. They keep their values, type and order of axes.
         train: False turns off everything random.
         stack: put all cameras under this name, as one (B, cameras, [T,] C, H, W) tensor.
         dtype: torch.float32, torch.float16 or torch.bfloat16.
         backend: "dali", "torch", or "auto": DALI on a CUDA device if it is installed, else torch.
         device: where batches go. None is the current accelerator, else the CPU.
         threads: for decoding. None suits the machine.
-        seed: with the epoch, the rank and the batch's position, it fixes every draw.
+        seed: with the epoch, the rank and the batch's position, it fixes every draw. None takes
+            one from torch's generator, and so follows `torch.manual_seed`.
     """
 
     def __init__(
@@ -73,7 +82,11 @@ class MultiCameraPipeline(Wrapper):
         resize: PerCamera[int | Sequence[int]] = None,
         padding: PerCamera[int] = 0,
         crop: PerCamera[int | Sequence[int]] = None,
+        resized_crop: PerCamera[Sequence[float]] = None,
         flip: PerCamera[bool | float] = False,
+        vflip: PerCamera[bool | float] = False,
+        rot90: PerCamera[bool] = False,
+        rotate: PerCamera[float | Sequence[float]] = None,
         jitter: PerCamera[float | Sequence[float] | Mapping[str, float]] = None,
         per_frame: PerCamera[bool] = False,
         mean: PerCamera[float | Sequence[float] | torch.Tensor] = None,
@@ -82,21 +95,27 @@ class MultiCameraPipeline(Wrapper):
         bgr: PerCamera[bool] = False,
         channels: PerCamera[int] = None,
         max_value: PerCamera[float] = None,
+        follow: Mapping[Any, str | int] | None = None,
         train: bool = True,
         stack: str | None = None,
         dtype: torch.dtype = torch.float32,
         backend: str = "auto",
         device: DeviceLike = None,
         threads: int | None = None,
-        seed: int = 0,
+        seed: int | None = 0,
     ) -> None:
         super().__init__(loader)
         self._patterns = parse_cameras(cameras)
+        self._follow = parse_follow(follow)
         self._settings = SettingsTable(
             resize=resize,
             padding=padding,
             crop=crop,
+            resized_crop=resized_crop,
             flip=flip,
+            vflip=vflip,
+            rot90=rot90,
+            rotate=rotate,
             jitter=jitter,
             per_frame=per_frame,
             mean=mean,
@@ -114,7 +133,11 @@ class MultiCameraPipeline(Wrapper):
         self._stack = stack
         self._dtype = dtype
         self._threads = None if threads is None else max(1, whole_number(threads, "threads"))
+        self._drew_seed = seed is None
+        if seed is None:
+            seed = int(torch.randint(2**48, (), device="cpu"))
         self._seed = whole_number(seed, "seed", least=None)
+        self._graphs = KeptGraphs()
         self._feed = Feed(device)
         self._backend = one_of(backend, "backend", ("auto", "dali", "torch"))
         if backend == "dali":
@@ -132,32 +155,38 @@ class MultiCameraPipeline(Wrapper):
         return self._feed.device
 
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
-        return self._open(self._stack, allocate)
+        return self._feed.open(self.inner, self._work(self._stack, allocate), allocate=allocate)
 
-    def _open(self, stack: str | None, allocate: Allocate | None) -> Pass:
+    def close(self) -> None:
+        super().close()
+        self._graphs.release()
+
+    def _work(self, stack: str | None, allocate: Allocate | None) -> BatchWork:
         recipe = CameraPlan(
             patterns=self._patterns,
+            follow=self._follow,
             settings=self._settings,
             seed=self._seed if self._train else None,
             stack=stack,
             dtype=self._dtype,
-            time_first=_uses_default_collate(self.loader),
+            time_first=getattr(layers_of(self)[-1], "collate_fn", None) is default_collate,
         )
         pool = BufferPool()
         threads = self._threads or min(usable_cores(), _MOST_THREADS)
-        make_backend = partial(_make_backend, self.backend, threads, pool)
-        work = BatchWork(recipe, make_backend, allocate or pool.empty)
-        return self._feed.open(self.inner, work, allocate=allocate)
+        make_backend = partial(_make_backend, self.backend, threads, pool, self._graphs)
+        return BatchWork(recipe, make_backend, allocate or pool.empty)
 
     def state_dict(self) -> dict[str, Any]:
-        return saved.with_entry(super().state_dict(), self._state_entry())
+        return saved.with_entry(
+            super().state_dict(), saved.entry(self._settings, self._seed, self._train)
+        )
 
     def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
-        inner_state = saved.without_entry(state, self._state_entry(), strict=strict)
+        own = saved.entry(self._settings, None if self._drew_seed else self._seed, self._train)
+        inner_state, seed = saved.without_entry(state, own, strict=strict)
         super().load_state_dict(inner_state, strict=strict)
-
-    def _state_entry(self) -> dict[str, Any]:
-        return saved.entry(self._settings, self._seed, self._train)
+        if seed is not None:
+            self._seed = seed
 
     def __repr__(self) -> str:
         return (
@@ -166,14 +195,15 @@ class MultiCameraPipeline(Wrapper):
         )
 
 
-def preview(pipeline: MultiCameraPipeline) -> tuple[Any, list[str], SettingsTable]:
-    """The first batch of the next pass, unstacked, with the cameras' patterns and settings."""
-    with pipeline.keeping_position(), closing(pipeline._open(None, None)) as batches:
+def preview(pipeline: MultiCameraPipeline) -> tuple[Any, dict[Path, Settings]]:
+    """The first batch of the next pass, unstacked, with its cameras' settings."""
+    work = pipeline._work(None, None)
+    with pipeline.keeping_position(), closing(pipeline._feed.open(pipeline.inner, work)) as batches:
         try:
             _, batch = next(batches)
         except StopIteration:
             raise ValueError("the loader gave no batch to show") from None
-    return batch, pipeline._patterns, pipeline._settings
+    return batch, work.cameras
 
 
 def _best_backend(device: torch.device | None) -> str:
@@ -188,15 +218,11 @@ def _best_backend(device: torch.device | None) -> str:
     return "dali"
 
 
-def _make_backend(name: str, threads: int, pool: BufferPool, transfer: Transfer) -> Backend:
+def _make_backend(
+    name: str, threads: int, pool: BufferPool, graphs: KeptGraphs, transfer: Transfer
+) -> Backend:
     if name == "dali":
-        return DaliBackend(transfer, threads)
+        return DaliBackend(transfer, threads, graphs)
     if (streams := streams_for(transfer.device)) is None:
         return HostBackend(threads, pool.empty)
     return AcceleratorBackend(transfer, threads, streams.empty_pinned)
-
-
-def _uses_default_collate(loader: Any) -> bool:
-    while isinstance(loader, Wrapper):
-        loader = loader.loader
-    return getattr(loader, "collate_fn", None) is default_collate

@@ -1,8 +1,9 @@
-"""Antialiased bilinear resizing, as Pillow and DALI do it."""
+"""Bilinear resizing, with antialiasing, and bilinear sampling, as Pillow and DALI do them."""
 
 import torch
 from torch.nn import functional
 
+from fastpipe.cameras.geometry import Geometry
 from fastpipe.cameras.settings import Size
 
 
@@ -14,3 +15,9 @@ def resize(pixels: torch.Tensor, size: Size) -> torch.Tensor:
         pixels = pixels.float()
     planes = pixels.permute(0, 3, 1, 2)
     return functional.interpolate(planes, size, mode="bilinear", antialias=True).permute(0, 2, 3, 1)
+
+
+def resample(planes: torch.Tensor, grid: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    """Float (N, C, H, W) at the points of `grid`, which is the sum of parts of `geometry.grid`."""
+    outside = "zeros" if geometry.reaches_outside else "border"
+    return functional.grid_sample(planes, grid.permute(0, 2, 3, 1), "bilinear", outside, False)

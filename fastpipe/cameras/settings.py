@@ -35,7 +35,11 @@ class Settings:
     resize: Size | None = None
     padding: int = 0
     crop: Size | None = None
+    resized_crop: tuple[float, float] | None = None
     flip: float = 0.0
+    vflip: float = 0.0
+    rot90: bool = False
+    rotate: tuple[float, float] | None = None
     jitter: Jitter | None = None
     per_frame: bool = False
     mean: tuple[float, ...] = (0.0,)
@@ -67,18 +71,23 @@ class SettingsTable:
         changed = (name for name in arguments if values[name] != getattr(Settings, name))
         return {name: json.loads(json.dumps(values[name])) for name in changed}
 
-    def resolve(self, cameras: Sequence[str]) -> dict[str, Settings]:
-        """The settings of each camera. A pattern that matches none of them is refused."""
+    def resolve(self, cameras: Sequence[str], followers: Sequence[str] = ()) -> dict[str, Settings]:
+        """The settings of each camera. A pattern that matches none of them is refused.
+
+        A follower has only a layout, and only one that is given for it by name or glob.
+        """
         chosen = {camera: dict(self._shared) for camera in cameras}
+        chosen.update({follower: {} for follower in followers})
         for argument, values in self._by_camera.items():
+            names = list(chosen) if argument == "layout" else cameras
             for pattern in values:
-                if all(best_match(camera, [pattern]) is None for camera in cameras):
+                if all(best_match(camera, [pattern]) is None for camera in names):
                     fields = Jitter._fields if argument == "jitter" else ()
                     raise ValueError(
                         f"{argument} names {pattern!r}, which is not one of the cameras. "
-                        + list_choices(pattern, [*cameras, *fields])
+                        + list_choices(pattern, [*names, *fields])
                     )
-            for camera in cameras:
+            for camera in names:
                 if (match := best_match(camera, values)) is not None:
                     chosen[camera][argument] = values[match]
         return {camera: Settings(**values) for camera, values in chosen.items()}
@@ -131,6 +140,31 @@ def _flip(value: Any, label: str) -> float:
     if isinstance(value, bool | np.bool_):
         return 0.5 if value else 0.0
     return _number(value, label, most=1)
+
+
+def _areas(value: Any, label: str) -> tuple[float, float]:
+    wanted = "(least, most) shares of the frame's area, above 0 and up to 1, such as (0.5, 1)"
+    least, most = _range(value, label, wanted)
+    if not 0 < least <= most <= 1:
+        raise ValueError(f"{label} must be {wanted}, with crop for the size; got {value!r}")
+    return least, most
+
+
+def _angles(value: Any, label: str) -> tuple[float, float] | None:
+    wanted = "the most degrees either way, such as 15, or (least, most) degrees"
+    if isinstance(value, Real) and not isinstance(value, bool):
+        value = -_number(value, label), value
+    least, most = _range(value, label, wanted)
+    if not -360 <= least <= most <= 360:
+        raise ValueError(f"{label} must be {wanted}, from -360 to 360; got {value!r}")
+    return (least, most) if least or most else None
+
+
+def _range(value: Any, label: str, wanted: str) -> tuple[float, float]:
+    is_pair = isinstance(value, tuple | list) and len(value) == 2
+    if not (is_pair and all(isinstance(end, Real) for end in value)):
+        raise TypeError(f"{label} must be {wanted}; got {value!r}")
+    return float(value[0]), float(value[1])
 
 
 def _jitter(value: Any, label: str) -> Jitter | None:
@@ -192,7 +226,11 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "resize": _size,
     "padding": _pixels,
     "crop": _size,
+    "resized_crop": _areas,
     "flip": _flip,
+    "vflip": _flip,
+    "rot90": _switch,
+    "rotate": _angles,
     "jitter": _jitter,
     "per_frame": _switch,
     "mean": _per_channel,

@@ -35,7 +35,9 @@ class HostBackend:
         for job, output in zip(jobs, floats, strict=True):
             pixels = None if job.frames.pixels is None else job.frames.pixels.cpu()
             if pixels is not None and pixels.dtype != torch.uint8:
-                pixels = resize(pixels.float(), job.size)  # torch has threads of its own for this
+                pixels = resize(
+                    pixels.float(), job.geometry.size
+                )  # torch has threads of its own for this
             rows = output.flatten(3).numpy()
             for samples in _shares(job, len(jobs), self._threads):
                 tasks.append(partial(host.transform, job, pixels, samples, rows))
@@ -59,7 +61,9 @@ class AcceleratorBackend:
         for job in jobs:
             frames, pixels = job.frames, job.frames.pixels
             if pixels is None:
-                pixels = self._empty_pinned((len(frames.encoded), *job.size, 3), torch.uint8)
+                pixels = self._empty_pinned(
+                    (len(frames.encoded), *job.geometry.size, 3), torch.uint8
+                )
                 for samples in _shares(job, len(jobs), self._threads):
                     start, stop = samples.start * frames.steps, samples.stop * frames.steps
                     place = pixels.numpy()[start:stop]

@@ -31,10 +31,14 @@ def as_tensor(leaf: Any) -> Any:
     return torch.from_numpy(leaf.view(f"{leaf.dtype.kind}{leaf.itemsize}"))
 
 
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory in a type that numpy and every kernel know, to move values unchanged."""
+    return tensor.detach().resolve_conj().resolve_neg().view(_BY_ITEMSIZE[tensor.dtype.itemsize])
+
+
 def copy_on_this_thread(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     """Fill and return `target`. Torch's own copy would wake an OpenMP thread on every core."""
-    bits = _BY_ITEMSIZE[source.dtype.itemsize]  # numpy lacks some of torch's types
-    np.copyto(target.view(bits).numpy(), source.resolve_conj().resolve_neg().view(bits).numpy())
+    np.copyto(as_bits(target).numpy(), as_bits(source).numpy())
     return target
 
 

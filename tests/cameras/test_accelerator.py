@@ -1,13 +1,16 @@
 """The GPU paths: as far as they go without a GPU, and in full with one."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from fastpipe import GPUPrefetcher, MultiCameraPipeline
-from fastpipe.cameras import accelerator, torch_backend
+from fastpipe.cameras import accelerator, dali_graph, torch_backend
 from fastpipe.cameras.check import check_backend
-from fastpipe.cameras.dali_backend import DaliBackend
+from fastpipe.cameras.dali_backend import DaliBackend, KeptGraphs
 from fastpipe.cameras.dali_graph import Branch, define_pipeline
+from fastpipe.cameras.followers import follow
 from fastpipe.cameras.jobs import plan_job
 from fastpipe.cameras.layouts import read_frames
 from fastpipe.cameras.settings import SettingsTable
@@ -18,6 +21,8 @@ from fastpipe.loaders.stage import Mark
 from tests.cameras.pictures import encode, gap, levels, pictures
 
 EVERYTHING = {"resize": 22, "padding": 1, "crop": 18, "flip": True, "jitter": (0.3, 0.3, 0.3, 0.1)}
+TURNED = {**EVERYTHING, "vflip": True, "rot90": True}
+WARPED = {**TURNED, "rotate": 30, "resized_crop": (0.3, 1)}
 
 
 def jobs(**arguments):
@@ -45,7 +50,9 @@ def results(backend, work, device="cpu"):
     return outputs
 
 
-@pytest.mark.parametrize("arguments", [{}, {"channels": 1}, {"channels": 3, **EVERYTHING}])
+@pytest.mark.parametrize(
+    "arguments", [{}, {"channels": 1}, {"channels": 3, **EVERYTHING}, TURNED, WARPED]
+)
 def test_the_operations_for_an_accelerator_give_the_hosts_pixels(arguments, monkeypatch):
     monkeypatch.setattr(accelerator, "_PIECE_BYTES", 2 * 2 * 24 * 32 * 12)
     monkeypatch.setattr(torch_backend, "_LEAST_TASK_PIXELS", 1)
@@ -53,16 +60,19 @@ def test_the_operations_for_an_accelerator_give_the_hosts_pixels(arguments, monk
     torch.testing.assert_close(results(backend, work), results(HostBackend(1, empty), work))
 
 
-def test_they_never_read_from_the_accelerator_nor_mix_in_host_tensors():
+@pytest.mark.parametrize("arguments", [EVERYTHING, TURNED, WARPED])
+def test_they_never_read_from_the_accelerator_nor_mix_in_host_tensors(arguments):
     # Meta tensors have no values, so any wait for one fails, as does a mix of devices.
     transfer = Transfer(meta := torch.device("meta"))
     transfer.device, transfer.move = meta, lambda batch: move_blocking(batch, meta)
-    outputs = results(AcceleratorBackend(transfer, 1, empty), jobs(**EVERYTHING), meta)
+    outputs = results(AcceleratorBackend(transfer, 1, empty), work := jobs(**arguments), meta)
+    assert follow("mask", torch.ones(3, 2, 24, 32), "auto", work[0], transfer).is_meta
     assert [output.shape[2:] for output in outputs] == [(c, 18, 18) for c in (3, 3, 1, 3)]
 
 
-def test_the_gpu_graph_is_constructed_and_serialised(dali):
-    raw, planar, _, encoded = jobs(**EVERYTHING)
+@pytest.mark.parametrize("arguments", [EVERYTHING, WARPED])
+def test_the_gpu_graph_is_constructed_and_serialised(dali, arguments):
+    raw, planar, _, encoded = jobs(**arguments)
     branches = [
         Branch.of(raw, raw.frames.pixels, "HWC"),
         Branch.of(planar, planar.frames.pixels, "CHW")._replace(source_device="gpu"),
@@ -81,7 +91,7 @@ def test_dali_runs_once_a_batch_and_torch_waits_at_both_borders(dali, monkeypatc
     monkeypatch.setattr(dali.Pipeline, "run", lambda *a, **k: events.append("run") or run(*a, **k))
     work = jobs(**EVERYTHING)
     outputs = [torch.zeros(job.shape) for job in work]
-    DaliBackend(transfer, 1).run(work, outputs)
+    DaliBackend(transfer, 1, KeptGraphs()).run(work, outputs)
     assert events == [("drain", False), "run", ("drain", True)]
 
 
@@ -96,6 +106,34 @@ def test_padding_that_comes_and_goes_does_not_rebuild_dali_each_time(dali, monke
     results = MultiCameraPipeline(batches, "cam", backend="dali", device="cpu")
     assert [bool(batch["cam"][0, 0].any()) for batch in results] == [True, False] * 3
     assert len(built) <= 2
+
+
+def test_dali_keeps_one_pipeline_with_one_decoder_over_epochs_until_closed(dali, monkeypatch):
+    built, build = set(), dali.Pipeline.build
+    monkeypatch.setattr(dali.Pipeline, "build", lambda self: built.add(self) or build(self))
+    monkeypatch.setattr(dali_graph, "decoder", decoder := Mock(wraps=dali_graph.decoder))
+    batches = [{f"cam{n}": encode(pictures(size, seed=n)) for n in range(3)} for size in (4, 2)]
+    pipeline = MultiCameraPipeline(batches, "*", backend="dali", device="cpu", **EVERYTHING)
+    assert [len(list(pipeline)) for _ in range(3)] == [2, 2, 2]
+    assert (len(built), decoder.call_count) == (1, 1)
+    pipeline.close()
+    list(pipeline)
+    assert len(built) == 2
+
+
+def test_dalis_results_do_not_come_by_dlpack_which_synchronises_the_device(dali, monkeypatch):
+    monkeypatch.setattr(dali.tensors.TensorCPU, "__dlpack__", lambda *_, **__: 1 / 0)
+    backend = DaliBackend(Transfer(torch.device("cpu")), 1, KeptGraphs())
+    torch.testing.assert_close(results(backend, jobs()), results(HostBackend(1, empty), jobs()))
+
+
+def test_raw_frames_reach_dali_on_a_gpu_by_our_own_pinned_copy():
+    moved, transfer, work = [], Transfer(torch.device("cpu")), jobs()[:3]
+    transfer.device = torch.device("cuda", 0)
+    transfer.move = lambda pixels: moved.append(pixels.data_ptr()) or pixels.to("meta")
+    lanes = DaliBackend(transfer, 1, KeptGraphs())._lanes(work, [None] * 3)
+    assert moved == [job.frames.pixels.data_ptr() for job in work]
+    assert all(lane.frames.is_meta for lane in lanes)
 
 
 def test_the_selfcheck_passes_and_can_fail(backend, monkeypatch):

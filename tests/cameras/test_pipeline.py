@@ -166,6 +166,17 @@ def test_a_state_with_other_augmentation_is_refused():
         other.load_state_dict(state, strict=False)
 
 
+def test_no_seed_follows_torchs_and_a_state_brings_its_own():
+    def seeded(seed):
+        torch.manual_seed(seed)
+        return pipeline(seed=None)
+
+    first, other = seeded(1), seeded(2)
+    assert seeded(1).state_dict() == first.state_dict() != other.state_dict()
+    other.load_state_dict(first.state_dict())
+    assert_same(list(other), list(first))
+
+
 def test_nested_pipelines_keep_their_own_states():
     def nested(seed):
         return MultiCameraPipeline(MultiCameraPipeline(batches(), "cam0", seed=seed), "cam1")
@@ -295,6 +306,19 @@ def test_statistics_in_levels_draw_a_warning():
         ({"std": (1, 0, 1)}, "above 0"),
         ({"mean": "imagenet"}, "one finite number, or three"),
         ({"flip": 2}, "from 0 to 1"),
+        ({"rotate": True}, "degrees"),
+        ({"rotate": (20, 10)}, "degrees"),
+        ({"rotate": float("inf")}, "0 or more"),
+        ({"rot90": True}, "needs square"),
+        ({"resized_crop": 224}, "shares of the frame's area"),
+        ({"resized_crop": (224, 224)}, "with crop for the size"),
+        ({"resized_crop": (0, 1)}, "above 0"),
+        ({"follow": ["cam1"]}, "follow must give"),
+        ({"follow": {"dept": "cam0"}}, "follow names 'dept', which matches nothing"),
+        ({"follow": {"action": "cam*"}}, "exactly one of cameras"),
+        ({"follow": {"cam0": "cam0"}}, "no follower itself"),
+        ({"follow": {"action": "cam0"}}, "decoded maps"),
+        ({"follow": {"cam1": "cam0"}}, "decoded maps"),
         ({"bgr": "no"}, "True or False"),
         ({"channels": 2}, "1 .grey. or 3"),
         ({"layout": "NCHW"}, "Did you mean 'CHW'"),

@@ -18,10 +18,9 @@ from fastpipe.device import streams as seam
 from fastpipe.device.choice import DeviceLike, parse_device, resolve_device
 from fastpipe.device.overwrites import OverwriteWatch
 from fastpipe.device.transfer import StreamTransfer, Transfer
+from fastpipe.loaders.samplers import is_accelerates
 from fastpipe.loaders.stage import Mark, Pass, Stage, apply_transform
-from fastpipe.loaders.wrappers.epochs import is_accelerates
-from fastpipe.loaders.wrappers.foreign import ForeignLoader
-from fastpipe.loaders.wrappers.wrapper import Wrapper
+from fastpipe.loaders.wrappers.wrapper import layers_of
 
 # Runs on the background thread, with the device and the side stream current. `transfer.move` takes
 # host values to `transfer.device`.
@@ -71,7 +70,11 @@ class Feed:
         """Open a pass of `inner`, and apply `work` to its batches, up to `depth` ahead."""
         device = self.device
         streams = seam.streams_for(device)
-        if _ends_epochs_for_accelerate(inner) or (streams is None and _needs_users_thread(inner)):
+        layers = layers_of(inner)
+        # Read ahead, Accelerate would have gradients synced and metrics trimmed at the wrong batch.
+        if is_accelerates(layers[-1]) or (
+            streams is None and any(map(_needs_users_thread, layers))
+        ):
             depth = 0
         if streams is None:
             return _AheadPass(inner.open_pass(allocate), Transfer(device), work, finish, depth)
@@ -79,19 +82,10 @@ class Feed:
         return _AheadPass(source, StreamTransfer(streams, ahead=depth > 0), work, finish, depth)
 
 
-def _ends_epochs_for_accelerate(stage: Any) -> bool:
-    """Read ahead, it would have gradients synced and metrics trimmed at the wrong batch."""
-    while isinstance(stage, Wrapper | ForeignLoader):
-        stage = stage.loader
-    return is_accelerates(stage)
-
-
-def _needs_users_thread(stage: Stage) -> bool:
+def _needs_users_thread(layer: Any) -> bool:
     """Whether it works on a device such as MPS, where two threads at once abort the process."""
-    device = getattr(stage, "device", None)
-    if isinstance(device, torch.device) and device.type not in ("cpu", "cuda"):
-        return True
-    return isinstance(stage, Wrapper) and _needs_users_thread(stage.inner)
+    device = getattr(layer, "device", None) if isinstance(layer, Stage) else None
+    return isinstance(device, torch.device) and device.type not in ("cpu", "cuda")
 
 
 class _AheadPass:

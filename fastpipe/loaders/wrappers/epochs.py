@@ -1,1 +1,0 @@
-from fastpipe.loaders.samplers import is_accelerates as is_accelerates
