@@ -23,7 +23,7 @@ from fastpipe.formats.protocol import Position
 from fastpipe.plan import Integers
 from fastpipe.stores import limits
 from fastpipe.stores.base import ByteRange
-from fastpipe.stores.concurrent import then
+from fastpipe.stores.concurrent import in_background, then
 from fastpipe.stores.failures import located
 from fastpipe.stores.scratch import DECODED
 
@@ -85,6 +85,11 @@ class ChunkedArray(LibraryArray, Fetchable, Verifiable):
                 yield error
 
     def fetch(self, bands: Sequence[int]) -> Future[list[Any]]:
+        if self._listed is None:  # h5py waits for the network while it lists them
+            return in_background(lambda: self._fetch(bands).result(), self.is_remote)
+        return self._fetch(bands)
+
+    def _fetch(self, bands: Sequence[int]) -> Future[list[Any]]:
         wanted = [self._ranges(self._positions(int(band))) for band in bands]
 
         def by_band(found: list[memoryview]) -> list[Any]:

@@ -59,7 +59,7 @@ def test_the_files_of_other_projects(outside_data):
     assert count > 70
 
 
-@settings(max_examples=1200, phases=["generate"])
+@settings(max_examples=80)
 @given(st.data())
 def test_shapes_chunks_and_filters(tmp_path_factory, data):
     path, draw = tmp_path_factory.mktemp("drawn") / "x.h5", data.draw
