@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -23,7 +24,7 @@ from fastpipe.formats.protocol import Position
 from fastpipe.plan import Integers
 from fastpipe.stores import limits
 from fastpipe.stores.base import ByteRange
-from fastpipe.stores.concurrent import in_background, then
+from fastpipe.stores.concurrent import then
 from fastpipe.stores.failures import located
 from fastpipe.stores.scratch import DECODED
 
@@ -85,9 +86,20 @@ class ChunkedArray(LibraryArray, Fetchable, Verifiable):
                 yield error
 
     def fetch(self, bands: Sequence[int]) -> Future[list[Any]]:
-        if self._listed is None:  # h5py waits for the network while it lists them
-            return in_background(lambda: self._fetch(bands).result(), self.is_remote)
-        return self._fetch(bands)
+        if self._listed is not None or not self.is_remote:
+            return self._fetch(bands)
+        # h5py waits for the network while it lists the chunks, and our caller must not.
+        fetched: Future[list[Any]] = Future()
+
+        def list_and_fetch() -> None:
+            if fetched.set_running_or_notify_cancel():
+                try:
+                    fetched.set_result(self._fetch(bands).result())
+                except Exception as error:
+                    fetched.set_exception(error)
+
+        threading.Thread(target=list_and_fetch, name="fastpipe-request", daemon=True).start()
+        return fetched
 
     def _fetch(self, bands: Sequence[int]) -> Future[list[Any]]:
         wanted = [self._ranges(self._positions(int(band))) for band in bands]
