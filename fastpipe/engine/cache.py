@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from fastpipe.engine.groups import Group
-from fastpipe.engine.native import ColumnReader
 from fastpipe.engine.pieces import Piece
 from fastpipe.plan import Integers
 
@@ -38,7 +37,6 @@ class Cache(ABC):
     def __init__(self, group: Group, rows: int, page_rows: int) -> None:
         self.group, self.page_rows = group, page_rows
         self.arenas = [np.empty((rows, *c.row_shape), c.dtype) for c in group.columns]
-        self.readers = [ColumnReader(column) for column in group.columns]
 
     @abstractmethod
     def prepare(self, piece: Piece, pressure: Pressure) -> Callable[[], Admission] | None:

@@ -8,7 +8,7 @@ import numpy as np
 from fastpipe.engine.budget import Budget
 from fastpipe.engine.cache import Admission, Cache, Pressure
 from fastpipe.engine.groups import Group
-from fastpipe.engine.native import Load
+from fastpipe.engine.native import Load, Readers
 from fastpipe.engine.paged import PagedCache, StringCache
 from fastpipe.engine.pieces import Piece
 from fastpipe.engine.requests import Job
@@ -24,9 +24,9 @@ _STRING_SLACK = 1.1
 class Caches:
     """They outlive a pass, so that a later epoch finds what an earlier one decoded."""
 
-    def __init__(self, budget: Budget, in_batch: Sequence[Group]) -> None:
+    def __init__(self, budget: Budget, in_batch: Sequence[Group], readers: Readers) -> None:
         """The groups `in_batch` are those whose rows could be decoded straight into a batch."""
-        self.clock = 0
+        self.readers, self.clock = readers, 0
         given = [(group, None, group.total_bytes) for group in budget.whole] + [
             (group, pages, pages * group.page_bytes) for group, pages in budget.streamed
         ]
@@ -68,12 +68,13 @@ def load_table(group: Group, bands: Integers, pages: Integers) -> Integers:
     return np.column_stack([*group.grid.origin(bands), end - first, pages])
 
 
-def make_jobs(cache: Cache, table: Integers, job_bytes: int) -> list[Job]:
+def make_jobs(cache: Cache, readers: Readers, table: Integers, job_bytes: int) -> list[Job]:
     """Jobs of about `job_bytes` that load these bands of each of the cache's columns."""
     jobs, loads, size = list[Job](), list[Load](), 0
-    for reader, arena in zip(cache.readers, cache.arenas, strict=True):
-        band_bytes = cache.group.grid.longest_band * reader.column.row_bytes
-        if reader.column.is_remote:
+    for column, arena in zip(cache.group.columns, cache.arenas, strict=True):
+        reader = readers[column]
+        band_bytes = cache.group.grid.longest_band * column.row_bytes
+        if column.is_remote:
             jobs += _remote_jobs(Load(reader, table, arena, cache.page_rows), band_bytes)
             continue
         parts = min(len(table), -(-len(table) * band_bytes // job_bytes))

@@ -13,8 +13,8 @@ from fastpipe.datasets.fields import Field
 from fastpipe.device import Allocate
 from fastpipe.device.buffers import BufferPool
 from fastpipe.engine.budget import Budget
-from fastpipe.engine.cache import Admission, Cache
-from fastpipe.engine.caches import load_table
+from fastpipe.engine.cache import Admission
+from fastpipe.engine.caches import Caches, load_table
 from fastpipe.engine.groups import Group
 from fastpipe.engine.native import LEFT_ROW, Load, Take, blanked, carry_out
 from fastpipe.engine.pieces import Piece
@@ -47,10 +47,10 @@ class Gatherer:
         self._allocating = threading.Lock()
 
     def supplies(
-        self, piece: Piece, caches: Sequence[Cache], admissions: Sequence[Admission]
+        self, piece: Piece, caches: Caches, admissions: Sequence[Admission]
     ) -> list[Supply]:
         located, found = piece.located, {}
-        for cache, admission in zip(caches, admissions, strict=True):
+        for cache, admission in zip(caches.all, admissions, strict=True):
             at = 0
             for window in cache.group.windows:
                 steps = at if window.offsets is None else slice(at, at + len(window.steps))
@@ -61,9 +61,11 @@ class Gatherer:
                 table = None
                 if isinstance(cache, FirstComeCache):
                     table = _direct_table(piece, cache.group, window, rows)
-                for reader, arena in zip(cache.readers, cache.arenas, strict=True):
-                    direct = None if table is None else Load(reader, table, arena, 1)
-                    found[reader.column, window] = Supply(arena, rows, direct)
+                for column, arena in zip(cache.group.columns, cache.arenas, strict=True):
+                    direct = (
+                        None if table is None else Load(caches.readers[column], table, arena, 1)
+                    )
+                    found[column, window] = Supply(arena, rows, direct)
         own_rows = np.arange(piece.cuts[0], piece.cuts[-1])
         return [
             Supply(located.derived(f), own_rows) if f.column is None else found[f.column, f.window]

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from fastpipe.errors import StoreError
 from fastpipe.formats import StoredArray
 from fastpipe.formats.chunk_map import FILTERS, InFiles, InRows, InShards
 from fastpipe.formats.codecs.libraries import entry_point
+from fastpipe.formats.decoded_dir import DecodedDir
 from fastpipe.plan import Integers
 
 SWITCH = "FASTPIPE_NATIVE"  # set to 0, it turns the core off
@@ -67,23 +68,36 @@ def is_native(array: StoredArray) -> bool:
 class ColumnReader:
     """Tells the core of each source's array once, when its first band is wanted."""
 
-    def __init__(self, column: Column) -> None:
-        self.column = column
+    def __init__(self, column: Column, decoded_dir: DecodedDir | None = None) -> None:
+        self.column, self._decoded_dir = column, decoded_dir
         self.row_bytes = 0 if core is None or column.dtype.hasobject else _row_bytes(column)
         self.handles = np.full(len(column.arrays), _UNASKED, np.uint64)
         self._descriptions: list[Any] = []  # the handles point into these
         self._lock = threading.Lock()
 
-    def introduce(self, sources: Integers) -> bool:
-        """Whether the core now knows any array that it did not."""
+    def introduce(self, table: Integers) -> bool:
+        """Whether the core now knows any of these bands' arrays."""
         with self._lock:
-            for source in set(sources[self.handles[sources] == _UNASKED].tolist()):
-                array = self.column.arrays[source]
-                alike = (array.dtype, array.shape[1:]) == (self.column.dtype, self.column.row_shape)
-                described = _describe(array) if alike else None
-                self._descriptions.append(described)
-                self.handles[source] = described[1] if described else _NOT_NATIVE
-        return bool((self.handles[sources] != _NOT_NATIVE).any())
+            for source, band in dict(table[:, :2].tolist()).items():
+                if self.handles[source] == _UNASKED:
+                    array = self.column.arrays[source]
+                    described = _describe(array) if self._suits_core(array, band) else None
+                    self._descriptions.append(described)
+                    self.handles[source] = described[1] if described else _NOT_NATIVE
+        return bool((self.handles[table[:, 0]] != _NOT_NATIVE).any())
+
+    def read_band(self, array: StoredArray, band: int, out: NDArray[Any], fetched: Any) -> None:
+        if self._decoded_dir is None:
+            array.read_band(band, out, fetched)
+        else:
+            self._decoded_dir.read_band(array, band, out, fetched)
+
+    def _suits_core(self, array: StoredArray, band: int) -> bool:
+        alike = (array.dtype, array.shape[1:]) == (self.column.dtype, self.column.row_shape)
+        return alike and (self._decoded_dir is None or array.identity(band) is None)
+
+
+Readers = Mapping[Column, ColumnReader]
 
 
 class Take(NamedTuple):
@@ -121,7 +135,7 @@ def carry_out(
     elif takes or native:
         for load in _run(takes, native, stop):
             unasked = (load.reader.handles[load.table[:, 0]] == _UNASKED).any()
-            again = unasked and load.reader.introduce(load.table[:, 0])
+            again = unasked and load.reader.introduce(load.table)
             for declined in _run((), [load], stop) if again else [load]:
                 _load(declined, stop, ())
     for load in loads:
@@ -164,10 +178,10 @@ def _load(load: Load, stop: bytearray, fetched: Sequence[Any]) -> None:
             continue
         array, stored = arrays[source], fetched[at] if fetched else None
         if rows <= page_rows and array.dtype == out.dtype:
-            array.read_band(band, out[pages[0] : pages[0] + rows], stored)
+            load.reader.read_band(array, band, out[pages[0] : pages[0] + rows], stored)
             continue
         decoded = np.empty((rows, *out.shape[1:]), array.dtype)
-        array.read_band(band, decoded, stored)
+        load.reader.read_band(array, band, decoded, stored)
         for first, page in zip(range(0, rows, page_rows), pages, strict=False):
             part = decoded[first : first + page_rows]
             out[page : page + len(part)] = part

@@ -130,7 +130,7 @@ class Planner:
         self, piece: Piece, now: int, caches: Caches, admissions: list[Admission]
     ) -> list[Request]:
         threads, depth, _, sample_bytes = self._pace
-        supplies = self._gatherer.supplies(piece, caches.all, admissions)
+        supplies = self._gatherer.supplies(piece, caches, admissions)
         decodes = any(supply.direct for supply in supplies)
         most_shares = threads and -(-threads // (depth - 1))  # enough to busy every thread
         requests, first = [], piece.cuts[0]
@@ -149,7 +149,7 @@ class Planner:
             edges = needed_by.searchsorted(np.arange(len(requests) + 1)).tolist()
             for request, (start, stop) in zip(requests, pairwise(edges), strict=True):
                 if stop > start:
-                    jobs = make_jobs(cache, table[start:stop], job_bytes)
+                    jobs = make_jobs(cache, caches.readers, table[start:stop], job_bytes)
                     request.jobs += jobs
                     request.fresh.append((cache, fresh[start:stop]))
                     self._jobs += len(jobs)

@@ -11,9 +11,11 @@ from fastpipe.device.buffers import BufferPool
 from fastpipe.engine.budget import Budget
 from fastpipe.engine.caches import Caches
 from fastpipe.engine.gather import Gatherer, decodable_in_batch
+from fastpipe.engine.native import ColumnReader
 from fastpipe.engine.pieces import pieces_of
 from fastpipe.engine.planner import Pace, Planner
 from fastpipe.engine.workers import POLL_SECONDS, Stopped, Workers
+from fastpipe.formats.decoded_dir import DecodedDir
 from fastpipe.plan.samples import SampleIndex
 from fastpipe.plan.schedule import Span
 from fastpipe.support.cpus import usable_cores
@@ -39,6 +41,7 @@ class Engine:
         budget: Budget,
         threads: int,
         requests: int,
+        decoded_dir: DecodedDir | None = None,
     ) -> None:
         self.fields, self.index, self.budget, self.requests = fields, index, budget, requests
         self.sample_bytes = sum(
@@ -50,6 +53,7 @@ class Engine:
             jobs_ahead += 2 * requests
         depth = min(threads + 1, _MOST_DEPTH) if threads else 0
         self.pace = Pace(threads, depth, jobs_ahead, self.sample_bytes)
+        self.readers = {f.column: ColumnReader(f.column, decoded_dir) for f in fields if f.column}
         self.pool = BufferPool(most_idle=4 * len(fields) + 8)
         self.turn = threading.Lock()  # held by the pass that is making a batch
         self.caches: Caches | None = None
@@ -134,8 +138,10 @@ class _Run:
                 return self._gatherer.join(parts) if request.piece.is_part else parts[0]
 
     def _new_caches(self) -> Caches:
-        budget = self._engine.budget
-        return Caches(budget, decodable_in_batch(self._engine.fields, budget))
+        engine = self._engine
+        return Caches(
+            engine.budget, decodable_in_batch(engine.fields, engine.budget), engine.readers
+        )
 
 
 class Reading(Iterator[Any]):

@@ -14,10 +14,9 @@ from fastpipe.formats.zarr.metadata import ArrayMetadata, Named, parse_codecs
 from fastpipe.formats.zarr.registry import short_name
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.folder import FolderStore
+from fastpipe.stores.signatures import SELF_SIZED_BYTES
 from fastpipe.stores.stored_file import Stamp
 from fastpipe.stores.zip import ZipStore
-
-_POINTER_BYTES = 128  # a raw chunk of this size is as long as the Git LFS pointer to it
 
 
 def map_chunks(store: Store, path: str, metadata: ArrayMetadata, chunks: Chunks) -> ChunkMap | None:
@@ -25,7 +24,7 @@ def map_chunks(store: Store, path: str, metadata: ArrayMetadata, chunks: Chunks)
         return None
     filters = _filters(chunks.codecs[1:], metadata.dtype.itemsize)
     chunk_bytes = math.prod(chunks.shape) * metadata.dtype.itemsize
-    if filters is None or (not filters and not chunks.shards and chunk_bytes == _POINTER_BYTES):
+    if filters is None or (not filters and not chunks.shards and chunk_bytes == SELF_SIZED_BYTES):
         return None
     where: InFiles | InShards | InTable | None = None
     if isinstance(store, FolderStore):
