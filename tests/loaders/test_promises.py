@@ -22,7 +22,8 @@ def saved(loader):
 
 
 def our_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("fastpipe")]
+    ours = [thread for thread in threading.enumerate() if thread.name.startswith("fastpipe")]
+    return [thread for thread in ours if thread.name != "fastpipe-network"]  # one to a process
 
 
 @pytest.mark.parametrize(("drop_last", "batches", "samples"), [(False, 19, 150), (True, 18, 144)])
