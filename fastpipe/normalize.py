@@ -1,6 +1,7 @@
 """Normalize: a batch transform made from a dataset's statistics."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,9 +15,11 @@ from fastpipe.support.arguments import list_choices, one_of
 from fastpipe.support.files import replacing
 
 FORMAT = "fastpipe-normalize"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds "least_spread". Statistics that need none are still written as version 1.
 _FIGURES = {"meanstd": ("mean", "std"), "minmax": ("min", "max"), "quantile": ("q01", "q99")}
 _LEAST_SPREAD = 1e-7  # below this a dimension counts as constant, and is only centred
+_WILDEST_VALUE = 1000  # after scaling
+_ROUNDING_STEPS = 4  # a spread of so few steps between floats is no motion
 
 Name = str | int
 
@@ -29,11 +32,23 @@ class Normalize:
             "obs/state", or a position in a tuple.
         mode: "meanstd" for mean 0 and std 1; "minmax" maps min and max to -1 and 1; "quantile"
             does so for q01 and q99. Or a dict of these by name, with "meanstd" for the rest.
+        least_spread: A dimension whose std, or half range, is no more than this is only centred.
+            None is 1e-7, with a warning if a nearly constant dimension would be blown up.
     """
 
+    least_spread = _LEAST_SPREAD  # for pickles that hold none
+
     def __init__(
-        self, stats: Mapping[Any, Mapping[str, Any]], mode: str | Mapping[Any, str] = "meanstd"
+        self,
+        stats: Mapping[Any, Mapping[str, Any]],
+        mode: str | Mapping[Any, str] = "meanstd",
+        *,
+        least_spread: float | None = None,
     ) -> None:
+        if least_spread is not None:
+            if not 0 <= least_spread < math.inf:
+                raise ValueError(f"least_spread must be a number, 0 or more; got {least_spread!r}")
+            self.least_spread = float(least_spread)
         modes = dict(mode) if isinstance(mode, Mapping) else dict.fromkeys(stats, mode)
         for name in modes:
             if name not in stats:
@@ -48,8 +63,12 @@ class Normalize:
             for name, figures in stats.items()
         }
         self._affine = {
-            name: _centre_and_scale(name, self.stats[name], self.modes[name]) for name in stats
+            name: _centre_and_scale(name, self.stats[name], self.modes[name], self.least_spread)
+            for name in stats
         }
+        if least_spread is None:
+            for name, (centre, scale) in self._affine.items():
+                _warn_if_idle(name, self.stats[name], centre, scale)
         self._placed: dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]] = {}
         self._has_warned = False
 
@@ -75,19 +94,23 @@ class Normalize:
             }
             for name, figures in self.stats.items()
         ]
-        return {"format": FORMAT, "version": FORMAT_VERSION, "entries": entries}
+        state = {"format": FORMAT, "version": 1, "entries": entries}
+        if self.least_spread != _LEAST_SPREAD:
+            state |= {"version": FORMAT_VERSION, "least_spread": self.least_spread}
+        return state
 
     @classmethod
     def from_state_dict(cls, state: Any) -> "Normalize":
         if not isinstance(state, Mapping) or state.get("format") != FORMAT:
             raise ValueError("These are not saved statistics: pass what Normalize wrote")
-        if state.get("version") != FORMAT_VERSION:
+        if state.get("version") not in range(1, FORMAT_VERSION + 1):
             raise ValueError(
                 f"These statistics have format version {state.get('version')!r}, and this "
-                f"fastpipe reads {FORMAT_VERSION}. Upgrade fastpipe."
+                f"fastpipe reads up to {FORMAT_VERSION}. Upgrade fastpipe."
             )
         try:
             stats, modes = {}, {}
+            least = float(state["least_spread"]) if state["version"] > 1 else _LEAST_SPREAD
             for entry in state["entries"]:
                 dtype = {"float32": torch.float32, "float64": torch.float64}[entry["dtype"]]
                 modes[entry["name"]] = entry["mode"]
@@ -97,7 +120,7 @@ class Normalize:
                 }
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"These saved statistics are damaged: {error!r}") from error
-        return cls(stats, modes)
+        return cls(stats, modes, least_spread=least)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON file."""
@@ -177,7 +200,7 @@ def _as_floats(value: Any) -> torch.Tensor:
 
 
 def _centre_and_scale(
-    name: Name, figures: Mapping[str, torch.Tensor], mode: str
+    name: Name, figures: Mapping[str, torch.Tensor], mode: str, least_spread: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     for figure in _FIGURES[mode]:
         if figure not in figures or not figures[figure].isfinite().all():
@@ -189,4 +212,23 @@ def _centre_and_scale(
     centre, scale = first, second
     if mode != "meanstd":
         centre, scale = first / 2 + second / 2, second / 2 - first / 2
-    return centre, torch.where(scale > _LEAST_SPREAD, scale, torch.ones_like(scale))
+    return centre, torch.where(scale > least_spread, scale, torch.ones_like(scale))
+
+
+def _warn_if_idle(
+    name: Name, figures: Mapping[str, torch.Tensor], centre: torch.Tensor, scale: torch.Tensor
+) -> None:
+    """Of a joint that rests nearly always, or that only ever differs by rounding."""
+    is_idle = scale <= _ROUNDING_STEPS * torch.finfo(scale.dtype).eps * centre.abs()
+    for extreme in (figures[end] for end in ("min", "max") if end in figures):
+        if extreme.shape == centre.shape:
+            is_idle |= (extreme - centre).abs() > _WILDEST_VALUE * scale
+    is_idle &= scale != 1  # those are only centred
+    if is_idle.any():
+        widest = float(scale[is_idle].max())
+        warn(
+            f"{int(is_idle.sum())} dimension(s) of {name!r} hardly vary, with a spread of "
+            f"{widest:.1g} or less, so any real change in them is scaled to a huge value. Pass "
+            f"least_spread={2 * widest:.1g} to only centre them, or least_spread={_LEAST_SPREAD} "
+            "to scale them all the same."
+        )

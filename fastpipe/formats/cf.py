@@ -141,7 +141,7 @@ def _gaps(array: StoredArray) -> tuple[Any, ...]:
     """The stored values that mean "missing", other than NaN."""
     fill = _attribute(array, "_FillValue")
     if fill is None and "_ARRAY_DIMENSIONS" in array.attributes:
-        fill = getattr(array, "masked_value", None)
+        fill = array.masked_value
     gaps = []
     for value in (fill, _attribute(array, "missing_value")):
         try:

@@ -18,8 +18,9 @@ from fastpipe.errors import warn
 from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, DEFAULT_SEED, OrderSettings
 from fastpipe.loaders.planned import PlannedLoader
 from fastpipe.plan import Integers, offsets_of
+from fastpipe.plan.deck import open_blocks
 from fastpipe.plan.quotas import share_out
-from fastpipe.plan.recipe import Population
+from fastpipe.plan.recipe import Population, Recipe
 from fastpipe.plan.samples import check_sample_numbers
 from fastpipe.plan.schedule import Span
 from fastpipe.support.arguments import list_choices, whole_number
@@ -93,14 +94,15 @@ class ZarrChunkLoader(PlannedLoader):
                     "A sampler chooses the samples: drop weights and samples_per_epoch"
                 )
             access = "sampled"
+        positions = None
         if chosen is not None:
             if settings.shuffle or weights is not None:  # our own orders go by rows
-                self._positions = chosen.argsort(kind="stable")
-                chosen = chosen[self._positions]
+                positions = chosen.argsort(kind="stable")
+                chosen = chosen[positions]
             elif (np.diff(chosen) < 0).any():
                 access = "sampled"
             samples = samples._take(chosen)
-        self._samples = samples
+        self._samples, self._access = samples, access
         if not len(samples):
             return
         samples._check_stored()
@@ -109,16 +111,15 @@ class ZarrChunkLoader(PlannedLoader):
             limit = parse_size(cache_size, "cache_size")
             self._fields = samples._with_cache_dir(cache_dir, limit).fields
         self._budget = plan_budget(self._fields, index, self.memory, self.batch_size, access)
-        self._recipe = self._budget.recipe
         grids = {field.column.name: field.column.grid for field in self._fields if field.column}
         bounds = _weighted_bounds(samples, weights)
-        self._population = Population(share_out(bounds, weights, samples_per_epoch), index, grids)
-        self._facts.update(
-            fingerprint(self._fields, index),
-            memory=self.memory,
-            samples_per_epoch=len(self._population),
-            weights=None if weights is None else [float(weight) for weight in weights],
-        )
+        population = Population(share_out(bounds, weights, samples_per_epoch), index, grids)
+        facts = fingerprint(self._fields, index) | {
+            "memory": self.memory,
+            "samples_per_epoch": len(population),
+            "weights": None if weights is None else [float(weight) for weight in weights],
+        }
+        self._describe_data(facts, population, self._budget.recipe, positions)
         self._watches_rereads = access == "sampled" and bool(self._budget.streamed)
         if mixes_poorly(self._budget):
             enough = size_argument(memory_to_mix_well(self._fields, index, self.batch_size))
@@ -131,11 +132,14 @@ class ZarrChunkLoader(PlannedLoader):
     def __repr__(self) -> str:
         if not len(self._samples):
             return f"ZarrChunkLoader(no batches) over {self._samples!r}"
-        order = {
-            "sequential": "in order" if self._settings.batches is None else "in a sampler's order",
-            "exact": "shuffled exactly",
-            "lanes": f"shuffled over {self._recipe.lanes} open chunks",
-        }[self._recipe.kind]
+        order = "in order" if self._settings.batches is None else "in a sampler's order"
+        if self._recipe.kind == "exact":
+            order = "shuffled exactly"
+        elif self._recipe.kind == "lanes":
+            ranks = self._settings.world_size or self.world_size
+            order = (
+                f"shuffled over {open_blocks(self._population, self._recipe, ranks)} open chunks"
+            )
         held = "streamed through" if self._budget.streamed else "kept within"
         return (
             f"ZarrChunkLoader(batches of {self.batch_size}, {order}, {held} "
@@ -153,6 +157,12 @@ class ZarrChunkLoader(PlannedLoader):
         engine = self._engine.get(self._make_engine)
         build = self._warning_of_rereads(engine) if self._watches_rereads else None
         return engine.open(spans, allocate, build or self._samples.build_batch)
+
+    def _recipe_under(self, algorithm: int) -> Recipe:
+        if not len(self._samples):
+            return super()._recipe_under(algorithm)
+        settings = self.memory, self.batch_size, self._access, algorithm
+        return plan_budget(self._fields, self._samples.index, *settings).recipe
 
     def _make_engine(self) -> Engine:
         threads = self._threads

@@ -1,6 +1,7 @@
 """`stats`, and the Normalize transform made from them."""
 
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from fastpipe import FastpipeWarning, Normalize, ZarrChunkLoader, ZarrDataset
 from fastpipe.datasets import statistics
 from tests.datasets.stores import write_store
 
+FIXTURES = Path(__file__).with_name("fixtures")
 RANDOM = np.random.RandomState(0)
 ARRAYS = {
     "state": np.c_[RANDOM.normal(5, 3, (900, 2)), np.full(900, 0.1)].astype("f4"),
@@ -98,11 +100,41 @@ def test_normalize_never_skips_a_name_in_silence():
 
 
 def test_saved_statistics_keep_opening():
-    normalize = Normalize.load(Path(__file__).with_name("fixtures") / "normalize-v1.json")
+    normalize = Normalize.load(FIXTURES / "normalize-v1.json")
     scaled = normalize({"state": torch.tensor([3.0, 7.0]), "action": torch.tensor([4.0])})
     assert (scaled["state"].tolist(), scaled["action"].tolist()) == ([1, 2], [1])
     with pytest.raises(ValueError, match="Upgrade fastpipe"):
-        Normalize.from_state_dict({**normalize.state_dict(), "version": 2})
+        Normalize.from_state_dict({**normalize.state_dict(), "version": 3})
+
+
+def test_a_released_pickle_gives_the_same_values():
+    saved = pickle.loads((FIXTURES / "normalize-pickle-v1.pkl").read_bytes())
+    normalize, batch = saved["normalize"], {n: torch.tensor(v) for n, v in saved["batch"].items()}
+    for loaded in (normalize, Normalize.from_state_dict(normalize.state_dict())):
+        assert {name: value.tolist() for name, value in loaded(batch).items()} == saved["scaled"]
+
+
+@pytest.mark.filterwarnings("error::fastpipe.FastpipeWarning")
+@pytest.mark.parametrize(
+    ("mode", "figures"),
+    [
+        ("quantile", {"q01": [-5e-7, -2], "q99": [5e-7, 2], "min": [-1e-6, -3], "max": [1.0, 3]}),
+        ("meanstd", {"mean": [90.0, 0], "std": [8e-6, 2]}),
+    ],
+)
+def test_a_nearly_idle_joint_is_pointed_out_with_its_cure(mode, figures):
+    with pytest.warns(FastpipeWarning, match="1 dimension.* of 'a' hardly vary") as caught:
+        Normalize({"a": figures}, mode)
+    advised = float(re.search(r"least_spread=(\S+)", str(caught[0].message))[1])
+    cured = Normalize.from_state_dict(
+        Normalize({"a": figures}, mode, least_spread=advised).state_dict()
+    )
+    assert cured(torch.tensor([figures.get("mean", [0])[0] + 1, 2.0])).tolist() == [1, 1]
+
+
+def test_saved_statistics_of_version_2_keep_their_least_spread():
+    normalize = Normalize.load(FIXTURES / "normalize-v2.json")
+    assert normalize(torch.tensor([3.0, 3.0])).tolist() == [2, 1]
 
 
 def test_quantiles_of_integers_do_not_overflow(tmp_path):

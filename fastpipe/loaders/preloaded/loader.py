@@ -67,7 +67,7 @@ class PreloadedLoader(PlannedLoader):
             workers = dataloader_arguments.get("num_workers", 0)
             dataset = PreloadedDataset(dataset, device, num_workers=workers)
         self.dataset = dataset
-        self._facts.update(dataset._table.fingerprint())
+        self._describe_data(dataset._table.fingerprint())
 
     @property
     def device(self) -> torch.device:

@@ -1,0 +1,217 @@
+"""Values whose bytes are right, but which would mean something else."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from fastpipe import (
+    ChunkDataset,
+    ChunkLoader,
+    FastpipeWarning,
+    PreloadedDataset,
+    PreloadedLoader,
+    StoreError,
+    to_zarr,
+)
+from tests.datasets.stores import write_store
+from tests.device.support import assert_same
+
+pytestmark = pytest.mark.filterwarnings("error::fastpipe.FastpipeWarning")
+CUBE = ("time", "y", "x")
+
+
+def write_named(path, **arrays):
+    """Each is (axes, values, attributes), laid out as xarray does in Zarr 2."""
+    write_store(path, {name: np.asarray(given[1]) for name, given in arrays.items()}, 3)
+    for name, (axes, _, *attributes) in arrays.items():
+        (path / name / ".zattrs").write_text(json.dumps(dict(*attributes, _ARRAY_DIMENSIONS=axes)))
+    return path
+
+
+@pytest.mark.parametrize("engine", ["zarr 2", "zarr 3"])
+def test_decoded_values_equal_xarrays_source_by_source(tmp_path, engine):
+    pytest.importorskip("zarr", "3")
+    xarray = pytest.importorskip("xarray")
+    paths = [tmp_path / f"p{part}" for part in range(2)]
+    for part, path in enumerate(paths):
+        values = ("time", np.array([280.5, np.nan, 271.25, 3 + part]))
+        times = np.datetime64("2020-01-01", "ns") + (np.arange(4) + 4 * part).astype("m8[D]") // (
+            1 + part
+        )
+        encoding = {
+            "packed": {
+                "dtype": "i2",
+                "scale_factor": 0.01 * (1 + part),
+                "add_offset": 200.0,
+                "_FillValue": -9,
+            },
+            "floats": {"dtype": "f4", "_FillValue": -9999.9},
+            "counts": {"dtype": "u2", "_FillValue": 999},
+            "missing": {"dtype": "f8", "missing_value": -1.0, "_FillValue": None},
+        }
+        data = xarray.Dataset(dict.fromkeys(encoding, values), {"time": times + part})
+        data.to_zarr(path, encoding=encoding, zarr_format=int(engine[-1]), consolidated=False)
+    expected = xarray.concat([xarray.open_zarr(p, consolidated=False) for p in paths], "time")
+    dataset = pickle.loads(pickle.dumps(ChunkDataset(paths, decode_cf=True)))
+    (batch,) = ChunkLoader(dataset, 8)
+    assert batch.pop("time").tolist() == expected.time.values.astype("M8[ns]").astype("i8").tolist()
+    assert len(batch) == 4
+    for name, value in batch.items():
+        assert value.numpy().dtype == expected[name].dtype
+        np.testing.assert_array_equal(value, expected[name])
+    with pytest.warns(FastpipeWarning, match="'counts' .*'packed' .*'time' .*decode_cf") as caught:
+        raw = ChunkDataset(paths)[0]
+    assert len(caught) == 1 and raw["packed"] == ChunkDataset(paths, decode_cf=False)[0]["packed"]
+    assert raw["packed"].dtype == torch.int16
+
+
+@pytest.mark.parametrize(
+    ("value", "attributes", "expected"),
+    [
+        (17522904.0, {"units": "hours since 1-1-1 00:00:0.0"}, "2000-01-01"),  # NCEP's, and Julian
+        (1.5, {"units": "days since 2000-02-28", "calendar": "gregorian"}, "2000-02-29T12"),
+        (30, {"units": "Minutes since 1992-10-8T15:15:42.5 -6:00"}, "1992-10-08T21:45:42.5"),
+        (np.nan, {"units": "seconds since 1970-01-01 00:00:00Z"}, "NaT"),
+        (-1, {"units": "s since 1970-01-01", "_FillValue": -1}, "NaT"),
+    ],
+)
+def test_times_come_as_nanoseconds_since_1970(tmp_path, value, attributes, expected):
+    store = write_named(tmp_path / "s", t=(["time"], [value], attributes))
+    assert ChunkDataset(store, "t", decode_cf=True)[0] == np.datetime64(expected, "ns").astype("i8")
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({"units": "days since 2000-01-01", "calendar": "noleap"}, "'noleap' calendar"),
+        ({"units": "months since 2000-01-01"}, "cannot be given"),
+        ({"units": "days since 2300-01-01"}, "outside the years"),
+    ],
+)
+def test_times_that_nanoseconds_cannot_hold_are_refused(tmp_path, attributes, message):
+    with pytest.raises(StoreError, match=message):
+        ChunkDataset(write_named(tmp_path / "s", t=(["time"], [1], attributes)), decode_cf=True)[0]
+
+
+def test_unsigned_bytes_and_attributes_that_change_nothing(tmp_path):
+    store = write_named(
+        tmp_path / "s",
+        byte=(["time"], np.array([-2], "i1"), {"_Unsigned": "true"}),
+        plain=(["time"], [1.5], {"_FillValue": "NaN", "units": "days", "scale_factor": 1.0}),
+    )
+    assert ChunkDataset(store, "byte", decode_cf=True)[0] == 254
+    assert ChunkDataset(store, "plain")[0] == 1.5
+
+
+@pytest.mark.parametrize("axes", [("y", "x"), ("time", "x", "y"), ("y", "x", "time")])
+def test_axes_that_do_not_line_up_in_one_source(tmp_path, axes):
+    odd = (axes, np.ones((4,) * len(axes)))
+    store = write_named(tmp_path / "s", a=(CUBE, np.ones((4, 4, 4))), b=odd)
+    for keys in (None, ["a", "b"]):
+        with pytest.warns(FastpipeWarning, match="'b' has the axes"):
+            ChunkDataset(store, keys)
+    assert len(ChunkDataset(store, length_of="a")) == len(ChunkDataset(store, "a")) == 4
+
+
+def test_joined_sources_that_do_not_line_up(tmp_path):
+    def part(name, axes=CUBE, y=(1, 2), units="K"):
+        cube = (axes, np.ones((3, 2, 2)), {"units": units})
+        return write_named(tmp_path / name, a=cube, y=(["y"], y))
+
+    first = part("first")
+    assert list(ChunkDataset([first, part("next tile", y=(3, 4))])[5]) == ["a"]
+    with pytest.raises(StoreError, match="has the axes"):
+        ChunkDataset([first, part("swapped", ("time", "x", "y"))])
+    with pytest.warns(FastpipeWarning, match="'y' coordinates run in different orders"):
+        ChunkDataset([first, part("reversed", y=(2, 1))])
+    with pytest.warns(FastpipeWarning, match="'K' in one and 'degC'"):
+        ChunkDataset([first, part("celsius", units="degC")])
+
+
+def test_pillows_other_modes():
+    pillow = pytest.importorskip("PIL.Image")
+    red = pillow.new("RGB", (2, 2), (255, 0, 0))
+    for mode in ("CMYK", "YCbCr", "HSV", "RGBX"):
+        pixel = PreloadedDataset([red.convert(mode)], "cpu")[0][0, 0]
+        np.testing.assert_allclose(pixel, [255, 0, 0], atol=2)
+    assert PreloadedDataset([pillow.new("L", (2, 2), 7).convert("P")], "cpu")[0][0, 0] == 7
+    mask = pillow.new("P", (2, 2), 1)
+    mask.putpalette([0, 0, 0, 255, 0, 0])
+    with pytest.warns(FastpipeWarning, match=r"palette image.*convert\(.RGB.\)"):
+        assert PreloadedDataset([mask], "cpu")[0][0, 0] == 1
+
+
+def test_a_seed_cannot_choose_among_the_rows_of_one_episode(tmp_path):
+    dataset = ChunkDataset(write_store(tmp_path / "s", {"label": np.arange(100) // 10}, 50))
+    with pytest.warns(FastpipeWarning, match="whole classes.*random_split"):
+        dataset.split(0.2, seed=42)
+
+
+@pytest.mark.parametrize("episodes", ["run", "info/run", [4, 8, 12]])
+def test_to_zarr_writes_episodes(tmp_path, episodes):
+    rows = {"x": np.arange(12), "info": {"run": list("aaaabbbbcccc")}}
+    assert to_zarr(rows, tmp_path / "a", episodes=episodes).episode_ends.tolist() == [4, 8, 12]
+    assert len(ChunkDataset(tmp_path / "a", windows={"x": range(3)})) == 6
+
+
+@pytest.mark.parametrize(("episodes", "message"), [("rnu", "Did you mean 'run'"), ([3], "rows, 4")])
+def test_to_zarr_refuses_wrong_episodes_before_writing(tmp_path, episodes, message):
+    with pytest.raises(ValueError, match=message):
+        to_zarr({"run": np.arange(4)}, tmp_path / "a", episodes=episodes)
+    assert not (tmp_path / "a").exists()
+
+
+def test_to_zarr_writes_a_selection(tmp_path):
+    store = write_store(tmp_path / "s", {"x": np.arange(12)}, 5, [4, 8, 12])
+    rows = to_zarr(ChunkDataset(store, "x").select([2, 3, 4, 6]), tmp_path / "a")
+    assert (list(map(int, rows)), rows.episode_ends.tolist()) == ([2, 3, 4, 6], [2, 3, 4])
+    windows = ChunkDataset(store, windows={"x": [0, 1]}, pad=True, masks=False).select([3, 9])
+    with pytest.warns(FastpipeWarning, match="select after opening"):
+        assert_same(list(to_zarr(windows, tmp_path / "b")), list(windows))
+
+
+@pytest.mark.parametrize("transform", [None, dict])
+def test_to_zarr_writes_a_list_of_numbers_as_one_array(tmp_path, transform):
+    samples = [
+        {"ids": [n * at for at in range(128)], "box": [[n, 0.5]] * 2, "pair": (n, 1)}
+        for n in range(3)
+    ]
+    written = to_zarr(samples, tmp_path / "a", transform=transform)[2]
+    assert (written["ids"].tolist(), written["box"].tolist()) == (
+        samples[2]["ids"],
+        samples[2]["box"],
+    )
+    assert written["pair"] == (2, 1)
+    assert to_zarr([list(range(128))], tmp_path / "b")[0].shape == (128,)
+    assert to_zarr([[1, 2]], tmp_path / "c")[0] == (1, 2)
+
+
+def test_a_nested_key_has_one_name_after_to_zarr(tmp_path):
+    written = to_zarr({"obs": {"state": np.arange(6.0)}}, tmp_path / "a")
+    assert "obs/state" in repr(written)
+    for name in ("obs/state", "state", "obs_state"):
+        assert written.stats(name)[name]["max"] == 5
+        assert len(ChunkDataset(tmp_path / "a", windows={name: [0, 1]})) == 5
+        assert ChunkDataset(tmp_path / "a", [name], windows={name: [0, 1]})[0][name].tolist() == [
+            0,
+            1,
+        ]
+
+
+def test_any_format_is_preloaded_and_written_by_its_path(tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(6))
+    (batch,) = PreloadedLoader(tmp_path / "x.npy", 9, windows={"*": [0, 4]}, device="cpu")
+    assert batch.tolist() == [[0, 4], [1, 5]]
+    assert PreloadedDataset(str(tmp_path / "x.npy"), "cpu")[5] == 5
+    assert to_zarr(tmp_path / "x.npy", tmp_path / "a", episodes=[2, 6]).episode_ends[0] == 2
+
+
+def test_preloading_keeps_targets_and_classes():
+    source = torch.utils.data.TensorDataset(torch.arange(4))
+    source.targets, source.classes = [1, 0, 0, 1], ["cat", "dog"]
+    assert PreloadedLoader(source).dataset.targets == source.targets
+    part = PreloadedDataset(torch.utils.data.Subset(PreloadedDataset(source), [3, 1]))
+    assert (part.targets, part.classes) == ([1, 0], source.classes)
