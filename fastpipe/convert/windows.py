@@ -8,7 +8,7 @@ import numpy as np
 from fastpipe.convert.columns import Columns, RowBlock
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.datasets.fields import Field
-from fastpipe.datasets.keys import Leaf, leaves_of, parse_keys, resolve_windows
+from fastpipe.datasets.keys import MASK_SUFFIX, Leaf, leaves_of, parse_keys, resolve_windows
 from fastpipe.device import Path, leaves_with_paths, path_name
 from fastpipe.errors import warn
 from fastpipe.formats.zarr.conventions import without_data
@@ -32,11 +32,13 @@ def carry_windows(source: ZarrDataset, columns: Columns) -> dict[str, Any]:
     windows, pad_mode = source.sampling["windows"], source.sampling["pad_mode"]
     fields = _row_fields(source)
     if fields.keys() == set(columns.paths):
-        windowed = {
-            leaf.path: fields[path].window
-            for path, leaf in zip(columns.paths, leaves, strict=True)
-            if fields[path].window.offsets is not None or fields[path].window.shift
-        }
+        masks = {at: f.window for at, f in source.fields_by_place.items() if f.kind == "mask"}
+        windowed = {}
+        for path, leaf in zip(columns.paths, leaves, strict=True):
+            # One shifted row comes back as a window of one step, with its mask.
+            window = masks.get((*path[:-1], leaf.name + MASK_SUFFIX), fields[path].window)
+            if window.offsets is not None or window.shift:
+                windowed[leaf.path] = window
         windows = {name: window.steps.tolist() for name, window in windowed.items()}
         pad_mode = {name: window.pad_mode for name, window in windowed.items()}
     else:

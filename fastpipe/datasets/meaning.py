@@ -10,6 +10,7 @@ from fastpipe.errors import StoreError, warn
 from fastpipe.formats import Source, StoredArray
 from fastpipe.formats.cf import encoding_of
 from fastpipe.formats.protocol import ask_each
+from fastpipe.stores.concurrent import map_concurrently
 
 _SOURCES_COMPARED = 8  # for what must be read from each
 _LONGEST_COORDINATE = 2**20
@@ -17,11 +18,21 @@ Axes = tuple[str | None, ...]
 
 
 def warn_if_encoded(arrays: Mapping[str, Sequence[StoredArray]]) -> None:
-    found = []
-    for name, joined in arrays.items():
+    """Going by the first and the last source."""
+
+    def encoding(array: StoredArray) -> list[str]:
         with suppress(OSError, StoreError):  # raw values need no attributes
-            if encoding := encoding_of(joined[0]) or encoding_of(joined[-1]):
-                found.append(f"{name or joined[0].name!r} ({', '.join(encoding)})")
+            return encoding_of(array)
+        return []
+
+    ends = list(dict.fromkeys(joined[at] for joined in arrays.values() for at in (0, -1)))
+    run = map_concurrently if any(array.is_remote for array in ends) else map
+    encodings = dict(zip(ends, run(encoding, ends), strict=True))
+    found = [
+        f"{name or joined[0].name!r} ({', '.join(attributes)})"
+        for name, joined in arrays.items()
+        if (attributes := encodings[joined[0]] or encodings[joined[-1]])
+    ]
     if found:
         warn(
             f"These values come raw, not as xarray shows them: {', '.join(found)}. Pass "
@@ -33,15 +44,16 @@ def check_axes(
     sources: Sequence[Source], arrays: Mapping[str, Sequence[StoredArray]], rows_are_stated: bool
 ) -> None:
     """Where axes have names, as in xarray's data, they must line up."""
-    named = {name: axes for name in arrays if (axes := _axes(sources[0], name))}
+    run = map_concurrently if sources[0].is_remote else map
+    first_axes = run(partial(_axes, sources[0]), list(arrays))
+    named = {name: axes for name, axes in zip(arrays, first_axes, strict=True) if axes}
     if not named:
         return
     if not rows_are_stated:
         _compare_arrays(named)
-    for name, axes in named.items():
-        for source, other in zip(
-            sources, ask_each(sources, partial(_axes, name=name)), strict=True
-        ):
+    all_axes = ask_each(sources, lambda source: [_axes(source, name) for name in named])
+    for source, own in zip(sources, all_axes, strict=True):
+        for (name, axes), other in zip(named.items(), own, strict=True):
             if _are_swapped(axes, other):
                 raise StoreError(
                     f"Joined sources disagree: {name!r} has the axes {axes} in {sources[0].name}, "

@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from fastpipe.device import Allocate, Transform, pinned_allocator
 from fastpipe.engine.budget import DEFAULT_MEMORY, memory_to_mix_well, mixes_poorly, plan_budget
 from fastpipe.engine.reader import DEFAULT_REQUESTS, Engine, default_threads
 from fastpipe.errors import warn
+from fastpipe.formats.decoded_dir import DecodedDir
 from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, DEFAULT_SEED, OrderSettings
 from fastpipe.loaders.planned import PlannedLoader
 from fastpipe.plan import Integers, offsets_of
@@ -48,6 +50,8 @@ class ZarrChunkLoader(PlannedLoader):
         weights: The share of an epoch for each joined source, or for each item of their list.
         samples_per_epoch: The length of an epoch, over all ranks.
         cache_dir: Keeps remote chunks on disk, up to `cache_size`.
+        decoded_dir: Keeps decoded bands on a local disk, up to `cache_size`, for later epochs,
+            other ranks and later runs.
         requests: The most requests to a remote store in flight at once.
 
     DataLoader's other arguments are accepted too; `num_workers` has no effect.
@@ -73,6 +77,7 @@ class ZarrChunkLoader(PlannedLoader):
         weights: Sequence[float] | None = None,
         samples_per_epoch: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        decoded_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str = "50GiB",
         requests: int = DEFAULT_REQUESTS,
         **dataset_arguments: Any,
@@ -107,6 +112,10 @@ class ZarrChunkLoader(PlannedLoader):
             return
         samples._check_stored()
         index, self._fields = samples.index, samples.fields
+        _check_apart(samples, cache_dir=cache_dir, decoded_dir=decoded_dir)
+        self._decoded_dir = None
+        if decoded_dir is not None:
+            self._decoded_dir = DecodedDir(decoded_dir, parse_size(cache_size, "cache_size"))
         if cache_dir is not None:
             limit = parse_size(cache_size, "cache_size")
             self._fields = samples._with_cache_dir(cache_dir, limit).fields
@@ -168,7 +177,14 @@ class ZarrChunkLoader(PlannedLoader):
         threads = self._threads
         if threads is None:
             threads = min(default_threads(), self._budget.most_threads)
-        return Engine(self._fields, self._samples.index, self._budget, threads, self._requests)
+        return Engine(
+            self._fields,
+            self._samples.index,
+            self._budget,
+            threads,
+            self._requests,
+            self._decoded_dir,
+        )
 
     def _warning_of_rereads(self, engine: Engine) -> Callable[[list[Any]], Any]:
         decoded_before, used = engine.bytes_decoded, 0
@@ -191,6 +207,19 @@ class ZarrChunkLoader(PlannedLoader):
 
 
 ChunkLoader = ZarrChunkLoader  # it reads every format
+
+
+def _check_apart(dataset: ZarrDataset, **folders: str | os.PathLike[str] | None) -> None:
+    for argument, folder in folders.items():
+        if folder is not None:
+            path = Path(folder).expanduser().resolve()
+            around = set(map(str, (path, *path.parents)))
+            for source in dataset.table.sources:
+                if source.local_path in around:
+                    raise ValueError(
+                        f"{argument}={os.fspath(folder)!r} lies inside {source.local_path}, and a "
+                        "source is never written to. Choose a folder elsewhere."
+                    )
 
 
 def _weighted_bounds(dataset: ZarrDataset, weights: Sequence[float] | None) -> list[int]:

@@ -233,6 +233,13 @@ def test_other_datasets_are_pointed_elsewhere(store):
         ZarrChunkLoader(ZarrDataset(store), pad=True)
 
 
+@pytest.mark.parametrize("argument", ["cache_dir", "decoded_dir"])
+def test_a_cache_is_never_put_inside_a_source(store, argument):
+    with pytest.raises(ValueError, match=f"{argument}=.* lies inside"):
+        ZarrChunkLoader(store, **{argument: store / "data" / "cache"})
+    assert not (store / "data" / "cache").exists()
+
+
 def test_a_bad_index_raises_what_python_expects(store):
     dataset = ZarrDataset(store, "action")
     assert len(list(dataset)) == 30

@@ -43,7 +43,7 @@ def preload_rows(
                 zip(places, fill(distinct, len(rows), device, None)[1].values(), strict=True)
             )
             fields, structure = dataset.fields, dataset._structure
-            values = [field.column and held[field.column] for field in fields]
+            values = [held[field.column] if field.column else None for field in fields]
         else:
             template, results = fill(batches, len(rows), device, transform)
             fields, structure, values = _with_windows(dataset, rows, template, results)
