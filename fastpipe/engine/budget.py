@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 from fastpipe.datasets.fields import Field
 from fastpipe.engine.groups import Group, merge_alike, one_group_per_column, usual_band_rows
 from fastpipe.plan.grid import Grid
-from fastpipe.plan.recipe import ALGORITHM_VERSION, WELL_MIXED_LANES, Recipe
+from fastpipe.plan.recipe import ALGORITHM_VERSION, Recipe
 from fastpipe.plan.samples import SampleIndex
 from fastpipe.support.sizes import format_size, size_argument
 
 DEFAULT_MEMORY = "2GiB"
+WELL_MIXED_LANES = 32  # below this, sorted data costs points of accuracy
 _MOST_LANES = 8192
 _MOST_PAGES = 2**18  # each costs Python objects, which tiny pages would not repay
 _READ_AHEAD_SHARE = 0.15

@@ -97,21 +97,23 @@ class Deck:
         index, grid = self._population.index, self._population.grids[self._recipe.lead]
         assert index is not None
         share, count = len(runs) // self._recipe.shares, len(runs.starts)
-        if count_pieces(runs.lengths, np.zeros_like(runs.lengths), share, self._recipe).max() == 1:
+        if count_pieces(runs.lengths, np.ones_like(runs.lengths), share, self._recipe).max() == 1:
             return runs, np.arange(count, dtype=np.int64)
         first, last = (
             grid.locate(index.locate(samples).inside())[0]
             for samples in (runs.starts, runs.starts + runs.lengths - 1)
         )
         pieces = count_pieces(runs.lengths, last - first + 1, share, self._recipe)
-        numbers, origins = Intervals(np.zeros_like(pieces), pieces).locate(np.arange(pieces.sum()))
-        # Each run's pieces lie evenly along the deck, so that no share gets two while it lacks one.
-        order = np.argsort((numbers + origins / count) / pieces[origins], kind="stable")
-        numbers, origins = numbers[order], origins[order]
-        begins, ends = (
-            n * runs.lengths[origins] // pieces[origins] for n in (numbers, numbers + 1)
-        )
-        return Intervals(runs.starts[origins] + begins, ends - begins), origins
+        blocks = np.minimum(pieces, last - first + 1)
+        pieces = -(-pieces // blocks) * blocks  # as many of each block
+        turns, run = Intervals(np.zeros_like(pieces), pieces).locate(np.arange(pieces.sum()))
+        # A run's pieces lie evenly along the deck, and come from each of its blocks in turn.
+        order = np.argsort((turns + run / count) / pieces[run], kind="stable")
+        turns, run = turns[order], run[order]
+        lengths, blocks, pieces = runs.lengths[run], blocks[run], pieces[run]
+        piece = turns % blocks * (pieces // blocks) + turns // blocks
+        begins, ends = piece * lengths // pieces, (piece + 1) * lengths // pieces
+        return Intervals(runs.starts[run] + begins, ends - begins), run[ends > begins]
 
     def _block_bounds(
         self, samples: Integers, run: Integers

@@ -13,12 +13,13 @@ from fastpipe.plan import Integers
 from fastpipe.plan.hashing import derive_key, mix, permutation
 from fastpipe.plan.intervals import Intervals
 from fastpipe.plan.quotas import draws_before
-from fastpipe.plan.recipe import WELL_MIXED_LANES, Population, Quota, Recipe
+from fastpipe.plan.recipe import Population, Quota, Recipe
 
 # Past this many runs, runs get longer: planning then takes the same time at any size.
 _MOST_RUNS = 2**18
-# The fewest blocks in a rank's share, memory allowing. A batch of 64 meets four in five of them.
-_FEWEST_BLOCKS = WELL_MIXED_LANES * 5 // 4
+# A share with fewer blocks is cut finer, so that a batch of 64 meets 32 of them.
+_FEWEST_BLOCKS = 40
+_BLOCKS_ONCE_CUT = 48
 
 
 def stretches_of_epoch(
@@ -48,8 +49,11 @@ def count_pieces(lengths: Integers, blocks: Integers, samples: int, recipe: Reci
 
     Every piece costs a reading. So runs keep the recipe's length, unless their very blocks are cut.
     """
-    piece = max(1, samples // min(recipe.lanes, _FEWEST_BLOCKS))
-    longest = piece * np.where(lengths > blocks * piece, 1, recipe.run_blocks)
+    limit, piece = (
+        max(1, samples // min(recipe.lanes, wanted))
+        for wanted in (_FEWEST_BLOCKS, _BLOCKS_ONCE_CUT)
+    )
+    longest = np.where(lengths > blocks * limit, piece, limit * recipe.run_blocks)
     return np.maximum(1, -(-lengths // longest))
 
 

@@ -9,7 +9,6 @@ from fastpipe.plan.grid import Grid
 from fastpipe.plan.samples import SampleIndex
 
 ALGORITHM_VERSION = 2
-WELL_MIXED_LANES = 32  # below this, sorted data costs points of accuracy
 
 
 class Recipe(NamedTuple):

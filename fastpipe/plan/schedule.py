@@ -62,7 +62,8 @@ def samples_per_rank(
 class Schedule:
     """Ranks take equal, contiguous shares of the deck, and so read different chunks.
 
-    When the world size changes, what all the old ranks had left is shared out afresh.
+    A share too short to mix whole blocks gets parts of more of them, and pays in decoding. When the
+    world size changes, what all the old ranks had left is shared out afresh.
     """
 
     def __init__(

@@ -1,5 +1,6 @@
 """Where a rank's cards are cut into lanes, and when each lane goes through its own."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from fastpipe.plan.deck import Deck
 from fastpipe.plan.hashing import permutation
 from fastpipe.plan.intervals import Intervals
 
-_GOLDEN = (5**0.5 - 1) / 2
+_GOLDEN = (math.sqrt(5) - 1) / 2
 _SHORT_LANE = 0.3  # of a block. Longer ones mix better, but open more blocks than the budget has.
 
 
@@ -33,7 +34,7 @@ def zigzag(size: int, lanes: int, block: float) -> Timetable:
                       /    \\      /    \\
         first round \\/      \\/\\/      \\/
     """
-    lanes = min(lanes, size)
+    lanes = min(lanes, math.ceil(size / block))
     block = min(block, size / lanes)
     edges = np.arange(lanes + 1) * size / lanes
     # Lanes begin at all depths of their blocks, or they would all need their next ones at once.
@@ -44,7 +45,7 @@ def zigzag(size: int, lanes: int, block: float) -> Timetable:
     short = np.minimum(_SHORT_LANE * block, np.diff(edges) / 3)
     cuts = np.column_stack([edges[:-1], edges[:-1] + short, edges[1:] - short])
     places = np.r_[np.rint(cuts.ravel()).astype(np.int64), size]
-    rounds = max(1, int(size / lanes - 2 * _SHORT_LANE * block))
+    rounds = math.ceil(size / lanes - 2 * _SHORT_LANE * block)
     brief = min(rounds, _SHORT_LANE * block)
     early, long, late = (0.0, brief), (0, rounds), (rounds - brief, rounds)
     numbers = np.flatnonzero(np.diff(places))

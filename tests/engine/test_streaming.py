@@ -77,6 +77,23 @@ def test_sources_with_unlike_chunks_are_decoded_about_once(tmp_path, decoded):
     assert reads_per_chunk(decoded, "x") <= 1.05
 
 
+@pytest.mark.parametrize(("offsets", "limit"), [([0, 1000], 2.05), ([-500, -499, 0, 1, 777], 3.4)])
+def test_far_apart_offsets_decode_each_chunk_once_for_each(large, decoded, offsets, limit):
+    dataset = ZarrDataset(large, "x", windows={"x": offsets})
+    loader = ZarrChunkLoader(dataset, 256, True, memory=300 * CHUNK * ROW, samples_per_epoch=24_000)
+    assert sum(map(len, loader)) == 24_000
+    assert decoded.total() <= limit * 24_000 / CHUNK
+
+
+def test_a_short_epoch_mixes_as_widely_as_it_says(large, decoded):
+    memory = 300 * CHUNK * ROW
+    loader = ZarrChunkLoader(large, 64, True, keys="x", memory=memory, samples_per_epoch=384)
+    chunks = torch.stack(list(loader))[..., 0] // CHUNK
+    assert np.mean([len(batch.unique()) for batch in chunks]) >= 32
+    assert f"over {len(chunks.unique())} open chunks" in repr(loader)
+    assert set(decoded.values()) == {1}
+
+
 def test_data_that_fits_is_decoded_once_for_all_epochs(ragged, decoded):
     loader = ZarrChunkLoader(ragged, 32, True, memory=192 * CHUNK * (2 * ROW + 4))
     assert "shuffled exactly" in repr(loader)

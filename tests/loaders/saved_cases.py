@@ -1,5 +1,7 @@
 """The loaders behind the committed states. Add cases; never change or regenerate one."""
 
+import zlib
+
 import numpy as np
 
 import fastpipe
@@ -18,6 +20,9 @@ def write_sources(folder):
 def make_loader(kind, sources, **arguments):
     if kind == "arrays":
         return fastpipe.PreloadedLoader({"x": numbered(101)}, device="cpu", **arguments)
+    if kind == "far apart":
+        windows = {"x": [0, 1, 2, 60, 61, 62]}
+        return fastpipe.ZarrChunkLoader(sources, windows=windows, pad=True, **arguments)
     dataset = fastpipe.ZarrDataset(sources, windows={"y": [-1, 0, 3]}, pad=(1, 2))
     if kind == "preloaded":
         return fastpipe.PreloadedLoader(dataset, device="cpu", **arguments)
@@ -26,3 +31,8 @@ def make_loader(kind, sources, **arguments):
 
 def rest_of_epoch(loader):
     return np.concatenate([batch["x"][:, 0] for batch in loader]).tolist()
+
+
+def epochs_of(loader, count=3):
+    """The rest of the epoch under way, and the epochs after it. Each as a CRC of its rows."""
+    return [zlib.crc32(str(rest_of_epoch(loader)).encode()) for _ in range(count)]

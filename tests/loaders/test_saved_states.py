@@ -7,14 +7,17 @@ from pathlib import Path
 import pytest
 
 from fastpipe.engine import budget
-from tests.loaders.saved_cases import make_loader, rest_of_epoch, write_sources
+from tests.loaders.saved_cases import epochs_of, make_loader, rest_of_epoch, write_sources
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastpipe.FastpipeWarning")
-CASES = {
-    case["name"]: case
-    for file in sorted(Path(__file__).with_name("fixtures").glob("states-*.json"))
-    for case in json.loads(file.read_text())
-}
+
+
+def cases_in(pattern):
+    files = sorted(Path(__file__).with_name("fixtures").glob(pattern))
+    return {case["name"]: case for file in files for case in json.loads(file.read_text())}
+
+
+CASES, EPOCHS = cases_in("states-*.json"), cases_in("epochs-*.json")
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +34,28 @@ def test_a_committed_state_resumes_after_any_tuning(name, sources, monkeypatch):
         loader = make_loader(case["kind"], sources, **rank["arguments"])
         loader.load_state_dict(case["state"])
         assert rest_of_epoch(loader) == rank["rows"]
+
+
+@pytest.mark.parametrize("name", EPOCHS)
+def test_a_committed_state_also_fixes_the_later_epochs(name, sources):
+    case = EPOCHS[name]
+    loader, second = (make_loader(case["kind"], sources, **case["arguments"]) for _ in range(2))
+    loader.load_state_dict(case["state"])
+    assert epochs_of(loader, 2) == case["epochs"][:2]
+    second.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    assert epochs_of(second, 1) == case["epochs"][2:]
+    loader.set_epoch(case["state"]["epoch"] + 1)
+    assert epochs_of(loader, 1) == case["epochs"][1:2]
+
+
+def test_a_loader_takes_the_algorithm_of_the_last_state_loaded(sources):
+    old, new = EPOCHS["1: lanes, between epochs"], EPOCHS["2: lanes, between epochs"]
+    assert old["epochs"] != new["epochs"]
+    loader = make_loader("zarr", sources, **new["arguments"])
+    assert loader.state_dict()["algorithm"] == 2
+    for case in (old, new):
+        loader.load_state_dict(case["state"])
+        assert epochs_of(loader) == case["epochs"]
 
 
 @pytest.mark.parametrize(
