@@ -1,5 +1,7 @@
 """Every stage, behind one interface. Each sample carries its own number, as "number"."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -29,5 +31,9 @@ def make(request, stores):
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    yield make
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", ".*(too few to mix well|dataset jumps)"
+        )  # so little memory
+        yield make
     torch.set_num_threads(threads)

@@ -3,11 +3,26 @@ import warnings
 import torch
 
 import fastpipe
+from fastpipe.loaders.dropin import DEFAULT_SEED
 
-STAGES = ["kept", "streamed", "preloaded", "prefetched", "cameras", "whole stack"]
+STAGES = ["kept", "streamed", "preloaded", "prefetched", "cameras", "whole stack", "own"]
+
+
+class Rows:
+    def __init__(self, store):
+        self.root = fastpipe.open_arrays(store)
+
+    def __len__(self):
+        return len(self.root["number"])
+
+    def __getitem__(self, row):
+        return {name: array[row] for name, array in self.root.items()}
 
 
 def make_stage(kind, store, batch_size, shuffle, **arguments):
+    if kind == "own":  # on threads, since forking for each of these passes would take a minute
+        arguments = {"seed": DEFAULT_SEED, "memory": 12_000, "threads": 2, **arguments}
+        return fastpipe.DataLoader(Rows(store), batch_size, shuffle, **arguments)
     dataset = fastpipe.ZarrDataset(store)
     if kind in ("preloaded", "cameras"):
         loader = fastpipe.PreloadedLoader(dataset, batch_size, shuffle, device="cpu", **arguments)

@@ -116,8 +116,8 @@ class CachedArray(ReadOnlyNode):
         places, rest = split_index(index, self._stored.shape)
         result = self._gather(places)[rest]
         # torch.from_numpy refuses the negative strides of a reversed slice.
-        is_strided = isinstance(result, np.ndarray) and not result.flags.c_contiguous
-        return result.copy() if is_strided else result
+        is_reversed = isinstance(result, np.ndarray) and min(result.strides, default=0) < 0
+        return result.copy() if is_reversed else result
 
     def astype(self, dtype: DTypeLike) -> "ConvertedArray":
         return ConvertedArray(self, lambda values: values.astype(dtype))

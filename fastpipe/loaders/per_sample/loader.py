@@ -133,7 +133,8 @@ class DataLoader(PlannedLoader):
         return super()._schedule(start)
 
     def _probe(self) -> None:
-        if not self._settings.shuffle and not may_read_raw_arrays():
+        may_waste = self.batch_sampler is None and may_read_raw_arrays()
+        if not self._settings.shuffle and not may_waste:
             return
         places = places_to_probe(len(self.dataset))
         indices = self._numbered(places)

@@ -100,30 +100,36 @@ def _power_of_two(most: float) -> int:
 
 
 def _slabs(samples: Sequence[Sequence[ArrayUse]], size: int, share: float) -> list[_Slab]:
-    """One for each use of an array that matters."""
-    names = [{use.name for use in sample} for sample in samples]
-    in_all = set.intersection(*filter(None, names)) if any(names) else set()
-    in_neighbours = set().union(*map(set.intersection, names[::2], names[1::2]))
-    # An array that only some samples read has counterparts in other files or groups.
-    peers: dict[object, list[ArrayUse]] = {}
-    for use in (use for sample in samples for use in sample if use.name in in_neighbours):
-        kind = use.name if use.name in in_all else (len(use.shape), use.item_bytes)
-        peers.setdefault(kind, []).append(use)
+    """One for each use of an array that matters: one that neighbours share, and that is large."""
+    by_name = [{use.name: use for use in sample} for sample in samples]
+    pairs: dict[object, list[tuple[ArrayUse, ArrayUse]]] = {}
+    for one, other in zip(by_name[::2], by_name[1::2], strict=True):
+        for name, use in one.items():
+            if name in other:
+                # An array that only some samples read has counterparts in other files or groups.
+                is_whole = all(name in sample for sample in by_name if sample)
+                kind = name if is_whole else (use.shape[1:], use.item_bytes)
+                pairs.setdefault(kind, []).append((use, other[name]))
     slabs = []
-    for kind, uses in peers.items():
-        firsts = zip(*(use.first for use in uses), strict=True)
-        moving = [axis for axis, places in enumerate(firsts) if len(set(places)) > 1]
-        is_whole = kind in in_all  # it alone serves every sample
-        if moving and not (is_whole and _nbytes(uses[0]) <= _SMALL_SHARE * share):
-            count = tuple(map(max, zip(*(use.count for use in uses), strict=True)))
-            jumps = tuple(map(max, zip(*(use.jumps for use in uses), strict=True)))
-            for use in uses:
-                use = use._replace(jumps=jumps, count=count if is_whole else use.count)
-                slabs.append(_slab(use, moving, size, is_whole, share))
+    for kind, alike in pairs.items():
+        uses, is_whole = [use for pair in alike for use in pair], isinstance(kind, str)
+        firsts = np.array([use.first for use in uses])
+        moving = np.flatnonzero(np.ptp(firsts, axis=0)).tolist()
+        if not moving or (is_whole and _nbytes(uses[0]) <= _SMALL_SHARE * share):
+            continue
+        count = tuple(np.max([use.count for use in uses], axis=0).tolist())
+        jumps = tuple(np.max([use.jumps for use in uses], axis=0).tolist())
+        steps = np.abs(firsts[1::2] - firsts[::2])[:, moving[0]]
+        slides = len(moving) == 1 and np.median(steps) <= 1
+        for use in uses:
+            typical = use._replace(count=count, jumps=jumps)
+            slabs.append(_slab(typical, moving, slides, size, is_whole, share))
     return slabs
 
 
-def _slab(use: ArrayUse, moving: list[int], size: int, is_whole: bool, share: float) -> _Slab:
+def _slab(
+    use: ArrayUse, moving: list[int], slides: bool, size: int, is_whole: bool, share: float
+) -> _Slab:
     """Slabs lie along the first axis that samples move on; a later one, if those are too large."""
     shape, chunk, count = use.shape, use.chunk, use.count
     for axis in moving:
@@ -136,8 +142,8 @@ def _slab(use: ArrayUse, moving: list[int], size: int, is_whole: bool, share: fl
         if nbytes * _FEWEST_SLABS_HELD <= share:
             break
     tiles = prod(shape[at] / count[at] for at in inner)
-    # Patches tile the array, and windows start at every row.
-    estimates = [chunk[axis] * tiles / (count[axis] if len(moving) > 1 else 1)]
+    # Windows that slide start at every row. Patches and documents tile the array.
+    estimates = [chunk[axis] * tiles / (1 if slides else count[axis])]
     if is_whole:
         outer = prod(count[at] / shape[at] for at in moving if at < axis)
         estimates.append(size * outer * chunk[axis] / shape[axis])

@@ -1,0 +1,184 @@
+"""A user's own Dataset, shuffled: fastpipe.DataLoader against torch's at its best worker count."""
+
+import time
+from itertools import islice
+from statistics import median
+
+import h5py
+import numpy as np
+import pytest
+import torch
+import zarr
+from PIL import Image
+from torch.utils.data import Dataset, TensorDataset, default_collate, get_worker_info
+
+import fastpipe
+from benchmarks.baselines import loader_with_workers
+from benchmarks.workload import BATCH, FRAMES, MEMORY, drain, record, robot_store, seconds
+from fastpipe.cli.timing.naive import worker_counts
+from fastpipe.formats.cache import CACHE
+from fastpipe.reference.scene import Scene
+from fastpipe.support.cpus import usable_cores
+
+GROUP = "Your own Dataset"
+CAMERAS = [f"cam{number}" for number in range(4)]
+HORIZON, SIDE, FILES = 50, 96, 4000
+HDF5_FRAMES = 3800  # half the Zarr store, with half the memory: gzip is slow to write
+pytestmark = pytest.mark.filterwarnings("ignore:.*too few to mix well", "ignore:This DataLoader")
+
+
+class Robot(Dataset):
+    """Four frames, a state, and the next actions. Each process opens the store for itself."""
+
+    def __init__(self, open_, path):
+        self.open, self.path, self.arrays = open_, str(path), None
+        self.rows = open_(self.path)["data/action"].shape[0]
+
+    def __len__(self):
+        return self.rows - HORIZON + 1
+
+    def __getitem__(self, row):
+        if self.arrays is None:
+            data = self.open(self.path)["data"]
+            self.arrays = {name: data[name] for name in (*CAMERAS, "state", "action")}
+        sample = {name: torch.from_numpy(self.arrays[name][row]) for name in (*CAMERAS, "state")}
+        return sample | {"action": torch.from_numpy(self.arrays["action"][row : row + HORIZON])}
+
+
+class ImageFiles(Dataset):
+    """As an ImageFolder with ToTensor."""
+
+    def __init__(self, folder):
+        self.files = sorted(map(str, folder.glob("*.jpg")))
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        with open(self.files[index], "rb") as file:
+            image = Image.open(file).convert("RGB")
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous().div(255), index % 10
+
+
+def open_zarr(path):
+    return zarr.open(path, mode="r")
+
+
+@pytest.fixture(scope="module")
+def hdf5_file(store_folder):
+    path = store_folder / f"own-{HDF5_FRAMES}.hdf5"
+    if not path.exists():
+        data = fastpipe.open_arrays(robot_store(store_folder, "zstd-40", FRAMES))["data"]
+        with h5py.File(draft := path.with_suffix(".draft"), "w") as file:
+            for name, array in data.items():
+                storage = {"chunks": array.chunks, "compression": "gzip", "compression_opts": 1}
+                file.create_dataset(f"data/{name}", data=array[:HDF5_FRAMES], **storage)
+        draft.rename(path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def image_files(store_folder):
+    folder = store_folder / f"own-images-{FILES}"
+    if not (folder / "done").exists():
+        folder.mkdir(exist_ok=True)
+        frames = Scene(FILES, (SIDE, SIDE), episode_frames=200, seed=0).render(0, 0, FILES)
+        for index, frame in enumerate(frames):
+            Image.fromarray(frame).save(folder / f"{index}.jpg", quality=90)
+        (folder / "done").touch()
+    return ImageFiles(folder)
+
+
+def best_rate_of_torch(make_dataset, batches=8):
+    """An epoch would take minutes. Starting the workers, and their first batches, are free."""
+    rates = []
+    for workers in worker_counts():
+        stream = iter(loader_with_workers(make_dataset(), BATCH, True, workers))
+        drain(islice(stream, max(1, workers)))
+        began = time.perf_counter()
+        drain(islice(stream, batches))
+        rates.append(batches * BATCH / (time.perf_counter() - began))
+        del stream
+    return max(rates)
+
+
+def with_bytes_decoded(samples):
+    worker = get_worker_info()
+    return default_collate(samples), worker and worker.id, CACHE.decoded_bytes
+
+
+def report(benchmark, label, samples, ratio, target, rival, **columns):
+    figure = {"Against torch's DataLoader": f"{ratio:.2f} x, {rival}"}
+    record(benchmark, GROUP, label, samples, columns=figure | columns)
+    print(f"\n{label}: {figure | columns}")
+    assert ratio >= target
+
+
+@pytest.mark.parametrize("kind", ["zarr", "hdf5"])
+def test_chunked_data(benchmark, request, store_folder, kind):
+    if kind == "zarr":
+        label, target = "Four cameras in Zarr, zstd, 40 frames a chunk", 20
+        open_, path, memory = open_zarr, robot_store(store_folder, "zstd-40", FRAMES), MEMORY
+    else:
+        label, target = "Four cameras in HDF5, gzip, 40 frames a chunk", 15
+        open_, path, memory = h5py.File, request.getfixturevalue("hdf5_file"), MEMORY // 2
+    dataset = Robot(fastpipe.open_arrays, path)
+    stored = sum(array.nbytes for array in fastpipe.open_arrays(path)["data"].values())
+    memory = min(memory, stored // 3)
+    torch.testing.assert_close(Robot(fastpipe.open_arrays, path)[77], Robot(open_, path)[77])
+    loader = fastpipe.DataLoader(
+        dataset,
+        BATCH,
+        True,
+        num_workers=usable_cores(),
+        collate_fn=with_bytes_decoded,
+        persistent_workers=True,
+        memory=memory,
+        seed=0,
+    )
+    decodings, theirs = [], []
+
+    def epoch():
+        decodings.append(sum({worker: count for _, worker, count in loader}.values()) / stored)
+
+    theirs.append(best_rate_of_torch(lambda: Robot(open_, path)))
+    with loader:
+        benchmark.pedantic(epoch, rounds=3, warmup_rounds=1)
+    ratio = len(dataset) / benchmark.stats.stats.median / max(theirs)
+    columns = {"Decodings of each chunk": f"{max(decodings):.2f}"}
+    rival = f"which gives {max(theirs):,.0f} a second"
+    report(benchmark, label, len(dataset), ratio, target, rival, **columns)
+    assert max(decodings) <= 1.4
+
+
+def side_by_side(benchmark, ours, theirs, rounds=7):
+    own, other = [], []
+    benchmark.pedantic(
+        lambda: own.append(seconds(lambda: drain(ours))),
+        setup=lambda: other.append(seconds(lambda: drain(theirs))),
+        rounds=rounds,
+        warmup_rounds=1,
+    )
+    return median(their / our for their, our in zip(other[1:], own[1:], strict=True))
+
+
+@pytest.mark.parametrize("kind", ["image files", "tensors"])
+def test_data_that_gains_nothing_from_chunks(benchmark, request, kind):
+    if kind == "tensors":
+        dataset = TensorDataset(torch.rand(40_000, 784), torch.arange(40_000))
+    else:
+        dataset = request.getfixturevalue("image_files")
+    rivals = {count: loader_with_workers(dataset, 64, True, count) for count in worker_counts()}
+    best = min(rivals, key=lambda n: min(seconds(lambda: drain(rivals[n])) for _ in range(2)))
+    rival = rivals[best]
+    rivals.clear()
+    with fastpipe.DataLoader(dataset, 64, True, num_workers=best, persistent_workers=True) as ours:
+        ratio = side_by_side(benchmark, ours, rival)
+    # Equal loaders differ by a few percent from run to run.
+    report(benchmark, f"No chunks: {kind}", len(dataset), ratio, 0.95, f"with {best} workers")
+
+
+def test_threads_where_there_are_no_workers(benchmark, image_files):
+    ours = fastpipe.DataLoader(image_files, 64, True, threads=usable_cores())
+    ratio = side_by_side(benchmark, ours, loader_with_workers(image_files, 64, True, 0), rounds=5)
+    report(benchmark, "96x96 JPEG files, on threads", len(image_files), ratio, 1.5, "no workers")

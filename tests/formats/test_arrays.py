@@ -1,0 +1,212 @@
+"""`open_arrays`, against numpy and against the libraries that it stands in for."""
+
+import pickle
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import zarr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as npst
+
+from fastpipe import open_arrays
+from fastpipe.formats.arrays.selection import parts_of
+from fastpipe.formats.cache import CACHE
+from tests.datasets.stores import write_array, write_group, write_store
+
+VALUES = np.arange(11 * 7 * 5, dtype="i4").reshape(11, 7, 5)
+CHUNKS = (4, 3, 2)
+
+
+@pytest.fixture(scope="module")
+def h5py():
+    return pytest.importorskip("h5py")
+
+
+@pytest.fixture(scope="module", params=["zarr", "hdf5", "npy"])
+def array(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("arrays") / "x"
+    if request.param == "zarr":
+        write_array(path, VALUES, CHUNKS)
+    elif request.param == "npy":
+        np.save(path := path.with_suffix(".npy"), VALUES)
+    else:
+        with pytest.importorskip("h5py").File(path, "w") as file:
+            file.create_dataset("x", data=VALUES, chunks=CHUNKS, compression="gzip")
+        path /= "x"
+    return open_arrays(path)
+
+
+@pytest.fixture
+def chunks_read(monkeypatch):
+    """Each position that is decoded through the cache."""
+    counts, get = Counter(), CACHE.get
+
+    def counting(name, decode):
+        return get(name, lambda: (counts.update([name[1]]), decode())[1])
+
+    CACHE.clear()
+    monkeypatch.setattr(CACHE, "get", counting)
+    return counts
+
+
+def along(size):
+    numbers = st.integers(-size, size - 1)
+    return st.one_of(
+        numbers,
+        st.slices(size + 3),
+        st.lists(numbers, max_size=3),
+        npst.arrays("i2", (2, 1), elements=numbers),
+        npst.arrays(bool, size),
+    )
+
+
+BASIC = npst.basic_indices(VALUES.shape, allow_newaxis=True)
+MIXED = st.one_of(
+    along(11),
+    st.tuples(along(11), along(7)),
+    st.tuples(along(11), along(7), along(5)),
+    st.tuples(along(11), st.sampled_from([..., None]), along(5)),
+)
+
+
+@settings(max_examples=80)
+@given(st.one_of(BASIC, MIXED))
+def test_indexing_equals_numpys(array, index):
+    try:
+        expected = VALUES[index]
+    except IndexError:
+        with pytest.raises(IndexError):
+            array[index]
+        return
+    found = array[index]
+    assert type(found) is type(expected)
+    np.testing.assert_array_equal(found, expected, strict=True)
+    if isinstance(found, np.ndarray):
+        torch.from_numpy(found).fill_(-1)  # it is the caller's: later examples would show it
+
+
+@given(st.slices(20), st.booleans())
+def test_bands_of_unequal_lengths_are_found(wanted, as_array):
+    starts, places = [0, 1, 6, 8, 15], sorted(range(20)[wanted])
+    asked = range(20)[wanted][:: 1 if (wanted.step or 1) > 0 else -1]
+    bands, found = np.split(np.arange(20), starts[1:]), np.zeros(len(places), int)
+    for part in parts_of(np.array(places, int) if as_array else asked, starts):
+        found[part.placed] = bands[part.chunk][part.taken]
+    assert found.tolist() == places
+
+
+@pytest.mark.parametrize("index", [11, -12, (0, 7), [0, 11], (0, 0, 0, 0), 1.0, "x", [True]])
+def test_a_bad_index_is_an_index_error(array, index):
+    with pytest.raises(IndexError):
+        array[index]
+
+
+def test_an_array_looks_like_one(array):
+    assert (array.shape, array.dtype, len(array), array.ndim) == (VALUES.shape, "i4", 11, 3)
+    np.testing.assert_array_equal(np.asarray(array), VALUES, strict=True)
+    np.testing.assert_array_equal(list(array), VALUES)
+    np.testing.assert_array_equal(array[torch.tensor(3)], VALUES[3], strict=True)
+    np.testing.assert_array_equal(array.astype("f4")[2:], VALUES[2:].astype("f4"), strict=True)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(array))[4], VALUES[4])
+    with pytest.raises(TypeError, match="only reads"):
+        array[0] = 1
+
+
+def test_only_the_touched_chunks_are_decoded_and_only_once(tmp_path, chunks_read):
+    write_array(write_group(tmp_path) / "x", VALUES, CHUNKS)
+    for _ in range(2):
+        with open_arrays(tmp_path) as root:
+            root["x"][[0, 10], 3:5, ::4]
+    assert chunks_read == dict.fromkeys([(0, 1, 0), (0, 1, 2), (2, 1, 0), (2, 1, 2)], 1)
+
+
+def test_the_cache_is_bounded(tmp_path, chunks_read):
+    write_array(tmp_path / "x", np.zeros((8, 10_000), "u1"), 1)
+    with CACHE.limited_to(35_000):
+        for row in (0, 1, 2, 0, 3, 0, 1):
+            open_arrays(tmp_path / "x")[row]
+    assert chunks_read == {(0, 0): 1, (1, 0): 2, (2, 0): 1, (3, 0): 1}
+
+
+def test_an_hdf5_file_is_shown_as_h5py_shows_it(tmp_path, h5py):
+    with h5py.File(tmp_path / "demos.hdf5", "w") as file:
+        file.attrs["sim"] = True
+        for name in ("demo_0", "demo_10", "demo_2"):
+            file[f"data/{name}/actions"] = np.ones((len(name), 2))
+            file[f"data/{name}"].attrs["model"] = name
+        file["data/demo_0/actions"].attrs["scale"] = [1.0, 2.0]
+        file["rate"], file["task"], file["words"] = 30, "pick", ["a", "bé"]
+        file["none"] = np.zeros((0, 3))
+        file.create_group("empty")
+
+    def describe(root):
+        seen = {"": dict(root.attrs), "text": root["words"].asstr()[:].tolist()}
+
+        def note(path, node):
+            held = list(node.keys()) if hasattr(node, "keys") else (node.shape, node[()])
+            seen[path] = node.name, held, dict(node.attrs)
+
+        root.visititems(note)
+        return seen
+
+    with h5py.File(tmp_path / "demos.hdf5") as file, open_arrays(tmp_path / "demos.hdf5") as root:
+        assert list(describe(root)) == list(describe(file))
+        np.testing.assert_equal(describe(root), describe(file))
+        assert root["data"]["/rate"][()] == 30
+        assert "data/demo_2" in root and "data/demo_3" not in root and "rate/x" not in root
+        assert open_arrays(file["data"])["demo_2/actions"].shape == (6, 2)
+        with pytest.raises(KeyError, match="Did you mean 'actions'"):
+            root["data/demo_0/action"]
+
+
+def test_a_zarr_group_is_shown_as_stored(tmp_path):
+    write_store(tmp_path, {"x": VALUES}, CHUNKS, ends=[11], attributes={"names": ["a"]})
+    write_group(tmp_path / "empty", {"why": 1})
+    times = np.array(["2020-01-01", "2021-06-30"], "M8[s]")
+    write_array(tmp_path / "time", times, 1)
+    root = open_arrays(tmp_path)
+    assert (sorted(root.group_keys()), [*root.array_keys()]) == (
+        ["data", "empty", "meta"],
+        ["time"],
+    )
+    assert (len(root["empty"]), root["empty"].attrs.asdict()) == (0, {"why": 1})
+    assert root["data"]["x"].chunks == CHUNKS and root.get("x") is None
+    np.testing.assert_array_equal(root["time"][:], times, strict=True)
+    root.attrs["names"].append("b")
+    assert root.attrs == {"names": ["a"]}
+
+
+def test_several_files_make_a_group(tmp_path, h5py):
+    for number in range(2):
+        with h5py.File(tmp_path / f"episode_{number}.hdf5", "w") as file:
+            file["action"] = np.full(3, number)
+    root = open_arrays(tmp_path)
+    assert list(root) == ["episode_0.hdf5", "episode_1.hdf5"]
+    assert root["episode_1.hdf5/action"][:].tolist() == [1, 1, 1]
+
+
+def test_what_is_written_again_is_read_again(tmp_path, h5py):
+    def read(name):
+        return open_arrays(tmp_path / name)["x"][:].tolist()
+
+    (tmp_path / "npy").mkdir()
+    for values in ([1, 2], [3, 4, 5]):
+        np.save(tmp_path / "npy/x.npy", values)
+        with h5py.File(tmp_path / "x.h5", "w") as file:
+            file["x"] = values
+        assert read("npy") == read("x.h5") == values
+    stored = zarr.open_group(str(tmp_path / "z"), mode="w").zeros(name="x", shape=(2,), chunks=(1,))
+    stored[:] = 1
+    assert read("z") == [1, 1]
+    stored[1] = 7
+    assert read("z") == [1, 7]
+    stored.append(np.array([9.0]))
+    assert read("z") == [1, 7, 9]
+
+
+def test_a_remote_store_is_read(server, tmp_path):
+    write_store(tmp_path / "served/s", {"x": VALUES}, CHUNKS)
+    np.testing.assert_array_equal(open_arrays(f"{server.url}/s")["x"][2:9, 1], VALUES[2:9, 1])
