@@ -13,6 +13,10 @@ from PIL import Image
 
 FPS, BITS, CAMERA = 30, 8, "observation.images.top"
 TASKS = ["pick up the cube", "öffne die Schublade"]
+V3_PATHS = {
+    "data_path": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
+    "video_path": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
+}
 _QUIET_X265 = "log-level=none:pools=none:frame-threads=1"
 # Encoder, pixel format, options, and the frames that are forced to be keyframes.
 ENCODINGS = {
@@ -213,5 +217,4 @@ def _write_v3(root, tables, videos, episodes):
     write_table(v3_episodes(root), [pa.Table.from_pylist(episodes)])
     tasks = pa.table({"task_index": [0, 1], "__index_level_0__": TASKS})
     write_table(root / "meta/tasks.parquet", [tasks])
-    name = "chunk-{chunk_index:03d}/file-{file_index:03d}"
-    return {"data_path": f"data/{name}.parquet", "video_path": f"videos/{{video_key}}/{name}.mp4"}
+    return V3_PATHS

@@ -129,7 +129,7 @@ def inside(key: str, what: str) -> str:
 def opened(file: StoredFile) -> Iterator[Any]:
     """What pyarrow and PyAV can read: a path if there is one, since they then need no GIL."""
     if file.path is None:
-        yield io.BufferedReader(_FileCursor(file), _BUFFER_BYTES)
+        yield io.BufferedReader(file.seekable(), _BUFFER_BYTES)
     else:
         with file.opened():  # refuses a file that has changed
             yield file.path
@@ -140,28 +140,3 @@ def _footer(file: StoredFile) -> Any:
     """With a row group for each of a thousand episodes, this costs more than the rows do."""
     with opened(file) as content:
         return library("pyarrow.parquet").read_metadata(content)
-
-
-class _FileCursor(io.RawIOBase):
-    def __init__(self, file: StoredFile) -> None:
-        size = file.size()
-        if size is None:
-            raise StoreError("the server does not tell its size")
-        self._file, self._size, self._position = file, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        room = memoryview(buffer)[: max(0, self._size - self._position)]
-        if room:
-            self._file.read_into(room, self._position)
-        self._position += len(room)
-        return len(room)
