@@ -65,7 +65,7 @@ def to_zarr(
     """
     batch_size = whole_number(batch_size, "batch_size", least=1)
     num_workers = whole_number(num_workers, "num_workers")
-    if is_source(dataset) or (is_from_a_format(dataset) and hasattr(dataset, "store")):
+    if is_source(dataset, transform) or (is_from_a_format(dataset) and hasattr(dataset, "store")):
         dataset = ZarrDataset(dataset, episodes="auto" if episodes is None else episodes)
         episodes = None
     source = RowReader(dataset, transform, batch_size, num_workers, resolve_device(device))

@@ -73,7 +73,11 @@ class Table:
             meaning.warn_if_encoded(opened)
         own = [found for found, _ in stored or self._stored_episodes(episodes, rows)]
         self.episodes = join_episodes(sources, self.source_rows, own, episodes)
-        self._guesses_episodes = isinstance(episodes, str) and not any(own)
+        self._guesses_episodes = (
+            isinstance(episodes, str)
+            and episodes == "auto"
+            and len(self.episodes.ends) == len(sources)
+        )
         counts = np.array([1 if found is None else len(found.ends) for found in own], np.int64)
         if not isinstance(episodes, str):
             begun = self.episodes.starts.searchsorted(np.cumsum(self.source_rows)[:-1])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Generator
+from glob import glob
 from typing import Any
 
 import numpy as np
@@ -9,18 +10,35 @@ import numpy as np
 from fastpipe.datasets.bulk.arrays import Arrays
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.datasets.discovery import is_from_a_format
+from fastpipe.device import Transform
 from fastpipe.engine.budget import least_memory
+from fastpipe.formats import open_sources
 from fastpipe.loaders.chunked import ZarrChunkLoader
 
 
-def is_source(value: Any) -> bool:
-    """Whether it names stored data. A list holds samples, and a group may be a dict of columns."""
+def is_source(value: Any, transform: Transform | None) -> bool:
+    """Whether it names stored data, rather than holding samples or columns itself."""
+    if isinstance(value, list):  # a transform may be what loads each file
+        is_paths = all(map(_matches_a_path, value))
+        return transform is None and is_paths and _source_count(value[:1]) > 0
     if not is_from_a_format(value):
         return isinstance(value, str | os.PathLike)
     try:
-        return Arrays.find(value) is None
-    except (TypeError, ValueError):  # episodes, or arrays of other lengths
+        return Arrays.find(value) is None or _source_count(value) > 1
+    except (TypeError, ValueError):  # it has arrays of other lengths, such as episode ends
         return True
+
+
+def _matches_a_path(item: Any) -> bool:
+    text = os.fspath(item) if isinstance(item, str | os.PathLike) else "\0"
+    return "\0" not in text and (os.path.exists(text) or bool(glob(text)))
+
+
+def _source_count(value: Any) -> int:
+    try:
+        return len(open_sources(value))
+    except (OSError, TypeError, ValueError):
+        return 0
 
 
 def has_plain_samples(dataset: Any) -> bool:

@@ -209,6 +209,24 @@ def test_any_format_is_preloaded_and_written_by_its_path(tmp_path):
     assert to_zarr(tmp_path / "x.npy", tmp_path / "a", episodes=[2, 6]).episode_ends[0] == 2
 
 
+def test_a_list_of_paths_is_joined_unless_a_transform_loads_them(tmp_path):
+    paths = [str(tmp_path / f"{number}.npy") for number in range(2)]
+    for number, path in enumerate(paths):
+        np.save(path, [number] * 2)
+    assert next(iter(PreloadedLoader(paths, 4))).tolist() == [0, 0, 1, 1]
+    assert len(to_zarr(paths, tmp_path / "a")) == 4
+    assert next(iter(PreloadedLoader(paths, 4, transform=tuple))) == tuple(paths)
+    assert list(PreloadedDataset([".", "*", "a\0/*"])) == [".", "*", "a\0/*"]
+
+
+def test_an_h5py_file_of_equally_long_episodes_is_a_source(tmp_path):
+    with pytest.importorskip("h5py").File(tmp_path / "a.h5", "w") as file:
+        file["data/demo_0/x"], file["data/demo_1/x"] = [0, 1], [2, 3]
+    with pytest.importorskip("h5py").File(tmp_path / "a.h5") as file:
+        assert next(iter(PreloadedLoader(file, 4)))["x"].tolist() == [0, 1, 2, 3]
+        assert to_zarr(file, tmp_path / "a").episode_ends.tolist() == [2, 4]
+
+
 def test_preloading_keeps_targets_and_classes():
     source = torch.utils.data.TensorDataset(torch.arange(4))
     source.targets, source.classes = [1, 0, 0, 1], ["cat", "dog"]

@@ -1,6 +1,6 @@
 """Turns a dataset into batches, in order."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from functools import cached_property, partial
 from typing import Any, cast
@@ -104,7 +104,7 @@ def _check_is_map_style(source: Any) -> None:
 
 
 def _stacker_for(dataset: Any, joins_lists: bool) -> Stacker:
-    return Stacker(next(_samples(dataset, [0])), joins_lists)
+    return Stacker(next(workers.read_samples(dataset, [0])), joins_lists)
 
 
 def _stacker_if_readable(dataset: Any, joins_lists: bool) -> Stacker | None:
@@ -115,26 +115,7 @@ def _stacker_if_readable(dataset: Any, joins_lists: bool) -> Stacker | None:
 
 
 def _read(stacker: Stacker, dataset: Any, indices: Sequence[int]) -> list[Stack]:
-    return stacker.stack(indices, _samples(dataset, indices))
-
-
-def _samples(dataset: Any, indices: Sequence[int]) -> Iterator[Any]:
-    # Asked of the type: a wrapper that forwards attributes would skip its own `__getitem__`.
-    inner = dataset
-    while isinstance(inner, torch.utils.data.Subset):
-        inner = inner.dataset
-    if getattr(type(inner), "__getitems__", None) and getattr(type(dataset), "__getitems__", None):
-        samples = dataset.__getitems__(list(indices))
-        if isinstance(samples, list) and len(samples) == len(indices):
-            yield from samples
-            return
-    for index in indices:
-        try:
-            sample = dataset[index]
-        except Exception as error:
-            error.__dict__.setdefault("__notes__", []).append(f"while reading dataset[{index}]")
-            raise
-        yield sample
+    return stacker.stack(indices, workers.read_samples(dataset, indices))
 
 
 def _first_change(stacker: Stacker, dataset: Any, indices: Sequence[int]) -> str | None:

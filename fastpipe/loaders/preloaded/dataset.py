@@ -51,7 +51,7 @@ class PreloadedDataset(Dataset[Any]):
     ) -> None:
         transform = checked_transform(transform, once=True)
         whole_number(num_workers, "num_workers")
-        if is_source(dataset):
+        if is_source(dataset, transform):
             dataset = ZarrDataset(dataset)
         table = _preloaded_already(dataset) if transform is None else None
         if table is None:

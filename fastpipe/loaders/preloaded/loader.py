@@ -1,9 +1,10 @@
 """PreloadedLoader: batches gathered on the device."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch.utils.data import Subset
 
 from fastpipe.datasets.bulk import SampleReader
 from fastpipe.datasets.chunked import ZarrDataset
@@ -52,8 +53,8 @@ class PreloadedLoader(PlannedLoader):
         **dataloader_arguments: Any,
     ) -> None:
         settings = OrderSettings(batch_size, shuffle, drop_last, seed, rank, world_size, even)
-        if is_source(dataset):
-            given = [name for name in DATASET_ARGUMENTS if name in dataloader_arguments]
+        given = [name for name in DATASET_ARGUMENTS if name in dataloader_arguments]
+        if is_source(dataset, transform) or (given and isinstance(dataset, list)):
             dataset = ZarrDataset(dataset, **{n: dataloader_arguments.pop(n) for n in given})
         # The length alone at first, so that a wrong argument is refused before the long load.
         sized = (
@@ -65,6 +66,8 @@ class PreloadedLoader(PlannedLoader):
         plain = type(dataset) is PreloadedDataset
         if not plain or (device is not None and resolve_device(device) != dataset.device):
             workers = dataloader_arguments.get("num_workers", 0)
+            if isinstance(dataset, list):  # of samples, even if they are paths
+                dataset = Subset(cast(Any, dataset), range(len(dataset)))
             dataset = PreloadedDataset(dataset, device, num_workers=workers)
         self.dataset = dataset
         self._describe_data(dataset._table.fingerprint())
