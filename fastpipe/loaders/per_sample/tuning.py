@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastpipe.engine.budget import WELL_MIXED_LANES
 from fastpipe.loaders.per_sample.probe import ArrayUse
 from fastpipe.plan.grid import Grid
-from fastpipe.plan.recipe import WELL_MIXED_LANES, Population, Quota, Recipe
+from fastpipe.plan.recipe import Population, Quota, Recipe
 from fastpipe.plan.samples import Episodes, SampleIndex
 
 _RUN_SLABS = 8  # so that the ends of runs add an eighth to the decoding
