@@ -1,63 +1,24 @@
-"""Training loops whose bottleneck is known, because it was put there."""
+"""Loops with a planted bottleneck, on the CPU: those of `fastpipe selfcheck`, and more."""
 
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from functools import wraps
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-
-@dataclass
-class Loop:
-    loader: Any
-    step: Callable
-    arguments: dict = field(default_factory=dict)  # for diagnose
-    plain_step: Callable | None = None  # where `step` is not a function that trains
-
-
-class Samples(Dataset):
-    """Random samples that take `sleep` seconds and `spins` turns of a Python loop to load."""
-
-    def __init__(self, shape, length=100_000, sleep=0.0, spins=0):
-        self.values = torch.randn(64, *shape)
-        self.length, self.sleep, self.spins = length, sleep, spins
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        if self.sleep:
-            time.sleep(self.sleep)
-        for _ in range(self.spins):
-            pass
-        return self.values[index % 64], index % 10
+from fastpipe.cli.workloads.planted import (
+    PLANTED,
+    CostlySamples,
+    PlantedLoop,
+    layers,
+    ready_batches,
+    train,
+)
 
 
-def layers(width, depth):
-    blocks = [part for _ in range(depth) for part in (nn.Linear(width, width), nn.ReLU())]
-    return nn.Sequential(*blocks, nn.Linear(width, 10))
-
-
-def train(loader, model, optimizer_class=torch.optim.SGD):
-    optimizer = optimizer_class([p for p in model.parameters() if p.requires_grad], lr=1e-4)
-
-    def step(batch):
-        inputs, labels = batch
-        loss = nn.functional.cross_entropy(model(inputs), labels)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        return loss.item()
-
-    return Loop(loader, step, {"model": model, "optimizer": optimizer})
-
-
-def ready_batches(size, *shape):
-    return [(torch.randn(size, *shape), torch.randint(10, (size,))) for _ in range(8)]
+def on_the_cpu(plant):
+    return wraps(plant)(lambda folder: plant(torch.device("cpu")))
 
 
 def lightning_batch_of_two(folder):
@@ -82,43 +43,30 @@ def lightning_batch_of_two(folder):
             return torch.optim.AdamW(self.parameters(), lr=1e-4)
 
     module = Module()
-    loader = DataLoader(Samples((4, 16), spins=40_000), batch_size=2)
-    return Loop(loader, module, {"device": "cpu"}, train(loader, module, torch.optim.AdamW).step)
-
-
-def tiny_model(folder):
-    """Slower on a faster GPU, with one core at 100%."""
-    loader = DataLoader(Samples((8,)), batch_size=4)
-    return train(loader, layers(8, 6), torch.optim.Adam)
+    loader = DataLoader(CostlySamples((4, 16), spins=40_000), batch_size=2)
+    return PlantedLoop(
+        loader, module, {"device": "cpu"}, train(loader, module, torch.optim.AdamW).step
+    )
 
 
 def slow_repository(folder):
     """The same model as `fast_repository`, behind a dataset that works hard for each sample."""
-    return train(DataLoader(Samples((512,), spins=40_000), batch_size=256), layers(512, 3))
+    return train(DataLoader(CostlySamples((512,), spins=40_000), batch_size=256), layers(512, 3))
 
 
 def fast_repository(folder):
     return train(ready_batches(256, 512), layers(512, 3))
 
 
-def slow_dataset(folder):
-    return train(DataLoader(Samples((32,), sleep=0.001), batch_size=8), layers(32, 6))
-
-
-def slow_dataset_behind_workers(folder):
-    loader = DataLoader(Samples((32,), sleep=0.005), batch_size=8, num_workers=2)
-    return train(loader, layers(32, 12))
-
-
 def slow_dataset_behind_a_deep_queue(folder):
-    dataset = Samples((32,), sleep=0.008)
+    dataset = CostlySamples((32,), sleep=0.008)
     loader = DataLoader(dataset, batch_size=8, num_workers=4, prefetch_factor=8)
     return train(loader, layers(32, 12))
 
 
 def slow_dataset_hidden_by_workers(folder):
     """Loading a batch takes about as long as a step, and two workers do it meanwhile."""
-    loader = DataLoader(Samples((1, 512), sleep=0.01), batch_size=2, num_workers=2)
+    loader = DataLoader(CostlySamples((1, 512), sleep=0.01), batch_size=2, num_workers=2)
     pool = nn.AdaptiveAvgPool2d((1, 10))
     model = nn.Sequential(nn.ReplicationPad2d((0, 0, 0, 255)), layers(512, 4), pool, nn.Flatten())
     return train(loader, model)
@@ -126,12 +74,12 @@ def slow_dataset_hidden_by_workers(folder):
 
 def workers_share_the_cores(folder):
     """Hidden too, but their large batches cost CPU time that the step could have used."""
-    loader = DataLoader(Samples((64, 512), sleep=0.003), batch_size=8, num_workers=2)
+    loader = DataLoader(CostlySamples((64, 512), sleep=0.003), batch_size=8, num_workers=2)
     return train(loader, nn.Sequential(layers(512, 4), nn.AdaptiveAvgPool2d((1, 10)), nn.Flatten()))
 
 
 def workers_restart_every_epoch(folder):
-    loader = DataLoader(Samples((32,), length=32), batch_size=8, num_workers=2)
+    loader = DataLoader(CostlySamples((32,), length=32), batch_size=8, num_workers=2)
     return train(loader, layers(32, 6))
 
 
@@ -158,14 +106,10 @@ def zarr_row_by_row(folder):
     return train(DataLoader(Rows(), batch_size=8, shuffle=True), layers(256, 2))
 
 
-def large_matrix_products(folder):
-    return train(ready_batches(512, 1024), layers(1024, 1))
-
-
 def convolutions(folder):
     blocks = [part for _ in range(3) for part in (nn.Conv2d(32, 32, 3, padding=1), nn.ReLU())]
     model = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    return train(DataLoader(Samples((32, 32, 32)), batch_size=16), model)
+    return train(DataLoader(CostlySamples((32, 32, 32)), batch_size=16), model)
 
 
 def frozen_encoder(folder):
@@ -185,16 +129,14 @@ def python_loop_over_time(folder):
                 state = self.cell(moment, state)
             return state
 
-    return train(DataLoader(Samples((40, 16)), batch_size=8), Recurrent())
+    return train(DataLoader(CostlySamples((40, 16)), batch_size=8), Recurrent())
 
 
 VERDICTS = {
+    **{on_the_cpu(plant): verdict for plant, verdict in PLANTED.items()},
     lightning_batch_of_two: "launch",
-    tiny_model: "launch",
     python_loop_over_time: "launch",
     slow_repository: "loader",
-    slow_dataset: "loader",
-    slow_dataset_behind_workers: "loader",
     slow_dataset_behind_a_deep_queue: "loader",
     workers_restart_every_epoch: "loader",
     collating_sample_by_sample: "loader",
@@ -202,7 +144,6 @@ VERDICTS = {
     fast_repository: "compute",
     slow_dataset_hidden_by_workers: "compute",
     workers_share_the_cores: "compute",
-    large_matrix_products: "compute",
     convolutions: "compute",
     frozen_encoder: "compute",
 }

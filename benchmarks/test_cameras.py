@@ -1,9 +1,10 @@
-"""Four cameras, batch 32, with crop, jitter and normalisation, to float batches on the CPU."""
+"""The camera pipeline against the same work for each sample in Pillow, to floats on the CPU."""
 
 import ctypes
 import io
 import itertools
 import platform
+import random
 import time
 from contextlib import closing
 from functools import cache, partial
@@ -14,53 +15,42 @@ import pytest
 import torch
 import zarr
 from PIL import Image, ImageEnhance
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 import fastpipe
-from benchmarks.workload import in_alternate_rounds, record, seconds
+from benchmarks.baselines import loader_with_workers
+from benchmarks.workload import drain, in_alternate_rounds, record, seconds
+from fastpipe.cli.workloads import wrappers
+from fastpipe.cli.workloads.wrappers import BATCH, CROP, FRAME_KINDS, JITTER, SIDE, in_batches
+from fastpipe.reference import IMAGENET_MEAN, IMAGENET_STD
+from fastpipe.reference.scene import CAMERAS
 from fastpipe.support.cpus import usable_cores
 
-CAMERAS = ["cam0", "cam1", "cam2", "cam3"]
-BATCH, SIDE, CROP, JITTER = 32, 128, 116, 0.2
-MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+MEAN, STD = np.float32(IMAGENET_MEAN), np.float32(IMAGENET_STD)
 # A sample costs the DataLoader a whole chunk of each camera, so raw frames are stored two ways.
 LONG_CHUNKS = "raw 128x128 in chunks of 100"
-KINDS = ["raw 128x128", "JPEG 128x128", "JPEG 640x480"]
 WORKERS = sorted({usable_cores() // 4, usable_cores(), usable_cores() * 3 // 2})
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 
-@cache
-def recording(kind, count):
+def views(size, count):
     """Frames cut from a photograph, with sensor noise, so that they cost what real ones do."""
     from matplotlib.cbook import get_sample_data
 
-    photograph = Image.open(get_sample_data("grace_hopper.jpg"))
-    size = (640, 480) if "640" in kind else (SIDE, SIDE)
-    random, frames = np.random.default_rng(0), []
-    for left, top in random.integers(0, (100, 300), (64, 2)).tolist():
-        view = photograph.resize(size, box=(left, top, left + 400, top + 300))
-        noise = random.integers(-3, 4, (*view.size[::-1], 3))
-        frame = (np.array(view) + noise).clip(0, 255).astype(np.uint8)
-        if "JPEG" in kind:
-            Image.fromarray(frame).save(file := io.BytesIO(), "JPEG", quality=85)
-            frame = file.getvalue()
-        frames.append(frame)
-    columns = {name: [frames[i] for i in random.integers(0, 64, count)] for name in CAMERAS}
-    columns = {name: rows if "JPEG" in kind else np.stack(rows) for name, rows in columns.items()}
-    return {**columns, "action": random.random((count, 14), np.float32)}
+    photograph, draws = Image.open(get_sample_data("grace_hopper.jpg")), np.random.default_rng(0)
+    for left, top in draws.integers(0, (100, 300), (count, 2)).tolist():
+        view = photograph.resize(size[::-1], box=(left, top, left + 400, top + 300))
+        yield (np.array(view) + draws.integers(-3, 4, (*size, 3))).clip(0, 255).astype(np.uint8)
+
+
+@cache
+def recording(kind, count):
+    return wrappers.recording(kind, views(FRAME_KINDS.get(kind, (SIDE, SIDE)), 64), count)
 
 
 def samples_for(kind, full_size):
-    return (192 if "640" in kind or kind == LONG_CHUNKS else 384) * (8 if full_size else 1)
-
-
-def in_batches(columns):
-    return [
-        {name: rows[start : start + BATCH] for name, rows in columns.items()}
-        for start in range(0, len(columns["action"]), BATCH)
-    ]
+    return (64 if "640" in kind else 192) * (24 if full_size else 1)
 
 
 @pytest.fixture(scope="module")
@@ -117,18 +107,20 @@ class PillowDataset(Dataset):
         enhancers = ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color
         for enhancer, draw in zip(enhancers, draws[2:], strict=True):
             image = enhancer(image).enhance(1 + JITTER * (2 * draw - 1))
-        planes = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C")
-        planes -= 255 * MEAN[:, None, None]
-        planes *= 1 / (255 * STD[:, None, None])
-        return torch.from_numpy(planes)
+        return normalised(image)
 
 
-def pipeline(loader, kind, backend):
+def normalised(image):
+    planes = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C")
+    planes -= 255 * MEAN[:, None, None]
+    planes *= 1 / (255 * STD[:, None, None])
+    return torch.from_numpy(planes)
+
+
+def pipeline(loader, backend):
     if backend == "dali":
         pytest.importorskip("nvidia.dali")
-    resize = SIDE if "640" in kind else None
-    arguments = {"resize": resize, "crop": CROP, "jitter": JITTER, "mean": MEAN, "std": STD}
-    return fastpipe.MultiCameraPipeline(loader, CAMERAS, backend=backend, device="cpu", **arguments)
+    return wrappers.augmented(loader, backend, torch.device("cpu"))
 
 
 def bare_dali(batches, kind):
@@ -165,87 +157,97 @@ def check(epoch):
     assert {batch["cam3"].shape for batch in epoch()} == {(BATCH, 3, CROP, CROP)}
 
 
-def measure(benchmark, group, samples, way, rivals=()):
-    """A way, like each rival, is a label and an epoch."""
-    label, epoch = way
-    runs = {name: partial(check, rival) for name, rival in rivals}
-    in_alternate_rounds(benchmark, partial(check, epoch), runs, rounds=5 if rivals else 3)
-    record(benchmark, group, label, samples)
+def quickest_loader(dataset, batch_size):
+    """With the number of workers that gives the quickest epoch, once they have started."""
+
+    def trial(loader):
+        if loader.num_workers:
+            drain(loader)
+        return seconds(partial(drain, loader))
+
+    return min((loader_with_workers(dataset, batch_size, True, n) for n in WORKERS), key=trial)
 
 
-@pytest.fixture(scope="module")
-def best_pillow(store):
-    """The DataLoader with the quickest number of workers."""
-
-    def loader(columns, draft, workers):
-        dataset = PillowDataset(columns, draft)
-        return DataLoader(dataset, BATCH, True, num_workers=workers, persistent_workers=workers > 0)
-
-    @cache
-    def best_workers(*data):
-        def trial(workers):
-            epoch = loader(*inputs(*data), workers).__iter__
-            return min(seconds(partial(check, epoch)) for _ in range(2))
-
-        return min(WORKERS, key=trial)
-
-    def inputs(kind, samples, from_zarr, draft):
-        if from_zarr:
-            return dict(zarr.open_group(store(kind, samples), mode="r").arrays()), draft
-        return recording(kind, samples), draft
-
-    def make(kind, samples, from_zarr, draft):
-        workers = best_workers(kind, samples, from_zarr, draft)
-        label = f"Pillow{' with draft()' * draft}, {workers} workers"
-        return label, loader(*inputs(kind, samples, from_zarr, draft), workers).__iter__
-
-    return make
+def pillow(columns, kind):
+    """A label and an epoch. draft() lets it decode large JPEG frames at a smaller scale too."""
+    loader = quickest_loader(PillowDataset(columns, draft="640" in kind), BATCH)
+    return (
+        f"Pillow{' with draft()' * ('640' in kind)}, {loader.num_workers} workers",
+        loader.__iter__,
+    )
 
 
-def cases(*more):
-    ways = ["pillow", "pillow draft", "torch", "dali", *more]
-    return [(kind, way) for kind in KINDS for way in ways if "draft" not in way or "640" in kind]
+def measure(benchmark, group, samples, way, rival):
+    """The way and its rival are each a label and an epoch."""
+    in_alternate_rounds(benchmark, partial(check, way[1]), {rival[0]: partial(check, rival[1])}, 3)
+    record(benchmark, group, way[0], samples)
 
 
-@pytest.mark.parametrize(("kind", "way"), cases("bare dali"))
-def test_transform_alone(benchmark, full_size, best_pillow, kind, way):
-    group, samples = f"Four cameras in memory, {kind}", samples_for(kind, full_size)
-    batches = in_batches(recording(kind, samples))
-    rivals = []
-    if "pillow" in way:
-        chosen = best_pillow(kind, samples, False, "draft" in way)
-    elif way == "bare dali":
-        chosen = "bare DALI", bare_dali(batches, kind)
-    else:
-        chosen = f"MultiCameraPipeline, {way}", pipeline(batches, kind, way).__iter__
-        if way == "dali":
-            rivals = [("bare DALI", bare_dali(batches, kind))]
+@pytest.mark.parametrize("backend", ["torch", "dali"])
+@pytest.mark.parametrize("kind", FRAME_KINDS)
+def test_transform_alone(benchmark, full_size, kind, backend):
+    """Four cameras, batch 32, with crop, jitter and normalisation."""
+    samples = samples_for(kind, full_size)
+    batches = in_batches(columns := recording(kind, samples))
+    way = f"MultiCameraPipeline, {backend}", pipeline(batches, backend).__iter__
+    rival = pillow(columns, kind) if backend == "torch" else ("bare DALI", bare_dali(batches, kind))
+    measure(benchmark, f"Four cameras in memory, {kind}", samples, way, rival)
+
+
+@pytest.mark.parametrize("kind", [*FRAME_KINDS, LONG_CHUNKS])
+def test_from_zarr(benchmark, full_size, store, kind):
+    """Each epoch is a first one: it opens the store, and decodes every chunk."""
+    path = store(kind, samples := samples_for(kind, full_size))
+
+    def epoch():
+        return pipeline(fastpipe.ZarrChunkLoader(path, BATCH, shuffle=True), "torch")
+
+    rival = pillow(dict(zarr.open_group(path, mode="r").arrays()), kind)
+    measure(benchmark, "Four cameras from Zarr", samples, (kind, epoch), rival)
+
+
+class TurnedInPillow(Dataset):
+    """Preloaded images, each flipped both ways and turned at random."""
+
+    def __init__(self, images, degrees):
+        self.images, self.degrees = [Image.fromarray(image) for image in images], degrees
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        image = self.images[index]
+        if random.random() < 0.5:
+            image = image.transpose(Image.FLIP_LEFT_RIGHT)
+        if random.random() < 0.5:
+            image = image.transpose(Image.FLIP_TOP_BOTTOM)
+        if self.degrees:
+            image = image.rotate(random.uniform(-self.degrees, self.degrees), Image.BILINEAR)
         else:
-            drafts = [False, True] if "640" in kind else [False]
-            rivals = [best_pillow(kind, samples, False, draft) for draft in drafts]
-    measure(benchmark, group, samples, chosen, rivals)
+            image = image.rotate(90 * random.randrange(4))  # which it does by transposing
+        return normalised(image), index
 
 
-@pytest.mark.parametrize(
-    ("kind", "way"),
-    cases("torch first") + [(LONG_CHUNKS, way) for way in ("pillow", "torch", "torch first")],
-)
-def test_from_zarr(benchmark, full_size, store, best_pillow, kind, way):
-    group, samples = f"Four cameras from Zarr, {kind}", samples_for(kind, full_size)
-
-    def make():
-        loader = fastpipe.ZarrChunkLoader(store(kind, samples), BATCH, shuffle=True)
-        return pipeline(loader, kind, way.split()[0])
-
-    if "pillow" in way:
-        chosen = best_pillow(kind, samples, True, "draft" in way)
-    elif "first" in way:  # opens the store and decodes every chunk each time
-        chosen = "MultiCameraPipeline, torch, first epoch", lambda: iter(make())
-    else:
-        chosen = f"MultiCameraPipeline, {way}, later epochs", make().__iter__
-    paired = way == "torch first" and "raw" in kind
-    rivals = [best_pillow(kind, samples, True, False)] if paired else []
-    measure(benchmark, group, samples, chosen, rivals)
+@pytest.mark.parametrize("degrees", [0, 30], ids=["rot90", "rotate"])
+@pytest.mark.parametrize(("side", "count"), [(32, 16_384), (96, 4096)])
+def test_flips_and_rotation(benchmark, side, count, degrees):
+    images = np.resize(np.stack(list(views((side, side), 64))), (count, side, side, 3))
+    rival = quickest_loader(TurnedInPillow(images, degrees), 256)
+    preloaded = fastpipe.PreloadedLoader((images, np.arange(count)), 256, True, device="cpu")
+    turns = {"rotate": degrees} if degrees else {"rot90": True}
+    ours = fastpipe.MultiCameraPipeline(
+        preloaded, 0, flip=True, vflip=True, mean=MEAN, std=STD, device="cpu", **turns
+    )
+    theirs = []
+    rivals = {
+        f"Pillow, {rival.num_workers} workers": lambda: theirs.append(
+            seconds(partial(drain, rival))
+        )
+    }
+    in_alternate_rounds(benchmark, partial(drain, ours), rivals, rounds=3)
+    label = f"{side}x{side}, {'rotate=30' if degrees else 'rot90'}"
+    record(benchmark, "Flips and rotation of preloaded images, batch 256", label, count)
+    assert np.median(theirs[1:]) / benchmark.stats.stats.median >= 5
 
 
 def resident_mib():
@@ -254,12 +256,14 @@ def resident_mib():
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's malloc_trim")
 @pytest.mark.parametrize("backend", ["torch", "dali"])
-def test_memory_over_1000_batches(benchmark, backend):
+def test_memory_over_1000_batches(benchmark, full_size, backend):
+    if not full_size:
+        pytest.skip("takes a minute or more: pass --full-size")
     kind, resident, in_use = "JPEG 128x128", [], []
     source = itertools.cycle(in_batches(recording(kind, 256)))
 
     def consume():
-        with closing(iter(pipeline(source, kind, backend))) as batches:
+        with closing(iter(pipeline(source, backend))) as batches:
             for number, _ in enumerate(itertools.islice(batches, 1101)):
                 resident.append(resident_mib())
                 if number in (100, 1100):

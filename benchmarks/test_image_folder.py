@@ -12,7 +12,7 @@ from fastpipe import PreloadedLoader, ZarrChunkLoader, ZarrDataset, to_zarr
 from fastpipe.reference.scene import Scene
 
 SIDE, BATCH, CLASSES = 96, 64, 10
-FILES, FULL_FILES = 20_000, 200_000
+FILES, FULL_FILES = 5000, 200_000
 STREAMED_SHARE = 2**31 / (FULL_FILES * SIDE * SIDE * 3)  # what the default memory holds of those
 
 

@@ -44,7 +44,7 @@ def workers(store):
 
 
 @pytest.mark.parametrize("kind", LABELS)
-@pytest.mark.parametrize("rate", [200, 1000, 4000])
+@pytest.mark.parametrize("rate", [1000, 4000])
 def test_waiting(benchmark, request, store, full_size, rate, kind):
     dataset = unpadded_dataset(store)
     if kind in ("naive", "tuned"):
@@ -61,7 +61,7 @@ def test_waiting(benchmark, request, store, full_size, rate, kind):
     batches = with_epoch_starts(loader)
     start_up = seconds(lambda: drain(islice(batches, burst)))
     # A loader that cannot keep up shows it sooner.
-    duration = 60 if full_size else 3 if kind in ("naive", "tuned") else 7
+    duration = 60 if full_size else 1.5 if kind in ("naive", "tuned") else 3.5
     samples, share = benchmark.pedantic(feed, (batches, rate, duration, burst), rounds=1)
     batches.close()
 

@@ -1,17 +1,29 @@
+import json
+import os
 import subprocess
+import time
+from concurrent import futures
+from functools import partial
+from pathlib import Path
+from unittest.mock import Mock
 
+import psutil
 import pytest
 import torch
 
 from fastpipe.cli import selfcheck
-from fastpipe.cli.checks import Skipped, compiled, cuda
+from fastpipe.cli.checks import Skipped, compiled, cuda, results, trials
+from fastpipe.cli.checks.trials import Trial
 from fastpipe.cli.main import main
+from fastpipe.cli.workloads import planted
 from fastpipe.device import map_leaves, resolve_device
 from fastpipe.device.streams import Streams
 from fastpipe.device.transfer import StreamTransfer
+from fastpipe.engine.native import decoding_path
 from fastpipe.loaders.wrappers import prefetch
 
 CPU = torch.device("cpu")
+REPORT = Path(__file__).parent / "fixtures" / "selfcheck_v1.json"
 
 
 def test_on_a_cpu_it_says_what_ran_and_what_was_skipped(capsys):
@@ -23,6 +35,7 @@ def test_on_a_cpu_it_says_what_ran_and_what_was_skipped(capsys):
     }
     assert outcomes["preloading"] == "passed" and outcomes["slow copy stream"] == "skipped"
     assert "No CUDA device was used" in lines[-1]
+    assert f"Decoding: {decoding_path()}" in lines
 
 
 def test_a_spoiled_batch_fails_the_command_and_the_other_checks_still_run(capsys, monkeypatch):
@@ -33,6 +46,92 @@ def test_a_spoiled_batch_fails_the_command_and_the_other_checks_still_run(capsys
     monkeypatch.setattr(selfcheck, "CHECKS", [("broken", lambda _: 1 / 0), *selfcheck.CHECKS[:3]])
     assert main(["selfcheck", "--device", "cpu"]) == 1
     assert "1 passed, 3 failed, 0 skipped" in capsys.readouterr().out
+
+
+def crash(device):
+    os._exit(1)
+
+
+def hang(device):
+    time.sleep(60)
+
+
+def count_saved_rows(path, device):
+    saved = results.load(path)
+    return f"{len(saved['rows'])} rows, complete: {saved['complete']}"
+
+
+def fail(device):
+    raise KeyError("lost")
+
+
+def test_a_report_is_saved_as_it_goes_and_outlives_a_crash_and_a_hang(
+    tmp_path, monkeypatch, capsys
+):
+    path = tmp_path / "new" / "report.json"
+    planned = [
+        Trial("Bad", "crash", crash),
+        Trial("Bad", "hang", hang, seconds=0.2),
+        Trial("Good", "saved", partial(count_saved_rows, path)),
+        next(trials.trials(CPU, tmp_path)),
+        Trial("Bad", "error", fail),
+    ]
+    monkeypatch.setattr(selfcheck, "CHECKS", selfcheck.CHECKS[:1])
+    monkeypatch.setattr(selfcheck, "trials", lambda device, folder: planned)
+    before = set(psutil.Process().children())
+    assert main(["selfcheck", "--device", "cpu", "--report", str(path)]) == 1
+    left = set(psutil.Process().children()) - before
+    assert all("resource_tracker" in " ".join(child.cmdline()) for child in left)
+
+    saved, printed = json.loads(path.read_text(encoding="utf-8")), capsys.readouterr().out
+    outcomes = [row["outcome"] for row in saved["rows"]]
+    assert outcomes == ["passed", "FAILED", "FAILED", "passed", "timed", "FAILED"]
+    assert saved["complete"] and saved["rows"][3]["detail"] == "3 rows, complete: False"
+    assert "in fail" in saved["rows"][-1]["data"]["traceback"]
+    assert saved["machine"]["versions"]["PyTorch"] == torch.__version__
+    assert "on the CPU at a small size" in printed
+    assert main(["selfcheck", "--show", str(path)]) == 1
+    assert capsys.readouterr().out in printed
+
+
+def test_running_out_of_time_is_no_failure():
+    isolated = Mock(call=Mock(side_effect=futures.TimeoutError))
+    slow, compiling = Trial("", "", hang), Trial("", "", hang, compiles=True)
+    for trial, left in ((slow, -1), (slow, 5), (compiling, 400)):
+        assert selfcheck._attempt_apart(isolated, trial, CPU, left).outcome == "skipped"
+    assert [call.args[0] for call in isolated.call.call_args_list] == [5, 60]
+
+
+def test_a_report_of_an_earlier_release_is_shown(capsys):
+    assert main(["selfcheck", "--show", str(REPORT)]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "timed GPUPrefetcher 4,425.3 samples/s 1.56 x" in printed
+    assert "2 passed, 0 failed, 1 skipped, 2 timed" in printed
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("precious notes", ["--report", "--show"], "not a report"),
+        ('{"format": "fastpipe-selfcheck", "version": 2}', ["--report", "--show"], "Upgrade"),
+        ('{"format": "fastpipe-selfcheck", "version": 1}', ["--show"], "damaged"),
+    ],
+)
+def test_another_file_is_refused_and_kept(tmp_path, capsys, text, options, message):
+    (path := tmp_path / "file.json").write_text(text)
+    for option in options:
+        assert main(["selfcheck", option, str(path)]) == 2
+        assert message in capsys.readouterr().err
+    assert path.read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("verdict", "outcome"), [("launch", "passed"), ("unknown", "skipped"), ("compute", "FAILED")]
+)
+def test_a_wrong_verdict_on_a_planted_bottleneck_fails(monkeypatch, verdict, outcome):
+    report = Mock(verdict=verdict, parts={}, measurements=planted.PlantedLoop(None, None))
+    monkeypatch.setattr(trials, "diagnose", lambda *_, **__: report)
+    assert trials._diagnosis(planted.tiny_model, trials.SMALL, CPU).outcome == outcome
 
 
 def test_checksums_name_the_wrong_batch():

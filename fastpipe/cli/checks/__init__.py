@@ -4,7 +4,18 @@ A check takes a device and returns one line on what it saw. It raises `Skipped` 
 here, and anything else if it fails.
 """
 
+from typing import Any, NamedTuple
+
 import torch
+
+
+class Observed(NamedTuple):
+    """What came of a check or a workload."""
+
+    outcome: str  # "passed", "FAILED", "skipped" or "timed"
+    detail: str
+    samples_per_second: float | None = None
+    data: dict[str, Any] | None = None  # for the saved report alone
 
 
 class Skipped(Exception):

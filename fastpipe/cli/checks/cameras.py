@@ -3,6 +3,7 @@
 import torch
 
 from fastpipe.cameras.check import check_backend
+from fastpipe.cameras.dali_graph import import_dali
 from fastpipe.cli.checks import Skipped
 
 
@@ -11,9 +12,14 @@ def torch_backend(device: torch.device) -> str:
 
 
 def dali_backend(device: torch.device) -> str:
+    require_dali(device)
+    return check_backend(device, "dali")
+
+
+def require_dali(device: torch.device) -> None:
     if device.type not in ("cpu", "cuda"):
         raise Skipped(f"DALI does not run on {device.type}")
     try:
-        return check_backend(device, "dali")
+        import_dali()
     except ImportError as error:
         raise Skipped(str(error)) from error

@@ -1,25 +1,38 @@
-"""Checks that CUDA graphs are captured and replayed while the prefetcher pins and copies.
+"""Checks that CUDA graphs are captured and replayed while a wrapper works beside them.
 
-It runs in a process of its own: compiling can take minutes, and a failed capture spoils a context.
+Each has a process of its own: compiling can take minutes, and a failed capture spoils a context.
 """
 
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
+from fastpipe.cameras import MultiCameraPipeline
 from fastpipe.cli.checks import Skipped, expect, require_cuda
+from fastpipe.cli.checks.cameras import require_dali
 from fastpipe.loaders.wrappers.prefetch import GPUPrefetcher
 
 _STEPS = 200
+_CAPTURES = 12
 _SKIPPED = 77
 
 
 def compiled_step(device: torch.device, seconds: float = 35) -> str:
+    return _run_apart(run_steps, device, seconds)
+
+
+def captures_beside_dali(device: torch.device) -> str:
     require_cuda(device)
-    command = [sys.executable, "-m", __name__, str(device)]
+    require_dali(device)
+    return _run_apart(run_captures, device, 35)
+
+
+def _run_apart(check: Callable[[torch.device], str], device: torch.device, seconds: float) -> str:
+    require_cuda(device)
+    command = [sys.executable, "-m", __name__, check.__name__, str(device)]
     try:
         done = subprocess.run(command, capture_output=True, timeout=seconds)
     except subprocess.TimeoutExpired:
@@ -53,9 +66,32 @@ def run_steps(device: torch.device) -> str:
     return f"{_STEPS} reduce-overhead steps were right"
 
 
+def run_captures(device: torch.device) -> str:
+    """A graph for every batch, captured slowly, so that DALI makes a whole batch meanwhile."""
+    torch.cuda.set_device(device)
+    frames = [torch.full((4, 32, 32, 3), number, dtype=torch.uint8) for number in range(_CAPTURES)]
+
+    def source() -> Iterator[torch.Tensor]:
+        for batch in frames:
+            time.sleep(0.02)
+            yield batch
+
+    levels = []
+    for batch in MultiCameraPipeline(source(), 0, backend="dali", device=device):
+        batch.max()  # loads the kernel
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            brightest = batch.max()
+            time.sleep(0.1)
+        graph.replay()
+        levels.append(round(255 * brightest.item()))
+    expect(levels == list(range(_CAPTURES)), f"the graphs gave {levels}")
+    return f"{_CAPTURES} graphs were captured and replayed while DALI ran"
+
+
 if __name__ == "__main__":
     try:
-        print(run_steps(torch.device(sys.argv[1])))
+        print(globals()[sys.argv[1]](torch.device(sys.argv[2])))
     except Skipped as skipped:
         print(skipped)
         sys.exit(_SKIPPED)

@@ -3,7 +3,8 @@
 The prefetcher runs its loader with the side stream current, so a generator can delay that stream.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 
 import torch
@@ -22,7 +23,7 @@ def slow_copies(device: torch.device) -> str:
 
     def source() -> Iterator[torch.Tensor]:
         for number in range(_BATCHES):
-            _hold_back(device, 10)
+            hold_back(device, 10)
             yield _batch(number)
 
     return _compare_checksums(GPUPrefetcher(source(), device))
@@ -32,7 +33,7 @@ def slow_steps(device: torch.device) -> str:
     require_cuda(device)
 
     def delayed(batch: torch.Tensor) -> torch.Tensor:
-        _hold_back(device, 10)
+        hold_back(device, 10)
         return batch
 
     source = map(_batch, range(_BATCHES))
@@ -45,7 +46,7 @@ def reused_pinned_buffer(device: torch.device) -> str:
 
     def source() -> Iterator[torch.Tensor]:
         for number in range(_BATCHES):
-            _hold_back(device, 10)
+            hold_back(device, 10)
             yield buffer.copy_(_batch(number))
 
     return _compare_checksums(GPUPrefetcher(source(), device))
@@ -66,6 +67,32 @@ def flat_memory(device: torch.device) -> str:
     return f"{format_size(reserved[4])} after 5 epochs, {format_size(reserved[-1])} after 40"
 
 
+def bounded_memory(device: torch.device) -> str:
+    require_cuda(device)
+    batch = torch.zeros(24 * 2**20, dtype=torch.uint8)
+    before = most = torch.cuda.memory_reserved(device)
+    for _ in GPUPrefetcher([batch] * _BATCHES, device):
+        hold_back(device, 30)  # and nothing here waits for it
+        most = max(most, torch.cuda.memory_reserved(device))
+    torch.cuda.synchronize(device)
+    growth = f"reserved memory grew by {(most - before) / batch.nbytes:.0f} of {_BATCHES} batches"
+    expect(most - before <= 6 * batch.nbytes, growth)
+    return growth
+
+
+def random_loader(device: torch.device) -> str:
+    require_cuda(device)
+
+    def noise(wrap: Callable[[Iterable[torch.Tensor]], Iterable[torch.Tensor]]) -> torch.Tensor:
+        torch.manual_seed(0)
+        batches = wrap(torch.rand(64, device=device) for _ in range(_BATCHES))
+        return torch.stack([torch.nn.functional.dropout(batch) for batch in batches])
+
+    same = torch.equal(noise(iter), noise(partial(GPUPrefetcher, device=device)))
+    expect(same, "the loader's random numbers and the step's were mixed")
+    return "the draws were those of a plain loop"
+
+
 def copies_overlap(device: torch.device) -> str:
     require_cuda(device)
     copied: list[torch.cuda.Event] = []
@@ -82,7 +109,7 @@ def copies_overlap(device: torch.device) -> str:
     for _ in range(3):  # a first allocation may synchronise the whole device
         batches = iter(loader)
         next(batches)
-        _hold_back(device, 500)
+        hold_back(device, 500)
         step_done = torch.cuda.current_stream(device).record_event()
         count = sum(1 for _ in batches)
         copied[-1].synchronize()
@@ -97,7 +124,8 @@ def _batch(number: int) -> torch.Tensor:
     return torch.arange(_ELEMENTS) + number
 
 
-def _hold_back(device: torch.device, milliseconds: int) -> None:
+def hold_back(device: torch.device, milliseconds: int) -> None:
+    """Queue a kernel that keeps the current stream busy for about this long."""
     with torch.cuda.device(device):
         torch.cuda._sleep(milliseconds * _CYCLES_PER_MILLISECOND)
 
