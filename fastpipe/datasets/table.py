@@ -19,11 +19,14 @@ from fastpipe.errors import StoreError, warn
 from fastpipe.formats import Source, StoredArray, cf
 from fastpipe.formats.abilities import Fetchable
 from fastpipe.formats.converted import PadWithZeros, converted
-from fastpipe.formats.protocol import ask_each
+from fastpipe.formats.protocol import StoredEpisodes, ask_each
+from fastpipe.plan import Integers
 from fastpipe.support.arguments import list_choices
 
 _EPISODE_COLUMNS = ("episode_index", "episode_id", "episode_idx", "episode", "traj_id")
 _JPEG_START = b"\xff\xd8\xff"
+
+_BySource = list[StoredEpisodes | None]
 
 
 class Table:
@@ -49,14 +52,7 @@ class Table:
         rows = ask_each(sources, lambda source: _stated_rows(source, length_attribute))
         if length_of is not None:
             rows = [array.shape[0] for array in self._open([length_of])[length_of]]
-        # Asked of all, since it is where a source says that it is unfinished.
-        default_keys = ask_each(sources, lambda source: source.default_keys())[0]
-        takes_all, keys, stored = keys is None, default_keys if keys is None else keys, None
-        if keys is None:
-            stored = self._stored_episodes(episodes, rows)
-            keys = self._discover(episodes, stored, rows, episode_arrays(episode_keys))
-        if takes_all and with_index and self._knows_episodes(episodes):
-            keys = _without(keys, "episode_index")  # with_index gives that, for joined sources too
+        keys, stored = self._choose_keys(keys, episodes, rows, episode_keys, with_index)
         own_name = re.split(r"[/\\]", sources[0].name)[-1] if keys == "" else None
         self.keys, self.tree = keys, parse_keys(keys, sources[0].short_name, own_name)
         names = list(dict.fromkeys(leaf.array for leaf in leaves_of(self.tree)))
@@ -71,18 +67,13 @@ class Table:
         self.columns = {name: self._join(name, arrays) for name, arrays in opened.items()}
         if decode_cf is None:
             meaning.warn_if_encoded(opened)
-        own = [found for found, _ in stored or self._stored_episodes(episodes, rows)]
-        self.episodes = join_episodes(sources, self.source_rows, own, episodes)
-        self._guesses_episodes = (
-            isinstance(episodes, str)
-            and episodes == "auto"
-            and len(self.episodes.ends) == len(sources)
+        stored = stored or self._stored_episodes(episodes, rows)[0]
+        self.episodes = join_episodes(sources, self.source_rows, stored, episodes)
+        is_auto = isinstance(episodes, str) and episodes == "auto"
+        self._may_have_more_episodes = is_auto and len(self.episodes.ends) == len(sources)
+        self.episode_values = read_episode_values(
+            episode_keys, sources, self._episode_counts(stored, episodes), self.episodes
         )
-        counts = np.array([1 if found is None else len(found.ends) for found in own], np.int64)
-        if not isinstance(episodes, str):
-            begun = self.episodes.starts.searchsorted(np.cumsum(self.source_rows)[:-1])
-            counts = np.diff(np.r_[0, begun, len(self.episodes.starts)])
-        self.episode_values = read_episode_values(episode_keys, sources, counts, self.episodes)
 
     def column(self, name: str) -> Column:
         """Any array of the sources, whether or not `keys` names it."""
@@ -91,7 +82,7 @@ class Table:
     def warn_of_unused_episodes(self) -> None:
         """For a dataset with windows, where a column knows of edges that `episodes` does not."""
         source = self.sources[0]
-        for name in _EPISODE_COLUMNS if self._guesses_episodes else ():
+        for name in _EPISODE_COLUMNS if self._may_have_more_episodes else ():
             # To look for a remote array costs requests.
             is_at_hand = not source.is_remote or any(c.name == name for c in self.columns.values())
             with suppress(OSError, StoreError):
@@ -121,36 +112,49 @@ class Table:
         }
         return table
 
-    def _stored_episodes(self, episodes: Any, rows: Sequence[int | None]) -> list[tuple[Any, bool]]:
+    def _choose_keys(
+        self, keys: Any, episodes: Any, rows: list[int | None], episode_keys: Any, with_index: bool
+    ) -> tuple[Any, _BySource | None]:
+        """What `keys` stands for; and the sources' episodes, if it took those to find out."""
+        # Asked of all, since it is where a source says that it is unfinished.
+        default = ask_each(self.sources, lambda source: source.default_keys())[0]
+        if keys is not None:
+            return keys, None
+        named = episodes if isinstance(episodes, str) else None
+        keys, stored = default, None
+        if keys is None:
+            stored, is_column = self._stored_episodes(episodes, rows)
+            known = [
+                count if count is not None or own is None else int(own.ends.max(initial=0))
+                for count, own in zip(rows, stored, strict=True)
+            ]
+            if len(known) == 1 and known[0] is None and np.ndim(episodes) == 1 and len(episodes):
+                known[0] = int(episodes[-1])
+            ignored = episode_arrays(episode_keys)
+            if named and named != "auto" and not is_column:
+                ignored.append(named)
+            keys = frame_arrays(self.sources, known, self._is_padded, ignored)
+        if with_index and (
+            named == "episode_index" or (named == "auto" and self.sources[0].episodes())
+        ):
+            keys = _without(keys, "episode_index")  # with_index gives that, for joined sources too
+        return keys, stored
+
+    def _stored_episodes(self, episodes: Any, rows: list[int | None]) -> tuple[_BySource, bool]:
+        """Each source's own, and whether a column gave the first source's."""
         known = dict(zip(self.sources, rows, strict=True))
-        return ask_each(
+        found = ask_each(
             self.sources,
             lambda source: stored_episodes(source, episodes, known[source], self._is_padded),
         )
+        return [own for own, _ in found], found[0][1]
 
-    def _knows_episodes(self, episodes: Any) -> bool:
-        if not isinstance(episodes, str):
-            return False
-        return episodes == "episode_index" or (
-            episodes == "auto" and bool(self.sources[0].episodes())
-        )
-
-    def _discover(
-        self,
-        episodes: Any,
-        stored: Sequence[tuple[Any, bool]],
-        stated: Sequence[int | None],
-        ignored: list[str],
-    ) -> list[str]:
-        known = [
-            rows if rows is not None or own is None else int(own.ends.max(initial=0))
-            for rows, (own, _) in zip(stated, stored, strict=True)
-        ]
-        if len(known) == 1 and known[0] is None and np.ndim(episodes) == 1 and len(episodes):
-            known[0] = int(episodes[-1])
-        if isinstance(episodes, str) and episodes != "auto" and not stored[0][1]:
-            ignored = [*ignored, episodes]
-        return frame_arrays(self.sources, known, self._is_padded, ignored)
+    def _episode_counts(self, stored: _BySource, episodes: Any) -> Integers:
+        """How many episodes begin in each source."""
+        if isinstance(episodes, str):
+            return np.array([1 if own is None else len(own.ends) for own in stored], np.int64)
+        begun = self.episodes.starts.searchsorted(np.cumsum(self.source_rows)[:-1])
+        return np.diff(np.r_[0, begun, len(self.episodes.starts)])
 
     def _open(self, names: Sequence[str]) -> dict[str, list[StoredArray]]:
         """Source by source, since a format keeps only a few files open."""

@@ -176,7 +176,7 @@ def test_to_zarr_writes_a_selection(tmp_path):
 @pytest.mark.parametrize("transform", [None, dict])
 def test_to_zarr_writes_a_list_of_numbers_as_one_array(tmp_path, transform):
     samples = [
-        {"ids": [n * at for at in range(128)], "box": [[n, 0.5]] * 2, "pair": (n, 1)}
+        {"ids": [n * at for at in range(128)], "box": [[n, n or 0.5]] * 2, "pair": (n, 1)}
         for n in range(3)
     ]
     written = to_zarr(samples, tmp_path / "a", transform=transform)[2]

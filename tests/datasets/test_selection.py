@@ -8,7 +8,14 @@ import pytest
 import torch
 from torch.utils.data import Subset, default_collate, random_split
 
-from fastpipe import ChunkDataset, ChunkLoader, FastpipeWarning, PreloadedLoader, StoreError
+from fastpipe import (
+    ChunkDataset,
+    ChunkLoader,
+    FastpipeWarning,
+    PreloadedDataset,
+    PreloadedLoader,
+    StoreError,
+)
 from fastpipe.formats.zarr.source import ZarrSource
 from tests.datasets.stores import numbered, write_array, write_store
 from tests.device.support import assert_same
@@ -88,6 +95,18 @@ def test_an_unshuffled_subset_keeps_its_order(store):
     assert values(ChunkLoader(subset, 3)) == [8, 29, 3, 3]
     assert values(ChunkLoader(subset, sampler=[1, 0])) == [29, 8]
     assert sorted(values(ChunkLoader(subset, shuffle=True))) == [3, 3, 8, 29]
+
+
+def test_a_transform_of_preloaded_rows_keeps_an_anchor_outside_them(store):
+    dataset = ChunkDataset(
+        store,
+        ["x"],
+        windows={"*": [0, 1]},
+        pad=(2, 0),
+        with_index=True,
+        episode_keys={"n": [4, 5, 6]},
+    ).select([0, 1, 30])
+    assert_same(list(PreloadedDataset(dataset, "cpu", transform=dict)), list(dataset))
 
 
 @pytest.mark.parametrize("kind", [ChunkLoader, PreloadedLoader])

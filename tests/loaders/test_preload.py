@@ -293,6 +293,12 @@ def test_a_wrong_loader_argument_is_refused_before_the_load():
     assert source.reads == 0
 
 
+def test_doubles_are_preloaded_as_singles_where_the_device_has_none(monkeypatch):
+    monkeypatch.setattr("fastpipe.device.tensors._WITHOUT_DOUBLES", {"meta"})
+    for source in (np.ones(4), PreloadedDataset(np.ones(4), "cpu")):
+        assert PreloadedDataset(source, "meta")[0].dtype == torch.float32
+
+
 def test_data_on_a_device_explains_workers():
     dataset = PreloadedDataset(np.ones(4), "meta")
     batches = iter(DataLoader(dataset, num_workers=1))

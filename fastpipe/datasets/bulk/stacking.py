@@ -54,8 +54,11 @@ class Stacker:
                 raise _other_structure(index, list(values), self.paths)
             for (path, form), column in zip(self._forms.items(), columns, strict=True):
                 value = _plain(values[path], path, index)
-                if _form(value) != form and (type(value), form) != (int, ((), torch.float64)):
-                    raise _other_form(index, path, _form(value), form)
+                if (found := _form(value)) != form:
+                    # Python's whole numbers may stand among its floats.
+                    widens = found[1] == torch.int64 and form == (found[0], torch.float64)
+                    if not (widens and (type(value) is int or self._joins_lists)):
+                        raise _other_form(index, path, found, form)
                 column[row] = value
         return columns
 
