@@ -10,7 +10,10 @@ Each `benchmark.group` becomes a table. These entries of `benchmark.extra_info` 
 - `baseline`: true on the row that ratios refer to, in place of the first;
 - `peer`: true on other rows that are not ours, which the chart draws in grey too;
 - `columns`: `{heading: text}` for further columns;
-- `note`: a remark.
+- `note`: a remark;
+- `timed`: false where only the columns matter;
+- `rows`: several rows in place of one, each with the entries above and a `rate`;
+- `hidden`: true on a row that is left out of a written page.
 """
 
 import argparse
@@ -56,7 +59,8 @@ class Row:
     is_baseline: bool
     is_peer: bool
     columns: dict
-    ratios: tuple = ()  # to the baseline, one from each run
+    is_timed: bool
+    is_hidden: bool
 
     @property
     def figure(self):
@@ -81,12 +85,12 @@ class Table:
     def ratio(self, row):
         if row.counts_samples != self.baseline.counts_samples:
             return ""
-        ratio = median(row.ratios)
+        ratio = row.speed / self.baseline.speed
         return f"{ratio:.2f} x" if ratio < 10 else f"{ratio:,.0f} x"
 
 
 def read_tables(files):
-    """Ratios are taken within one run only. A group that is in several files gets the medians."""
+    """A row that is in several files gets its median."""
     tables = {}
     for file in files:
         try:
@@ -94,16 +98,15 @@ def read_tables(files):
             machine = _machine(results["machine_info"])
             groups = {}
             for result in results["benchmarks"]:
-                groups.setdefault(result["group"] or "Other", []).append(_row(result))
+                groups.setdefault(result["group"] or "Other", []).extend(_rows(result))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise SystemExit(
                 f"{file} is not the output of `pytest --benchmark-json` ({error!r})"
             ) from error
         for title, rows in groups.items():
-            unit = Table(title, machine, rows).baseline.speed
             for row in rows:
                 runs = tables.setdefault((title, machine), {}).setdefault(row.test, [])
-                runs.append(replace(row, ratios=(row.speed / unit,)))
+                runs.append(row)
     return [Table(*key, list(map(_pooled, rows.values()))) for key, rows in tables.items()]
 
 
@@ -117,7 +120,6 @@ def _pooled(runs):
     return replace(
         middle,
         speed=median(row.speed for row in runs),
-        ratios=tuple(row.ratios[0] for row in runs),
         columns={name: " / ".join(dict.fromkeys(each)) for name, each in texts.items()},
     )
 
@@ -131,15 +133,17 @@ def markdown(tables):
         extra = list(dict.fromkeys(name for row in table.rows for name in row.columns))
         extra.sort(key=lambda name: name == "Note")
         units = ("Samples/s" if row.counts_samples else "Time" for row in table.rows)
+        timed = [" or ".join(dict.fromkeys(units)), "Speed-up"][: 2 * table.rows[0].is_timed]
+        timed = timed[: len(table.rows)]  # a lone row has nothing to be compared with
         lines += [
             f"### {_escape(table.title)}",
             "",
-            _line(["Setup", " or ".join(dict.fromkeys(units)), "Speed-up", *extra]),
-            "|---|---:|---:|" + "---|" * len(extra),
+            _line(["Setup", *timed, *extra]),
+            "|---|" + "---:|" * len(timed) + "---|" * len(extra),
         ]
         for row in table.rows:
             others = [row.columns.get(name, "") for name in extra]
-            lines.append(_line([row.label, row.figure, table.ratio(row), *others]))
+            lines.append(_line([row.label, *[row.figure, table.ratio(row)][: len(timed)], *others]))
         lines.append("")
     return "\n".join(lines)
 
@@ -198,17 +202,23 @@ def main(arguments=None):
         sys.stdout.write(text)
 
 
-def _row(result):
+def _rows(result):
     info = result["extra_info"]
+    return [_row(result, own, f" {at}") for at, own in enumerate(info.get("rows", [info]))]
+
+
+def _row(result, info, suffix):
     note = {"Note": info["note"]} if info.get("note") else {}
     return Row(
-        test=result["name"],
+        test=result["name"] + suffix,
         label=str(info.get("label", result["name"])),
-        speed=info.get("samples", 1) / result["stats"]["median"],
-        counts_samples="samples" in info,
+        speed=info.get("rate") or info.get("samples", 1) / result["stats"]["median"],
+        counts_samples="samples" in info or "rate" in info,
         is_baseline=bool(info.get("baseline")),
         is_peer=bool(info.get("peer")),
         columns={**info.get("columns", {}), **note},
+        is_timed=info.get("timed", True),
+        is_hidden=bool(info.get("hidden")),
     )
 
 

@@ -1,77 +1,102 @@
-"""ZarrChunkLoader alone, on five camera layouts, beside its peers and the decode floor."""
+"""The loader alone, on six Zarr layouts, beside its peers, the last release and decoding alone."""
 
-from contextlib import closing
-from functools import partial
+import statistics
+import time
+from contextlib import ExitStack, closing
+from importlib.util import find_spec
 from itertools import islice
 
 import pytest
+import torch
 
-from benchmarks.peers import Floor, InAnotherProcess, tensorstore_batches
+from benchmarks.peers import CAMERAS, INSITUBATCH_PYTHON, RELEASED, Floor, contender
 from benchmarks.workload import (
     BATCH,
+    FRAME_BYTES,
     FRAMES,
     FULL_FRAMES,
     LAYOUTS,
     MEMORY,
+    SMALL_IMAGES,
+    check_targets,
     drain,
-    in_alternate_rounds,
+    race,
     record,
-    robot_dataset,
     robot_store,
     seconds,
+    small_image_store,
     unpadded_dataset,
 )
-from fastpipe import ZarrChunkLoader
-from fastpipe.cli.timing.measure import MemoryWatch
+from fastpipe import ZarrChunkLoader, ZarrDataset, cycle
 from fastpipe.cli.timing.naive import NaiveDataset, naive_loader, worker_counts
+from fastpipe.engine import native
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+OURS, FIRST, FLOOR = "ChunkLoader", "ChunkLoader, opening and first epoch", "decoding alone"
+OLD, TENSORSTORE = "the last release", "tensorstore"
+# (ours, theirs): the least ratio. No layout may be slower than it was.
+TARGETS = {
+    "lz4-40": {(OURS, OLD): 1.15},
+    "blosc-zstd-100": {(OURS, OLD): 1.0, (FIRST, FLOOR): 0.85},
+    "zstd-40": {(OURS, OLD): 1.0, (FIRST, FLOOR): 0.85},
+    "zstd-1": {(OURS, OLD): 2.2, (OURS, TENSORSTORE): 3, (FIRST, FLOOR): 0.85},
+    "sharded": {(OURS, OLD): 1.3, (FIRST, FLOOR): 0.85},
+    "small": {(OURS, OLD): 5, (FIRST, FLOOR): 0.85},
+}
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
+@pytest.fixture(scope="module", params=TARGETS)
 def case(request, store_folder, full_size):
-    frames = FULL_FRAMES if full_size else FRAMES
-    store = robot_store(store_folder, request.param, frames)
-    Floor(store)()  # into the page cache
-    return LAYOUTS[request.param][0], store, frames
+    """The layout's name and title, and the settings of a contender."""
+    if request.param == "small":
+        title = "32x32 images: Zarr v3, zstd, 1 image a chunk"
+        settings = {"keys": ["image"], "windows": {}, "batch": 256}
+        store, memory = small_image_store(store_folder), SMALL_IMAGES * 32 * 32 * 3 // 20
+    else:
+        title = f"Four cameras: Zarr {LAYOUTS[request.param][0]}"
+        frames = FULL_FRAMES if full_size else FRAMES
+        settings = {"keys": CAMERAS, "windows": {"action": 50}, "batch": BATCH}
+        store = robot_store(store_folder, request.param, frames)
+        memory = frames * FRAME_BYTES // 20 if request.param == "zstd-1" else MEMORY
+    Floor(store, settings["keys"])()  # into the page cache
+    return request.param, title, {"store": str(store), "memory": memory, **settings}
 
 
-def timed_stretch(batches, warm_up, at_least, multiple):
-    """A baseline's epoch takes minutes, so it is timed over a stretch: a function, and its size."""
-    drain(islice(batches, warm_up))
-    each = seconds(lambda: drain(islice(batches, multiple)))
-    count = multiple * max(1, min(round(at_least / each), 40 // multiple))
-    return (lambda: drain(islice(batches, count))), count * BATCH
+def make_loader(store, keys, windows, batch, memory):
+    offsets = {name: range(rows) for name, rows in windows.items()}
+    return ZarrChunkLoader(store, batch, True, memory=memory, windows=offsets, pad=True)
 
 
-def best_stretch(settings, open_batches, warm_up, multiple):
-    """The setting under which a trial stretch runs fastest."""
+def run_naive(benchmark, case, label, counts):
+    """An epoch would take minutes, so it is timed over a stretch, at its best worker count."""
+    _, title, settings = case
+    store, size = settings["store"], settings["batch"]
+    like = unpadded_dataset(store) if settings["windows"] else ZarrDataset(store)
     rates = {}
-    for setting in settings:
-        with closing(open_batches(setting)) as batches:
-            run, samples = timed_stretch(batches, warm_up(setting), 0.7, multiple(setting))
-            rates[setting] = samples / seconds(run)
-    return max(rates, key=rates.get)
 
+    def try_each():
+        for workers in counts:
+            with closing(cycle(naive_loader(NaiveDataset(store, like), size, workers))) as batches:
+                each = max(1, workers)
+                drain(islice(batches, each))
+                began, count = time.perf_counter(), 0
+                while time.perf_counter() - began < 1:
+                    drain(islice(batches, each))
+                    count += each
+                rates[workers] = count * size / (time.perf_counter() - began)
 
-def naive_batches(store, workers):
-    loader = naive_loader(NaiveDataset(store, unpadded_dataset(store)), BATCH, workers)
-    while True:
-        yield from loader
-
-
-def run_baseline(benchmark, case, label, settings, open_batches, multiple):
-    best = best_stretch(settings, open_batches, multiple, multiple)
-    with closing(open_batches(best)) as batches:
-        run, samples = timed_stretch(batches, multiple(best), 1.0, multiple(best))
-        benchmark.pedantic(run, rounds=3)
-    record(benchmark, case[0], label.format(best), samples, peer=True)
+    benchmark.pedantic(try_each, rounds=1)
+    best = max(rates, key=rates.get)
+    record(
+        benchmark,
+        title,
+        label,
+        rows=[{"label": label.format(best), "rate": rates[best], "peer": True}],
+    )
 
 
 def test_naive(benchmark, case):
-    batches = partial(naive_batches, case[1])
-    label = "naive DataLoader, {} workers (its best)"
-    run_baseline(benchmark, case, label, worker_counts(), batches, lambda workers: workers or 1)
+    run_naive(benchmark, case, "DataLoader over zarr, {} workers (its best)", worker_counts())
 
 
 def test_zarrs(benchmark, case):
@@ -80,54 +105,87 @@ def test_zarrs(benchmark, case):
     import zarr
 
     with zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"}):
+        # Only with workers: zarrs's threads do not survive a fork once this process has any.
         label = "the same with zarrs, {} workers (its best)"
-        # Workers come first: zarrs's threads do not survive a fork once this process has any.
-        counts = [count for count in worker_counts() if count]
-        run_baseline(benchmark, case, label, counts, partial(naive_batches, case[1]), int)
+        run_naive(benchmark, case, label, [count for count in worker_counts() if count])
 
 
-def test_tensorstore(benchmark, case):
-    """In a process of its own, since tensorstore's threads forbid the forks that others need."""
-    pytest.importorskip("tensorstore")
-    store = case[1]
-    with InAnotherProcess(
-        tensorstore_batches, store, unpadded_dataset(store), BATCH, MEMORY
-    ) as peer:
-        # The warm-up fills its cache.
-        rates = {}
-        for in_flight in (2, 8):
-            run, samples = timed_stretch(peer.restart(in_flight), 2 * in_flight, 0.7, in_flight)
-            rates[in_flight] = samples / seconds(run)
-        best = max(rates, key=rates.get)
-        run, samples = timed_stretch(peer.restart(best), max(2 * best, 8), 1.5, best)
-        benchmark.pedantic(run, rounds=3)
-    label = f"tensorstore, {best} batches in flight (its best)"
-    record(benchmark, case[0], label, samples, peer=True)
+def test_peers_and_ours(benchmark, case):
+    layout, title, settings = case
+    with ExitStack() as stack:
+
+        def start(name, more=(), **where):
+            return stack.enter_context(contender(name, {**settings, **dict(more)}, **where))
+
+        peers = {}
+        if find_spec("tensorstore"):
+            peers[TENSORSTORE] = start("tensorstore")
+        if INSITUBATCH_PYTHON.exists():
+            peers["insitubatch, cameras alone"] = start("insitubatch", python=INSITUBATCH_PYTHON)
+        contenders = {FIRST: start("fastpipe", {"first_epoch": True}), OURS: start("fastpipe")}
+        if RELEASED.exists():
+            contenders[OLD] = start("fastpipe", package=RELEASED)
+        contenders[FLOOR] = Floor(settings["store"], settings["keys"]).rate
+        rounds = dict.fromkeys(peers, 2) | dict.fromkeys(contenders, 5)
+        rates = race(benchmark, title, peers | contenders, rounds, ours=(OURS, FIRST), hidden=[OLD])
+    check_targets(rates, TARGETS[layout])
 
 
-def test_ours_first_epoch(benchmark, case):
-    title, store, frames = case
+def test_slowing_of_a_step_of_tiny_operations(benchmark, case):
+    """Stretches with and without the loader alternate, so that drift falls on both."""
+    threads, value, alone, fed = torch.get_num_threads(), torch.ones(16), [], []
 
-    def first_epoch():
-        with ZarrChunkLoader(robot_dataset(store), BATCH, shuffle=True, memory=MEMORY) as loader:
-            drain(loader)
+    def step():
+        result = value
+        for _ in range(3000):
+            result = (result * 1.0).relu()
 
-    benchmark.pedantic(first_epoch, rounds=5)
-    record(benchmark, title, "ZarrChunkLoader, opening and first epoch", frames)
+    def stretches():
+        time.sleep(0.05)  # the loader's read-ahead comes to rest
+        alone.append(seconds(lambda: [step() for _ in range(20)]) / 20)
+        fed.append(seconds(lambda: [step() for _ in islice(batches, 20)]) / 20)
+
+    torch.set_num_threads(1)
+    with make_loader(**case[2]) as loader:
+        batches = iter(loader)
+        drain(islice(batches, 20))
+        benchmark.pedantic(stretches, rounds=9)
+    torch.set_num_threads(threads)
+    slowing = statistics.median(fed) / statistics.median(alone) - 1
+    columns = {
+        "Step alone": f"{1e3 * statistics.median(alone):.1f} ms",
+        "With its batch": f"{1e3 * statistics.median(fed):.1f} ms",
+        "Slower by": f"{slowing:.0%}",
+    }
+    record(benchmark, "A step of 6,000 tiny operations", case[1], columns=columns, timed=False)
+    assert slowing < 0.10
 
 
-def test_ours_later_epochs(benchmark, case):
-    title, store, frames = case
-    loader = ZarrChunkLoader(robot_dataset(store), BATCH, shuffle=True, memory=MEMORY)
-    with loader:
-        with MemoryWatch() as memory:
-            drain(loader), drain(loader)
-        in_alternate_rounds(benchmark, partial(drain, loader), {"floor": Floor(store)}, rounds=9)
-    note = f"memory grew by {memory.peak_bytes / 2**20:.0f} MiB"
-    record(benchmark, title, "ZarrChunkLoader, later epochs", frames, note=note)
+def test_time_holding_the_gil(benchmark, case, monkeypatch):
+    """All CPU time outside the native core is counted, so the true limit is no lower."""
+    core, inside = native.core, []
 
+    class Timed:
+        describe, new_scratch, link_codec = core.describe, core.new_scratch, core.link_codec
 
-def test_floor(benchmark, case):
-    title, store, frames = case
-    benchmark.pedantic(Floor(store), rounds=5, warmup_rounds=1)
-    record(benchmark, title, "decode floor, no batches", frames, peer=True)
+        def run(*arguments):
+            began = time.thread_time()
+            flags = core.run(*arguments)
+            inside.append(time.thread_time() - began)
+            return flags
+
+    monkeypatch.setattr(native, "core", Timed)
+    with make_loader(**case[2]) as loader:
+        drain(loader)
+        inside.clear()
+        began = time.process_time()
+        benchmark.pedantic(drain, (loader,), rounds=2)
+        total = time.process_time() - began
+    outside = total - sum(inside)
+    columns = {
+        "CPU for a batch": f"{1e3 * total / 2 / len(loader):.2f} ms",
+        "Of that, in Python": f"{1e3 * outside / 2 / len(loader):.2f} ms",
+        "Cores that it could keep busy": f"{total / outside:.0f}",
+    }
+    record(benchmark, "Time holding the GIL", case[1], columns=columns, timed=False)
+    assert total / outside >= 32

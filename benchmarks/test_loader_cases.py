@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -84,7 +83,7 @@ def test_cold_page_cache(benchmark, store, ours):
     floor = Floor(store)
 
     def drop_pages():
-        for path, _ in floor.files:
+        for path in floor.files:
             file = os.open(path, os.O_RDONLY)
             os.fsync(file)
             os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
@@ -105,47 +104,6 @@ def test_ten_times_the_data(benchmark, store, copies):
     note = f"memory grew by {memory.peak_bytes / 2**20:.0f} MiB"
     label = f"{copies * 1.5:g} GB"
     record(benchmark, "More data, 512 MiB (lz4, 40 frames)", label, copies * FRAMES, note=note)
-
-
-@pytest.mark.parametrize("layout", ["lz4-40", "zstd-40"])
-def test_slowing_of_a_step_of_tiny_operations(benchmark, store_folder, layout):
-    """Stretches with and without the loader alternate, so that drift falls on both."""
-    threads, value = torch.get_num_threads(), torch.ones(16)
-    path = robot_store(store_folder, layout, FRAMES)
-    times = {"alone": [], "fed": [], "in next()": []}
-
-    def step():
-        began, result = time.perf_counter(), value
-        for _ in range(1000):
-            result = (result * 1.0).relu()
-        return time.perf_counter() - began
-
-    def stretches():
-        time.sleep(0.1)  # the loader's read-ahead comes to rest
-        times["alone"].append(statistics.mean(step() for _ in range(60)))
-        fed, waits = [], []
-        for _ in range(60):
-            began = time.perf_counter()
-            next(batches)
-            waits.append(time.perf_counter() - began)
-            fed.append(step())
-        times["fed"].append(statistics.mean(fed))
-        times["in next()"].append(statistics.mean(waits))
-
-    torch.set_num_threads(1)
-    with ZarrChunkLoader(robot_dataset([path] * 10), BATCH, True, memory=MEMORY) as loader:
-        batches = iter(loader)
-        drain(islice(batches, 100))
-        benchmark.pedantic(stretches, rounds=9)
-    torch.set_num_threads(threads)
-    alone = statistics.median(times["alone"])
-    slowing = statistics.median(f / a for f, a in zip(times["fed"], times["alone"], strict=True))
-    columns = {
-        "Step alone": f"{1e3 * alone:.1f} ms",
-        "Step slows by": f"{slowing - 1:.1%}",
-        "Time in next()": f"{1e3 * statistics.median(times['in next()']):.2f} ms",
-    }
-    record(benchmark, "A step of 2,000 tiny operations, fed batches of 32", layout, columns=columns)
 
 
 FIRST_BATCH = """

@@ -4,6 +4,8 @@ import time
 from operator import truediv
 from statistics import median
 
+import numpy as np
+
 from fastpipe import ZarrDataset
 
 LAYOUTS = {
@@ -17,6 +19,8 @@ FRAMES = 7600  # 1.5 GB decoded
 FULL_FRAMES = 50_000
 MEMORY = 512 * 2**20
 BATCH = 32
+FRAME_BYTES = 4 * 128 * 128 * 3
+SMALL_IMAGES = 60_000
 
 
 def robot_store(folder, layout, frames):
@@ -34,6 +38,22 @@ def robot_store(folder, layout, frames):
             shard_frames=shard,
         )
         (path.parent / f"{path.name}.done").touch()
+    return path
+
+
+def small_image_store(folder):
+    """The cameras' frames at 32x32, each a chunk of its own, with a label."""
+    from fastpipe.reference import make_robot_store
+    from tests.formats.helpers import BYTES, ZSTD, read, write_group, write_v3
+
+    path = folder / "small-images.zarr"
+    if not (path / "zarr.json").exists():
+        scenes = make_robot_store(folder / "scenes.zarr", SMALL_IMAGES // 4, image_size=32)
+        images = np.concatenate([read(scenes, f"data/cam{number}") for number in range(4)])
+        write_v3(path / "data/image", images, (1, 32, 32, 3), [BYTES, ZSTD])
+        write_v3(path / "data/label", np.arange(len(images)) % 10, (10_000,), [BYTES, ZSTD])
+        for group in ("data", "meta", ""):
+            write_group(path / group, 3)
     return path
 
 
@@ -64,6 +84,40 @@ def record(benchmark, group, label, samples=None, **more):
     benchmark.extra_info.update(label=label, **more)
     if samples is not None:
         benchmark.extra_info["samples"] = samples
+
+
+def race(benchmark, group, contenders, rounds, ours, hidden=()):
+    """Each contender is a function that gives a rate. They take turns, since machines drift.
+
+    `rounds` has each one's count, after one to warm up. Gives the median rates, and records a row
+    for each. Those `hidden` are left out of the manual.
+    """
+    rates = {label: [] for label in contenders}
+
+    def one_round():
+        for label, measure in contenders.items():
+            if len(rates[label]) <= rounds[label]:
+                rates[label].append(measure())
+
+    benchmark.pedantic(one_round, rounds=max(rounds.values()) + 1)
+    medians = {label: median(each[1:]) for label, each in rates.items()}
+    rows = [
+        {"label": label, "rate": rate, "peer": label not in ours, "hidden": label in hidden}
+        for label, rate in medians.items()
+    ]
+    record(benchmark, group, "", rows=rows)
+    return medians
+
+
+def check_targets(rates, targets):
+    """`targets` maps (ours, theirs) to the least ratio. An absent rival is passed over."""
+    ratios = {pair: rates[pair[0]] / rates[pair[1]] for pair in targets if pair[1] in rates}
+    missed = [
+        f"{a} / {b}: {r:.2f}, not {targets[a, b]}"
+        for (a, b), r in ratios.items()
+        if r < targets[a, b]
+    ]
+    assert not missed, missed
 
 
 def in_alternate_rounds(benchmark, run, rivals, rounds):

@@ -1,0 +1,107 @@
+"""One loader in a process of its own: `python contender.py NAME SETTINGS_AS_JSON`.
+
+For each line that it is sent, it loads for a while and prints its rate. A process each lets
+contenders have other Pythons, and keeps their threads from forbidding each other's forks.
+"""
+
+import json
+import sys
+import time
+import warnings
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+
+STRETCH_SECONDS = 1.0  # for those whose epoch would take too long
+
+
+def rate(sizes, seconds=float("inf")):
+    began, samples = time.perf_counter(), 0
+    for size in sizes:
+        samples += size
+        if time.perf_counter() - began > seconds:
+            break
+    return samples / (time.perf_counter() - began)
+
+
+def best_of(settings, measure):
+    best = max(settings, key=measure)
+    while True:
+        yield measure(best)
+
+
+def fastpipe(store, keys, windows, batch, memory, first_epoch=False):
+    from fastpipe import ZarrChunkLoader
+
+    def make():
+        offsets = {name: range(rows) for name, rows in windows.items()}
+        return ZarrChunkLoader(store, batch, True, memory=memory, windows=offsets, pad=True)
+
+    def opening_too():
+        with make() as loader:
+            yield from (len(batch[keys[0]]) for batch in loader)
+
+    loader = make()
+    while True:
+        yield rate(opening_too() if first_epoch else (len(batch[keys[0]]) for batch in loader))
+
+
+def tensorstore(store, keys, windows, batch, memory):
+    """Index reads, with the small arrays held in RAM, at its best count of batches in flight."""
+    import tensorstore
+
+    context = tensorstore.Context({"cache_pool": {"total_bytes_limit": memory}})
+    driver = "zarr" if Path(store, ".zgroup").exists() else "zarr3"
+
+    def opened(name):
+        kvstore = {"driver": "file", "path": str(Path(store, "data", name))}
+        spec = {"driver": driver, "kvstore": kvstore, "recheck_cached_data": False}
+        return tensorstore.open(spec, context=context, read=True).result()
+
+    cameras = [opened(name) for name in keys]
+    small = [(opened(name).read().result(), np.arange(rows)) for name, rows in windows.items()]
+    anchors, random = cameras[0].shape[0] - max([1, *windows.values()]), np.random.default_rng(0)
+
+    def batches(in_flight):
+        pending, until = deque(), time.perf_counter() + STRETCH_SECONDS
+        while (goes_on := time.perf_counter() < until) or pending:
+            if goes_on:
+                rows = random.integers(0, anchors, batch)
+                pending.append((rows, [array[rows].read() for array in cameras]))
+            if len(pending) >= in_flight or not goes_on:
+                rows, reads = pending.popleft()
+                values = [read.result() for read in reads]
+                values += [array[rows[:, None] + offsets] for array, offsets in small]
+                yield len(values[0])
+
+    return best_of((2, 8), lambda in_flight: rate(batches(in_flight)))
+
+
+def insitubatch(store, keys, windows, batch, memory):
+    """The cameras alone, since a window is a variable for each offset there. At its best block."""
+    from insitubatch import InSituDataset, obstore_store, open_geometries, split_by_chunk
+
+    opened = obstore_store(Path(store, "data").as_uri())
+    arrays = open_geometries(opened, variables=keys)
+    manifest = split_by_chunk(arrays[keys[0]], fractions=(1.0, 0.0, 0.0))
+    epochs = iter(range(10**6))
+
+    def measure(block_chunks):
+        dataset = InSituDataset(
+            opened, manifest, geometries=arrays, batch_size=batch, block_chunks=block_chunks
+        )
+        dataset.set_epoch(next(epochs))
+        try:
+            return rate((len(b.sample_indices) for b in dataset.train), 2 * STRETCH_SECONDS)
+        finally:
+            dataset.close()
+
+    return best_of((16, 64), measure)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    rates = globals()[sys.argv[1]](**json.loads(sys.argv[2]))
+    for _ in sys.stdin:
+        print(next(rates), flush=True)

@@ -1,0 +1,29 @@
+"""What importing costs."""
+
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.workload import record
+
+IMPORT = """
+import time, torch
+began = time.perf_counter()
+{}
+print(time.perf_counter() - began)
+"""
+
+
+@pytest.mark.parametrize(
+    "line", ["import fastpipe", "from fastpipe import GPUPrefetcher, ZarrChunkLoader"]
+)
+def test_import_time(benchmark, line):
+    times = []
+
+    def run():
+        times.append(float(subprocess.check_output([sys.executable, "-c", IMPORT.format(line)])))
+
+    benchmark.pedantic(run, rounds=3)
+    columns = {"Added": f"{1e3 * sorted(times)[1]:.0f} ms"}
+    record(benchmark, "Importing, after torch", line, columns=columns, timed=False)
