@@ -132,8 +132,9 @@ class Store(ABC):
         """Do what blocks, without holding up other requests."""
         return await network.in_thread(work) if self.is_remote else work()
 
-    def turn(self, name: Hashable) -> AbstractAsyncContextManager[Any]:
-        return network.turn((self, name)) if self.is_remote else nullcontext()
+    def turn(self, purpose: str, key: str = "") -> AbstractAsyncContextManager[Any]:
+        """See `network.turn`. Turns for different purposes may nest."""
+        return network.turn((self, purpose, key)) if self.is_remote else nullcontext()
 
     def map(self, read: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """`each`, for code that blocks."""

@@ -79,7 +79,7 @@ class CachedStore(Store):
 
     async def _stamp_now(self, key: str) -> str | None:
         """Asked once a run. It is kept on disk, since a store may have millions of keys."""
-        async with self.turn(key):
+        async with self.turn("stamp", key):
             entry = await asyncio.to_thread(self._load, key, "now")
             if entry and entry.fetched >= self._started:
                 return entry.reply.stamp if entry.reply else None

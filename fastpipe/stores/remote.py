@@ -133,7 +133,7 @@ class RemoteStore(Store):
         nearest = (join(folder, name) for folder in folders for name in _ARRAY_FILES)
         if (key := next((key for key in nearest if key in self._stamps), None)) is None:
             return
-        async with self.turn(key):
+        async with self.turn("presence", key):
             if abs(time.time() - self._confirmed.get(key, 0)) >= _TRUSTED_SECONDS:
                 if await self.get(key, Wanted(0, 1)) is None:
                     raise OSError(errno.ENOENT, "the array has been deleted or moved")

@@ -78,7 +78,7 @@ class ZipStore(Store):
 
     async def get(self, key: str, wanted: Wanted) -> Reply | None:
         if self._directory is None:
-            async with self.turn(None):
+            async with self.turn("directory"):
                 await self.aside(lambda: self.directory)
         entry = self.directory.entries.get(key)
         if entry is None:
@@ -142,7 +142,7 @@ class ZipStore(Store):
         would fetch a whole shard for the sake of one chunk.
         """
         if key not in self._checked:
-            async with self.turn(key):
+            async with self.turn("header", key):
                 start = self._checked.get(key) or await self._start(entry)
                 if entry.size != entry.stored:
                     raise _failed_checksum()
