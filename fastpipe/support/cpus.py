@@ -2,36 +2,99 @@
 
 import math
 import os
-from pathlib import Path
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 
 _CGROUPS = Path("/sys/fs/cgroup")
-_RANKS_ON_NODE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
     """This rank's share of the cores, under CPU affinity and a container's quota."""
+    allowed = _affinity(0)
+    ranks, shared = next((found for found in _launchers() if found[0] > 1), (1, allowed))
+    return max(1, math.ceil(min(allowed, shared // ranks, _quota() / ranks)))
+
+
+def _launchers() -> Iterator[tuple[int, int]]:
+    """What each launcher says of this machine's ranks: how many, and how many cores they share.
+
+    A launcher may bind each rank to some of those, so a rank's own affinity does not tell.
+    """
     on_machine = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else on_machine
-    ranks = _ranks_on_node()
-    # Slurm and MPI may bind each rank to cores of its own. torchrun's ranks inherit one set.
-    is_bound = "LOCAL_WORLD_SIZE" not in os.environ and allowed * ranks <= on_machine
-    share = allowed if is_bound else allowed // ranks
-    return max(1, math.ceil(min(share, _quota() / ranks)))
+    if ranks := _number("LOCAL_WORLD_SIZE", "LOCAL_SIZE"):  # torchrun; DeepSpeed
+        yield ranks, max(_affinity(0), _affinity(os.getppid()))
+        return
+    in_job = _number("SLURM_CPUS_ON_NODE") or on_machine
+    yield _number("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"), in_job
+    tasks = _slurm_tasks()
+    yield tasks, tasks * _number("SLURM_CPUS_PER_TASK") or in_job
+    yield _unannounced_ranks(), _affinity(0)
 
 
-def _ranks_on_node() -> int:
-    for name in _RANKS_ON_NODE:
-        if os.environ.get(name, "").isdecimal():
-            return max(1, int(os.environ[name]))
-    return 1
+def _slurm_tasks() -> int:
+    if "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ:
+        return 1  # a batch script that did not call srun is one process
+    names = ("SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE")
+    listed = next(filter(None, map(os.environ.get, names)), "")
+    node, tasks = _number("SLURM_NODEID"), "1"
+    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed):  # as in "4(x2),3"  # noqa: B007
+        node -= int(nodes or 1)
+        if node < 0:
+            break
+    return int(tasks)
+
+
+def _unannounced_ranks() -> int:
+    """Lightning's launcher and torch's `spawn` tell only the world's size. A rank has one GPU."""
+    world = _number("WORLD_SIZE") if "LOCAL_RANK" in os.environ else 0
+    torch = sys.modules.get("torch")
+    if not world and torch and torch.distributed.is_available():
+        world = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 0
+    if world < 2:
+        return 1
+    gpus = torch.cuda.device_count() if torch else 0
+    return max(min(world, gpus or world), _number("LOCAL_RANK") + 1)
+
+
+def _number(*names: str) -> int:
+    values = (os.environ.get(name, "") for name in names)
+    return next((int(value) for value in values if value.isdecimal()), 0)
+
+
+def _affinity(process: int) -> int:
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    try:
+        return len(os.sched_getaffinity(process))
+    except OSError:  # the parent has gone
+        return 1
 
 
 def _quota() -> float:
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = " ".join((_CGROUPS / file).read_text() for file in files).split()
-            if int(quota) > 0:
-                return int(quota) / int(period)
-        except (OSError, ValueError):  # no such controller, or "max"
-            continue
-    return math.inf
+    """The least of this process's cgroup and those above it. In a namespace, that is the root."""
+    least = math.inf
+    for controller, files in (
+        ("", ["cpu.max"]),
+        ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]),
+    ):
+        own = _own_cgroup(controller)
+        for group in (own, *own.parents):
+            folder = _CGROUPS / controller / group
+            with suppress(OSError, ValueError):  # no such controller, or "max"
+                quota, period = " ".join((folder / file).read_text() for file in files).split()
+                if int(quota) > 0:
+                    least = min(least, int(quota) / int(period))
+    return least
+
+
+def _own_cgroup(controller: str) -> PurePosixPath:
+    with suppress(OSError, ValueError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                return PurePosixPath(path.lstrip("/"))
+    return PurePosixPath()
