@@ -1,77 +1,125 @@
-"""A store behind a web server on loopback that adds 50 ms to each request."""
+"""Stores on loopback: behind a web server that adds 50 ms to each request, and in S3."""
 
+import os
 import shutil
 import subprocess
 import sys
+import threading
+import time
+import uuid
+from operator import truediv
+from statistics import median
 
 import pytest
 
+from benchmarks.workload import in_alternate_rounds, record
 from fastpipe import ZarrChunkLoader, ZarrDataset
 from fastpipe.reference import make_robot_store
+from tests.formats.helpers import open_array, values, write_v2
 from tests.stores import server
 
 DELAY_SECONDS = 0.05
+REQUESTS = 128
 CAMERAS = [f"cam{number}" for number in range(4)]
 LAYOUTS = {  # each with its frames
     "4 frames a chunk": (1600, {"chunk_frames": 4}),
     "40 frames a chunk": (3200, {"chunk_frames": 40}),
     "shards of 400, inner chunks of 4": (1600, {"chunk_frames": 4, "shard_frames": 400}),
 }
-SERIAL_REQUESTS = 40  # a whole epoch of one request at a time would take minutes
+LEVEL = 0.95  # rounds differ by about this much
+S3_CHUNKS, S3_CHUNK_BYTES, S3_MOST_SECONDS = 512, 2**14, 0.6e-3
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
-def served(request, tmp_path_factory, full_size):
-    (frames, layout), root = LAYOUTS[request.param], tmp_path_factory.mktemp("served")
+def serve(root, delay):
+    command = [sys.executable, server.__file__, root, str(delay)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+@pytest.fixture(params=LAYOUTS)
+def served(request, tmp_path, full_size):
+    frames, layout = LAYOUTS[request.param]
     make_robot_store(
-        root / "robot", frames * (5 if full_size else 1), zarr_format=3, codec="zstd", **layout
+        tmp_path / "robot", frames * (5 if full_size else 1), zarr_format=3, codec="zstd", **layout
     )
-    command = [sys.executable, server.__file__, root, str(DELAY_SECONDS)]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as child:
-        yield f"{child.stdout.readline().strip()}/robot", request.param, layout["chunk_frames"]
-    shutil.rmtree(root)
+    with serve(tmp_path, DELAY_SECONDS) as child:
+        yield f"{child.stdout.readline().strip()}/robot", request.param
+    shutil.rmtree(tmp_path)
 
 
-def measure(benchmark, layout, label, samples, epoch, rounds=3):
-    benchmark.group = f"50 ms a request: zstd, {layout}"
-    benchmark.extra_info.update(label=label, samples=samples)
-    assert benchmark.pedantic(epoch, rounds=rounds) == samples
+def timed(work, times):
+    def run():
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+
+    return run
 
 
-def count(loader):
-    return sum(len(batch["cam0"]) for batch in loader)
-
-
-def test_one_request_at_a_time(benchmark, served):
-    url, layout, rows = served
-    whole = ZarrDataset(url, CAMERAS, episodes=None)
-    samples = rows * SERIAL_REQUESTS // len(CAMERAS)
-    # In shards, neighbours share a request, so a fair rate needs the whole epoch.
-    dataset = whole if "shards" in layout else whole.split(1 - samples / len(whole))[0]
-    epoch = lambda: count(ZarrChunkLoader(dataset, 32, True, requests=1))  # noqa: E731
-    measure(benchmark, layout, "one request at a time", len(dataset), epoch, rounds=1)
-
-
-def test_default_settings(benchmark, served):
-    url, layout, _ = served
-    dataset = ZarrDataset(url, CAMERAS)
-    epoch = lambda: count(ZarrChunkLoader(dataset, 32, True))  # noqa: E731
-    measure(benchmark, layout, "ZarrChunkLoader, shuffled batches", len(dataset), epoch)
-
-
-@pytest.mark.parametrize("requests", [32, 64, 128])  # the first is its default
-def test_tensorstore(benchmark, served, requests):
-    """Its best case: whole arrays in one read each, with no shuffle and no batches."""
+def test_against_tensorstore(benchmark, served):
+    """tensorstore has its best case: whole arrays in one read each, unshuffled and unbatched."""
     tensorstore = pytest.importorskip("tensorstore")
-    url, layout, _ = served
-    context = tensorstore.Context({"http_request_concurrency": {"limit": requests}})
+    url, layout = served
+    dataset = ZarrDataset(url, CAMERAS)
+    context = tensorstore.Context({"http_request_concurrency": {"limit": REQUESTS}})
     specs = ({"driver": "zarr3", "kvstore": f"{url}/data/{name}/"} for name in CAMERAS)
     arrays = [tensorstore.open(spec, read=True, context=context).result() for spec in specs]
 
-    def epoch():
-        reads = [array.read() for array in arrays]
-        return min(len(read.result()) for read in reads)
+    def first_epoch():
+        loader = ZarrChunkLoader(dataset, 32, True, requests=REQUESTS)
+        assert sum(len(batch["cam0"]) for batch in loader) == len(dataset)
 
-    measure(benchmark, layout, f"tensorstore, {requests} requests", arrays[0].shape[0], epoch)
+    def whole_arrays():
+        reads = [array.read() for array in arrays]
+        assert all(len(read.result()) == len(dataset) for read in reads)
+
+    ours, theirs = [], []
+    rivals = {f"tensorstore at {REQUESTS} requests": timed(whole_arrays, theirs)}
+    in_alternate_rounds(benchmark, timed(first_epoch, ours), rivals, rounds=5)
+    record(benchmark, "50 ms added to each request, zstd", layout, len(dataset))
+    assert median(map(truediv, theirs[1:], ours[1:])) >= LEVEL
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    """In the S3 server of .ci/with-s3, or else in a web server: a GET is the same to the client."""
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    name, endpoint = f"bench-{uuid.uuid4().hex}", os.environ.get("FASTPIPE_TEST_S3")
+    write_v2(tmp_path / name / "x", values((S3_CHUNKS, S3_CHUNK_BYTES)), (1, S3_CHUNK_BYTES))
+    with serve(tmp_path, 0) as child:
+        options = {
+            "endpoint_url": endpoint or child.stdout.readline().strip(),
+            "key": "dummy-key-id",
+            "secret": "dummy-secret",
+            "client_kwargs": {"region_name": "us-east-1"},
+        }
+        system = pytest.importorskip("s3fs").S3FileSystem(**options)
+        if endpoint:
+            system.mkdir(name)
+            system.put(f"{tmp_path / name}/", f"{name}/", recursive=True)
+        yield name, options, system, "SeaweedFS" if endpoint else "a web server"
+
+
+def test_cpu_for_an_s3_request(benchmark, bucket):
+    """All of this process's CPU time, with one signed request for each call of `fetch`."""
+    name, options, system, label = bucket
+    array, costs = open_array(f"s3://{name}/x", **options), []
+
+    def fetch_all():
+        room, futures, start = threading.Semaphore(REQUESTS), [], time.process_time()
+        for band in range(S3_CHUNKS):
+            room.acquire()
+            futures.append(array.fetch([band]))
+            futures[-1].add_done_callback(lambda _: room.release())
+        assert all(future.result()[0] for future in futures)
+        costs.append((time.process_time() - start) / S3_CHUNKS)
+
+    benchmark.pedantic(fetch_all, rounds=5, warmup_rounds=1)
+    paths = [f"{name}/x/{band}.0" for band in range(S3_CHUNKS)]
+    system.cat_file(paths[0], start=0, end=1)
+    start = time.process_time()
+    found = system.cat_ranges(paths, 0, S3_CHUNK_BYTES, batch_size=REQUESTS)
+    theirs, ours = (time.process_time() - start) / S3_CHUNKS, median(costs[1:])
+    assert all(len(data) == S3_CHUNK_BYTES for data in found)
+    columns = {"CPU a request": f"{ours * 1e3:.2f} ms", "With s3fs": f"{theirs * 1e3:.2f} ms"}
+    record(benchmark, "S3 requests of 16 KiB on loopback", label, S3_CHUNKS, columns=columns)
+    assert ours < S3_MOST_SECONDS
