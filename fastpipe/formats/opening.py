@@ -1,7 +1,6 @@
 """From whatever the user names to opened sources: paths, URLs, globs, objects and lists."""
 
 import difflib
-import errno
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -12,14 +11,17 @@ from urllib.parse import unquote
 from urllib.request import url2pathname
 
 from fastpipe.formats.protocol import Source
-from fastpipe.formats.recognition import Recogniser, is_zip_name
+from fastpipe.formats.recognition import Recogniser, folder_or_file, is_zip_name
 from fastpipe.stores.access import LIBRARIES, Access
+from fastpipe.stores.base import Store
 from fastpipe.stores.concurrent import map_concurrently
 from fastpipe.stores.folder import FolderStore
 from fastpipe.stores.globs import is_pattern, match_files
+from fastpipe.stores.http import quoted
 from fastpipe.stores.redaction import without_credentials
 
 _URL = re.compile(r"(?:\w+::)*([a-zA-Z][\w+.-]+)://")
+_FIRST_NAME = 3  # of a URL's parts: after "s3:", "" and the bucket
 
 
 def open_sources(source: Any, storage_options: Mapping[str, Any] | None = None) -> list[Source]:
@@ -46,14 +48,17 @@ class _Opener:
     def _open(self, source: Any) -> Sequence[Source]:
         if isinstance(source, list | tuple):
             return _flat(self.open_each(source))
-        if type(source).__module__.startswith(("upath", "cloudpathlib")):
-            source = str(source)
+        options: Mapping[str, Any] = {}
+        if any(
+            kind.__module__.startswith(("upath", "cloudpathlib")) for kind in type(source).__mro__
+        ):
+            source, options = str(source), getattr(source, "storage_options", {})
         if not isinstance(source, str | os.PathLike):
             return self._recogniser.open_object(source)
         text = os.fsdecode(source)
         if text.startswith("file://"):
             return self._local(url2pathname(text.removeprefix("file://")))
-        return self._url(text) if _URL.match(text) else self._local(text)
+        return self._url(text, options) if _URL.match(text) else self._local(text)
 
     def _local(self, text: str) -> Sequence[Source]:
         if not text:
@@ -67,6 +72,7 @@ class _Opener:
                 return self._recogniser.open_file(*_in_folder(file), inner)
         if not is_pattern(str(path)):
             raise _no_such_path(str(path))
+        others = ""
         # The end of a glob may lie inside the files that its beginning matches.
         for outer in filter(lambda part: is_pattern(str(part)), (path, *path.parents)):
             matches = list(map(Path, match_files(str(outer))))
@@ -80,11 +86,13 @@ class _Opener:
             ]
             if holders:
                 return _flat([self._local(str(holder / inner)) for holder in holders])
-            if found := self._recogniser.open_files(list(map(_in_folder, files)), inner):
+            stored = list(map(_in_folder, files))
+            if found := self._recogniser.open_files(stored, inner):
                 return found
-        raise FileNotFoundError(f"no store matches {os.path.abspath(path)}")
+            others = others or self._recogniser.explain_files(stored)
+        raise FileNotFoundError(f"no store matches {os.path.abspath(path)}{others}")
 
-    def _url(self, url: str) -> Sequence[Source]:
+    def _url(self, url: str, options: Mapping[str, Any]) -> Sequence[Source]:
         protocol = url.partition("://")[0]
         is_http = protocol in ("http", "https")
         if protocol in LIBRARIES and not is_http and without_credentials(url) != url:
@@ -92,24 +100,26 @@ class _Opener:
         base, mark, query = url.partition("?") if is_http else (url, "", "")
         parts = base.rstrip("/").split("/")
         names = [unquote(part) for part in parts] if is_http else parts
-        places = range(0 if "::" in url and not is_http else len(parts))[3:]
+        # A signature may cover a file's name, just as it is written.
+        spellings = {unquote(part): quoted(part) for part in parts[_FIRST_NAME:] if is_http}
 
-        def store_at(cut: int) -> Any:
-            return self._access.remote("/".join(parts[:cut]) + mark + query)
+        def store_at(cut: int) -> Store:
+            return self._access.remote("/".join(parts[:cut]) + mark + query, options, spellings)
 
+        def as_folder() -> Sequence[Source]:
+            return self._recogniser.open_remote(store_at(cut), "/".join(names[cut:]))
+
+        def as_file(at: int) -> Sequence[Source] | None:
+            at += _FIRST_NAME
+            return self._recogniser.probe_file(store_at(at), names[at], "/".join(names[at + 1 :]))
+
+        is_chain = "::" in url and not is_http  # whose zips and globs are fsspec's own affair
+        places = range(_FIRST_NAME, 0 if is_chain else len(parts))
         special = (at for at in places if is_pattern(parts[at]) or is_zip_name(parts[at]))
         cut = next(special, len(parts))
-        try:
-            return self._recogniser.open_remote(store_at(cut), "/".join(names[cut:]))
-        except OSError as error:
-            if error.errno in (errno.EIO, errno.ETIMEDOUT) or is_zip_name(names[cut - 1]):
-                raise
-            # Only asking tells a file from a folder. It may be the last part, or one with a suffix.
-            for at in (at for at in places if at < cut and ("." in parts[at] or at == places[-1])):
-                inner = "/".join(names[at + 1 :])
-                if found := self._recogniser.probe_file(store_at(at), names[at], inner):
-                    return found
-            raise
+        if is_chain and url.count("://") > 1:
+            return as_folder()
+        return folder_or_file(names[_FIRST_NAME:cut], as_folder, as_file)
 
 
 def _flat(found: Sequence[Sequence[Source]]) -> list[Source]:

@@ -1,17 +1,21 @@
 """Which format a folder, a file or an object holds, judged by its content."""
 
+import errno
 import itertools
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from fastpipe.errors import StoreError
 from fastpipe.formats.hdf5 import Hdf5Format
+from fastpipe.formats.hdf5.signature import SUFFIXES as HDF5_SUFFIXES
 from fastpipe.formats.lerobot import LeRobotFormat
 from fastpipe.formats.npy import NpyFormat
 from fastpipe.formats.protocol import Format, Source
 from fastpipe.formats.zarr.source import ZarrFormat
+from fastpipe.stores import signatures
 from fastpipe.stores.access import Access
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.concurrent import map_concurrently
@@ -26,13 +30,24 @@ FORMATS: tuple[type[Format], ...] = (
     Hdf5Format,
     NpyFormat,
 )
-_MOST_NEIGHBOURS = 200
+_MOST_NEIGHBOURS, _MOST_NAMED = 200, 8
+# These only set the order of asking a server, where each wrong guess costs round trips.
+_FILE_SUFFIXES = (".npy", ".npz", *HDF5_SUFFIXES)
 
 Found = Sequence[Source]
 
 
 def is_zip_name(path: str) -> bool:
     return path.lower().endswith(".zip")
+
+
+def is_file_name(path: str) -> bool:
+    return path.lower().endswith(_FILE_SUFFIXES)
+
+
+def is_outage(error: OSError) -> bool:
+    """Whether a server failed, and so said nothing of what it holds."""
+    return error.errno in (errno.EIO, errno.ETIMEDOUT)
 
 
 class Recogniser:
@@ -57,7 +72,15 @@ class Recogniser:
     def open_file(self, store: Store, key: str, inner: str) -> Found:
         if found := self._file(store, key, inner):
             return found
-        return self._zip(store, key, inner)  # which may begin with anything, and explains itself
+        try:
+            self._access.zip(store, key)  # which may begin with anything
+        except StoreError:
+            if other := _other_format(store, key):
+                raise other from None
+            if is_zip_name(key):
+                raise
+            raise located(_unknown(key), join(store.name, key)) from None
+        return self._zip(store, key, inner)
 
     def open_files(self, files: Sequence[tuple[Store, str]], inner: str) -> Found:
         """A glob's matches, without the strays: those named unlike any that a format knows."""
@@ -74,13 +97,28 @@ class Recogniser:
             for source in found or self.open_file(*file, inner)
         ]
 
+    def explain_files(self, files: Sequence[tuple[Store, str]]) -> str:
+        """What a glob matched, where `open_files` opened none of it."""
+        other = next(filter(None, (_other_format(*file) for file in files[:_MOST_NAMED])), None)
+        return f". It matches {other}" if other else ""
+
     def probe_file(self, store: Store, key: str, inner: str) -> Found | None:
         """For a name on a server that may be no file at all."""
         try:
             file = StoredFile.find(store, key)
-        except (OSError, StoreError):
+        except (OSError, StoreError) as error:
+            if is_file_name(key) and (isinstance(error, StoreError) or is_outage(error)):
+                raise located(error, join(store.name, key)) from error
             return None
-        return file and self._known_file(file, inner)
+        if file is None:
+            return None
+        if found := self._known_file(file, inner):
+            return found
+        # Text is what a server sends as a folder's index page.
+        is_page = signatures.is_text(file.head) and not signatures.is_pointer(file.head)
+        if not is_page and (other := _other_format(store, key)):
+            raise other
+        return None
 
     def open_remote(self, store: Store, path: str) -> Found:
         """`path` may hold globs, and may lead into a file."""
@@ -89,18 +127,25 @@ class Recogniser:
         outer, inner = "/".join(parts[:cut]), "/".join(parts[cut:])
         if not is_pattern(outer) or ("*" not in outer and self._folder(store, outer)):
             return self._folder_or_zip(store, outer, inner)
-        try:
+
+        def open_matches() -> Found:
             paths = _matches(store, outer)
             opened = store.map(lambda match: self._folder_or_zip(store, match, inner), paths)
             return [source for found in opened for source in found]
+
+        return folder_or_file(
+            parts[:cut], open_matches, lambda at: self._in_files(store, parts, at)
+        )
+
+    def _in_files(self, store: Store, parts: Sequence[str], at: int) -> Found | None:
+        """Supposing that `parts[at]` names files, and the rest lies inside them."""
+        outer, inner = "/".join(parts[: at + 1]), "/".join(parts[at + 1 :])
+        try:
+            files = [(store, key) for key in _matches(store, outer)]
         except OSError:
-            for at in (at for at, part in enumerate(parts, 1) if "." in part or at == len(parts)):
-                files = []
-                with suppress(OSError):
-                    files = [(store, key) for key in _matches(store, "/".join(parts[:at]))]
-                if files and self.probe_file(*files[0], "/".join(parts[at:])):
-                    return self.open_files(files, "/".join(parts[at:]))
-            raise
+            return None
+        first = self.probe_file(*files[0], inner)
+        return self.open_files(files, inner) if first and len(files) > 1 else first
 
     def _ask(self, ask: Callable[[Format], Found | None]) -> Found | None:
         return next(filter(None, map(ask, self._formats)), None)
@@ -131,15 +176,24 @@ class Recogniser:
                 break
             root = join(root, names[0])
         path = join(root, inner)
-        if is_pattern(inner) and not self._folder(store, path):
-            return [s for match in _matches(store, path) for s in self.open_folder(store, match)]
-        return self.open_folder(store, path)
+        parts = path.split("/")
+
+        def open_folders() -> Found:
+            if is_pattern(inner) and not self._folder(store, path):
+                return [
+                    s for match in _matches(store, path) for s in self.open_folder(store, match)
+                ]
+            return self.open_folder(store, path)
+
+        return folder_or_file(parts, open_folders, lambda at: self._in_files(store, parts, at))
 
     def _explain_folder(self, store: Store, path: str) -> OSError:
-        name, below = join(store.name, path), []
+        name, names, below = join(store.name, path), [], []
         with suppress(OSError, StoreError):
-            names = itertools.islice(store.children(path), _MOST_NEIGHBOURS)
+            names = sorted(itertools.islice(store.children(path), _MOST_NEIGHBOURS))
             below = [n for n in names if is_zip_name(n) or self._folder(store, join(path, n))]
+        if not below and (other := _other_folder(store, path, names)):
+            return FileNotFoundError(f"there is no store at {name}: {other}")
         if not below:
             return FileNotFoundError(
                 f"there is no store at {name}: it has no zarr.json, .zgroup or .zarray, and no "
@@ -153,6 +207,57 @@ class Recogniser:
             f"{name} is not a store itself, but holds some, such as {below[0]}. "
             f'Name one of them, or join them all with the glob "{pattern}"'
         )
+
+
+def folder_or_file(
+    names: Sequence[str], as_folder: Callable[[], Found], as_file: Callable[[int], Found | None]
+) -> Found:
+    """Only asking tells a file from a folder. `as_file` supposes that one of `names` is a file."""
+    likely = [at for at, name in enumerate(names) if is_file_name(name)]
+    if found := next(filter(None, map(as_file, likely)), None):
+        return found
+    try:
+        return as_folder()
+    except OSError as error:
+        if is_outage(error):
+            raise
+        possible = (at for at, name in enumerate(names) if "." in name or at == len(names) - 1)
+        others = (at for at in possible if at not in likely and not is_zip_name(names[at]))
+        if found := next(filter(None, map(as_file, others)), None):
+            return found
+        raise
+
+
+def _other_format(store: Store, key: str) -> Exception | None:
+    """The error that says what a file is, if that can be told."""
+    try:
+        signatures.refuse_other_format(bytes(store.read_range(key, 0, 512) or b""))
+    except StoreError as error:
+        return located(error, join(store.name, key))
+    except OSError:
+        pass
+    return None
+
+
+def _other_folder(store: Store, path: str, names: Sequence[str]) -> str | None:
+    try:
+        signatures.refuse_other_folder(names)
+    except StoreError as error:
+        return str(error)
+    # The commonest kind of file speaks for the folder. Chunks have no suffix, or a number.
+    suffixes = Counter(os.path.splitext(name)[1] for name in names)
+    for suffix, _ in suffixes.most_common(1):
+        if suffix[1:2].isalpha():
+            first = next(name for name in names if name.endswith(suffix))
+            if other := _other_format(store, join(path, first)):
+                return f"it has no zarr.json, .zgroup or .zarray. It holds {other}"
+    return None
+
+
+def _unknown(key: str) -> StoreError:
+    if is_file_name(key):
+        return StoreError("it is empty, damaged, or not in the format that its name suggests")
+    return signatures.unknown_format()
 
 
 def _visible(store: Store, path: str) -> list[str]:

@@ -7,7 +7,7 @@ import urllib.request
 from collections.abc import Mapping
 from string import punctuation
 from typing import Any
-from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.parse import quote, unquote, urljoin, urlsplit, urlunsplit
 
 from fastpipe.stores import limits
 from fastpipe.stores.base import ABOUT, END, Reply, Wanted
@@ -21,18 +21,17 @@ _LEGAL_IN_URL = "".join(set(punctuation) - set('"<>\\^`{|}'))
 _CHEAP_TO_SKIP = 2**16
 
 
-def as_sent(url: str) -> str:
+def quoted(text: str) -> str:
     """Quotes only what a URL may not hold. A signature covers the rest just as it is written."""
-    parts = urlsplit(url)
-    path, query = (
-        quote(_LONE_PERCENT.sub("%25", part), _LEGAL_IN_URL) for part in (parts.path, parts.query)
-    )
-    host = parts.netloc
-    if not host.isascii() or "@" in host:
-        from yarl import URL
+    return quote(_LONE_PERCENT.sub("%25", text), _LEGAL_IN_URL)
 
-        host = URL(url).raw_authority
-    return parts._replace(netloc=host, path=path, query=query, fragment="").geturl()
+
+def as_sent(url: str) -> str:
+    from yarl import URL
+
+    parts = urlsplit(url)
+    host = parts.netloc if parts.netloc.isascii() and "@" not in url else URL(url).raw_authority
+    return urlunsplit((parts.scheme, host, quoted(parts.path), quoted(parts.query), ""))
 
 
 def url_of(root: str, key: str, spellings: Mapping[str, str]) -> str:

@@ -1,6 +1,7 @@
 """Healthy files that are not what was expected, known by their first bytes."""
 
 import os
+from collections.abc import Collection
 from contextlib import suppress
 
 import google_crc32c
@@ -76,6 +77,24 @@ _FORMATS: tuple[tuple[str, str, int, tuple[bytes, ...]], ...] = (
         (b"<!DOCTYPE html", b"<!doctype html", b"<html"),
     ),
 )
+_FOLDERS = (
+    (
+        "a file from torch.save",
+        _CONVERT.format("torch.load"),
+        {"data.pkl", "version"},
+    ),
+    (
+        "an Icechunk repository",
+        "Open a session with icechunk, and pass its `store`",
+        {"snapshots", "manifests"},
+    ),
+    ("an N5 container", _CONVERT.format("tensorstore"), {"attributes.json"}),
+    ("a Lance dataset", _CONVERT.format("lance"), {"_versions", "data"}),
+)
+
+
+def is_pointer(head: bytes) -> bool:
+    return head.startswith(tuple(_POINTERS))
 
 
 def refuse_pointer(head: bytes | memoryview) -> None:
@@ -97,14 +116,32 @@ def refuse_other_format(head: bytes) -> None:
     refuse_pointer(head)
     for kind, advice, offset, signatures in _FORMATS:
         if head.startswith(signatures, offset):
-            raise not_read(kind, advice)
+            raise _not_read(kind, advice)
     if _is_tfrecord(head):
-        raise not_read("a TFRecord file", _CONVERT.format("tensorflow_datasets"))
-    if head and not head.translate(None, bytes([9, 10, 13, *range(32, 127), *range(128, 256)])):
-        raise not_read("a text file", _CONVERT.format("pandas or json"))
+        raise _not_read("a TFRecord file", _CONVERT.format("tensorflow_datasets"))
+    if is_text(head):
+        raise _not_read("a text file", _CONVERT.format("pandas or json"))
 
 
-def not_read(kind: str, advice: str) -> StoreError:
+def refuse_other_folder(names: Collection[str]) -> None:
+    """`refuse_other_format` for a folder or a zip, by the names in it."""
+    for kind, advice, marks in _FOLDERS:
+        if marks <= {*names}:
+            raise _not_read(kind, advice)
+
+
+def is_text(head: bytes) -> bool:
+    return bool(head) and not head.translate(None, bytes([9, 10, 13, *range(32, 256)]))
+
+
+def unknown_format() -> StoreError:
+    return StoreError(
+        "it is not a zip, a .npy file or HDF5, and fastpipe does not know its format. "
+        + _CONVERT.format("its own library")
+    )
+
+
+def _not_read(kind: str, advice: str) -> StoreError:
     return StoreError(f"it is {kind}, which fastpipe does not read as a source. {advice}")
 
 

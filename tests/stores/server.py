@@ -1,5 +1,7 @@
 """A web server on loopback that serves a folder, with delay and faults on request."""
 
+import gzip
+import hashlib
 import re
 import socket
 import struct
@@ -20,6 +22,10 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.lists = self.honours_ranges = self.stamps = True
         self.absent_status = 404
+        self.suffix_status = 206  # Azure answers a request for the last bytes with 200 or 400
+        self.gzipped = ()  # the ends of the paths that are kept with a Content-Encoding
+        self.hashes = False  # whether an ETag is the content's MD5
+        self.targets = []  # each request's path and query, as it was sent
         self.faults = {}  # by the end of a path: what to do to its next requests, in turn
         self.meeting = None  # a barrier at which requests for chunks wait for each other
         self.requests = []  # (path, Range)
@@ -50,7 +56,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         path, _, query = self.path.partition("?")
-        path = unquote(path).lstrip("/")
+        server.targets.append(self.path)
+        path = unquote(path.removeprefix("http://")).lstrip("/")
         server.requests.append((path, self.headers["Range"]))
         server.credentials.add((query, self.headers["Authorization"]))
         time.sleep(server.delay)
@@ -60,6 +67,8 @@ class Handler(BaseHTTPRequestHandler):
         fault = planned[0].pop(0) if planned else None
         if isinstance(fault, int):
             self.answer(fault, b"<p>no</p>", {"Retry-After": "0"})
+        elif isinstance(fault, tuple):  # a status, and an object store's code
+            self.answer(fault[0], f"<Error><Code>{fault[1]}</Code></Error>".encode())
         elif fault == "reset":
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.close_connection = True
@@ -82,9 +91,19 @@ class Handler(BaseHTTPRequestHandler):
         if not file.is_file():
             return self.answer(self.server.absent_status)
         about = file.stat()
-        status, start, end = 200, 0, about.st_size
         headers = {"ETag": f'"{about.st_mtime_ns}"'} if self.server.stamps else {}
+        content, size = None, about.st_size
+        if self.server.hashes:
+            headers["ETag"] = f'"{hashlib.md5(file.read_bytes()).hexdigest()}"'
+        if file.name.endswith(self.server.gzipped):
+            content, headers["Content-Encoding"] = gzip.compress(file.read_bytes(), mtime=0), "gzip"
+            size = len(content)
+        status, start, end = 200, 0, size
         match = re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers["Range"] or "")
+        if match and not match[1] and self.server.suffix_status != 206:
+            if self.server.suffix_status != 200:
+                return self.answer(self.server.suffix_status)
+            match = None
         if match and self.server.honours_ranges:
             start = int(match[1]) if match[1] else max(0, end - int(match[2]))
             end = min(end, int(match[2]) + 1) if match[1] and match[2] else end
@@ -92,7 +111,9 @@ class Handler(BaseHTTPRequestHandler):
                 return self.answer(416)
             if fault == "other range":
                 start, end = start + 1, end + 1
-            status, headers["Content-Range"] = 206, f"bytes {start}-{end - 1}/{about.st_size}"
+            status, headers["Content-Range"] = 206, f"bytes {start}-{end - 1}/{size}"
+        if content is not None:
+            return self.answer(status, content[start:end], headers)
         with open(file, "rb") as opened:
             opened.seek(start)
             return self.answer(status, opened.read(end - start), headers, fault == "short")

@@ -1,5 +1,6 @@
 """cache_dir: a second epoch needs no network, and nothing in the cache can give a wrong value."""
 
+import hashlib
 import multiprocessing
 import os
 import shutil
@@ -12,6 +13,7 @@ import torch
 from fastpipe import FastpipeWarning, StoreError, ZarrChunkLoader
 from fastpipe.stores.disk_cache import FOLDER, DiskCache
 from tests.formats.helpers import (
+    BYTES,
     assert_same,
     open_array,
     read_all,
@@ -156,3 +158,38 @@ def test_nothing_outlives_a_run_where_the_server_dates_nothing(server, tmp_path)
         write_v3(server.folder, data, (4, *DATA.shape[1:]))
         array = open_array(server.url).with_cache_dir(tmp_path / "cache", 2**20)
         assert_same(read_all(array), data)
+
+
+@pytest.mark.parametrize("hashes", [False, True])
+@pytest.mark.parametrize("codecs", [[BYTES], [sharding((2, 6))]])
+def test_a_later_run_fetches_what_was_overwritten_and_no_more(server, tmp_path, hashes, codecs):
+    server.hashes, changed = hashes, DATA.copy()
+    changed[4:8] += 1
+    write_v3(server.folder, DATA, (4, 6), codecs)
+    read_all(cached(server, tmp_path))
+    shutil.copy(
+        write_v3(tmp_path / "new", changed, (4, 6), codecs) / "c/1/0", server.folder / "c/1"
+    )
+    array = cached(server, tmp_path)
+    server.requests.clear()
+    assert_same(read_all(array, fetch=True), changed)
+    assert {path for path, span in server.requests if span != "bytes=0-0"} == {"c/1/0"}
+    server.requests.clear()
+    assert_same(read_all(array), changed)
+    assert server.requests == []
+
+
+def test_entries_with_no_stamp_serve_where_they_can_be_vouched_for(server, tmp_path):
+    """They are named here as the first release named them."""
+    server.hashes, changed = True, DATA.copy()
+    changed[:4] += 1
+    write_v2(server.folder, changed, (4, 6))
+    stamp = hashlib.md5((server.folder / ".zarray").read_bytes()).hexdigest()
+    layout = ((16, 6), (4, 6), DATA.dtype.str, [("bytes", {"endian": "little"})])
+    for number in range(4):
+        name = f'None {server.url} "{stamp}"  {layout}\n{number}.0\nNone'
+        DiskCache(tmp_path / "cache", 10**6).put(name, DATA[4 * number :][:4].tobytes())
+    array = cached(server, tmp_path)
+    server.requests.clear()
+    assert_same(read_all(array), changed)
+    assert [path for path, span in server.requests if span is None] == ["0.0"]

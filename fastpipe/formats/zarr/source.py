@@ -44,6 +44,11 @@ class ZarrFormat(Format):
             raise StoreError(
                 f"{file.name} is a store's metadata: name its folder, {file.store.name}"
             )
+        is_like_chunk = file.path is not None and _CHUNK_OR_METADATA.fullmatch(file.key)
+        if is_like_chunk and StoredFile.find(file.store, ".zarray"):
+            raise StoreError(
+                f"{file.name} is a chunk, not a zip or a store: name its folder, {file.store.name}"
+            )
 
     def open_object(self, value: Any) -> list[Source] | None:
         found = unwrap(value)
