@@ -5,6 +5,7 @@ import html
 import re
 import urllib.request
 from collections.abc import Mapping
+from io import UnsupportedOperation
 from string import punctuation
 from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit, urlunsplit
@@ -98,7 +99,7 @@ class HttpTransport(Transport):
         split = (link.rstrip("/").rpartition("/") for link in paths)
         names = [name for above, _, name in split if above == parent and name]
         if not names:
-            raise OSError("the server gives no index page")
+            raise UnsupportedOperation("the server gives no index page")
         return names
 
     async def _open(self) -> Any:

@@ -10,6 +10,7 @@ import time
 import uuid
 from asyncio import sleep
 from collections.abc import Awaitable, Callable, Hashable, Mapping
+from io import UnsupportedOperation
 from typing import Any
 
 from fastpipe.errors import StoreError
@@ -157,7 +158,8 @@ class RemoteStore(Store):
         raise failure  # out here, so that it is not chained to one that quotes credentials
 
     def _failure(self, error: Exception, tries: int) -> OSError:
-        text = str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
+        is_ours = isinstance(error, Refusal | UnsupportedOperation)
+        text = str(error) if is_ours else f"{type(error).__name__}: {error}"
         url = self._root if "://" in self._root else ""  # a bucket's path is no secret
         text = scrub(text, [url, self._transport.options]).rstrip(": ")
         if tries > 1:
@@ -173,7 +175,9 @@ class RemoteStore(Store):
             return TimeoutError(errno.ETIMEDOUT, f"timed out: {text}")
         if isinstance(error, Refusal) and error.status == 404:
             return FileNotFoundError(errno.ENOENT, text)
-        return OSError(errno.EIO, text)
+        return OSError(
+            errno.ENOTSUP if isinstance(error, UnsupportedOperation) else errno.EIO, text
+        )
 
 
 def _status(error: BaseException) -> int:

@@ -212,7 +212,7 @@ def test_another_librarys_s3_reads_only_the_range(tmp_path):
     array.new_band(0)
     fetched.clear()
     assert_same(array.new_band(60), data[60:61])
-    assert fetched == [2**10]
+    assert fetched == [2**10, 64 * 16 + 4]  # and the index, as nothing else would show a change
 
 
 def test_a_upath_keeps_its_options(server):
