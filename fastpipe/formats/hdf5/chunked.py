@@ -24,7 +24,7 @@ from fastpipe.formats.protocol import Position
 from fastpipe.plan import Integers
 from fastpipe.stores import limits
 from fastpipe.stores.base import ByteRange
-from fastpipe.stores.concurrent import then
+from fastpipe.stores.concurrent import settle, then
 from fastpipe.stores.failures import located
 from fastpipe.stores.scratch import DECODED
 
@@ -90,15 +90,10 @@ class ChunkedArray(LibraryArray, Fetchable, Verifiable):
             return self._fetch(bands)
         # h5py waits for the network while it lists the chunks, and our caller must not.
         fetched: Future[list[Any]] = Future()
-
-        def list_and_fetch() -> None:
-            if fetched.set_running_or_notify_cancel():
-                try:
-                    fetched.set_result(self._fetch(bands).result())
-                except Exception as error:
-                    fetched.set_exception(error)
-
-        threading.Thread(target=list_and_fetch, name="fastpipe-request", daemon=True).start()
+        arguments = (fetched, lambda: self._fetch(bands).result())
+        threading.Thread(
+            target=settle, args=arguments, name="fastpipe-request", daemon=True
+        ).start()
         return fetched
 
     def _fetch(self, bands: Sequence[int]) -> Future[list[Any]]:

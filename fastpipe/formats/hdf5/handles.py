@@ -7,7 +7,6 @@ survives a fork, and never stops anybody from opening the file in any mode.
 
 import atexit
 import gc
-import io
 import os
 import sys
 import threading
@@ -20,14 +19,17 @@ from typing import Any
 import h5py
 
 from fastpipe.errors import StoreError
+from fastpipe.stores.scratch import new_buffer
+from fastpipe.stores.seekable import Seekable
 from fastpipe.stores.stored_file import StoredFile
 
 _MOST_HANDLES = 16  # each takes about a megabyte
-_BLOCK_BYTES, _MOST_BLOCKS = 2**16, 1024  # of remote files, whose metadata comes in small pieces
+# HDF5 reads its metadata in pieces of a few hundred bytes, which are served from blocks.
+_LOCAL_BLOCK_BYTES, _REMOTE_BLOCK_BYTES, _MOST_BLOCKS = 2**13, 2**16, 1024
 _H5PY_ERRORS = (OSError, KeyError, RuntimeError, TypeError, ValueError)
 
 _lock = threading.RLock()
-_handles: OrderedDict[StoredFile, tuple[Any, "_FileObject"]] = OrderedDict()
+_handles: OrderedDict[StoredFile, tuple[Any, "_BytesForH5py"]] = OrderedDict()
 
 # HDF5 would otherwise close them after Python has gone, and call into it.
 atexit.register(_handles.clear)
@@ -37,55 +39,50 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-class _FileObject(io.RawIOBase):
+class _BytesForH5py:
     def __init__(self, file: StoredFile, size: int) -> None:
-        self._file, self._size, self._at = file, size, 0
+        self._file, self._size = file, size
+        self._block_bytes = _REMOTE_BLOCK_BYTES if file.path is None else _LOCAL_BLOCK_BYTES
         self.failure: BaseException | None = None  # HDF5 may lose it, or call it damage
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        out = memoryview(buffer).cast("B")
-        count = max(0, min(len(out), self._size - self._at))
-        out[count:] = bytes(len(out) - count)
+    def __call__(self, start: int, length: int) -> memoryview:
         try:
-            if count:
-                self._fill(out[:count])
+            if length > self._block_bytes:
+                return _read(self._file, start, length)
+            number, skipped = divmod(start, self._block_bytes)
+            data = self.block(number)[skipped : skipped + length]
+            if len(data) == length:
+                return data
+            return memoryview(b"".join([data, self.block(number + 1)[: length - len(data)]]))
         except BaseException as error:
             self.failure = error
             raise
-        self._at += count
-        return count
 
-    def _fill(self, out: memoryview) -> None:
-        if self._file.path is not None or len(out) > _BLOCK_BYTES:
-            self._file.read_into(out, self._at)
-            return
-        first, skipped = divmod(self._at, _BLOCK_BYTES)
-        numbers = range(first, (self._at + len(out) - 1) // _BLOCK_BYTES + 1)
-        blocks = b"".join(_block(self._file, self._size, number) for number in numbers)
-        out[:] = blocks[skipped : skipped + len(out)]
+    def block(self, number: int) -> memoryview:
+        start = number * self._block_bytes
+        return _read_once(self._file, start, min(self._block_bytes, self._size - start))
 
 
-@lru_cache(_MOST_BLOCKS)
-def _block(file: StoredFile, size: int, number: int) -> bytes:
-    start = number * _BLOCK_BYTES
-    return bytes(file.read([(start, min(_BLOCK_BYTES, size - start))])[0])
+def _read(file: StoredFile, start: int, length: int) -> memoryview:
+    out = new_buffer(length)
+    file.read_into(out, start)
+    return out
+
+
+_read_once = lru_cache(_MOST_BLOCKS)(_read)
 
 
 @contextmanager
 def borrowed(file: StoredFile, size: int) -> Iterator[Any]:
     """An h5py.File, for this thread alone. What h5py raises meanwhile becomes a StoreError."""
     if file.store.is_remote:
-        _block(file, size, 0)  # before the lock, so that many files wait for theirs together
+        _BytesForH5py(file, size).block(0)  # before the lock, so that many files wait together
     with _lock, _without_collection(file.store.is_remote):
-        handle, source = _handles.pop(file, None) or (None, _FileObject(file, size))
+        handle, source = _handles.pop(file, None) or (None, _BytesForH5py(file, size))
         try:
             with _explained():
                 if handle is None:
-                    handle = h5py.File(source, "r")
+                    handle = _open(Seekable(size, source))
                 yield handle
         finally:
             if source.failure is not None:
@@ -93,6 +90,13 @@ def borrowed(file: StoredFile, size: int) -> Iterator[Any]:
         _handles[file] = handle, source
         if len(_handles) > _MOST_HANDLES:
             _handles.popitem(last=False)
+
+
+def _open(file: Seekable) -> Any:
+    """As `h5py.File(file, "r")`, in half the time."""
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_fileobj_driver(h5py.h5fd.fileobj_driver, file)
+    return h5py.File(h5py.h5f.open(b"file object", h5py.h5f.ACC_RDONLY, access))
 
 
 @contextmanager

@@ -26,6 +26,7 @@ class Hdf5Source(GroupSource):
         """With `is_as_stored`, attributes and items of variable length stay as h5py gives them."""
         self.name, self._entry, self._is_as_stored = name, entry, is_as_stored
         self.is_array = isinstance(entry.node, ArrayNode)
+        self._found: dict[str, Entry | None] = {}
         file = entry.file.stored
         self.is_remote, self.local_path = file.store.is_remote, file.path or file.store.local_path
 
@@ -55,19 +56,19 @@ class Hdf5Source(GroupSource):
         return self._array_node(path) is not None
 
     def has_group(self, path: str) -> bool:
-        found = self._entry.find(path)
+        found = self._find(path)
         return found is not None and found.is_group
 
     def children(self, path: str) -> list[str]:
-        found = self._entry.find(path)
+        found = self._find(path)
         return [] if found is None else list(found.names)
 
     def group_attributes(self, path: str) -> Mapping[str, Any]:
-        found = self._entry.find(path)
+        found = self._find(path)
         return {} if found is None else Attributes(found, self._is_as_stored)
 
     def files_of(self, path: str) -> list[str]:
-        found = self._entry.find(path) or self._entry
+        found = self._find(path) or self._entry
         return list(filter(None, dict.fromkeys([self.local_path, found.file.stored.path])))
 
     def dimension_names(self, path: str) -> tuple[str | None, ...] | None:
@@ -75,7 +76,7 @@ class Hdf5Source(GroupSource):
         return node and node.dimension_names
 
     def open_array(self, path: str, missing: str = "fill") -> StoredArray:
-        name, entry, node = join(self.name, path), self._entry.find(path), self._array_node(path)
+        name, entry, node = join(self.name, path), self._find(path), self._array_node(path)
         if entry is None or node is None:
             raise FileNotFoundError(f"{self.name} has no array {path!r}")
         try:
@@ -87,15 +88,20 @@ class Hdf5Source(GroupSource):
         except (OSError, StoreError) as error:
             raise located(error, f"array {name}") from error
 
+    def _find(self, path: str) -> Entry | None:
+        if path not in self._found:
+            self._found[path] = self._entry.find(path)
+        return self._found[path]
+
     def _array_node(self, path: str) -> ArrayNode | None:
-        found = self._entry.find(path)
+        found = self._find(path)
         return found.node if found is not None and isinstance(found.node, ArrayNode) else None
 
     def _walk(
         self, path: str, above: tuple[object, ...]
     ) -> Iterator[tuple[str, tuple[int, ...] | None]]:
         try:
-            entry, node = self._entry.find(path), self._array_node(path)
+            entry, node = self._find(path), self._array_node(path)
         except StoreError:  # opening it says why
             yield path, None
             return

@@ -1,0 +1,278 @@
+"""HDF5 in place, against a DataLoader over h5py at its best worker count and chunk cache.
+
+A sample is two frames of each of two cameras and 16 actions, shuffled. The data is 2.5 times
+`memory`, and the baseline's chunk caches may fill that same amount.
+"""
+
+import itertools
+import os
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from statistics import median
+
+import deflate
+import h5py
+import numpy as np
+import pytest
+import simplejpeg
+import torch
+from PIL import Image
+
+from benchmarks.baselines import loader_with_workers
+from benchmarks.workload import drain, record, seconds
+from fastpipe import ChunkDataset, ChunkLoader, MultiCameraPipeline
+from fastpipe.cli.timing.naive import worker_counts
+from fastpipe.support.cpus import usable_cores
+from tests.conftest import OUTSIDE_DATA
+
+MEMORY, JPEG_MEMORY = 256 * 2**20, 8 * 2**20
+CAMERAS, ACTIONS = ("top", "wrist"), 16
+WINDOWS = {"actions": range(ACTIONS), "obs/*": [-1, 0]}
+LENGTHS = (120, 170, 210)  # h5py guesses other chunks for each
+ROUNDS, TRIAL_SECONDS = 3, 0.7
+
+
+@cache
+def footage():
+    """For each camera, frames of 640x480: from a real robot where the outside data is there."""
+    videos = sorted(OUTSIDE_DATA.glob("lerobot/g1-v2.1/videos/**/*.mp4"))
+    if videos:
+        return "real footage", [decode(video) for video in videos]
+    chance = np.random.default_rng(0)
+    scene = Image.fromarray(chance.integers(0, 250, (16, 32, 3), "u1")).resize((1280, 480))
+    scene = np.asarray(scene) + chance.integers(0, 3, (480, 1280, 3), "u1")
+    pans = [[scene[:, step * at :][:, :640] for at in range(max(LENGTHS))] for step in (2, 3)]
+    return "made-up frames", pans
+
+
+def decode(video):
+    import av
+
+    with av.open(video) as container:
+        frames = itertools.islice(container.decode(video=0), max(LENGTHS))
+        return [frame.to_ndarray(format="rgb24") for frame in frames]
+
+
+@cache
+def small_frames():
+    shrink = lambda frame: Image.fromarray(frame).resize((128, 128), Image.BILINEAR)  # noqa: E731
+    return [np.stack([shrink(frame) for frame in camera]) for camera in footage()[1]]
+
+
+def write_episode(group, cameras, **storage):
+    group["actions"] = np.random.default_rng(0).random((len(cameras[0]), 14), "f4")
+    for name, frames in zip(CAMERAS, cameras, strict=True):
+        group.create_dataset(f"obs/{name}", data=frames, **storage)
+
+
+def write_robomimic(folder, **storage):
+    count = round(2.5 * MEMORY / (2 * 128 * 128 * 3 * np.mean(LENGTHS)))
+    with h5py.File(folder / "demos.hdf5", "w") as file:
+        for number, length in enumerate(LENGTHS):
+            cameras = [frames[:length] for frames in small_frames()]
+            write_episode(file.create_group(f"data/demo_{number}"), cameras, **storage)
+        for number in range(len(LENGTHS), count):  # copied as stored, which spares compressing
+            file.copy(f"data/demo_{number % len(LENGTHS)}", f"data/demo_{number}")
+
+
+def write_aloha(folder, is_jpeg):
+    cameras = [np.stack(frames[: 100 if is_jpeg else 60]) for frames in footage()[1]]
+    if is_jpeg:  # at ALOHA's quality, padded with zeros
+        encode = partial(simplejpeg.encode_jpeg, quality=50, colorsubsampling="420")
+        jpegs = np.array([list(map(encode, frames)) for frames in cameras])
+        cameras = list(jpegs.view("u1").reshape(*jpegs.shape, -1))
+    count = -(-5 * (JPEG_MEMORY if is_jpeg else MEMORY) // (4 * cameras[0].nbytes))
+    for number in range(count):
+        with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:
+            write_episode(file, cameras, chunks=(1, *cameras[0].shape[1:]))
+
+
+@pytest.fixture
+def stored(store_folder, request):
+    def stored(name, write):
+        folder = store_folder / f"hdf5-{name}"
+        if not (folder / ".done").exists():
+            folder.mkdir(exist_ok=True)
+            write(folder)
+            (folder / ".done").touch()
+            if hasattr(os, "sync"):
+                os.sync()  # or the first one timed would share the machine with the write-back
+        if not request.config.getoption("--stores"):
+            request.addfinalizer(partial(shutil.rmtree, folder))
+        return folder
+
+    return stored
+
+
+def episodes_in(folder):
+    for path in sorted(folder.glob("*.hdf5")):
+        with h5py.File(path) as file:
+            for group in file["data"].values() if "data" in file else [file]:
+                yield path, group
+
+
+class WithH5py(torch.utils.data.Dataset):
+    """Keeps its files and arrays open, and is spared the work of padding."""
+
+    def __init__(self, folder, cache_bytes, convert):
+        self.episodes = [(p, group.name, len(group["actions"])) for p, group in episodes_in(folder)]
+        self.samples = [
+            (number, row)
+            for number, (_, _, length) in enumerate(self.episodes)
+            for row in range(1, length - ACTIONS + 1)
+        ]
+        self.cache_bytes = cache_bytes // (len(CAMERAS) * len(self.episodes))  # for each array
+        self.convert, self.arrays = convert, None
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, sample):
+        if self.arrays is None:
+            file = cache(partial(h5py.File, rdcc_nbytes=self.cache_bytes, rdcc_nslots=10_007))
+            names = ["actions", *(f"obs/{camera}" for camera in CAMERAS)]
+            self.arrays = [[file(p)[group][n] for n in names] for p, group, _ in self.episodes]
+        number, row = self.samples[sample]
+        actions, *cameras = self.arrays[number]
+        return actions[row : row + ACTIONS], *(self.convert(c[row - 1 : row + 1]) for c in cameras)
+
+
+def decoded(jpegs):
+    return torch.from_numpy(np.stack([simplejpeg.decode_jpeg(jpeg) for jpeg in jpegs]))
+
+
+def as_floats(frames):
+    """What the pipeline gives: channels first, from 0 to 1."""
+    return frames.movedim(-1, -3).to(torch.float32, memory_format=torch.contiguous_format).div_(255)
+
+
+def h5py_rate(folder, batch_size, workers, cache_bytes, convert=np.asarray, finish=None):
+    """Samples a second. Starting workers is free, and so is their first round of batches."""
+    dataset = WithH5py(folder, cache_bytes // max(1, workers), convert)
+    loader = loader_with_workers(dataset, batch_size, True, workers)
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+    drain(itertools.islice(batches, max(1, workers)))
+    began, samples = time.perf_counter(), 0
+    while time.perf_counter() - began < TRIAL_SECONDS:
+        for actions, *cameras in itertools.islice(batches, max(1, workers)):
+            drain(map(finish, cameras) if finish else ())
+            samples += len(actions)
+    return samples / (time.perf_counter() - began)
+
+
+def settings(folder, batch_size, caches, **more):
+    return {
+        f"{workers} workers, {size >> 20} MiB of chunk cache": partial(
+            h5py_rate, folder, batch_size, workers, size, **more
+        )
+        for workers in worker_counts()
+        for size in caches
+    }
+
+
+def inflating_rate(folder):
+    """Rows a second, for libdeflate on every core, with the chunks already in memory."""
+    chunks, rows = [], 0
+    for _, group in itertools.islice(episodes_in(folder), len(LENGTHS)):
+        rows += len(group["actions"])
+        for array in group["obs"].values():
+            found, size = [], int(np.prod(array.chunks))
+            array.id.chunk_iter(found.append)
+            chunks += [(array.id.read_direct_chunk(c.chunk_offset)[1], size) for c in found]
+
+    def inflate(_):
+        drain(itertools.starmap(deflate.zlib_decompress, chunks))
+
+    threads = usable_cores()
+    with ThreadPoolExecutor(threads) as pool:
+        return 2 * threads * rows / seconds(lambda: drain(pool.map(inflate, range(2 * threads))))
+
+
+def loader_over(folder, batch_size, memory):
+    """Padded, so that an epoch has a sample for every row that is decoded."""
+    return ChunkLoader(folder, batch_size, True, memory=memory, windows=WINDOWS, pad=True)
+
+
+def compare(benchmark, label, batches, samples, baselines, **floors):
+    """Our rate over each rival's, in alternate rounds. The best baseline is found by trial."""
+    best = max(baselines, key=lambda name: baselines[name]())
+    rivals = {"h5py": baselines[best], **floors}
+    own, others = [], {name: [] for name in rivals}
+
+    def run_rivals():
+        for name, rate in rivals.items():
+            others[name].append(rate())
+
+    drain(batches)
+    benchmark.pedantic(
+        lambda: own.append(samples / seconds(partial(drain, batches))),
+        setup=run_rivals,
+        rounds=ROUNDS,
+    )
+    ratios = {name: median(own) / median(rates) for name, rates in others.items()}
+    columns = {
+        "h5py, samples a second": f"{median(others['h5py']):,.0f} ({best})",
+        "In alternate rounds": "; ".join(f"{r:.2f} x {name}" for name, r in ratios.items()),
+    }
+    record(benchmark, f"HDF5, {footage()[0]}", label, samples, columns=columns)
+    print(f"{label}: {median(own):,.0f} samples a second", columns)
+    return ratios
+
+
+def test_gzip(benchmark, stored):
+    folder = stored("gzip", partial(write_robomimic, compression="gzip"))
+    loader, baselines = loader_over(folder, 32, MEMORY), settings(folder, 32, (0, MEMORY))
+    label, floor = "128x128, gzip, h5py's own chunks", partial(inflating_rate, folder)
+    ratios = compare(benchmark, label, loader, len(loader.dataset), baselines, inflating=floor)
+    assert ratios["h5py"] >= 30 and ratios["inflating"] >= 0.6
+
+
+def test_contiguous(benchmark, stored):
+    folder = stored("contiguous", write_robomimic)
+    loader, baselines = loader_over(folder, 32, MEMORY), settings(folder, 32, (0,))
+    ratios = compare(benchmark, "128x128, contiguous", loader, len(loader.dataset), baselines)
+    assert ratios["h5py"] >= 6
+
+
+def test_aloha_raw(benchmark, stored):
+    folder = stored("aloha-raw", partial(write_aloha, is_jpeg=False))
+    loader, baselines = loader_over(folder, 8, MEMORY), settings(folder, 8, (0, MEMORY))
+    ratios = compare(benchmark, "ALOHA, 640x480, raw", loader, len(loader.dataset), baselines)
+    assert ratios["h5py"] >= 2
+
+
+def test_aloha_jpeg(benchmark, stored):
+    """Both end with float frames on the CPU. The baseline may convert in either process."""
+    folder = stored("aloha-jpeg", partial(write_aloha, is_jpeg=True))
+    loader = loader_over(folder, 8, JPEG_MEMORY)
+    baselines = settings(folder, 8, (JPEG_MEMORY,), convert=decoded, finish=as_floats)
+    in_workers = settings(folder, 8, (JPEG_MEMORY,), convert=lambda j: as_floats(decoded(j)))
+    baselines |= {f"{name}, floats in the workers": rate for name, rate in in_workers.items()}
+    pipeline = MultiCameraPipeline(loader, "obs/*", device="cpu")
+    label = "ALOHA, 640x480, JPEG, through MultiCameraPipeline"
+    assert compare(benchmark, label, pipeline, len(loader.dataset), baselines)["h5py"] >= 2
+
+
+@pytest.mark.parametrize("files", [1, 5000])
+def test_opening_five_thousand_episodes(benchmark, tmp_path, files):
+    """Under a limit of 256 descriptors, as on macOS."""
+    resource = pytest.importorskip("resource")
+    with h5py.File(tmp_path / "0.hdf5", "w") as file:
+        first = file.create_group("data/demo_0") if files == 1 else file
+        write_episode(first, [np.ones((20, 4, 4, 3), "u1")] * 2, chunks=(1, 4, 4, 3))
+        for number in range(1, 5000 // files):
+            file.copy(first, f"data/demo_{number}")
+    for number in range(1, files):
+        shutil.copy(tmp_path / "0.hdf5", tmp_path / f"{number}.hdf5")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        dataset = benchmark.pedantic(ChunkDataset, (tmp_path,), rounds=1)
+        read = sum(int(batch["obs/top"].sum()) for batch in ChunkLoader(dataset, 1000, True))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        shutil.rmtree(tmp_path)
+    record(benchmark, "Opening 5,000 HDF5 episodes of three arrays", f"{files:,} file(s)")
+    assert read == 5000 * 20 * 48 and benchmark.stats.stats.max < 10
