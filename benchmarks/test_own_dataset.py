@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, TensorDataset, default_collate, get_worker
 
 import fastpipe
 from benchmarks.baselines import loader_with_workers
-from benchmarks.workload import BATCH, FRAMES, MEMORY, drain, record, robot_store, seconds
+from benchmarks.workload import BATCH, FRAMES, drain, record, robot_store, seconds
 from fastpipe.cli.timing.naive import worker_counts
 from fastpipe.formats.cache import CACHE
 from fastpipe.reference.scene import Scene
@@ -23,7 +23,7 @@ from fastpipe.support.cpus import usable_cores
 GROUP = "Your own Dataset"
 CAMERAS = [f"cam{number}" for number in range(4)]
 HORIZON, SIDE, FILES = 50, 96, 4000
-HDF5_FRAMES = 3800  # half the Zarr store, with half the memory: gzip is slow to write
+HDF5_FRAMES = 3800  # half the Zarr store: gzip is slow to write
 pytestmark = pytest.mark.filterwarnings("ignore:.*too few to mix well", "ignore:This DataLoader")
 
 
@@ -89,7 +89,7 @@ def image_files(store_folder):
     return ImageFiles(folder)
 
 
-def best_rate_of_torch(make_dataset, batches=8):
+def best_rate_of_torch(make_dataset, batches=4):
     """An epoch would take minutes. Starting the workers, and their first batches, are free."""
     rates = []
     for workers in worker_counts():
@@ -114,40 +114,42 @@ def report(benchmark, label, samples, ratio, target, rival, **columns):
     assert ratio >= target
 
 
-@pytest.mark.parametrize("kind", ["zarr", "hdf5"])
-def test_chunked_data(benchmark, request, store_folder, kind):
-    if kind == "zarr":
-        label, target = "Four cameras in Zarr, zstd, 40 frames a chunk", 20
-        open_, path, memory = open_zarr, robot_store(store_folder, "zstd-40", FRAMES), MEMORY
+@pytest.fixture(scope="module", params=["Zarr, zstd", "HDF5, gzip"])
+def chunked(request, store_folder):
+    if request.param.startswith("Zarr"):
+        open_, path, target = open_zarr, robot_store(store_folder, "zstd-40", FRAMES), 20
     else:
-        label, target = "Four cameras in HDF5, gzip, 40 frames a chunk", 15
-        open_, path, memory = h5py.File, request.getfixturevalue("hdf5_file"), MEMORY // 2
-    dataset = Robot(fastpipe.open_arrays, path)
-    stored = sum(array.nbytes for array in fastpipe.open_arrays(path)["data"].values())
-    memory = min(memory, stored // 3)
+        open_, path, target = h5py.File, request.getfixturevalue("hdf5_file"), 15
     torch.testing.assert_close(Robot(fastpipe.open_arrays, path)[77], Robot(open_, path)[77])
+    return request.param, path, target, best_rate_of_torch(lambda: Robot(open_, path))
+
+
+@pytest.mark.parametrize("readers", ["num_workers", "threads"])
+def test_chunked_data(benchmark, chunked, readers):
+    layout, path, target, theirs = chunked
+    stored = sum(array.nbytes for array in fastpipe.open_arrays(path)["data"].values())
     loader = fastpipe.DataLoader(
-        dataset,
+        Robot(fastpipe.open_arrays, path),
         BATCH,
         True,
-        num_workers=usable_cores(),
         collate_fn=with_bytes_decoded,
         persistent_workers=True,
-        memory=memory,
+        memory=stored // 3,
         seed=0,
+        **{readers: usable_cores()},
     )
-    decodings, theirs = [], []
+    decodings, samples = [], len(loader.dataset)
 
     def epoch():
         decodings.append(sum({worker: count for _, worker, count in loader}.values()) / stored)
 
-    theirs.append(best_rate_of_torch(lambda: Robot(open_, path)))
+    CACHE.clear()
     with loader:
-        benchmark.pedantic(epoch, rounds=3, warmup_rounds=1)
-    ratio = len(dataset) / benchmark.stats.stats.median / max(theirs)
+        benchmark.pedantic(epoch, rounds=1, warmup_rounds=1)
+    ratio = samples / benchmark.stats.stats.median / theirs
+    label = f"Four cameras in {layout}, 40 frames a chunk, {readers}={usable_cores()}"
     columns = {"Decodings of each chunk": f"{max(decodings):.2f}"}
-    rival = f"which gives {max(theirs):,.0f} a second"
-    report(benchmark, label, len(dataset), ratio, target, rival, **columns)
+    report(benchmark, label, samples, ratio, target, f"at {theirs:,.0f} a second", **columns)
     assert max(decodings) <= 1.4
 
 

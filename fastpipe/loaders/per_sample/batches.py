@@ -6,17 +6,22 @@ import os
 import pickle
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fastpipe.datasets.bulk.workers import add_note, read_at_once, read_each, reads_at_once
 from fastpipe.device import map_leaves
 from fastpipe.errors import warn
 from fastpipe.formats.cache import CACHE
 from fastpipe.loaders.per_sample.generators import Generators
+
+_MOST_COPIED_BYTES = 128 * 1024
 
 
 class BatchTask(NamedTuple):
@@ -61,14 +66,39 @@ class WorkerBatchMaker(BatchMaker):
         super().__init__(collate, is_batched)
         self._memory, self._pass_number = memory, -1
 
-    def __call__(self, dataset: Any, task: BatchTask) -> tuple[Any, int, int]:
+    def __call__(self, dataset: Any, task: BatchTask) -> Any:
         if task.pass_number != self._pass_number:
             self._pass_number = task.pass_number
             self._generators = Generators((dataset, self._collate))
             CACHE.set_limit_for_good(self._memory)
             CACHE.count_afresh()
         self._generators.seed(task.seed)
-        return super().__call__(dataset, task)
+        return _Pickled(super().__call__(dataset, task))
+
+
+class _Pickled:
+    """Arrives as the value itself. Pickled at once, since a queue would only print an error."""
+
+    def __init__(self, value: Any) -> None:
+        self._data = bytes(_BatchPickler.dumps(value))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._data,)
+
+
+class _BatchPickler(ForkingPickler):
+    """Handing a tensor over in shared memory takes a connection; a small one is better copied."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and value.layout == torch.strided:
+            with suppress(TypeError, RuntimeError):  # numpy lacks its type, or it is on a GPU
+                if 0 < value.nbytes <= _MOST_COPIED_BYTES:
+                    return _tensor_of, (value.numpy(),)
+        return NotImplemented
+
+
+def _tensor_of(values: NDArray[Any]) -> torch.Tensor:
+    return torch.from_numpy(values).clone()  # so that it owns its memory, and can be resized
 
 
 def _pinned(value: Any) -> Any:
