@@ -3,6 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLD_ZARR := .tools/zarr2
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+# The peers that need an environment of their own, and the commit that no layout may be slower than.
+PEER_PYTHON ?= 3.12
+RELEASE := 5ccf38d
 
 # The pins were tested on Python 3.11. Several have no build for 3.10, which gets the newest that do.
 PINS := $(shell $(PYTHON) -c 'import sys; print("-c requirements/constraints.txt" * (sys.version_info >= (3, 11)))')
@@ -11,20 +15,36 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PI
 STORAGE_TESTS := tests/stores tests/formats tests/datasets tests/engine tests/cli/test_inspect.py \
 	tests/cli/test_bench.py
 
-.PHONY: demo test test-zarr2 lint bench
+.PHONY: demo test test-python test-sanitized test-zarr2 selfcheck lint bench peers lerobot
 
 demo: $(VENV)/core.stamp
 	$(BIN)/fastpipe bench
 
 test: $(VENV)/dev.stamp
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# The path that runs where the native core could not be built.
+test-python: $(VENV)/dev.stamp
+	FASTPIPE_NATIVE=0 FASTPIPE_STRICT_BUILD= $(PYTEST) $(STORAGE_TESTS) tests/loaders/test_saved_states.py
+
+# The core's property tests, on a copy built with AddressSanitizer and UBSan. Needs gcc.
+test-sanitized: $(VENV)/dev.stamp
+	rm -rf build/sanitized
+	CFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -g" \
+		$(BIN)/python -m pip install --quiet --no-deps --target build/sanitized .
+	cp -r tests build/sanitized && cd build/sanitized && FASTPIPE_STRICT_BUILD=1 FASTPIPE_EXAMPLES=1000 \
+		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(abspath $(BIN))/python -m pytest -q -s -c /dev/null tests/engine/test_native.py
+
+selfcheck: $(VENV)/dev.stamp
+	$(BIN)/fastpipe selfcheck --device cpu --report .benchmarks/selfcheck.json
 
 # The old releases shadow the new ones, which saves a second copy of torch. The pytest plugin of
 # zarr 3 then cannot load.
 test-zarr2: $(VENV)/dev.stamp $(OLD_ZARR)/stamp
 	PYTHONPATH=$(abspath $(OLD_ZARR)) $(BIN)/python -c \
 		'import numpy, zarr; assert (zarr.__version__[:4], numpy.__version__[:4]) == ("2.18", "1.26")'
-	PYTHONPATH=$(abspath $(OLD_ZARR)) $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile \
+	PYTHONPATH=$(abspath $(OLD_ZARR)) $(PYTEST) \
 		-p no:zarr $(STORAGE_TESTS) tests/plan tests/convert tests/loaders/test_saved_states.py
 
 lint: $(VENV)/dev.stamp
@@ -33,14 +53,32 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# A benchmark that misses its target fails, and the tables are printed all the same.
-bench: $(VENV)/dev.stamp
+# Rewrites docs/benchmarks.md and the README's chart. A benchmark that misses its target fails, and
+# its figures are written all the same.
+bench: $(VENV)/dev.stamp peers
 	$(INSTALL) -r requirements/bench.txt
 	mkdir -p .benchmarks
 	$(BIN)/pytest benchmarks -q --benchmark-quiet --benchmark-json=.benchmarks/latest.json $(ARGS); \
-		status=$$?; $(BIN)/python -m benchmarks.report .benchmarks/latest.json && exit $$status
+		status=$$?; $(BIN)/python -m benchmarks.page .benchmarks/latest.json && exit $$status
 
-$(VENV)/core.stamp: pyproject.toml requirements/constraints.txt
+peers: lerobot .tools/insitubatch/stamp .tools/released/fastpipe
+
+# Several GB. Its video decoder needs FFmpeg's shared libraries from the system.
+lerobot: .tools/lerobot/stamp
+
+.tools/lerobot/stamp: PACKAGES := "lerobot[dataset]==0.7.1" --editable .
+.tools/insitubatch/stamp: PACKAGES := insitubatch==0.2.0
+.tools/lerobot/stamp .tools/insitubatch/stamp: | $(VENV)/dev.stamp
+	$(INSTALL) uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(PEER_PYTHON) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python $(PACKAGES)
+	touch $@
+
+.tools/released/fastpipe:
+	mkdir -p $(@D)
+	git archive $(RELEASE) fastpipe | tar -x -C $(@D)
+
+$(VENV)/core.stamp: pyproject.toml setup.py requirements/constraints.txt $(wildcard fastpipe/engine/core/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@echo "Installing fastpipe and torch into $(VENV). The first time, this takes some minutes."
 	$(INSTALL) --editable .

@@ -1,4 +1,4 @@
-"""`fastpipe bench [STORE]`: ZarrChunkLoader beside the naive DataLoader."""
+"""`fastpipe bench [STORE]`: ChunkLoader beside the naive DataLoader."""
 
 import argparse
 import tempfile
@@ -15,11 +15,11 @@ from rich.console import Console
 from rich.table import Table
 
 from fastpipe.cli.timing.measure import Result, measure
-from fastpipe.cli.timing.naive import NaiveDataset, naive_loader, worker_counts
+from fastpipe.cli.timing.naive import NaiveDataset, library_of, naive_loader, worker_counts
 from fastpipe.datasets.chunked import ZarrDataset
-from fastpipe.datasets.keys import Leaf
 from fastpipe.device import leaves_with_paths, path_name
 from fastpipe.engine.budget import DEFAULT_MEMORY
+from fastpipe.engine.native import decoding_path
 from fastpipe.loaders.chunked import ZarrChunkLoader
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
@@ -28,11 +28,12 @@ from fastpipe.support.sizes import format_size
 _SYNTHETIC_FRAMES = 5000
 _SYNTHETIC_MEMORY = "384MiB"  # under half the data, so that the loader has to stream
 _SAMPLES_COMPARED = 48
+_FIRST, _LATER = "ChunkLoader, first epoch", "ChunkLoader, later epochs"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("store", nargs="?", help="a Zarr store; by default a synthetic four-camera one is made")
+    add("store", nargs="?", help="data in any format; by default a four-camera store is made")
     add("--keys", nargs="+", metavar="NAME", help="arrays to load (default: all with frames)")
     add(
         "--window",
@@ -70,6 +71,7 @@ def _compare(store: str, arguments: argparse.Namespace, console: Console) -> int
     ours = partial(ZarrChunkLoader, dataset, arguments.batch_size, shuffle=True, memory=memory)
     loader = ours()
     console.print(repr(loader), soft_wrap=True)
+    console.print(f"Decoding path: {decoding_path()}")
     baseline, label = _baseline(store, dataset, console)
     with loader:
         difference = _first_difference(loader, baseline)
@@ -77,38 +79,36 @@ def _compare(store: str, arguments: argparse.Namespace, console: Console) -> int
         console.print(f"The loaders disagree on {difference}. Please report this.")
         return 1
     console.print("Both loaders give the same samples.")
-    contenders: dict[str, Callable[[], Any]] = {
-        f"{label}, {workers} workers": partial(naive_loader, baseline, loader.batch_size, workers)
-        for workers in worker_counts()
-    }
-    contenders["ZarrChunkLoader"] = ours
     results = {}
+
+    def run_one(name: str, make: Callable[[], Any], epochs: Any = "all") -> None:
+        with progress_bar(100, name, "%") as bar:
+            results[name] = measure(make, arguments.seconds, partial(_advance, bar), epochs)
+
     with warnings.catch_warnings():
         # Ours have been given above, and more workers than cores are tried on purpose.
         warnings.simplefilter("ignore", UserWarning)
-        for name, make in contenders.items():
-            with progress_bar(100, name, "%") as bar:
-                results[name] = measure(make, arguments.seconds, partial(_advance, bar))
+        for workers in worker_counts():
+            make = partial(naive_loader, baseline, loader.batch_size, workers)
+            run_one(f"{label}, {workers} workers", make)
+        run_one(_FIRST, ours, "first")
+        if results[_FIRST].epochs >= 1:
+            run_one(_LATER, ours, "later")
     _print_results(results, console)
     return 0
 
 
 def _baseline(store: str, dataset: ZarrDataset, console: Console) -> tuple[Any, str]:
-    reason, tree = "it is not one flat group of arrays", dataset.table.tree
-    is_flat = isinstance(tree, dict) and all(
-        isinstance(leaf, Leaf) and leaf.name == name for name, leaf in tree.items()
-    )
-    if len(dataset.table.sources) == 1 and is_flat:
-        naive = NaiveDataset(store, dataset)
+    reason = "No general library reads this format"
+    if (library := library_of(dataset)) is not None:
         try:
-            naive[0]
-        except Exception as error:  # zarr-python refuses many real stores, in many ways
-            reason = f"{type(error).__name__}: {error}"
+            NaiveDataset(store, dataset)[0]  # a copy, so that workers inherit no open file
+        except Exception as error:  # libraries refuse many real stores, in many ways
+            reason = f"{library} cannot serve as the baseline ({type(error).__name__}: {error})"
         else:
-            return naive, "Naive DataLoader"
+            return NaiveDataset(store, dataset), "Naive DataLoader"
     console.print(
-        f"zarr-python cannot serve as the baseline for this store ({reason}), so the baseline is "
-        "fastpipe's own ZarrDataset in a DataLoader."
+        f"{reason}, so the baseline is fastpipe's own ChunkDataset in a DataLoader.", soft_wrap=True
     )
     return dataset, "DataLoader"
 
@@ -139,7 +139,7 @@ def _same(ours: Any, expected: Any) -> bool:
 
 
 def _print_results(results: dict[str, Result], console: Console) -> None:
-    *baselines, (_, ours) = results.items()
+    baselines = [item for item in results.items() if item[0] not in (_FIRST, _LATER)]
     best_name, best = max(baselines, key=lambda item: item[1].samples_per_second)
     table = Table("Loader", box=None, pad_edge=False)
     for heading in ("Samples/s", "CPU ms/sample", "Peak memory", "Epochs"):
@@ -153,11 +153,18 @@ def _print_results(results: dict[str, Result], console: Console) -> None:
             f"{result.epochs:.2f}",
         )
     console.print("", table, "", sep="\n")
-    ratio = ours.samples_per_second / best.samples_per_second
-    console.print(
-        f"ZarrChunkLoader is {ratio:,.1f} x as fast as the best baseline ({best_name}), "
-        f"on {usable_cores()} core(s)."
+    first, later = (
+        results[name].samples_per_second / best.samples_per_second if name in results else None
+        for name in (_FIRST, _LATER)
     )
+    console.print(
+        f"On {usable_cores()} core(s), ChunkLoader's first epoch is {first:,.1f} x as fast as the "
+        f"best baseline ({best_name})."
+    )
+    if later is None:
+        console.print("Later epochs were not reached. Raise --seconds to time them too.")
+    else:
+        console.print(f"Later epochs, which find some or all of it decoded, are {later:,.1f} x.")
 
 
 def _advance(bar: Any, share: float) -> None:

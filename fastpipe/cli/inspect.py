@@ -15,10 +15,12 @@ from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.datasets.discovery import find_array
 from fastpipe.datasets.fields import Column
 from fastpipe.engine.budget import DEFAULT_MEMORY, memory_for_exact_shuffle, memory_to_mix_well
+from fastpipe.engine.native import decoding_path, is_native
 from fastpipe.errors import FastpipeWarning
 from fastpipe.formats import Source, StoredArray, open_sources
 from fastpipe.formats.abilities import Describable, Storage
-from fastpipe.formats.survey import Cost, sample_cost, verify_bands
+from fastpipe.formats.contiguous import ContiguousArray
+from fastpipe.formats.survey import Cost, sample_cost, seconds_to_read_decoded, verify_bands
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
 from fastpipe.support.sizes import format_size, parse_size, size_argument
@@ -44,7 +46,7 @@ class _Listing(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("store", nargs="+", help="a folder, zip, URL or glob; several are joined")
+    parser.add_argument("store", nargs="+", help="a file, folder, URL or glob; several are joined")
     parser.add_argument("--verify", action="store_true", help="decode every chunk; list bad ones")
     parser.add_argument("--keys", nargs="+", metavar="ARRAY", help="the arrays of a sample")
     parser.add_argument("--length-attribute", metavar="NAME", help="as ZarrDataset takes it")
@@ -69,6 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
         _print_table(entries)
         if len(holders) > len(entries):
             print(f"... and {len(holders) - len(entries):,} more arrays")
+        print(f"\nDecoding path: {decoding_path()}")
         advice = [f"Cannot read {entry.error}" for entry in entries if entry.error]
         advice += _episode_groups(sources[0], list(holders))
         try:
@@ -132,7 +135,7 @@ def _print_table(entries: list[_Listing]) -> None:
                 format_size(rows * cost.decoded_bytes) if cost else "-",
                 "~" + format_size(rows * cost.stored_bytes) if cost else "-",
                 _duration(cost.decode_seconds) if cost else "-",
-                "tuned" if layout.is_tuned else "fallback",
+                "native" if is_native(array) else "tuned" if layout.is_tuned else "fallback",
             ]
         table.append([path or "(array)", *cells, *[""] * (len(table[0]) - 1 - len(cells))])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -144,7 +147,7 @@ def _report_samples(dataset: ZarrDataset, entries: list[_Listing]) -> list[str]:
     """Prints the figures, and returns advice."""
     lengths = np.diff(dataset.episode_ends, prepend=0)
     print(
-        f"\nSamples: {len(dataset):,} in {len(lengths):,} episode(s) of {lengths.min():,} to "
+        f"Samples: {len(dataset):,} in {len(lengths):,} episode(s) of {lengths.min():,} to "
         f"{lengths.max():,} rows (median {np.median(lengths):,.0f})"
     )
     measured = {entry.array.name: entry.cost for entry in entries if entry.array}
@@ -162,6 +165,7 @@ def _report_samples(dataset: ZarrDataset, entries: list[_Listing]) -> list[str]:
             f"Decoding: {_duration(ours)} a sample on one core; "
             f"{_duration(naive)} if each sample decodes its own chunks, as array[i] does"
         )
+        _report_decoded_dir([cost for cost in costs.values() if cost], int(lengths.sum()))
     whole = size_argument(memory_for_exact_shuffle(dataset.fields, dataset.index))
     is_always_exact = all(column.grid.longest_band == 1 for column in costs)
     remark = " to keep it all; with one row a chunk, any memory shuffles exactly"
@@ -176,6 +180,18 @@ def _report_samples(dataset: ZarrDataset, entries: list[_Listing]) -> list[str]:
     return advice
 
 
+def _report_decoded_dir(costs: list[Cost], rows: int) -> None:
+    row_bytes = sum(cost.decoded_bytes for cost in costs if cost.is_keepable)
+    if not row_bytes:
+        return
+    rest = sum(cost.decode_seconds for cost in costs if not cost.is_keepable)
+    gain = sum(cost.decode_seconds for cost in costs) / (rest + seconds_to_read_decoded(row_bytes))
+    effect = (
+        f"cut that about {gain:,.0f} times, if the disk keeps up" if gain >= 2 else "gain little"
+    )
+    print(f"With decoded_dir: {format_size(rows * row_bytes)} on disk, which would {effect}")
+
+
 def _advise(column: Column, cost: Cost | None) -> Iterator[str]:
     array, name = column.arrays[0], column.name or "The array"
     remedy = "fastpipe.to_zarr would write a copy that reads faster."
@@ -185,9 +201,11 @@ def _advise(column: Column, cost: Cost | None) -> Iterator[str]:
     if seconds > max(_SLOW_ROW_SECONDS, cost.decoded_bytes / _SLOW_BYTES_PER_SECOND):
         yield (
             f"{name} is slow to decode: {1 / seconds:,.0f} rows a second on one core. Data that "
-            f"fits `memory` pays that once; otherwise {remedy}"
+            f"fits `memory` pays that once, and so does decoded_dir=; or {remedy}"
         )
-    if column.grid.band_count > _MANY and array.band_rows * cost.decoded_bytes < _TINY_BAND_BYTES:
+    is_tiny = array.band_rows * cost.decoded_bytes < _TINY_BAND_BYTES
+    has_chunks = not isinstance(array, ContiguousArray) and array.band_edges is None
+    if has_chunks and is_tiny and column.grid.band_count > _MANY:
         yield f"{name} has {column.grid.band_count:,} tiny chunks, each a read of its own. {remedy}"
     across = math.prod(
         -(-n // c) for n, c in zip(array.shape[1:], array.chunk_shape[1:], strict=True)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from fastpipe import to_zarr
@@ -29,7 +30,8 @@ def test_bench_notices_a_wrong_sample(store, capsys, monkeypatch):
     assert "disagree" in output and "[red]x" in output
 
 
-def test_bench_says_when_zarr_cannot_be_the_baseline(store, capsys):
+def test_bench_says_when_zarr_cannot_be_the_baseline(store, capsys, monkeypatch):
+    monkeypatch.delattr("zarr.open_array")
     assert main(["bench", store + "/data/action", "--seconds", "0.02"]) == 0
     assert "zarr-python cannot serve as the baseline" in capsys.readouterr().out
 
@@ -43,3 +45,23 @@ def test_a_mistyped_path_is_one_line_and_creates_nothing(tmp_path, capsys):
 def test_bench_takes_a_nested_store(tmp_path):
     to_zarr({"obs": {"image": numbered(40)}, "label": numbered(40, 1)}, tmp_path / "s")
     assert main(["bench", str(tmp_path / "s"), "--seconds", "0.02"]) == 0
+
+
+@pytest.mark.parametrize("kind", ["npy", "hdf5", "lerobot"])
+def test_bench_takes_every_format_and_shows_first_epochs_apart(tmp_path, capsys, monkeypatch, kind):
+    path = tmp_path / f"data.{kind}"
+    if kind == "npy":
+        np.save(path, numbered(40))
+    elif kind == "hdf5":
+        with pytest.importorskip("h5py").File(path, "w") as file:
+            for demo in range(3):
+                file[f"data/demo_{demo}/obs/x"] = numbered(9 + demo, first=20 * demo)
+    else:
+        pytest.importorskip("tests.formats.lerobot_sets", exc_type=ImportError).write_dataset(path)
+    monkeypatch.setattr("fastpipe.cli.bench.worker_counts", lambda: [0])
+    assert main(["bench", str(path), "--seconds", "1e-9", "--batch-size", "64"]) == 0
+    output = capsys.readouterr().out
+    assert ("Naive DataLoader" in output) == (kind != "lerobot")
+    assert "first epoch is" in output and "Later epochs, which" in output
+    assert main(["bench", str(path), "--seconds", "1e-9", "--batch-size", "2"]) == 0
+    assert "Later epochs were not reached" in capsys.readouterr().out

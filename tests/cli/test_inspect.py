@@ -6,6 +6,7 @@ import pytest
 
 from fastpipe.cli import inspect as command
 from fastpipe.cli.main import main
+from fastpipe.engine import native
 from fastpipe.formats.survey import Cost
 from tests.formats.helpers import (
     BYTES,
@@ -42,9 +43,12 @@ def store(tmp_path):
 def test_the_report(inspect, store):
     before, text = snapshot(store), inspect(store)
     assert re.search(
-        r"data/cam 12x32x32 uint8 2x32x32 in 6x32x32 v3 raw 12.0 KiB ~12.0 KiB .* tuned", text
+        r"data/cam 12x32x32 uint8 2x32x32 in 6x32x32 v3 raw 12.0 KiB ~12.0 KiB .* "
+        + ("tuned" if native.core is None else "native"),
+        text,
     )
     assert re.search(r"data/\[b\]grip 12x4 uint8 12x2 v3 crc32 48 B ~56 B .* fallback", text)
+    assert f"Decoding path: {native.decoding_path()}" in text
     assert "Samples: 12 in 3 episode(s) of 2 to 7 rows (median 3)" in text
     assert re.search(r"Decoding: [\d.]+ .s a sample", text)
     assert 'Exact shuffle: memory="13KiB"' in text
@@ -115,3 +119,14 @@ def test_mistakes(inspect, store):
     assert "does not exist" in inspect(store.parent / "nothing", status=2)
     assert "Did you mean 'state'" in inspect(store, "--keys", "stat", status=2)
     assert "must be a JSON object" in inspect(store, "--storage-options", "{", status=2)
+
+
+def test_it_says_what_decoded_dir_would_take_and_gain(inspect, tmp_path, monkeypatch):
+    write_v2(tmp_path / "raw", values((64, 1024)), (8, 1024))
+    assert "With decoded_dir" not in inspect(tmp_path / "raw")
+    write_v2(tmp_path / "packed", values((64, 1024)), (8, 1024), numcodecs.GZip())
+    assert "With decoded_dir: 64.0 KiB on disk" in inspect(tmp_path / "packed")
+    monkeypatch.setattr(command, "seconds_to_read_decoded", lambda size: size * 1e-9)
+    for seconds, effect in [(1024e-8, "cut that about 10 times"), (1024e-9, "gain little")]:
+        monkeypatch.setattr(command, "sample_cost", lambda _, s=seconds: Cost(9, 1024, s, True))
+        assert effect in inspect(tmp_path / "packed")

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 
@@ -51,9 +51,14 @@ class MemoryWatch:
 
 
 def measure(
-    make_loader: Callable[[], Any], seconds: float, report: Callable[[float], Any]
+    make_loader: Callable[[], Any],
+    seconds: float,
+    report: Callable[[float], Any],
+    epochs: Literal["all", "first", "later"] = "all",
 ) -> Result:
     """Run for about `seconds`. `report` is told the share of that time gone.
+
+    For "first" epochs, a new loader is made for each, so that none finds anything cached.
 
     A loader with workers is timed from its first round of batches, so starting them is free. It
     is stopped after a whole round too, since workers deliver in bursts.
@@ -62,8 +67,8 @@ def measure(
     with MemoryWatch() as memory:
         loader = make_loader()
         workers = getattr(loader, "num_workers", 0)
-        batches = _endless(loader)
-        for _ in range(workers):
+        batches = _endless(loader, make_loader if epochs == "first" else None)
+        for _ in range(len(loader) if epochs == "later" else workers):
             next(batches)
         began, cpu_before = time.perf_counter(), _cpu_seconds()
         samples = count = 0
@@ -77,13 +82,16 @@ def measure(
     return Result(samples / elapsed, cpu / samples, memory.peak_bytes, count / len(loader))
 
 
-def _endless(loader: Any) -> Iterator[int]:
+def _endless(loader: Any, make_next: Callable[[], Any] | None) -> Iterator[int]:
     """Takes batches for ever, and yields their sizes."""
     while True:
         left = len(loader.dataset)
         for _ in loader:
             yield min(left, loader.batch_size)
             left -= loader.batch_size
+        if make_next is not None:
+            loader.close()
+            loader = make_next()
 
 
 def _cpu_seconds() -> float:

@@ -1,7 +1,8 @@
-"""The Dataset that people write by hand: `array[i]` for each key, through zarr-python."""
+"""The Dataset that people write by hand: `array[i]` for each key, through the format's library."""
 
 import os
-from collections.abc import Mapping
+from bisect import bisect_right
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,52 +10,68 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from fastpipe.datasets.chunked import ZarrDataset
-from fastpipe.datasets.discovery import find_array
+from fastpipe.formats.npy import NpySource
+from fastpipe.formats.zarr.source import ZarrSource
 from fastpipe.support.cpus import usable_cores
+from fastpipe.support.per_process import PerProcess
+
+_MOST_OPEN = 256
 
 
-class NaiveDataset(Dataset[dict[str, Any]]):
-    """The samples of `like`, a flat dict from one store whose windows are unpadded ranges."""
+def library_of(dataset: ZarrDataset) -> str | None:
+    """The library that such data is usually read with, if that is a general one."""
+    source = dataset.table.sources[0]
+    if isinstance(source, ZarrSource | NpySource):
+        return "numpy" if isinstance(source, NpySource) else "zarr-python"
+    return "h5py" if os.path.isfile(source.local_path or "") else None
 
-    def __init__(self, path: str | os.PathLike[str], like: ZarrDataset) -> None:
-        self._path, self._index = os.fspath(path), like.index
-        self._keys = [
-            (field.name, find_array(like.table.sources[0], field.column.name), field.window.offsets)
-            for field in like.fields
-            if field.column is not None
-        ]
-        self._opened: tuple[int, Mapping[str, Any]] | None = None
+
+class NaiveDataset(Dataset[Any]):
+    """The samples of `like`, whose sources are local and whose windows are unpadded ranges."""
+
+    def __init__(self, path: object, like: ZarrDataset) -> None:
+        self._like, self._library = like, library_of(like)
+        self._columns = [(f.column, f.window.offsets) for f in like.fields if f.column is not None]
+        self._first_rows = self._columns[0][0].grid.row_offsets.tolist()
+        self._opened: PerProcess[dict[str, Any]] = PerProcess()
 
     def __len__(self) -> int:
-        return len(self._index)
+        return len(self._like)
 
-    def __getitem__(self, sample: int) -> dict[str, Any]:
-        row = int(self._index.locate(np.array([sample], np.int64)).rows[0])
-        arrays, values = self._arrays(), {}
-        for name, _, offsets in self._keys:
+    def __getitem__(self, sample: int) -> Any:
+        row = int(self._like.index.locate(np.array([sample], np.int64)).rows[0])
+        source = bisect_right(self._first_rows, row) - 1
+        row, values = row - self._first_rows[source], []
+        for column, offsets in self._columns:
             rows = row if offsets is None else slice(row + offsets[0], row + offsets[-1] + 1)
-            value = np.asarray(arrays[name][rows])
+            value = np.asarray(self._array(column.arrays[source].name)[rows])
             if value.dtype.kind in "OSUT":
-                values[name] = value.tolist()
+                values.append(value.tolist())
             else:
                 native = value.dtype.newbyteorder("=")
-                values[name] = torch.from_numpy(np.require(value, native, "W"))
-        return values
+                values.append(torch.from_numpy(np.require(value, native, "W")))
+        return self._like.build_batch(values)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_opened": None}
+    def _array(self, name: str) -> Any:
+        """Kept open in each worker."""
+        opened = self._opened.get(dict)
+        if name not in opened:
+            if len(opened) == _MOST_OPEN:
+                opened.clear()
+            holder = next(path for path in (Path(name), *Path(name).parents) if path.exists())
+            inner = "/".join(Path(name).relative_to(holder).parts)
+            if self._library == "numpy":
+                opened[name] = np.load(name, mmap_mode="r")
+            elif self._library == "h5py":
+                import h5py
 
-    def _arrays(self) -> Mapping[str, Any]:
-        """Opened once in each worker."""
-        if self._opened is None or self._opened[0] != os.getpid():
-            import zarr
+                opened[name] = h5py.File(holder, "r")[inner]
+            else:
+                import zarr
 
-            store: Any = self._path
-            if os.path.isfile(store):
-                store = zarr.storage.ZipStore(store, mode="r")
-            arrays = {n: zarr.open_array(store=store, path=p, mode="r") for n, p, _ in self._keys}
-            self._opened = os.getpid(), arrays
-        return self._opened[1]
+                store = zarr.storage.ZipStore(holder, mode="r") if holder.is_file() else str(holder)
+                opened[name] = zarr.open_array(store=store, path=inner, mode="r")
+        return opened[name]
 
 
 def worker_counts() -> list[int]:

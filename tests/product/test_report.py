@@ -41,7 +41,9 @@ def test_groups_become_tables_with_hardware_and_versions(results, capsys):
     ]
 
 
-def test_several_runs_give_the_median_of_their_own_ratios(tmp_path, results, capsys):
+def test_several_runs_give_medians_whose_ratio_is_that_of_the_rates_shown(
+    tmp_path, results, capsys
+):
     document, files = json.loads(Path(results).read_text()), []
     for number, (slow, fast) in enumerate([(1.0, 0.5), (2.0, 0.1), (4.0, 1.0)]):
         document["benchmarks"] = [

@@ -1,0 +1,159 @@
+import errno
+import os
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numcodecs
+import numpy as np
+import pytest
+import torch
+
+from fastpipe import ChunkLoader, FastpipeWarning
+from fastpipe.formats import StoredArray
+from fastpipe.formats.decoded_dir import FOLDER, DecodedDir
+from fastpipe.formats.zarr.array import ZarrArray
+from fastpipe.stores import disk_cache
+from tests.formats.helpers import BYTES, ZSTD, sharding, values, write_v2, write_v3, zip_folder
+
+DATA = values((64, 500))
+ENTRY_BYTES = 4 * 500 + 16 + 4
+pytestmark = pytest.mark.filterwarnings("ignore:.*to mix well")
+
+
+@pytest.fixture
+def store(tmp_path):
+    return write_v2(tmp_path / "store", DATA, (4, 500), numcodecs.GZip())
+
+
+@pytest.fixture
+def decodings(monkeypatch):
+    counts, read_band = Counter(), ZarrArray.read_band
+
+    def counting(array, band, *rest):
+        counts[band] += 1
+        read_band(array, band, *rest)
+
+    monkeypatch.setattr(ZarrArray, "read_band", counting)
+    return counts
+
+
+def epoch(source, folder, **arguments):
+    return torch.cat(list(ChunkLoader(source, 8, decoded_dir=folder / "kept", **arguments))).numpy()
+
+
+def entries(folder):
+    return sorted((folder / "kept" / FOLDER).glob("??/*"))
+
+
+def test_later_runs_and_other_ranks_decode_nothing(store, tmp_path, decodings):
+    streaming = {"shuffle": True, "memory": 12_000}
+    order = list(ChunkLoader(store, 8, **streaming).sampler)
+    assert np.array_equal(epoch(store, tmp_path, **streaming), DATA[order])
+    assert decodings == Counter(range(16))
+    decodings.clear()
+    assert np.array_equal(epoch(store, tmp_path, **streaming), DATA[order])
+    assert np.array_equal(epoch(store, tmp_path, rank=1, world_size=2), DATA[32:])
+    assert not decodings
+
+
+@pytest.mark.parametrize("kind", ["folder", "shards", "zip", "hdf5"])
+def test_a_changed_source_is_noticed_and_takes_no_more_room(tmp_path, kind):
+    def write(data):
+        if kind == "hdf5":
+            with pytest.importorskip("h5py").File(tmp_path / "x.h5", "w") as file:
+                file.create_dataset("x", data=data, chunks=(4, 500), compression="gzip")
+            return f"{tmp_path}/x.h5/x"
+        codecs = [sharding((4, 500), [BYTES, ZSTD])] if kind == "shards" else [BYTES, ZSTD]
+        path = write_v3(tmp_path / "x", data, (16 if kind == "shards" else 4, 500), codecs)
+        return zip_folder(path, tmp_path / "x.zip") if kind == "zip" else path
+
+    for data in (DATA, DATA[::-1]):
+        assert np.array_equal(epoch(write(data), tmp_path), data)
+        assert len(entries(tmp_path)) == 16
+
+
+def test_other_settings_find_no_stale_values(tmp_path):
+    store = write_v2(tmp_path / "x", DATA.astype("f4"), (4, 500), numcodecs.GZip())
+    for scale in (2, 3):
+        (store / ".zattrs").write_text(f'{{"scale_factor": {scale}}}')
+        assert np.array_equal(epoch(store, tmp_path, decode_cf=True), DATA * np.float32(scale))
+        assert np.array_equal(epoch(store, tmp_path, decode_cf=False), DATA)
+
+
+def test_damaged_entries_are_decoded_again(store, tmp_path, decodings):
+    epoch(store, tmp_path)
+    cut, zeroed, flipped, swapped, other = entries(tmp_path)[:5]
+    cut.write_bytes(cut.read_bytes()[:900])
+    zeroed.write_bytes(bytes(ENTRY_BYTES))
+    flipped.write_bytes(bytes([flipped.read_bytes()[0] ^ 1]) + flipped.read_bytes()[1:])
+    swapped.write_bytes(other.read_bytes())
+    decodings.clear()
+    for _ in range(2):
+        assert np.array_equal(epoch(store, tmp_path), DATA)
+        assert decodings.total() == 4
+
+
+def test_a_kill_in_mid_write_leaves_no_wrong_frame(store, tmp_path):
+    program = (
+        "import os, sys, numpy as np\n"
+        "from fastpipe.formats import decoded_dir, open_sources\n"
+        "from fastpipe.stores import disk_cache\n"
+        "disk_cache._checksum = lambda *_: os._exit(9)\n"
+        "array = open_sources(sys.argv[1])[0].open_array('')\n"
+        "decoded_dir.DecodedDir(sys.argv[2], 10**6).read_band(array, 0, np.empty((4, 500), 'u1'))\n"
+    )
+    assert subprocess.run([sys.executable, "-c", program, store, tmp_path / "kept"]).returncode == 9
+    assert len(entries(tmp_path)) == 1
+    assert np.array_equal(epoch(store, tmp_path), DATA)
+
+
+def test_when_full_it_keeps_what_it_has_until_that_goes_unused(store, tmp_path, decodings):
+    size = 10 * ENTRY_BYTES + 8
+    epoch(store, tmp_path, cache_size=size)
+    kept = entries(tmp_path)
+    decodings.clear()
+    assert np.array_equal(epoch(store, tmp_path, cache_size=size), DATA)
+    assert (entries(tmp_path), len(kept), decodings.total()) == (kept, 10, 6)
+    for entry in kept:
+        os.utime(entry, (0, 0))
+    epoch(shutil.copytree(store, tmp_path / "another"), tmp_path, cache_size=size)
+    assert len(entries(tmp_path)) == 10 and not set(kept) & set(entries(tmp_path))
+
+
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_a_full_disk_is_told_once_and_costs_only_speed(store, tmp_path, monkeypatch, when):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(
+        disk_cache, *{"before": ("_LEFT_FREE", 2**62), "during": ("_checksum", no_room)}[when]
+    )
+    with pytest.warns(FastpipeWarning, match="cannot write to the cache") as caught:
+        assert np.array_equal(epoch(store, tmp_path, threads=1), DATA)
+    assert len(caught) == 1 and not entries(tmp_path)
+
+
+def test_it_is_never_put_inside_the_source(store):
+    with pytest.raises(ValueError, match="decoded_dir"):
+        epoch(store, store)
+    assert not (store / "kept").exists()
+
+
+class Undecodable(StoredArray):
+    name, shape, dtype, band_rows = "/data/run/cam", (4, 3), np.dtype("<i2"), 2
+
+    def identity(self, band):
+        return f"written once, band {band}"
+
+    def read_band(self, band, out, fetched=None):
+        raise AssertionError("it should have been found on the disk")
+
+
+def test_version_1_keeps_opening(tmp_path):
+    shutil.copytree(Path(__file__).with_name("fixtures") / FOLDER, tmp_path / FOLDER)
+    out = np.zeros((2, 3), "<i2")
+    DecodedDir(tmp_path, 10**6).read_band(Undecodable(), 1, out)
+    assert out.tolist() == [[1, 2, 3], [400, 500, -600]]
