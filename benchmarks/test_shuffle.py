@@ -88,6 +88,31 @@ def test_accuracy_on_label_sorted_data(benchmark, sorted_store, chunks):
     record(benchmark, "Training on label-sorted data", label, columns=columns)
 
 
+@pytest.mark.parametrize(
+    ("label", "samples", "ranks"),
+    [("a whole epoch", 100_000, 1), ("2,000 samples", 2000, 1), ("one rank of 64", 100_000, 64)],
+)
+def test_mixing_of_a_short_share(benchmark, label, samples, ranks):
+    """500 chunks of 200 rows, with room for 278 of them open, in batches of 64."""
+    rows, chunk = np.array([100_000]), 200
+    index, grid = SampleIndex(Episodes.from_ends(rows)), Grid(rows, np.array([chunk]))
+    population = Population((Quota(0, len(index), samples),), index, {"x": grid})
+
+    def plan():
+        settings = {"seed": 0, "rank": 0, "world_size": ranks, "batch_size": 64, "drop_last": True}
+        schedule = Schedule(population, Recipe("lanes", 278, "x"), Progress(0), **settings)
+        return np.concatenate([span.samples for span in schedule.spans()]) // chunk
+
+    chunks = benchmark.pedantic(plan, rounds=1)
+    distinct = np.mean([len(set(batch)) for batch in chunks.reshape(-1, 64).tolist()])
+    columns = {
+        "Chunks a batch": f"{distinct:.1f}",
+        "Rows decoded for each used": f"{len(np.unique(chunks)) * chunk / len(chunks):.1f}",
+    }
+    record(benchmark, "Planning a short share", label, columns=columns)
+    assert distinct >= 32
+
+
 def test_planning_for_1024_ranks(benchmark):
     """A billion samples in chunks of 40, episodes of 100 to 400 rows, 232 open chunks a rank."""
     ranks, chunk = 1024, 40

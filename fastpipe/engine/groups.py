@@ -98,7 +98,8 @@ class Group:
 
         def rows_under(least: int, greatest: int) -> Integers:
             before, after = -(least // step), -(-greatest // step)
-            return blocks * block + (before + after - 1) * step + band
+            rows: Integers = blocks * block + (before + after - 1) * step + band
+            return rows
 
         if algorithm == 1:
             apart = sum(len(w.steps) for w in self.windows) * (blocks * block + band)
@@ -124,7 +125,8 @@ def usual_band_rows(grid: Grid) -> Integers:
     if grid.edges is None:
         return grid.band_rows
     squares = np.diff(offsets_of(np.diff(grid.edges) ** 2)[grid.band_offsets])
-    return np.maximum(1, -(-squares // np.maximum(1, grid.source_rows)))
+    rows: Integers = np.maximum(1, -(-squares // np.maximum(1, grid.source_rows)))
+    return rows
 
 
 def one_group_per_column(fields: Sequence[Field], index: SampleIndex) -> list[Group]:

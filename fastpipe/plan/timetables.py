@@ -24,15 +24,16 @@ class Timetable(NamedTuple):
 
 
 def zigzag(size: int, lanes: int, block: float) -> Timetable:
-    """A timetable that ignores where blocks begin, and so favours no sample at any position.
+    r"""A timetable that ignores where blocks begin, and so favours no sample at any position.
 
     Neighbouring lanes run in opposite directions. Where their edge cuts a block, they both begin
     in it or both end in it, so it is still read once. To keep as many blocks open at an epoch's
     ends as in its middle, two short lanes lie between each two long ones:
 
-        last round     /\\/\\        /\\/\\
-                      /    \\      /    \\
-        first round \\/      \\/\\/      \\/
+        last round      /\/\        /\/\
+                       /    \      /    \
+                      /      \    /      \
+        first round \/        \/\/        \/
     """
     lanes = min(lanes, math.ceil(size / block))
     block = min(block, size / lanes)
@@ -46,7 +47,7 @@ def zigzag(size: int, lanes: int, block: float) -> Timetable:
     cuts = np.column_stack([edges[:-1], edges[:-1] + short, edges[1:] - short])
     places = np.r_[np.rint(cuts.ravel()).astype(np.int64), size]
     rounds = math.ceil(size / lanes - 2 * _SHORT_LANE * block)
-    brief = min(rounds, _SHORT_LANE * block)
+    brief = _SHORT_LANE * block
     early, long, late = (0.0, brief), (0, rounds), (rounds - brief, rounds)
     numbers = np.flatnonzero(np.diff(places))
     begins, ends = np.array([early, long, late, late, long, early])[numbers % 6].T
