@@ -85,12 +85,16 @@ class Clock:
         """The greatest of each value over the ranks, since the slowest sets the pace."""
         shared = [perf_counter() - self._start, *values]
         if self.shared:
-            device = "cpu" if "cpu:" in dist.get_backend_config() else resolve_device()
+            device = "cpu" if "cpu:" in dist.get_backend_config() else self._own_accelerator()
             tensor = torch.tensor(shared, dtype=torch.float64, device=device)
             dist.all_reduce(tensor, dist.ReduceOp.MAX)
             shared = tensor.tolist()
         self.spent = shared[0]
         return shared[1:]
+
+    def _own_accelerator(self) -> torch.device:
+        """A rank that never calls `set_device` has GPU 0 current, whichever it trains on."""
+        return resolve_device() if self.device.type == "cpu" else self.device
 
     def has_left(self, seconds: float) -> bool:
         return self.spent + seconds <= self.budget

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from fastpipe.diagnosis.measurements import Setting
-from fastpipe.loaders.wrappers.wrapper import Wrapper
+from fastpipe.loaders.wrappers.wrapper import Wrapper, layers_of
 
 _ASSUMED_QUEUE = 4
 _DATALOADER_SETTINGS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
@@ -26,9 +26,7 @@ class LoaderFacts:
 
 
 def inspect_loader(loader: Any) -> LoaderFacts:
-    chain = [loader]
-    while isinstance(chain[-1], Wrapper):
-        chain.append(chain[-1].loader)
+    chain = layers_of(loader)
     source = chain[-1]
     settings: dict[str, Setting] = {"kind": " around ".join(type(it).__name__ for it in chain)}
     for stage in chain:

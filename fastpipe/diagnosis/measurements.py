@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 _STUDENT = (12.7, 4.3, 3.2, 2.8, 2.6, 2.4, 2.4, 2.3, 2.3, 2.2)
 _MOST_STANDARD_ERRORS = 4.3  # two blocks would otherwise never support any verdict
 
+UPLOAD = "a blocking copy to the device"  # the `call` of a Synchronisation
+
 Setting = str | bool | int | float | None
 
 

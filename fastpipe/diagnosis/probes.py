@@ -1,5 +1,6 @@
 """Closer looks at the replayed step. They disturb it, so they come after the timed loops."""
 
+import os
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -43,7 +44,8 @@ def probe(
     elif not clock.shared:  # a rank that ran out of memory would leave the others waiting
         measured = replace(measured, larger_batches=_larger(measured, replay, step, clock, notes))
         if clock.device.type == "cuda":
-            torch.cuda.empty_cache()  # training has no use for the larger blocks
+            with torch.cuda.device(clock.device):
+                torch.cuda.empty_cache()  # training has no use for the larger blocks
     if (eager := _forced_eager() if compiled else nullcontext()) is None:
         notes.append("Modules and synchronisations of compiled code need PyTorch 2.6 or later.")
     else:
@@ -63,7 +65,20 @@ def probe(
     traced = trace(lambda: replay.feed(last), len(last), clock)
     if traced is None:
         notes.append("Another profiler is running, so the step was not profiled.")
+    else:
+        notes += lingering_profiler(clock.device)
     return replace(measured, trace=traced)
+
+
+def lingering_profiler(device: torch.device) -> list[str]:
+    """We leave CUPTI's teardown to the user, since it has crashed programs with CUDA graphs."""
+    if device.type != "cuda" or os.environ.get("TEARDOWN_CUPTI") == "1":
+        return []
+    return [
+        "NVIDIA's profiling library, CUPTI, may stay attached to this process and slow its later "
+        "steps. Do the real training in a new process, or set TEARDOWN_CUPTI=1 if you use no "
+        "CUDA graphs."
+    ]
 
 
 def _listen(

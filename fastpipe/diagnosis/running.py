@@ -81,6 +81,7 @@ def _run(
     clock: Clock,
     notes: list[str],
 ) -> Report:
+    clock.device = device or _device_in_use(model, None)  # the ranks' first exchange needs it
     experiments = Experiments(stream, facts, step, clock)
     first = experiments.on_host.batches[0]
     experiments.replay.run(1)  # may compile, or wake the device

@@ -11,7 +11,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -133,8 +133,15 @@ class _Saver:
         self._later(_put_back, tensor, tensor.detach().to("cpu", copy=True))
         if tensor.is_leaf:
             self._later(tensor.requires_grad_, tensor.requires_grad)
-            self._later(setattr, tensor, "grad", tensor.grad)
-            self._value(tensor.grad)
+            self._gradient(tensor, tensor.grad)
+
+    def _gradient(self, weight: torch.Tensor, gradient: torch.Tensor | None) -> None:
+        """One that a CUDA graph made raises when it is touched after the graph's next run."""
+        saved = None
+        if gradient is not None:
+            with suppress(RuntimeError):  # it is stale already, so training has no use for it
+                saved = gradient.detach().to("cpu", copy=True)
+        self._later(_put_gradient_back, weight, gradient, saved)
 
 
 def _family(kind: type) -> list[type]:
@@ -155,6 +162,19 @@ def _refill(container: Any, saved: list[Any]) -> None:
     if len(container) != len(saved) or not all(map(operator.is_, container, saved)):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(saved)
+
+
+def _put_gradient_back(
+    weight: torch.Tensor, gradient: torch.Tensor | None, saved: torch.Tensor | None
+) -> None:
+    if gradient is None or saved is None:
+        weight.grad = None
+        return
+    try:
+        _put_back(gradient, saved)
+    except RuntimeError:
+        gradient = saved.to(weight.device)
+    weight.grad = gradient
 
 
 def _put_back(tensor: torch.Tensor, saved: torch.Tensor) -> None:

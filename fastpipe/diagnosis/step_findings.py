@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fastpipe.diagnosis.finding import WORTHWHILE, Finding
-from fastpipe.diagnosis.measurements import Measurements
+from fastpipe.diagnosis.measurements import UPLOAD, Measurements
 from fastpipe.diagnosis.verdict import MOST_OVERHEAD_PER_OPERATION, Part, gain_from_step
 from fastpipe.diagnosis.wording import duration, times
 
@@ -11,6 +11,7 @@ _FUSABLE = ("Adam", "AdamW", "SGD", "Adagrad")
 _MOST_SYNCHRONISATIONS_LISTED = 5
 _NOTABLE_LAUNCH_SHARE = 0.2
 _SYNCHRONISATION_REMEDIES = {
+    UPLOAD: "tensor = tensor.to(device, non_blocking=True)  # or make it once, on the device",
     "mask indexing": "torch.where(mask, x, 0), or x * mask, keeps shapes fixed",
     "bool()": "torch.where(condition, a, b) in place of the if",
     "torch.amp": "torch.optim.AdamW(..., fused=True)  # or bfloat16, which needs no GradScaler",

@@ -9,8 +9,14 @@ from typing import Any
 import torch
 
 from fastpipe.loaders.stage import StageIterator
+from fastpipe.loaders.wrappers.ahead import seconds_behind_device
 
 _ENDED = object()
+
+
+def _loading_time() -> float:
+    """A clock that stands still while a prefetcher only waits for the device to catch up."""
+    return perf_counter() - seconds_behind_device()
 
 
 class BatchStream:
@@ -32,16 +38,16 @@ class BatchStream:
         """Put the next batch in `batch`, from a new epoch if need be, or else set `ended`."""
         if self.ended:
             return
-        began = perf_counter()
+        began = _loading_time()
         try:
             batch = _ENDED if self._iterator is None else next(self._iterator, _ENDED)
             if batch is not _ENDED:
-                self.waited += perf_counter() - began
+                self.waited += _loading_time() - began
             elif not restart:
                 self.epoch_length, self._iterator = self._in_epoch, None
                 return
             elif (batch := self._start_epoch()) is not _ENDED:
-                self.starting += perf_counter() - began
+                self.starting += _loading_time() - began
                 self.starts += 1
         except Exception as error:
             self.error, batch = error, _ENDED

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from fastpipe.diagnosis.measurements import Synchronisation
+from fastpipe.diagnosis.measurements import UPLOAD, Synchronisation
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OPTIMIZERS = _TORCH + "optim" + os.sep
@@ -28,6 +28,11 @@ _CALLS = {name: f".{name}()" for name in (*_METHODS, "allclose", "argwhere", "bi
     "__array__": "numpy.asarray()",
     "__repr__": "printing a tensor",
     "__format__": "printing a tensor",
+}
+# Calls that may copy from the host, each with the place of its source among the arguments.
+_UPLOADS = dict.fromkeys(("to", "cuda", "type_as", "tensor", "as_tensor", "asarray"), 0) | {
+    "copy_": 1,
+    "new_tensor": 1,
 }
 
 
@@ -55,13 +60,28 @@ class _Listener(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        call = self._waiting_call(getattr(func, "__name__", ""), args, kwargs or {})
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        result = func(*args, **kwargs)
+        call = self._waiting_call(name, args, kwargs)
+        if call is None and self._is_blocking_upload(name, args, kwargs, result):
+            call = UPLOAD
         if call and (found := _users_line(sys._getframe(1), self._device)):
             place, library = found
             if place != self._after_cpu or call == ".cpu()":  # `.cpu().numpy()` waits once
                 self.calls[(f"{call} inside {library}" if library else call, *place)] += 1
             self._after_cpu = place if call == ".cpu()" else None
-        return func(*args, **(kwargs or {}))
+        return result
+
+    def _is_blocking_upload(
+        self, name: str, args: tuple[Any, ...], kwargs: Any, result: Any
+    ) -> bool:
+        """Such a copy ends by waiting for its stream, and so for all the work queued before it."""
+        if name not in _UPLOADS or self._device.type == "cpu" or not self._holds(result):
+            return False
+        source = args[_UPLOADS[name] :][:1]
+        if kwargs.get("non_blocking") or any(flag is True for flag in args[1 + _UPLOADS[name] :]):
+            return False
+        return any(not isinstance(it, torch.Tensor) or it.device.type == "cpu" for it in source)
 
     def _waiting_call(self, name: str, args: tuple[Any, ...], kwargs: Any) -> str | None:
         if not args or not self._holds(args[0]):

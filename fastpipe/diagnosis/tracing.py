@@ -3,8 +3,11 @@
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch._C._autograd import DeviceType, _profiler_enabled
 from torch.autograd import profiler
 
@@ -26,6 +29,7 @@ class Event:
     end: float
     thread: int = 0
     on_gpu: bool = False
+    is_label: bool = False  # such as the optimiser's: repeated on the GPU's timeline, gaps and all
 
 
 def trace(
@@ -36,19 +40,29 @@ def trace(
         work()  # the other ranks may be taking these steps
         return None
     cuda = kernels and clock.device.type == "cuda"
-    with warnings.catch_warnings():
+    # The profiler ends by waiting for the current GPU, which may be another rank's.
+    with warnings.catch_warnings(), torch.cuda.device(clock.device) if cuda else nullcontext():
         warnings.filterwarnings("ignore", module=r"torch\.(autograd\.)?profiler")
         with profiler.profile(use_device="cuda" if cuda else None, use_kineto=True) as profile:
             seconds = clock.time(work)
     # The raw events: building the profiler's own tree takes far longer than the steps did.
-    raw = profile.kineto_results.events()
+    return summarise(events_of(profile.kineto_results.events()), seconds, steps, clock.device.type)
+
+
+def events_of(raw: Sequence[Any]) -> list[Event]:
     origin = raw[0].start_ns() if raw else 0
     events = []
     for event in raw:
         start = (event.start_ns() - origin) * 1e-9
         end, on_gpu = start + event.duration_ns() * 1e-9, event.device_type() == DeviceType.CUDA
         events.append(Event(event.name(), start, end, event.start_thread_id(), on_gpu))
-    return summarise(events, seconds, steps, clock.device.type)
+    on_host = {event.name for event in events if not event.on_gpu}
+    for made, event in zip(events, raw, strict=True):
+        if hasattr(event, "is_user_annotation"):
+            made.is_label = made.on_gpu and event.is_user_annotation()
+        else:  # in older PyTorch. The host's call of a compiled kernel has the kernel's name too.
+            made.is_label = made.name in on_host and not made.name.startswith("triton")
+    return events
 
 
 def summarise(events: Sequence[Event], seconds: float, steps: int, device_type: str) -> Trace:
@@ -57,8 +71,7 @@ def summarise(events: Sequence[Event], seconds: float, steps: int, device_type: 
     operation_names = set(filter(_OPERATION.fullmatch, names))
     outermost, arithmetic = _operations([event for event in host if event.name in operation_names])
     busy = arithmetic if device_type == "cpu" else None
-    # Labels such as the optimiser's are repeated on the GPU's timeline, idle gaps and all.
-    if kernels := [event for event in events if event.on_gpu and event.name not in names]:
+    if kernels := [event for event in events if event.on_gpu and not event.is_label]:
         busy = _covered(kernels)
     backward_ends = [event.end for event in host if event.name.startswith(_BACKWARD)]
     updates = [event for event in host if event.name.startswith("Optimizer.step#")]

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from fastpipe.diagnosis.measurements import UPLOAD
 from tests.diagnosis.loops import Training, batches, diagnose
 
 pytestmark = pytest.mark.gpu
@@ -22,7 +23,8 @@ def test_a_tiny_model_is_launch_bound_and_comes_back_unchanged():
 
     report = training.diagnose(batches(), step, seconds=3)
     assert report.verdict == "launch"
-    assert [call.call for call in report.measurements.synchronisations] == [".item()"]
+    assert [call.call for call in report.measurements.synchronisations] == [UPLOAD, ".item()"]
+    assert "CUPTI" in str(report.notes)
     assert report.measurements.modules[0].backward > 0
     assert torch.equal(training.model[0].weight, weight)
     assert torch.equal(torch.cuda.get_rng_state(), generator)

@@ -86,11 +86,11 @@ def test_arithmetic_on_a_cpu_is_what_exceeds_the_fixed_cost():
 def test_busy_time_on_a_gpu_is_the_union_of_its_kernels():
     host = [event("Optimizer.step#SGD.step", 0, 900), event("aten::add_", 10, 20)]
     gpu = [
-        event("Optimizer.step#SGD.step", 0, 1000, on_gpu=True),
+        event("Optimizer.step#SGD.step", 0, 1000, on_gpu=True, is_label=True),
         event("gemm", 100, 300, on_gpu=True),
         event("on another stream", 150, 200, on_gpu=True),
         event("add", 250, 400, on_gpu=True),
-        event("add", 900, 1000, on_gpu=True),
+        event("add", 900, 1000, on_gpu=True, is_label=True),
     ]
     assert summarise(host + gpu, 1e-3, 2, "cuda").busy == pytest.approx(200e-6)
     assert summarise(host, 1e-3, 2, "cuda").busy is None
