@@ -2,14 +2,17 @@
 
     python -m benchmarks.soak --minutes 15
 
-Every sample is checked against zarr-python's reading of the store, and every finished epoch must
-have held each sample once. Fails if memory, threads or file descriptors grow.
+It takes turns among every format, both loaders, and with and without `decoded_dir`. Every sample
+is checked against what was written, and every finished epoch must have held each sample once.
+Fails if memory, threads or file descriptors grow.
 """
 
 import argparse
 import errno
 import gc
+import itertools
 import json
+import multiprocessing
 import random
 import statistics
 import tempfile
@@ -17,90 +20,159 @@ import threading
 import time
 import warnings
 from collections import Counter
-from contextlib import suppress
-from itertools import islice
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import h5py
+import numcodecs
 import numpy as np
 import psutil
 import torch
-import zarr
 
 import fastpipe
-from fastpipe.reference import make_robot_store
-from fastpipe.stores.folder import FolderStore
+from fastpipe.engine import gather, workers
+from fastpipe.formats import cache
+from tests.formats import lerobot_sets
+from tests.formats.helpers import (
+    BYTES,
+    ZSTD,
+    sharding,
+    values,
+    write_group,
+    write_v2,
+    write_v3,
+    zip_folder,
+)
 
-FRAMES, SIZE, HORIZON = 3000, 32, 8
-LAYOUTS = [
-    {"zarr_format": 2, "codec": "blosc-lz4", "chunk_frames": 20},
-    {"zarr_format": 3, "codec": "zstd", "chunk_frames": 1},
-    {"zarr_format": 3, "codec": "zstd", "chunk_frames": 4, "shard_frames": 100},
-]
-CAMERAS = ["cam0", "cam1", "cam2", "cam3"]
-WEIGHTS = torch.arange(SIZE * SIZE * 3, dtype=torch.int32) % 251 + 1
-
-
-def checksums(frames):
-    """Of each (H, W, C) frame. Weighted, so that pixels out of place show."""
-    return (frames.flatten(-3).int() * WEIGHTS).sum(-1)
+LENGTHS, HORIZON = (130, 200, 90, 160, 201, 119), 8
+ENDS = np.cumsum(LENGTHS)
+FAILING = multiprocessing.Value("b", False, lock=False)  # worker processes see it too
+FAULTS = random.SystemRandom()
 
 
 class Truth:
-    def __init__(self, store):
-        group = zarr.open_group(str(store), mode="r")
-        self.sums = {
-            name: checksums(torch.from_numpy(group[f"data/{name}"][:])) for name in CAMERAS
-        }
-        self.action = torch.from_numpy(group["data/action"][:])
-        self.edges = torch.from_numpy(np.r_[0, group["meta/episode_ends"][:]])
+    """A source, its arrays' names, and the values that it must give."""
+
+    def __init__(self, source, camera, frames, action, by_episode=None):
+        self.source, self.camera, self.by_episode = source, camera, by_episode
+        self.frames, self.action = torch.from_numpy(frames), torch.from_numpy(action)
 
     def check(self, batch):
-        rows, episodes = batch["row_index"][:, None], batch["episode_index"][:, None]
-        first, last = self.edges[episodes], self.edges[episodes + 1] - 1
-        assert ((first <= rows) & (rows <= last)).all()
+        rows, edges = batch["row_index"][:, None], torch.from_numpy(np.r_[0, ENDS])
+        episodes = torch.bucketize(rows, edges, right=True) - 1
+        first, last = edges[episodes], edges[episodes + 1] - 1
         ahead = rows + torch.arange(HORIZON)
         assert torch.equal(batch["action"], self.action[ahead.clamp(first, last)])
         assert torch.equal(batch["action_is_pad"], ahead > last)
-        history = (rows + torch.tensor([-1, 0])).clamp(first, last)
-        for name in CAMERAS:
-            frames = (batch[name] * 255).round().movedim(-3, -1)
-            assert torch.equal(checksums(frames), self.sums[name][history]), name
+        frames = (batch["cam"] * 255).round().movedim(-3, -1).byte()
+        assert torch.equal(frames, self.frames[(rows + torch.tensor([-1, 0])).clamp(first, last)])
         return rows[:, 0].tolist()
 
 
-def make_stack(store, batch_size):
-    windows = {"cam*": [-1, 0], "action": range(HORIZON)}
-    dataset = fastpipe.ZarrDataset(store, windows=windows, pad=True, with_index=True)
-    loader = fastpipe.ZarrChunkLoader(dataset, batch_size, shuffle=True, memory="12MiB")
-    cameras = fastpipe.MultiCameraPipeline(loader, "cam*", device="cpu")
+class OwnDataset(torch.utils.data.Dataset):
+    def __init__(self, truth):
+        self.source, self.camera, self.by_episode = truth.source, truth.camera, truth.by_episode
+
+    def __len__(self):
+        return int(ENDS[-1])
+
+    def __getitem__(self, row):
+        episode = int(ENDS.searchsorted(row, "right"))
+        first, last = ENDS[episode] - LENGTHS[episode], ENDS[episode] - 1
+        group, shift = fastpipe.open_arrays(self.source), 0
+        if self.by_episode:
+            group, shift = group[self.by_episode.format(episode)], first
+        ahead = row + np.arange(HORIZON)
+        return {
+            "cam": group[self.camera][np.array([max(first, row - 1), row]) - shift],
+            "action": group["action"][ahead.clip(max=last) - shift],
+            "action_is_pad": ahead > last,
+            "row_index": row,
+        }
+
+
+def write_sources(folder):
+    frames, action = values((ENDS[-1], 32, 32, 3), most=256), values((ENDS[-1], 7), "f4")
+    found = []
+    for name, write in {
+        "lz4": partial(write_v2, chunks=(20, 32, 32, 3), compressor=numcodecs.Blosc()),
+        "single": partial(write_v3, chunks=(1, 32, 32, 3), codecs=[BYTES, ZSTD]),
+        "shards": partial(
+            write_v3, chunks=(100, 32, 32, 3), codecs=[sharding((4, 16, 32, 3), [BYTES, ZSTD])]
+        ),
+    }.items():
+        found.append(write_group(folder / name, 2 if name == "lz4" else 3, action=action))
+        write(folder / name / "cam", frames)
+    found.append(zip_folder(folder / "lz4", folder / "lz4.zip"))
+    (folder / "npy").mkdir()
+    np.save(folder / "npy/cam", frames), np.save(folder / "npy/action", action)
+    truths = [Truth(source, "cam", frames, action) for source in [*found, folder / "npy"]]
+    with h5py.File(folder / "demos.hdf5", "w") as file:
+        for demo, rows in enumerate(map(slice, ENDS - LENGTHS, ENDS)):
+            file.create_dataset(f"data/demo_{demo}/cam", data=frames[rows], compression="gzip")
+            file[f"data/demo_{demo}/action"] = action[rows]
+    truths.append(Truth(folder / "demos.hdf5", "cam", frames, action, "data/demo_{}"))
+    # Video is lossy, so its truth is one reading in order, in which each frame spells its row.
+    lerobot_sets.write_dataset(folder / "lerobot", lengths=LENGTHS)
+    arrays = fastpipe.open_arrays(folder / "lerobot")
+    camera = next(name for name, array in arrays.items() if len(array.shape) == 4)
+    assert list(lerobot_sets.rows_spelled(arrays[camera][:])) == list(range(ENDS[-1]))
+    return [*truths, Truth(folder / "lerobot", camera, arrays[camera][:], arrays["action"][:])]
+
+
+def make_stack(truth, way, batch_size, decoded_dir):
+    memory = truth.frames.nbytes // 3
+    if way in ("threads", "processes"):
+        count = {"threads": 2} if way == "threads" else {"num_workers": 2}
+        loader = fastpipe.DataLoader(
+            OwnDataset(truth), batch_size, True, memory=memory, seed=0, **count
+        )
+    else:
+        keys = {"cam": truth.camera, "action": "action"}
+        windows = {"cam": [-1, 0], "action": range(HORIZON)}
+        dataset = fastpipe.ChunkDataset(
+            truth.source, keys, windows=windows, pad=True, episodes=ENDS, with_index=True
+        )
+        kept = {"decoded_dir": decoded_dir, "cache_size": "20MiB"} if way == "decoded_dir" else {}
+        loader = fastpipe.ChunkLoader(dataset, batch_size, True, memory=memory, **kept)
+    cameras = fastpipe.MultiCameraPipeline(loader, "cam", device="cpu")
     return fastpipe.watch(fastpipe.GPUPrefetcher(cameras, "cpu"), log=None)
 
 
-def run_epoch(store, truth, draw, failing, events):
+def run_epoch(truth, make, draw, events):
     """One epoch, in as many stretches as the breaks and errors make of it."""
-    batch_size, epoch = draw.choice([7, 32]), draw.randrange(1000)
-    stack, seen = make_stack(store, batch_size), []
-    stack.set_epoch(epoch)
-    while len(seen) < FRAMES:
-        failing.set()
+    stack, seen = make(), []
+    stack.set_epoch(draw.randrange(1000))
+    while len(seen) < ENDS[-1]:
+        FAILING.value = True
         try:
-            for batch in islice(stack, draw.choice([1, 10, 60, None])):
+            for batch in itertools.islice(stack, draw.choice([1, 10, 60, None])):
                 seen += truth.check(batch)
                 events["batches"] += 1
         except OSError as error:
-            assert error.errno == errno.EIO
+            assert "planted" in str(error)
             events["read errors"] += 1
         else:
-            events["breaks"] += len(seen) < FRAMES
-        failing.clear()
+            events["breaks"] += len(seen) < ENDS[-1]
+        FAILING.value = False
         state = json.loads(json.dumps(stack.state_dict()))
         if draw.random() < 0.5:  # as after a kill; the old stack is left to the collector
-            stack = make_stack(store, batch_size)
+            stack = make()
             events["restarts"] += 1
         stack.load_state_dict(state)
-    assert sorted(seen) == list(range(FRAMES))
+    assert sorted(seen) == list(range(ENDS[-1]))
     events["epochs"] += 1
+
+
+def unreliable(work, chance):
+    def attempt(*arguments):
+        if FAILING.value and FAULTS.random() < chance:
+            raise OSError(errno.EIO, "planted")
+        return work(*arguments)
+
+    return attempt
 
 
 def resources():
@@ -112,20 +184,26 @@ def resources():
     return process.memory_info().rss / 2**20, process.num_threads(), process.num_fds()
 
 
-def soak(stores, minutes):
-    truth, draw, faults = Truth(stores[0]), random.Random(0), random.Random(1)
-    events, readings, failing = Counter(), [], threading.Event()
-    read_into = FolderStore.read_into
-
-    def unreliable(*arguments):
-        if failing.is_set() and faults.random() < 3e-4:
-            raise OSError(errno.EIO, "planted")
-        return read_into(*arguments)
-
+def soak(folder, minutes):
+    draw, events, readings = random.Random(0), Counter(), []
+    cases = list(
+        itertools.product(write_sources(folder), ["chunks", "decoded_dir", "threads", "processes"])
+    )
     deadline = time.monotonic() + 60 * minutes
-    with mock.patch.object(FolderStore, "read_into", unreliable), suppress(KeyboardInterrupt):
-        while time.monotonic() < deadline or len(readings) < 8:
-            run_epoch(stores[len(readings) % len(stores)], truth, draw, failing, events)
+    with ExitStack() as stack, suppress(KeyboardInterrupt):
+        for owner, name, chance in [
+            (workers, "carry_out", 3e-3),
+            (gather, "carry_out", 3e-3),
+            (cache.DecodedCache, "get", 1e-4),
+        ]:
+            stack.enter_context(
+                mock.patch.object(owner, name, unreliable(getattr(owner, name), chance))
+            )
+        # A reading follows each whole turn, so that like is compared with like.
+        while time.monotonic() < deadline or len(readings) < 4:
+            for truth, way in cases:
+                make = partial(make_stack, truth, way, draw.choice([7, 32]), folder / "decoded")
+                run_epoch(truth, make, draw, events)
             readings.append(resources())
     print(", ".join(f"{count:,} {name}" for name, count in events.items()))
     quarter = len(readings) // 4
@@ -146,8 +224,4 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", fastpipe.FastpipeWarning)
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        stores = [
-            make_robot_store(Path(folder, f"{number}.zarr"), FRAMES, image_size=SIZE, **layout)
-            for number, layout in enumerate(LAYOUTS)
-        ]
-        soak(stores, minutes)
+        soak(Path(folder), minutes)

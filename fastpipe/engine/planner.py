@@ -41,7 +41,7 @@ class Planner:
         self.planned: deque[Request] = deque()
         self.failure: Exception | None = None  # from the order itself; raised in its turn
         self.bytes_planned = 0
-        self._jobs, self._at_once = 0, 1
+        self._jobs, self._at_once, self._is_tight = 0, 1, False
         self._open_rows: tuple[Integers, Integers] | None = None
 
     def plan(self, caches: Caches) -> list[Request]:
@@ -79,7 +79,6 @@ class Planner:
 
     def _plan_piece(self, caches: Caches) -> list[Request]:
         piece = self._next_piece()
-        grows = True
         while piece is not None:
             if len(piece.cuts) - 1 > self._at_once:
                 piece, rest = piece.split(self._at_once)
@@ -90,12 +89,13 @@ class Planner:
             is_urgent = count == 1 and not self.planned
             admissions = caches.admit(piece, Pressure(now, busy_since, self._open_rows, is_urgent))
             if admissions is not None:
-                self._at_once = min(self._at_once * (1 + grows), _MOST_AT_ONCE)
+                if count == self._at_once:
+                    self._at_once = min(count + 1 if self._is_tight else 2 * count, _MOST_AT_ONCE)
                 self._note_open_rows(piece)
                 return self._requests(piece, now, caches, admissions)
-            grows = False
+            self._is_tight = True  # a failed try costs half as much as a plan, so grow slowly now
             if count > 1:
-                self._at_once = count // 2
+                self._at_once = count * 2 // 3
             elif self.planned:
                 self._waiting.appendleft(piece)
                 break

@@ -23,7 +23,7 @@ from fastpipe.support.cpus import usable_cores
 DEFAULT_REQUESTS = 128
 _MOST_THREADS = 16
 _MOST_DEPTH = 6
-_JOBS_AHEAD_PER_THREAD = 4
+_JOBS_AHEAD_PER_THREAD = 2
 _FETCH_SHARE = 0.1  # of `memory`, for bytes that have been fetched and await decoding
 
 
