@@ -43,21 +43,15 @@ def first_batch(**arguments):
     return time.perf_counter() - began
 
 
-def act_losses(root, steps):
-    """Of a small ACT, trained from LeRobot's loader and then from fastpipe's."""
+def act_losses(programs, steps):
+    """Of a small ACT, trained from the `dataset` and `loader` that each program makes."""
     from lerobot.policies.act.configuration_act import ACTConfig
     from lerobot.policies.factory import make_policy, make_pre_post_processors
 
-    import fastpipe
-
-    times = {"action": [step / 30 for step in range(10)]}
     losses = []
-    for make_dataset, make_loader in [
-        (LeRobotDataset, DataLoader),
-        (fastpipe.LeRobotDataset, fastpipe.ChunkLoader),
-    ]:
-        dataset = make_dataset("bench/g1", root, delta_timestamps=times)
-        batches = iter(make_loader(dataset, batch_size=2))
+    for program in programs:
+        exec(program, made := {})
+        dataset, batches = made["dataset"], iter(made["loader"])
         torch.manual_seed(0)
         config = ACTConfig(
             chunk_size=10,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -114,6 +115,7 @@ def lerobot(store_folder):
         pytest.skip("LeRobot is not installed at .tools/lerobot: run `make lerobot`")
     home = str(store_folder / "huggingface")
     settings = {"HF_HUB_OFFLINE": "1", "HF_HOME": home, "PYTHONPATH": str(CHECKOUT)}
+    settings["HF_LEROBOT_HOME"] = f"{home}/lerobot"
     with subprocess.Popen(
         [PYTHON, "-m", "benchmarks.lerobot_itself"],
         stdin=subprocess.PIPE,
@@ -264,6 +266,12 @@ def test_memory_over_many_files(benchmark, tmp_path):
     assert watch.peak_bytes <= 1.1 * memory + batches
 
 
-def test_act_trains_to_the_same_losses(lerobot, footage):
-    theirs, ours = lerobot("act_losses", root=footage(2, 1), steps=4)
-    assert ours == theirs and len(set(ours)) == 4
+def test_the_manuals_before_and_after_train_to_the_same_losses(lerobot, store_folder):
+    """On small frames that LeRobot itself wrote, which keeps the training short."""
+    folder = store_folder / "huggingface/lerobot/me/pick"
+    if not folder.exists():
+        shutil.copytree(FOOTAGE.with_name("v3-av1"), folder)
+    page = (CHECKOUT / "docs/lerobot.md").read_text(encoding="utf-8")
+    programs = re.findall(r"```py\n(.*?)```", page.replace("shuffle=True", "shuffle=False"), re.S)
+    theirs, ours = lerobot("act_losses", programs=programs[:2], steps=5)
+    assert ours == theirs and len(set(ours)) == 5

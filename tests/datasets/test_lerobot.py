@@ -1,6 +1,8 @@
 import json
 import pickle
+import re
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -154,3 +156,21 @@ def test_a_repo_is_found_where_lerobot_keeps_it(tmp_path, monkeypatch, cache):
         (repository / "refs/v3.0").write_text("b")
     write_dataset(folder)
     assert len(LeRobotDataset("me/pick")) == 58
+
+
+def test_the_manuals_code_runs(tmp_path, monkeypatch):
+    """The first block is LeRobot's own, which the benchmarks compare with the second."""
+    monkeypatch.setenv("HF_LEROBOT_HOME", str(tmp_path))
+    write_dataset(tmp_path / "me/pick")
+    page = (Path(__file__).parents[2] / "docs/lerobot.md").read_text(encoding="utf-8")
+    _, plain, faster = re.findall(r"```py\n(.*?)```", page, re.S)
+    exec(plain, made := {})
+    assert next(iter(made["loader"]))["action"].shape == (8, 10, 2)
+    for _ in range(2):
+        exec(faster.replace("/scratch", tmp_path.as_posix()), made)
+        for batch in made["loader"]:
+            assert (
+                rows_spelled(batch[CAMERA].movedim(1, -1)) == (2 * batch["action"][:, 0]).tolist()
+            )
+        # The second run has no way to decode, and so must find every frame on the disk.
+        monkeypatch.setattr("fastpipe.formats.lerobot.cameras.decode_frames", None)

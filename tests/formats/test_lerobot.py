@@ -337,9 +337,21 @@ def test_a_cut_video_never_gives_a_wrong_frame(tmp_path, encoding, options):
     path = sets.v2_video(root, 1)
     sets.join_videos(path, [sets.encoded(tuple(EPISODE_ROWS[1]), encoding)], **options)
     os.truncate(path, path.stat().st_size - (100 if options else 600))
-    with pytest.raises(StoreError, match=rf"Episode 1, camera '{CAMERA}'.*episode_000001.mp4"):
+    with pytest.raises(StoreError, match=rf"Episode 1, .*000001.mp4(?=.*20 rows).* \d+ frames"):
         frames_of(root)
     assert rows_spelled(frames_of(root, [0, 2])) == ROWS[:13] + ROWS[33:42]
+
+
+@pytest.mark.parametrize("encoding", ["av1", "h264-uneven"])
+def test_episodes_before_the_cut_in_a_shared_video_are_read(tmp_path, encoding):
+    root = write_dataset(tmp_path, encoding=encoding)
+    videos = [sets.encoded(tuple(rows), encoding) for rows in EPISODE_ROWS[:3]]
+    sets.join_videos(sets.v3_video(root, 0), videos, movflags="faststart")
+    os.truncate(sets.v3_video(root, 0), camera_of(root)._find(0, 0)[0].starts[20] + 3)
+    assert rows_spelled(frames_of(root, [0, 3])) == ROWS[:13] + ROWS[42:]
+    for episode, counts in ((1, "20 rows.* after 7 frames"), (2, "9 rows.* after 0 frames")):
+        with pytest.raises(StoreError, match=f"Episode {episode}, .*{counts}"):
+            frames_of(root, [episode])
 
 
 @pytest.mark.parametrize("encoding", ["av1", "h264", "hevc-open", "mpeg4"])

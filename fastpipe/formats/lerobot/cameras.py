@@ -36,7 +36,7 @@ _IMAGE_FORMATS = ("PNG", "JPEG", "TIFF", "WEBP", "BMP")
 
 
 class _IndexedVideo(NamedTuple):
-    index: PacketIndex
+    packets: PacketIndex
     firsts: dict[int, int | str]  # by episode: its first frame, or why that is in doubt
 
 
@@ -54,7 +54,8 @@ class VideoFeature(FeatureArray):
         self._videos: dict[str, _IndexedVideo] = {}
         self._locks: PerProcess[dict[str, threading.Lock]] = PerProcess()
         self._identities: dict[str, str] = {}
-        declared, self._depths = self._catalogue.features[feature], None
+        self._depths: NDArray[np.float32] | None = None
+        declared = self._catalogue.features[feature]
         key, self._kind = self._probe(lambda episode: self._look_at(episode, declared))
         self.dtype = np.dtype(np.uint8 if self._depths is None else np.float32)
         height, width = form.size or (self._kind.height, self._kind.width)
@@ -98,7 +99,11 @@ class VideoFeature(FeatureArray):
         decode_frames(file, index, first, out, self._form, self._depths)
 
     def _find(self, episode: int, skip: int) -> tuple[PacketIndex, int]:
-        index, firsts = self._video(self._keys[episode])
+        try:
+            index, firsts = self._video(self._keys[episode])
+        except StoreError as error:
+            rows = self._catalogue.lengths[episode]
+            raise StoreError(f"{error}, so 0 frames can be read for its {rows:,} rows") from error
         first = firsts[episode]
         if isinstance(first, str):
             raise StoreError(f"{first}. Mend the dataset, or choose other episodes")
@@ -125,7 +130,7 @@ class VideoFeature(FeatureArray):
         return _IndexedVideo(index, dict(zip(own, firsts, strict=True)))
 
     def _look_at(self, episode: int, declared: dict[str, Any]) -> tuple[str, VideoKind]:
-        kind = self._video(self._keys[episode]).index.kind
+        kind = self._video(self._keys[episode]).packets.kind
         if not kind.width * kind.height:
             raise StoreError("it is damaged: its frames have no size")
         if is_depth(declared):

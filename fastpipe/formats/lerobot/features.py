@@ -61,19 +61,18 @@ class FeatureArray(StoredArray, Describable):
 
     def _probe(self, look: Callable[[int], _Probed]) -> _Probed:
         """`look` at the first episode that allows it. Declared shapes and types are often wrong."""
-        failure = StoreError(f"{self._folder.name} has no rows")
-        episodes = np.flatnonzero(self._catalogue.lengths).tolist()
-        is_informative = False
-        for episode in episodes:
-            is_present = False
+        absent: list[StoreError] = []
+        faulty: list[StoreError] = []
+        for episode in np.flatnonzero(self._catalogue.lengths).tolist():
+            errors = absent
             try:
                 with self._reading(episode):
                     self.check_present(episode)
-                    is_present = True
+                    errors = faulty
                     return look(episode)
             except StoreError as error:
-                if episode == episodes[0] or (is_present and not is_informative):
-                    failure, is_informative = error, is_present
+                errors += [] if errors else [error]
+        failure = [*faulty, *absent, f"{self._folder.name} has no rows"][0]
         raise StoreError(f"{failure}. No episode has it in a readable form; keys= can leave it out")
 
     def _lay_bands(self, firsts: Integers, row_shape: tuple[int, ...]) -> None:
@@ -85,7 +84,7 @@ class FeatureArray(StoredArray, Describable):
         """Every `step`th row of each episode."""
         counts = -(-self._catalogue.lengths // step)
         starts = self._catalogue.offsets[:-1] - offsets_of(counts)[:-1] * step
-        return np.repeat(starts, counts) + np.arange(counts.sum()) * step
+        return np.repeat(starts, counts) + np.arange(0, int(counts.sum()) * step, step)
 
     def _share_of_table(self, band: int, column: str) -> int:
         """The stored bytes of a band, supposing that those of its file are spread evenly."""

@@ -33,6 +33,7 @@ class PacketIndex(NamedTuple):
     """Frames are numbered as they are shown, and packets as they are decoded."""
 
     kind: VideoKind
+    lost: int  # packets that the file lists, but that were cut off its end
     starts: NDArray[Any]  # by packet, as are the next two
     sizes: NDArray[Any]
     frames: NDArray[Any]  # -1 for one that is decoded only for the sake of others
@@ -66,9 +67,11 @@ def index_packets(file: StoredFile) -> tuple[PacketIndex, _Seconds]:
                 raise StoreError("it has no video stream")
             stream = box.streams.video[0]
             kind, tick = _kind_of(stream.codec_context), float(stream.time_base)
+            listed = stream.frames
             table = np.array(_list_packets(box, stream), np.int64).reshape(-1, 5)
     except av.FFmpegError as error:
         raise StoreError(f"it is cut short, damaged or not an mp4 ({error.strerror})") from error
+    table = table[table[:, 0] + table[:, 1] <= (file.size() or 2**62)]
     starts, sizes, ticks, is_key, is_hidden = table.T
     packets = np.flatnonzero(is_hidden == 0)
     packets = packets[ticks[packets].argsort(kind="stable")]
@@ -76,7 +79,9 @@ def index_packets(file: StoredFile) -> tuple[PacketIndex, _Seconds]:
     frames[packets] = np.arange(len(packets))
     keys = np.flatnonzero(is_key)
     parts = starts, sizes, frames, packets, keys, ticks[packets].searchsorted(ticks[keys])
-    return PacketIndex(kind, *map(_compact, parts)), ticks[packets] * tick
+    return PacketIndex(kind, max(0, listed - len(table)), *map(_compact, parts)), ticks[
+        packets
+    ].astype(np.float64) * tick
 
 
 def place_episodes(
@@ -94,6 +99,16 @@ def place_episodes(
     """
     total, rows = len(times), int(lengths.sum())
     counted = offsets_of(lengths)[:-1]
+    if index.lost and total + index.lost == rows:
+        # The last group of pictures may lack frames from its middle.
+        whole = int(index.key_packets.max(initial=0))
+        return [
+            first
+            if first + length <= whole
+            else f"the episode has {length:,} rows, but its video is cut short after "
+            f"{min(length, max(0, total - first)):,} frames of it"
+            for first, length in zip(counted.tolist(), lengths.tolist(), strict=True)
+        ]
     timed = _nearest(times, spans[:, 0]) if total else counted
     is_key = np.isin(timed, index.key_frames)
     if total == rows:

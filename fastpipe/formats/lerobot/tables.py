@@ -21,9 +21,9 @@ class TableRun(NamedTuple):
 
     key: str
     first: int
-    count: int
+    length: int
     group_start: int = 0  # the first row of the row group in which it begins
-    index: int | None = None  # of its first row, by the file's own column
+    first_index: int | None = None  # by the file's own "index" column
     is_ordered: bool = True
 
 
@@ -55,7 +55,7 @@ class FrameTables:
             if isinstance(run, str) or isinstance(last, str | None):
                 is_next = False
             else:
-                is_next = (run.key, run.first) == (last.key, last.first + last.count) and (
+                is_next = (run.key, run.first) == (last.key, last.first + last.length) and (
                     run.group_start // _BAND_ROWS == last.group_start // _BAND_ROWS
                 )
             if self.catalogue.lengths[episode]:
@@ -98,8 +98,8 @@ class FrameTables:
             if not self.catalogue.is_v3 and episode not in self._checked:
                 frames = _counter(file, "frame_index")
                 is_ordered = frames is None or bool((np.diff(frames) >= 0).all())
-                found = run._replace(count=file.metadata.num_rows, is_ordered=is_ordered)
-                if fault := _fault_of([found], run.count):
+                found = run._replace(length=file.metadata.num_rows, is_ordered=is_ordered)
+                if fault := _fault_of([found], run.length):
                     raise StoreError(fault)
                 self._checked.add(episode)
             yield file, run
@@ -127,12 +127,12 @@ class FrameTables:
             runs = found.get(number, [])
             own = [run for run in runs if run.key == key]
             if key in unreadable:  # then only a run with the right index is more than a stale copy
-                runs = [run for run in runs if run.index == index and run.count == length]
+                runs = [run for run in runs if run.first_index == index and run.length == length]
                 if not runs:
                     return unreadable[key]
-            fitting = [run for run in own or runs if run.count == length]
+            fitting = [run for run in own or runs if run.length == length]
             if len(fitting) > 1:
-                fitting = [run for run in fitting if run.index == index] or fitting
+                fitting = [run for run in fitting if run.first_index == index] or fitting
             return _fault_of(fitting or own or runs, length) or fitting[0]
 
         indexes = self.catalogue.column("dataset_from_index")
@@ -216,9 +216,9 @@ def _group_edges(file: Any) -> Integers:
 
 def _fault_of(runs: list[TableRun], length: int) -> str:
     if len(runs) > 1:
-        places = ", ".join(f"{run.count:,} in {run.key}" for run in runs[:4])
+        places = ", ".join(f"{run.length:,} in {run.key}" for run in runs[:4])
         return f"the metadata gives the episode {length:,} rows, and they lie in pieces: {places}"
-    if not runs or runs[0].count != length:
-        count = runs[0].count if runs else 0
+    if not runs or runs[0].length != length:
+        count = runs[0].length if runs else 0
         return f"the metadata gives the episode {length:,} rows, but the table has {count:,}"
     return "" if runs[0].is_ordered else "the episode's rows are not in the order of frame_index"
