@@ -337,7 +337,7 @@ def test_a_cut_video_never_gives_a_wrong_frame(tmp_path, encoding, options):
     path = sets.v2_video(root, 1)
     sets.join_videos(path, [sets.encoded(tuple(EPISODE_ROWS[1]), encoding)], **options)
     os.truncate(path, path.stat().st_size - (100 if options else 600))
-    with pytest.raises(StoreError, match=rf"Episode 1, .*000001.mp4(?=.*20 rows).* \d+ frames"):
+    with pytest.raises(StoreError, match=r"Episode 1, .*000001.mp4(?=.*20 rows).* \d+ frames"):
         frames_of(root)
     assert rows_spelled(frames_of(root, [0, 2])) == ROWS[:13] + ROWS[33:42]
 

@@ -29,7 +29,7 @@ from fastpipe.plan import Integers
 from fastpipe.support.per_process import PerProcess
 
 # Orders depend on these four. A band has a fixed cost, which small frames should share.
-_BAND_PIXELS, _ENOUGH_FRAMES = 200_000, 8
+_BAND_PIXELS, _ENOUGH_FRAMES = 400_000, 8
 # An image can only be reached by reading its row group up to it, so their bands are longer.
 _IMAGE_BAND_PIXELS, _LEAST_IMAGES = 2**22, 32
 _IMAGE_FORMATS = ("PNG", "JPEG", "TIFF", "WEBP", "BMP")
