@@ -127,11 +127,11 @@ def lerobot(store_folder):
 
 
 def decoding_in_order(cameras):
-    """Samples a second if all cores do nothing but decode to RGB, each in its own video."""
+    """Samples a second if all cores do nothing but decode to RGB, each from a video's start."""
 
-    def decode(episode):
+    def decode(_):
         converter, count = VideoReformatter(), 0
-        with av.open(str(filmed(episode))) as container:
+        with av.open(str(filmed(0))) as container:
             container.streams.video[0].thread_count = 1
             for frame in container.decode(video=0):
                 converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
@@ -140,10 +140,7 @@ def decoding_in_order(cameras):
 
     counts = []
     with ThreadPoolExecutor(cores := usable_cores()) as pool:
-        # The same episodes for each core, so that all finish together.
-        taken = seconds(
-            lambda: counts.extend(pool.map(lambda _: decode(0) + decode(1), range(cores)))
-        )
+        taken = seconds(lambda: counts.extend(pool.map(decode, range(cores))))
     return sum(counts) / cameras / taken
 
 
@@ -202,20 +199,20 @@ def decoded_dir(store_folder):
 @CASES
 def test_no_disk_cache(compare, cameras):
     floor = {"Decoding in order": lambda: decoding_in_order(cameras)}
-    ratios = compare("No disk cache", 6 if cameras == 1 else 4, rivals=floor)
+    ratios = compare("No disk cache", 4 if cameras == 1 else 2, rivals=floor)
     assert ratios["LeRobot"] >= 1.7 and ratios["Decoding in order"] >= 0.85, ratios
 
 
 @CASES
 def test_decoded_dir(compare, cameras, decoded_dir):
-    ratios = compare("decoded_dir", 6 if cameras == 1 else 2, decoded_dir=decoded_dir)
+    ratios = compare("decoded_dir", 4 if cameras == 1 else 2, decoded_dir=decoded_dir)
     assert ratios["LeRobot"] >= 12
 
 
 @CASES
 def test_decoded_dir_resized(compare, cameras, decoded_dir):
     ratios = compare(
-        "decoded_dir, 224x224", 10 if cameras == 1 else 4, SMALL, decoded_dir=decoded_dir
+        "decoded_dir, 224x224", 8 if cameras == 1 else 4, SMALL, decoded_dir=decoded_dir
     )
     assert ratios["LeRobot"] >= 50
 
