@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 from urllib.request import url2pathname
 
 from fastpipe.formats.protocol import Source
@@ -101,7 +101,8 @@ class _Opener:
         parts = base.rstrip("/").split("/")
         names = [unquote(part) for part in parts] if is_http else parts
         # A signature may cover a file's name, just as it is written.
-        spellings = {unquote(part): quoted(part) for part in parts[_FIRST_NAME:] if is_http}
+        written = zip(names[_FIRST_NAME:], map(quoted, parts[_FIRST_NAME:]), strict=True)
+        spellings = {name: text for name, text in written if is_http and text != quote(name)}
 
         def store_at(cut: int) -> Store:
             return self._access.remote("/".join(parts[:cut]) + mark + query, options, spellings)

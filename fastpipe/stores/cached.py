@@ -74,7 +74,7 @@ class CachedStore(Store):
                 if fresh and fresh.stamp is None:
                     fresh = fresh._replace(stamp=await self._stamp_now(key) or "")
                 found[part] = fresh
-            await asyncio.to_thread(lambda: [self._save(key, p, found[p]) for p in lacking])
+            await asyncio.to_thread(self._save, key, {part: found[part] for part in lacking})
         return [found[part] for part in parts]
 
     async def _stamp_now(self, key: str) -> str | None:
@@ -85,7 +85,7 @@ class CachedStore(Store):
                 return entry.reply.stamp if entry.reply else None
             stamp = await self._inner.stamp(key)
             reply = None if stamp is None else Reply(NO_BYTES, None, stamp)
-            await asyncio.to_thread(self._save, key, "now", reply)
+            await asyncio.to_thread(self._save, key, {"now": reply})
             return stamp
 
     def _load(self, key: str, part: _Part) -> _Kept | None:
@@ -107,11 +107,12 @@ class CachedStore(Store):
             0, Reply(data[8:], int.from_bytes(data[:8], "little")) if is_end else Reply(data)
         )
 
-    def _save(self, key: str, part: _Part, reply: Reply | None) -> None:
-        data, size, stamp = reply or (NO_BYTES, _ABSENT, "")
-        text = (stamp or "").encode("utf-8", "surrogatepass")
-        header = _HEADER.pack(time.time(), _UNKNOWN if size is None else size, len(text))
-        self._cache.put(self._name(key, part), header + text, data)
+    def _save(self, key: str, replies: dict[_Part, Reply | None]) -> None:
+        for part, reply in replies.items():
+            data, size, stamp = reply or (NO_BYTES, _ABSENT, "")
+            text = (stamp or "").encode("utf-8", "surrogatepass")
+            header = _HEADER.pack(time.time(), _UNKNOWN if size is None else size, len(text))
+            self._cache.put(self._name(key, part), header + text, data)
 
     def _name(self, key: str, part: _Part) -> str:
         return f"stamped\n{self._unstamped_name(key, part)}"

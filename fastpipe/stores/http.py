@@ -18,6 +18,7 @@ from fastpipe.stores.transports import Transport
 CONNECTIONS = 128
 _LINK = re.compile(r"""<a\s[^>]*?href=["']([^"'?#]+)""", re.IGNORECASE)
 _LONE_PERCENT = re.compile(r"%(?![0-9a-fA-F]{2})")
+_NEEDS_QUOTING = re.compile(r"[^A-Za-z0-9_./~-]")
 _LEGAL_IN_URL = "".join(set(punctuation) - set('"<>\\^`{|}'))
 _CHEAP_TO_SKIP = 2**16
 
@@ -38,8 +39,9 @@ def as_sent(url: str) -> str:
 def url_of(root: str, key: str, spellings: Mapping[str, str]) -> str:
     """The query, which may hold a signature, goes with every key."""
     base, mark, query = root.partition("?")
-    path = "/".join(spellings.get(name) or quote(name) for name in key.split("/"))
-    return f"{base.rstrip('/')}/{path}{mark}{query}"
+    if spellings or _NEEDS_QUOTING.search(key):  # quoting is a tenth of a request's cost
+        key = "/".join(spellings.get(name) or quote(name) for name in key.split("/"))
+    return f"{base.rstrip('/')}/{key}{mark}{query}"
 
 
 def proxy_for(url: str) -> str | None:

@@ -82,7 +82,8 @@ class RemoteStore(Store):
         self, connection: Connection, root: str, url: str, spellings: Mapping[str, str] = {}
     ) -> None:
         """`root` is the file system's own spelling of `url`; `spellings`, the user's of names."""
-        self._transport, self._retries = connection.transport, connection.retries
+        self._transport: Transport = connection.transport
+        self._retries = connection.retries
         self._is_http = isinstance(self._transport, HttpTransport)
         self._root = as_sent(root) if self._is_http else root
         self._spellings, self.name = spellings, without_credentials(url).rstrip("/")

@@ -49,9 +49,10 @@ class S3Transport(Transport):
 
     async def get(self, path: str, wanted: Wanted) -> Reply | None:
         system = await self._opened()
+        routes: _Routes = system.fastpipe_routes
         bucket, key, _ = system.split_path(path)
         try:
-            if reply := await system.fastpipe_routes.get(bucket, key, wanted):
+            if reply := await routes.get(bucket, key, wanted):
                 return reply
             request = self._get_by_client(system, bucket, key, wanted)
             return await asyncio.wait_for(request, 30 * self.timeout)

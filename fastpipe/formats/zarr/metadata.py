@@ -73,7 +73,7 @@ def parse_document(data: memoryview) -> Document:
     raw = bytes(data)
     refuse_pointer(raw)
     if raw.startswith(b"\x1f\x8b"):  # uploaded with a Content-Encoding, which S3 does not undo
-        with suppress(zlib_ng.error):
+        with suppress(zlib_ng.error):  # type: ignore[arg-type]
             raw = zlib_ng.decompressobj(31).decompress(raw, limits.METADATA_BYTES)
     try:
         document = json.loads(raw)
