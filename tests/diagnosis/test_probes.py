@@ -90,7 +90,7 @@ def test_busy_time_on_a_gpu_is_the_union_of_its_kernels():
         event("gemm", 100, 300, on_gpu=True),
         event("on another stream", 150, 200, on_gpu=True),
         event("add", 250, 400, on_gpu=True),
-        event("add", 900, 1000, on_gpu=True, is_label=True),
+        event("add", 900, 1000, on_gpu=True),
     ]
     assert summarise(host + gpu, 1e-3, 2, "cuda").busy == pytest.approx(200e-6)
     assert summarise(host, 1e-3, 2, "cuda").busy is None
