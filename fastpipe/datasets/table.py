@@ -154,7 +154,7 @@ class Table:
         if isinstance(episodes, str):
             return np.array([1 if own is None else len(own.ends) for own in stored], np.int64)
         begun = self.episodes.starts.searchsorted(np.cumsum(self.source_rows)[:-1])
-        return np.diff(np.r_[0, begun, len(self.episodes.starts)])
+        return np.diff(begun, prepend=0, append=len(self.episodes.starts))
 
     def _open(self, names: Sequence[str]) -> dict[str, list[StoredArray]]:
         """Source by source, since a format keeps only a few files open."""
