@@ -19,19 +19,20 @@ import pytest
 import simplejpeg
 import torch
 from PIL import Image
+from torch.utils.data import DataLoader, Dataset
 
-from benchmarks.baselines import loader_with_workers
 from benchmarks.workload import drain, record, seconds
 from fastpipe import ChunkDataset, ChunkLoader, MultiCameraPipeline
 from fastpipe.cli.timing.naive import worker_counts
 from fastpipe.support.cpus import usable_cores
 from tests.conftest import OUTSIDE_DATA
 
-MEMORY, JPEG_MEMORY = 256 * 2**20, 8 * 2**20
+MEMORY, JPEG_MEMORY = 256 * 2**20, 4 * 2**20
 CAMERAS, ACTIONS = ("top", "wrist"), 16
 WINDOWS = {"actions": range(ACTIONS), "obs/*": [-1, 0]}
 LENGTHS = (120, 170, 210)  # h5py guesses other chunks for each
 ROUNDS, TRIAL_SECONDS = 3, 0.7
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will", "ignore:.*too few to mix")
 
 
 @cache
@@ -113,27 +114,37 @@ def episodes_in(folder):
                 yield path, group
 
 
-class WithH5py(torch.utils.data.Dataset):
-    """Keeps its files and arrays open, and is spared the work of padding."""
+class WithH5py(Dataset):
+    """Keeps its files and arrays open, and is spared the work of padding.
+
+    Each array has a chunk cache of its own, which is useless unless it holds whole frames. So
+    the episodes that fit `cache_bytes` are cached whole, before the workers are forked.
+    """
 
     def __init__(self, folder, cache_bytes, convert):
-        self.episodes = [(p, group.name, len(group["actions"])) for p, group in episodes_in(folder)]
+        self.convert, self.arrays = convert, []
+        for path, name in [(path, group.name) for path, group in episodes_in(folder)]:
+            file = h5py.File(path, rdcc_nbytes=0)
+            size = file[f"{name}/obs/{CAMERAS[0]}"].nbytes
+            cache_bytes -= size * len(CAMERAS)
+            access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+            access.set_chunk_cache(10_007, 2 * size if cache_bytes >= 0 else 0, 0)
+            names = [f"{name}/obs/{camera}".encode() for camera in CAMERAS]
+            ids = [h5py.h5d.open(file.id, name, access) for name in names]
+            cameras = [h5py.Dataset(each, readonly=True) for each in ids]
+            for camera in cameras if cache_bytes >= 0 else ():
+                camera[:]
+            self.arrays.append([file[name]["actions"], *cameras])
         self.samples = [
             (number, row)
-            for number, (_, _, length) in enumerate(self.episodes)
-            for row in range(1, length - ACTIONS + 1)
+            for number, (actions, *_) in enumerate(self.arrays)
+            for row in range(1, len(actions) - ACTIONS + 1)
         ]
-        self.cache_bytes = cache_bytes // (len(CAMERAS) * len(self.episodes))  # for each array
-        self.convert, self.arrays = convert, None
 
     def __len__(self):
         return len(self.samples)
 
     def __getitem__(self, sample):
-        if self.arrays is None:
-            file = cache(partial(h5py.File, rdcc_nbytes=self.cache_bytes, rdcc_nslots=10_007))
-            names = ["actions", *(f"obs/{camera}" for camera in CAMERAS)]
-            self.arrays = [[file(p)[group][n] for n in names] for p, group, _ in self.episodes]
         number, row = self.samples[sample]
         actions, *cameras = self.arrays[number]
         return actions[row : row + ACTIONS], *(self.convert(c[row - 1 : row + 1]) for c in cameras)
@@ -148,10 +159,19 @@ def as_floats(frames):
     return frames.movedim(-1, -3).to(torch.float32, memory_format=torch.contiguous_format).div_(255)
 
 
+def in_forks(workers):
+    options = {
+        "num_workers": workers,
+        "persistent_workers": True,
+        "multiprocessing_context": "fork",
+    }
+    return options if workers else {}
+
+
 def h5py_rate(folder, batch_size, workers, cache_bytes, convert=np.asarray, finish=None):
     """Samples a second. Starting workers is free, and so is their first round of batches."""
     dataset = WithH5py(folder, cache_bytes // max(1, workers), convert)
-    loader = loader_with_workers(dataset, batch_size, True, workers)
+    loader = DataLoader(dataset, batch_size, True, **in_forks(workers))
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     drain(itertools.islice(batches, max(1, workers)))
     began, samples = time.perf_counter(), 0
@@ -222,8 +242,9 @@ def compare(benchmark, label, batches, samples, baselines, **floors):
 
 
 def test_gzip(benchmark, stored):
+    """A sample costs h5py so much that small batches lose it nothing, and they shorten trials."""
     folder = stored("gzip", partial(write_robomimic, compression="gzip"))
-    loader, baselines = loader_over(folder, 32, MEMORY), settings(folder, 32, (0, MEMORY))
+    loader, baselines = loader_over(folder, 32, MEMORY), settings(folder, 8, (MEMORY,))
     label, floor = "128x128, gzip, h5py's own chunks", partial(inflating_rate, folder)
     ratios = compare(benchmark, label, loader, len(loader.dataset), baselines, inflating=floor)
     assert ratios["h5py"] >= 30 and ratios["inflating"] >= 0.6

@@ -46,10 +46,6 @@ class ChunkedArray(LibraryArray, Fetchable, Verifiable):
         self._fill: NDArray[Any] | None = None
         super().__init__(name, entry, node, as_stored, missing)
 
-    @property
-    def chunk_shape(self) -> tuple[int, ...]:
-        return self._node.chunks
-
     def chunk_map(self) -> ChunkMap | None:
         if self._file.path is None or self._file.stamp is None:
             return None
@@ -179,12 +175,6 @@ class ChunkedArray(LibraryArray, Fetchable, Verifiable):
             self._read_with_h5py(self._corner(absent), fill)
             self._fill = fill
         return self._fill
-
-    def _corner(self, position: Position) -> tuple[int, ...]:
-        return tuple(at * side for at, side in zip(position, self.chunk_shape, strict=True))
-
-    def _failed(self, error: OSError | StoreError, position: Position) -> Exception:
-        return located(error, f"array {self.name}, chunk at {list(self._corner(position))}")
 
     def _table(self) -> Integers:
         """At each position: the chunk's start, its length or 0, and the filters that it skipped."""

@@ -15,7 +15,7 @@ from fastpipe.formats.hdf5.filters import encoding_of, require_filters
 from fastpipe.formats.hdf5.handles import borrowed_by_path
 from fastpipe.formats.hdf5.nodes import ArrayNode, encoded
 from fastpipe.formats.hdf5.tree import Attributes, Entry
-from fastpipe.formats.protocol import StoredArray
+from fastpipe.formats.protocol import Position, StoredArray
 from fastpipe.stores.failures import located
 
 # Enough to be worth a call of h5py. Orders depend on both figures.
@@ -44,6 +44,18 @@ class LibraryArray(StoredArray, Describable):
     @property
     def attributes(self) -> Mapping[str, Any]:
         return Attributes(self._entry, self._as_stored)
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...]:
+        return self._node.chunks or super().chunk_shape
+
+    def read_chunk(self, position: Position) -> NDArray[Any]:
+        out = self.room_for_chunk(position)
+        try:
+            self._read_with_h5py(self._corner(position), out)
+        except (OSError, StoreError) as error:
+            raise self._failed(error, position) from error
+        return out
 
     def read_band(self, band: int, out: NDArray[Any], fetched: Any = None) -> None:
         first = int(band) * self.band_rows
@@ -83,6 +95,12 @@ class LibraryArray(StoredArray, Describable):
             out.flat[:] = np.array(
                 [i.decode(errors="replace") if is_text else i for i in items], "O"
             )
+
+    def _corner(self, position: Position) -> tuple[int, ...]:
+        return tuple(at * side for at, side in zip(position, self.chunk_shape, strict=True))
+
+    def _failed(self, error: OSError | StoreError, position: Position) -> Exception:
+        return located(error, f"array {self.name}, chunk at {list(self._corner(position))}")
 
     def _check(self) -> None:
         """Raise now for what would stop us from reading."""
