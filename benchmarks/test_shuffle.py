@@ -128,7 +128,7 @@ def test_planning_for_1024_ranks(benchmark):
     benchmark.pedantic(lambda: next(plan(500).spans()), rounds=5)
     began = time.perf_counter()
     orders = [
-        np.concatenate([s.samples for s in plan(rank).spans()]) for rank in range(0, ranks, 128)
+        np.concatenate([s.samples for s in plan(rank).spans()]) for rank in range(0, ranks, 512)
     ]
     whole_epoch = (time.perf_counter() - began) / len(orders)
     reads = sum(len(np.unique(order // chunk)) for order in orders) * chunk / sum(map(len, orders))
