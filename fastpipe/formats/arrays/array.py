@@ -4,7 +4,7 @@ import copy
 import math
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import product
 from typing import Any, NoReturn, TypeVar
 
@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from fastpipe.formats.arrays.selection import AxisPart, Places, parts_of, split_index
 from fastpipe.formats.cache import CACHE, ON_READ
-from fastpipe.formats.protocol import Source, StoredArray
+from fastpipe.formats.protocol import Position, Source, StoredArray
 from fastpipe.stores.concurrent import map_concurrently
 
 _NodeT = TypeVar("_NodeT", bound="ReadOnlyNode")
@@ -27,6 +27,13 @@ def file_stamp(path: str) -> Hashable:
     except OSError:
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@lru_cache(maxsize=4096)
+def chunk_stamp(array: StoredArray, position: Position) -> Hashable:
+    """Remembered until something is opened: asking the disk costs as much as a read that hits."""
+    file = array.file_of(position)
+    return file and file_stamp(file)
 
 
 class Attributes(dict[str, Any]):
@@ -113,6 +120,13 @@ class CachedArray(ReadOnlyNode):
         return np.asarray(self[...], dtype)
 
     def __getitem__(self, index: Any) -> Any:
+        # One row of one chunk is the commonest read by far, and the general way costs more than
+        # copying a frame does.
+        rows = self._rows_in_chunk
+        is_row = type(index) is int and rows and 0 <= index < self._stored.shape[0]
+        if is_row and ON_READ.get() is None:
+            chunk, row = divmod(index, rows)
+            return self._chunk((chunk, *self._corner))[row].copy()
         places, rest = split_index(index, self._stored.shape)
         result = self._gather(places)[rest]
         # torch.from_numpy refuses the negative strides of a reversed slice.
@@ -148,6 +162,22 @@ class CachedArray(ReadOnlyNode):
         """For all but the first, which may have millions of chunks."""
         return [*map(parts_of, map(range, self.shape[1:]), self._starts[1:])]
 
+    @cached_property
+    def _rows_in_chunk(self) -> int:
+        """0 unless chunks are equal runs of whole rows, of numbers."""
+        stored = self._stored
+        is_plain = stored.band_edges is None and self.dtype.kind in "biufc" and stored.shape
+        return stored.chunk_shape[0] if is_plain and self.chunks[1:] == self.shape[1:] else 0
+
+    @cached_property
+    def _corner(self) -> Position:
+        return (0,) * (self.ndim - 1)
+
+    def _chunk(self, position: Position) -> NDArray[Any]:
+        stored = self._stored
+        name = stored, position, chunk_stamp(stored, position)
+        return CACHE.get(name, partial(stored.read_chunk, position))
+
     def _gather(self, places: list[Places]) -> NDArray[Any]:
         stored = self._stored
         places = places or [*map(range, stored.shape[:1])]
@@ -163,11 +193,8 @@ class CachedArray(ReadOnlyNode):
         return block if stored.times is None else block.view(stored.times)
 
     def _copy_part(self, block: NDArray[Any], parts: tuple[AxisPart, ...]) -> None:
-        stored = self._stored
         position, taken, placed = zip(*parts, strict=True) if parts else ((), (), ())
-        file = stored.file_of(position)
-        name = stored, position, file and file_stamp(file)
-        values = CACHE.get(name, partial(stored.read_chunk, position))
+        values = self._chunk(position)
         for axis, within in enumerate(taken):
             if not isinstance(within, slice):  # one at a time: numpy would pair two arrays up
                 values = values.take(within, axis)

@@ -6,7 +6,13 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from fastpipe.formats.arrays.array import Attributes, CachedArray, ReadOnlyNode, file_stamp
+from fastpipe.formats.arrays.array import (
+    Attributes,
+    CachedArray,
+    ReadOnlyNode,
+    chunk_stamp,
+    file_stamp,
+)
 from fastpipe.formats.opening import open_sources
 from fastpipe.formats.protocol import Source, StoredArray
 from fastpipe.stores.base import join
@@ -26,6 +32,7 @@ def open_arrays(source: Any, *, storage_options: Mapping[str, Any] | None = None
 
     Indexing decodes only the chunks that it touches, into one bounded cache for the process.
     """
+    chunk_stamp.cache_clear()
     if not isinstance(source, str | os.PathLike):
         return _OpenedTree(source, storage_options).find("")
     where = str(source) if "://" in str(source) else os.path.abspath(os.path.expanduser(source))

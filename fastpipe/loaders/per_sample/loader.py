@@ -249,8 +249,7 @@ class DataLoader(PlannedLoader):
         warn(
             f"This {culprit} jumps between more chunks than memory={format_size(self.memory)} "
             f"holds: each has been decoded {decoded / (decoded - repeated):.0f} times so far in "
-            f"this epoch. {fix}, or raise memory=, or copy the data into smaller chunks with "
-            "fastpipe.to_zarr."
+            f"this epoch. {fix}, or raise memory=."
         )
 
 

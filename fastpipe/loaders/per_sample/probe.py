@@ -2,9 +2,10 @@
 
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from math import prod
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,13 +31,23 @@ class ArrayUse(NamedTuple):
     shape: tuple[int, ...]
     chunk: tuple[int, ...]
     first: tuple[int, ...]
-    count: tuple[int, ...]  # of places read
+    extent: tuple[int, ...]  # how many places were read
     jumps: tuple[int, ...]  # between those, of a chunk or more
 
 
 class Sighting(NamedTuple):
     samples: list[list[ArrayUse]]  # in pairs of neighbours
     raw_library: str | None  # "zarr" or "h5py", if it decodes whole chunks for parts of them
+
+
+class RawRead(NamedTuple):
+    """An indexing for which zarr or h5py itself decoded whole chunks."""
+
+    library: str
+    array: Any
+    selection: Any
+    values: Any
+    seconds: float
 
 
 def may_read_raw_arrays() -> bool:
@@ -54,11 +65,13 @@ def probe(dataset: Any, indices: Sequence[int]) -> Sighting:
     """Seeded, since every rank must see the same; and it leaves the dataset as it was."""
     dataset = private_copy(dataset)
     generators, wasteful = Generators(dataset), set[str]()
-    with generators.put_back(), ExitStack() as watches:
+
+    def note(read: RawRead) -> None:
+        if prod(read.array.chunks) >= _WASTEFUL * max(1, getattr(read.values, "size", 1)):
+            wasteful.add(read.library)
+
+    with generators.put_back(), watching_raw_reads(note):
         generators.seed(0)
-        for library, name in _RAW_ARRAYS.items():
-            if kind := getattr(sys.modules.get(library), name, None):
-                watches.enter_context(_watching_raw(kind, library, wasteful))
         samples = [_uses_of(dataset, index) for index in indices]
     return Sighting(samples, min(wasteful, default=None))
 
@@ -95,17 +108,27 @@ def _summarise(array: StoredArray, reads: list[Sequence[Places]]) -> ArrayUse | 
 
 
 @contextmanager
-def _watching_raw(kind: Any, library: str, wasteful: set[str]) -> Iterator[None]:
+def watching_raw_reads(note: Callable[[RawRead], None]) -> Iterator[None]:
+    """Tell `note` of each such read on this thread."""
+    with ExitStack() as watches:
+        for library, name in _RAW_ARRAYS.items():
+            if kind := getattr(sys.modules.get(library), name, None):
+                watches.enter_context(_watching_raw(kind, library, note))
+        yield
+
+
+@contextmanager
+def _watching_raw(kind: Any, library: str, note: Callable[[RawRead], None]) -> Iterator[None]:
     """A dataset may open its file for each sample, so only the class can be watched."""
     original, thread = kind.__getitem__, threading.get_ident()
 
-    def watched(array: Any, *index: Any, **options: Any) -> Any:
-        values = original(array, *index, **options)
+    def watched(array: Any, index: Any, *more: Any, **options: Any) -> Any:
+        began = perf_counter()
+        values = original(array, index, *more, **options)
         is_ours = threading.get_ident() == thread and array.chunks
         # h5py reads part of a chunk by itself, unless that is compressed.
-        is_decoded = is_ours and (library == "zarr" or array.compression is not None)
-        if is_decoded and prod(array.chunks) >= _WASTEFUL * max(1, getattr(values, "size", 1)):
-            wasteful.add(library)
+        if is_ours and (library == "zarr" or array.compression is not None):
+            note(RawRead(library, array, index, values, perf_counter() - began))
         return values
 
     kind.__getitem__ = watched

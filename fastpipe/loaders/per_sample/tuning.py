@@ -103,7 +103,7 @@ def _power_of_two(most: float) -> int:
 def _slabs(samples: Sequence[Sequence[ArrayUse]], size: int, share: float) -> list[_Slab]:
     """One for each use of an array that matters: one that neighbours share, and that is large."""
     by_name = [{use.name: use for use in sample} for sample in samples]
-    pairs: dict[object, list[tuple[ArrayUse, ArrayUse]]] = {}
+    pairs: dict[str | tuple[tuple[int, ...], int], list[tuple[ArrayUse, ArrayUse]]] = {}
     for one, other in zip(by_name[::2], by_name[1::2], strict=True):
         for name, use in one.items():
             if name in other:
@@ -118,12 +118,12 @@ def _slabs(samples: Sequence[Sequence[ArrayUse]], size: int, share: float) -> li
         moving = np.flatnonzero(np.ptp(firsts, axis=0)).tolist()
         if not moving or (is_whole and _nbytes(uses[0]) <= _SMALL_SHARE * share):
             continue
-        count = tuple(np.max([use.count for use in uses], axis=0).tolist())
+        count = tuple(np.max([use.extent for use in uses], axis=0).tolist())
         jumps = tuple(np.max([use.jumps for use in uses], axis=0).tolist())
         steps = np.abs(firsts[1::2] - firsts[::2])[:, moving[0]]
         slides = len(moving) == 1 and np.median(steps) <= 1
         for use in uses:
-            typical = use._replace(count=count, jumps=jumps)
+            typical = use._replace(extent=count, jumps=jumps)
             slabs.append(_slab(typical, moving, slides, size, is_whole, share))
     return slabs
 
@@ -132,7 +132,7 @@ def _slab(
     use: ArrayUse, moving: list[int], slides: bool, size: int, is_whole: bool, share: float
 ) -> _Slab:
     """Slabs lie along the first axis that samples move on; a later one, if those are too large."""
-    shape, chunk, count = use.shape, use.chunk, use.count
+    shape, chunk, count = use.shape, use.chunk, use.extent
     for axis in moving:
         inner = [other for other in moving if other > axis]
         sides = [ceil(places / side) * side for places, side in zip(count, chunk, strict=True)]
