@@ -108,7 +108,7 @@ class TableFeature(FeatureArray):
         self.dtype = _choose_type(declared["dtype"], row.dtype)
         if narrows and self.dtype.kind in "fiu":
             self.dtype = np.dtype(np.float32 if self.dtype.kind == "f" else np.int64)
-        firsts = self._catalogue.offsets[tables.band_starts()]
+        firsts = self._catalogue.offsets[tables.band_starts]
         self._lay_bands(firsts, () if shape == (1,) else shape)
 
     def storage(self) -> Storage:

@@ -9,7 +9,10 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from fastpipe.errors import StoreError
+from fastpipe.plan import Integers, offsets_of
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.failures import brief, located
 from fastpipe.stores.globs import natural_order
@@ -92,7 +95,7 @@ class DatasetFolder:
         try:
             with opened(file) as content:
                 yield library("pyarrow.parquet").ParquetFile(
-                    content, metadata=_footer(file), buffer_size=_BUFFER_BYTES, pre_buffer=False
+                    content, metadata=_footer(file)[0], buffer_size=_BUFFER_BYTES, pre_buffer=False
                 )
         except (arrow.ArrowException, OSError) as error:
             if getattr(error, "errno", None) is not None or isinstance(error, MemoryError):
@@ -100,6 +103,10 @@ class DatasetFolder:
             raise StoreError(
                 f"it is damaged, or its recording was interrupted ({str(error).strip()})"
             ) from error
+
+    def row_groups(self, key: str) -> Integers:
+        """Of a sound parquet file: each row group's first row, then the count of rows."""
+        return _footer(self.find(key))[1]
 
     @contextmanager
     def reading(self, key: str, about: str = "") -> Iterator[None]:
@@ -136,7 +143,9 @@ def opened(file: StoredFile) -> Iterator[Any]:
 
 
 @lru_cache(maxsize=16)
-def _footer(file: StoredFile) -> Any:
+def _footer(file: StoredFile) -> tuple[Any, Integers]:
     """With a row group for each of a thousand episodes, this costs more than the rows do."""
     with opened(file) as content:
-        return library("pyarrow.parquet").read_metadata(content)
+        footer = library("pyarrow.parquet").read_metadata(content)
+    rows = [footer.row_group(at).num_rows for at in range(footer.num_row_groups)]
+    return footer, offsets_of(np.array(rows, np.int64))

@@ -1,6 +1,8 @@
 """Where the frames of an mp4 file lie, and which of them belong to each episode."""
 
 from collections.abc import Callable
+from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,8 +69,7 @@ def index_packets(file: StoredFile) -> tuple[PacketIndex, _Seconds]:
                 raise StoreError("it has no video stream")
             stream = box.streams.video[0]
             kind, tick = _kind_of(stream.codec_context), float(stream.time_base)
-            listed = stream.frames
-            table = np.array(_list_packets(box, stream), np.int64).reshape(-1, 5)
+            listed, table = stream.frames, _list_packets(box, stream)
     except av.FFmpegError as error:
         raise StoreError(f"it is cut short, damaged or not an mp4 ({error.strerror})") from error
     table = table[table[:, 0] + table[:, 1] <= (file.size() or 2**62)]
@@ -177,17 +178,16 @@ def _kind_of(context: Any) -> VideoKind:
     )
 
 
-def _list_packets(container: Any, stream: Any) -> list[tuple[int, ...]]:
+def _list_packets(container: Any, stream: Any) -> Integers:
+    """A row for each packet: its start, size and time, and whether it is a key, or is hidden."""
     # The file's own table, which PyAV shows from version 17, spares reading all of the file. Its
     # times are those of decoding, which serve where frames are not reordered.
-    entries = getattr(stream, "index_entries", ())
-    if 0 < len(entries) == stream.frames and not stream.codec_context.has_b_frames:
-        return [(e.pos, e.size, e.timestamp, e.is_keyframe, e.is_discard) for e in entries]
-    return [
-        (p.pos, p.size, p.pts, p.is_keyframe, p.is_discard)
-        for p in container.demux(stream)
-        if p.size and p.pts is not None and not p.is_corrupt
-    ]
+    packets, time = getattr(stream, "index_entries", ()), "timestamp"
+    if not 0 < len(packets) == stream.frames or stream.codec_context.has_b_frames:
+        demuxed, time = container.demux(stream), "pts"
+        packets = (p for p in demuxed if p.size and p.pts is not None and not p.is_corrupt)
+    rows = map(attrgetter("pos", "size", time, "is_keyframe", "is_discard"), packets)
+    return np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, 5)
 
 
 def _compact(numbers: Integers) -> NDArray[Any]:

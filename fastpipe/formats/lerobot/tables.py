@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from fastpipe.errors import StoreError
 from fastpipe.formats.lerobot.folder import library
 from fastpipe.formats.lerobot.metadata import Catalogue
-from fastpipe.plan import Integers, offsets_of, segment_of
+from fastpipe.plan import Integers, segment_of
 
-_BAND_ROWS = 8192  # orders depend on it
+_BAND_ROWS = 2048  # orders depend on it
 
 
 class TableRun(NamedTuple):
@@ -48,6 +48,7 @@ class FrameTables:
         self._folder.find(run.key)
         return run
 
+    @cached_property
     def band_starts(self) -> Integers:
         """The episodes that begin a band. One read serves all those of a band."""
         starts, last = [], None
@@ -68,7 +69,7 @@ class FrameTables:
         with self._opened(episode) as (file, run):
             if name not in file.schema_arrow.names:
                 return None
-            edges = _group_edges(file)
+            edges = self._folder.row_groups(run.key)
             first = run.first + skip
             low, high = segment_of(edges, np.array([first, first + count - 1])).tolist()
             groups, ahead = range(low, high + 1), first - int(edges[low])
@@ -152,7 +153,7 @@ class FrameTables:
             episodes, frames, indexes = (
                 _counter(file, name) for name in ("episode_index", "frame_index", "index")
             )
-            edges = _group_edges(file)
+        edges = self._folder.row_groups(key)
         if episodes is None:
             raise StoreError("it has no episode_index column to tell its episodes apart")
         firsts = np.flatnonzero(np.diff(episodes, prepend=-1))
@@ -205,13 +206,6 @@ def _counter(file: Any, name: str) -> Integers | None:
     with suppress(ValueError, TypeError):
         return as_numpy(column).astype(np.int64).reshape(len(column))
     raise StoreError(f"its {name} column is not one whole number for each row")
-
-
-def _group_edges(file: Any) -> Integers:
-    footer = file.metadata
-    return offsets_of(
-        np.array([footer.row_group(n).num_rows for n in range(footer.num_row_groups)], np.int64)
-    )
 
 
 def _fault_of(runs: list[TableRun], length: int) -> str:
