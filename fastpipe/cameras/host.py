@@ -1,10 +1,13 @@
 """The torch backend's work on a CPU, a few samples at a time.
 
-In numpy, since each torch operation spreads over all cores by itself. Here every thread of a pool
-keeps its own frames in its own cache from decoding to the result, which is a quarter faster.
+Not in torch, where each operation spreads over all cores by itself. Here every thread of a pool
+keeps its own frames in its own cache from decoding to the result. 8-bit frames go through pixels.c
+where that is built, and all others through numpy.
 """
 
 from collections.abc import Callable
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +18,7 @@ from fastpipe.cameras.decoding import decode_into
 from fastpipe.cameras.geometry import Geometry
 from fastpipe.cameras.jobs import CameraJob
 from fastpipe.cameras.resizing import resample, resize
+from fastpipe.engine import native
 
 Floats = NDArray[np.float32]
 _CACHE_BYTES = 640 * 1024  # of floats at once; with the result, about a core's cache
@@ -26,8 +30,18 @@ _REFLECTIONS: list[Callable[[Floats], Floats]] = [
 ]
 
 
+def _import_kernel() -> Any:
+    try:  # one switch turns off both this and the engine's core
+        return native.core and import_module("fastpipe.cameras._pixels")
+    except ImportError:
+        return None
+
+
+kernel = _import_kernel()
+
+
 def transform(job: CameraJob, pixels: torch.Tensor | None, samples: range, output: Floats) -> None:
-    """Fill these samples of `output`, (B, T, C, H * W). `pixels` is None for encoded frames."""
+    """Fill these samples of `output`, (B, T, C, H, W). `pixels` is None for encoded frames."""
     steps, geometry = job.frames.steps, job.geometry
     frames = range(samples.start * steps, samples.stop * steps)
     if pixels is None:
@@ -35,6 +49,31 @@ def transform(job: CameraJob, pixels: torch.Tensor | None, samples: range, outpu
         decode_into(job.frames, frames, stored)
     else:
         stored = resize(pixels[frames.start : frames.stop], geometry.size).numpy()
+    fill = _in_c if kernel and stored.dtype == np.uint8 else _in_numpy
+    fill(job, stored, samples, output)
+
+
+def _in_c(job: CameraJob, stored: NDArray[Any], samples: range, output: Floats) -> None:
+    steps, geometry = job.frames.steps, job.geometry
+    part = slice(samples.start * steps, samples.stop * steps)
+    matrix, pivot, black, white = job.normalised
+    limits = (black, white) if job.jittered else (black - np.inf, white + np.inf)
+    kernel.transform(
+        stored,
+        np.ascontiguousarray(geometry.matrix[part]),
+        np.ascontiguousarray(matrix[part]),
+        b"" if pivot is None else np.ascontiguousarray(pivot[part]),
+        np.stack([black, *limits]),
+        output[samples.start : samples.stop],
+        geometry.resamples,
+        not geometry.reaches_outside,
+    )
+
+
+def _in_numpy(job: CameraJob, stored: NDArray[Any], samples: range, output: Floats) -> None:
+    steps, geometry = job.frames.steps, job.geometry
+    frames = range(samples.start * steps, samples.stop * steps)
+    output = output.reshape(*output.shape[:3], -1)  # a view: only samples may lie apart
     planes: NDArray[np.generic] = stored.transpose(0, 3, 1, 2)
     if geometry.crops and not geometry.resamples:
         planes = _crop(geometry, planes, geometry.corner[frames.start : frames.stop])

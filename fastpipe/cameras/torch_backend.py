@@ -38,9 +38,8 @@ class HostBackend:
                 pixels = resize(
                     pixels.float(), job.geometry.size
                 )  # torch has threads of its own for this
-            rows = output.flatten(3).numpy()
             for samples in _shares(job, len(jobs), self._threads):
-                tasks.append(partial(host.transform, job, pixels, samples, rows))
+                tasks.append(partial(host.transform, job, pixels, samples, output.numpy()))
         _run_all(tasks, self._threads)
         for output, values in zip(outputs, floats, strict=True):
             if values is not output:

@@ -2,10 +2,13 @@
 
 import colorsys
 import io
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 
 from fastpipe import MultiCameraPipeline, ZarrChunkLoader
@@ -111,9 +114,41 @@ def test_a_batch_worked_in_pieces_is_the_same(monkeypatch):
     arguments = {**EVERYTHING, "jitter": 0.3, "per_frame": True, "stack": "images"}
     whole = run(batch, "cam*", **arguments)["images"]
     monkeypatch.setattr(torch_backend, "_LEAST_TASK_PIXELS", 5 * 2 * 24 * 32)
+    assert gap(run(batch, "cam*", threads=3, **arguments)["images"], whole) < 1e-6
+    monkeypatch.setattr(host, "kernel", None)
     monkeypatch.setattr(host, "_CACHE_BYTES", 3 * 2 * 17 * 21 * 12)
     monkeypatch.setattr(host, "_BLOCK_PIXELS", 100)
     assert gap(run(batch, "cam*", threads=3, **arguments)["images"], whole) < 1e-6
+
+
+@pytest.mark.skipif(not host.kernel, reason="the native code is not built")
+@settings(max_examples=80)
+@given(
+    size=st.tuples(st.integers(1, 12), st.integers(1, 12)),
+    channels=st.sampled_from([1, 3, 4]),
+    layout=st.sampled_from(["HWC", "CHW"]),
+    arguments=st.fixed_dictionaries(
+        {},
+        optional={
+            **dict.fromkeys(["flip", "vflip", "rot90", "per_frame", "bgr"], st.just(True)),
+            "padding": st.integers(1, 5),
+            "rotate": st.sampled_from([5, 180]),
+            "resized_crop": st.just((0.05, 1)),
+            "jitter": st.sampled_from([(0.5, 0, 0.5), (0.9, 0.9, 0.9, 0.3)]),
+            "channels": st.sampled_from([1, 3]),
+            "stack": st.just("images"),
+        },
+    ),
+)
+def test_the_kernel_in_c_gives_numpys_pixels(size, channels, layout, arguments):
+    noise = torch.Generator().manual_seed(0)
+    frames = torch.randint(256, (3, 2, *size, channels), generator=noise).byte()
+    frames = frames if layout == "HWC" else frames.movedim(-1, -3).contiguous()
+    arguments |= {"layout": layout, "crop": min(size), "mean": 0.3, "std": 0.5}
+    with mock.patch.object(host, "_in_numpy", None):
+        found = run({"a": frames, "b": frames}, "*", **arguments)
+    with mock.patch.object(host, "kernel", None):
+        torch.testing.assert_close(found, run({"a": frames, "b": frames}, "*", **arguments))
 
 
 @pytest.mark.parametrize("size", [(240, 320), (250, 334), (100, 130)])
