@@ -8,11 +8,19 @@ from setuptools import Extension, setup
 # For CI: any warning is an error, and so is a core that does not build.
 strict = bool(os.environ.get("FASTPIPE_STRICT_BUILD"))
 warnings = ["-Wall", "-Wextra", "-Wshadow", "-Wconversion", "-Werror"] if strict else []
-core = Extension(
-    "fastpipe.engine._core",
-    sorted(glob("fastpipe/engine/core/*.c")),
-    depends=["fastpipe/engine/core/core.h"],
-    extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", *warnings],
-    optional=not strict,
-)
-setup(ext_modules=[core] if os.name == "posix" else [])
+flags = ["-O3", "-std=gnu11", "-fvisibility=hidden", *warnings]
+extensions = [
+    Extension(
+        name,
+        sorted(glob(f"{stem}.c")),
+        depends=glob(f"{stem}.h"),
+        extra_compile_args=flags,
+        optional=not strict,
+    )
+    for name, stem in [
+        ("fastpipe.engine._core", "fastpipe/engine/core/*"),
+        ("fastpipe.cameras._pixels", "fastpipe/cameras/pixels"),
+    ]
+    if glob(f"{stem}.c")
+]
+setup(ext_modules=extensions if os.name == "posix" else [])

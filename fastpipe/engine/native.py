@@ -1,5 +1,6 @@
 """Carries out takes and loads: in one call of the native core, and what that leaves, in Python."""
 
+import math
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -70,7 +71,8 @@ class ColumnReader:
 
     def __init__(self, column: Column, decoded_dir: DecodedDir | None = None) -> None:
         self.column, self._decoded_dir = column, decoded_dir
-        self.row_bytes = 0 if core is None or column.dtype.hasobject else _row_bytes(column)
+        self.row_bytes = math.prod(column.row_shape) * column.dtype.itemsize
+        self.is_native = core is not None and self.row_bytes > 0 and not column.dtype.hasobject
         self.handles = np.full(len(column.arrays), _UNASKED, np.uint64)
         self._descriptions: list[Any] = []  # the handles point into these
         self._lock = threading.Lock()
@@ -84,6 +86,8 @@ class ColumnReader:
                     described = _describe(array) if self._suits_core(array, band) else None
                     self._descriptions.append(described)
                     self.handles[source] = described[1] if described else _NOT_NATIVE
+            if (self.handles == _NOT_NATIVE).all():
+                self.is_native = False
         return bool((self.handles[table[:, 0]] != _NOT_NATIVE).any())
 
     def read_band(self, array: StoredArray, band: int, out: NDArray[Any], fetched: Any) -> None:
@@ -128,7 +132,9 @@ def carry_out(
     takes: Sequence[Take], loads: Sequence[Load], stop: bytearray, fetched: Sequence[Any] = ()
 ) -> None:
     """Ends early, with work undone, once `stop[0]` is set. `fetched` serves a lone remote load."""
-    native = [] if fetched else [load for load in loads if load.reader.row_bytes]
+    native, in_python = list[Load](), list[Load]()
+    for load in loads:
+        (native if load.reader.is_native and not fetched else in_python).append(load)
     if core is None:
         for take in takes:
             _take(*take)
@@ -138,9 +144,8 @@ def carry_out(
             again = unasked and load.reader.introduce(load.table)
             for declined in _run((), [load], stop) if again else [load]:
                 _load(declined, stop, ())
-    for load in loads:
-        if fetched or not load.reader.row_bytes:
-            _load(load, stop, fetched)
+    for load in in_python:
+        _load(load, stop, fetched)
 
 
 def _run(takes: Sequence[Take], loads: Sequence[Load], stop: bytearray) -> list[Load]:
@@ -185,10 +190,6 @@ def _load(load: Load, stop: bytearray, fetched: Sequence[Any]) -> None:
         for first, page in zip(range(0, rows, page_rows), pages, strict=False):
             part = decoded[first : first + page_rows]
             out[page : page + len(part)] = part
-
-
-def _row_bytes(column: Column) -> int:
-    return int(np.prod(column.row_shape, dtype=np.int64)) * column.dtype.itemsize
 
 
 @cache
