@@ -187,16 +187,14 @@ def test_compressed_shards_past_the_room_on_disk(tmp_path, monkeypatch):
 
 @needs_zarr_3_4
 @pytest.mark.parametrize("dtype", ["u1", "i2", "f4"])
-@pytest.mark.parametrize("is_outside", [False, True])
-def test_scale_offset_with_absent_inner_chunks(tmp_path, dtype, is_outside):
-    scaling = zarr.codecs.ScaleOffset(offset=10, scale=2)
-    shards = zarr.codecs.ShardingCodec(
-        chunk_shape=(2,), codecs=[*([] if is_outside else [scaling]), zarr.codecs.BytesCodec()]
-    )
-    layout = {"filters": [scaling] * is_outside, "serializer": shards, "compressors": None}
-    stored = zarr.create_array(
-        tmp_path, shape=(8,), chunks=(8,), dtype=dtype, fill_value=12, **layout
-    )
+@pytest.mark.parametrize("is_sharded", [False, True])
+@pytest.mark.filterwarnings("ignore:Combining")
+def test_scale_offset_with_absent_chunks(tmp_path, dtype, is_sharded):
+    layout = {"filters": [zarr.codecs.ScaleOffset(offset=10, scale=2)], "chunks": (2,)}
+    if is_sharded:
+        shards = zarr.codecs.ShardingCodec(chunk_shape=(2,))
+        layout |= {"chunks": (8,), "serializer": shards, "compressors": None}
+    stored = zarr.create_array(tmp_path, shape=(8,), dtype=dtype, fill_value=12, **layout)
     stored[:2] = [20, 30]
     assert read(tmp_path).tolist() == [20, 30, *[12] * 6]
     with pytest.raises(StoreError, match="absent"):
