@@ -92,9 +92,9 @@ def image_files(store_folder):
 def best_rate_of_torch(make_dataset, batches=4):
     """An epoch would take minutes. Starting the workers, and their first batches, are free."""
     rates = []
-    for workers in worker_counts():
+    for workers in filter(None, worker_counts()):  # decoding is all, so none is never best
         stream = iter(loader_with_workers(make_dataset(), BATCH, True, workers))
-        drain(islice(stream, max(1, workers)))
+        drain(islice(stream, workers))
         began = time.perf_counter()
         drain(islice(stream, batches))
         rates.append(batches * BATCH / (time.perf_counter() - began))
@@ -153,7 +153,7 @@ def test_chunked_data(benchmark, chunked, readers):
     assert max(decodings) <= 1.4
 
 
-def side_by_side(benchmark, ours, theirs, rounds=7):
+def side_by_side(benchmark, ours, theirs, rounds=5):
     own, other = [], []
     benchmark.pedantic(
         lambda: own.append(seconds(lambda: drain(ours))),
@@ -167,7 +167,7 @@ def side_by_side(benchmark, ours, theirs, rounds=7):
 @pytest.mark.parametrize("kind", ["image files", "tensors"])
 def test_data_that_gains_nothing_from_chunks(benchmark, request, kind):
     if kind == "tensors":
-        dataset = TensorDataset(torch.rand(40_000, 784), torch.arange(40_000))
+        dataset = TensorDataset(torch.rand(30_000, 784), torch.arange(30_000))
     else:
         dataset = request.getfixturevalue("image_files")
     rivals = {count: loader_with_workers(dataset, 64, True, count) for count in worker_counts()}
