@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -19,7 +20,6 @@ from av.video.reformatter import VideoReformatter
 
 from benchmarks.workload import drain, record, seconds
 from fastpipe import ChunkLoader, LeRobotDataset
-from fastpipe.cli.timing.measure import MemoryWatch
 from fastpipe.support.cpus import usable_cores
 from tests.formats import lerobot_sets as sets
 
@@ -234,6 +234,19 @@ def test_opening(benchmark, lerobot, footage):
     assert benchmark.stats["median"] <= rival
 
 
+# In a process of its own, where neither freed memory nor LeRobot's counts.
+WATCHED_EPOCH = """
+import sys, av, pyarrow.compute, pyarrow.parquet
+from fastpipe import ChunkLoader, LeRobotDataset
+from fastpipe.cli.timing.measure import MemoryWatch
+with MemoryWatch() as watch:
+    dataset = LeRobotDataset("g1", sys.argv[1], return_uint8=True)
+    for batch in ChunkLoader(dataset, 32, shuffle=True, memory=int(sys.argv[2])):
+        pass
+print(watch.peak_bytes)
+"""
+
+
 def test_memory_over_many_files(benchmark, tmp_path):
     files, length, memory = 1000, 2, 2**29
     root = sets.write_dataset(
@@ -247,20 +260,15 @@ def test_memory_over_many_files(benchmark, tmp_path):
     for episode in range(files):
         shutil.copy(clip, sets.v2_video(root, episode))
 
-    def epoch():
-        drain(
-            ChunkLoader(LeRobotDataset("g1", root, return_uint8=True), BATCH, True, memory=memory)
-        )
-
-    with MemoryWatch() as watch:
-        benchmark.pedantic(epoch, rounds=1)
-    columns = {"Peak memory": f"{watch.peak_bytes / 2**20:,.0f} MiB"}
+    command = [sys.executable, "-c", WATCHED_EPOCH, str(root), str(memory)]
+    peak = int(benchmark.pedantic(lambda: subprocess.check_output(command), rounds=1))
+    columns = {"Peak memory": f"{peak / 2**20:,.0f} MiB"}
     label = "1,000 video files, memory=512MiB"
-    record(benchmark, "Memory for a LeRobot dataset", label, files * length, columns=columns)
+    record(benchmark, "Memory for a LeRobot dataset", label, columns=columns)
     # As for any format, the batches in flight and the one in hand come on top, and so does a
     # tenth for the threads. The decoders and the files' indexes must fit in that tenth.
     batches = (min(usable_cores() + 1, 6) + 1) * BATCH * 480 * 640 * 3
-    assert watch.peak_bytes <= 1.1 * memory + batches
+    assert peak <= 1.1 * memory + batches
 
 
 def test_the_manuals_before_and_after_train_to_the_same_losses(lerobot, store_folder):

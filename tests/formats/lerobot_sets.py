@@ -22,6 +22,7 @@ _QUIET_X265 = "log-level=none:pools=none:frame-threads=1"
 ENCODINGS = {
     "av1": ("libsvtav1", "yuv420p", {"g": "2", "preset": "12", "svtav1-params": "lp=1"}, ()),
     "h264": ("libx264", "yuv420p", {"g": "2"}, ()),
+    "h264-plain": ("libx264", "yuv420p", {"g": "2", "bf": "0"}, ()),
     "h264-uneven": ("libx264", "yuv420p", {"x264-params": "scenecut=0:b-adapt=0"}, (3, 12, 13)),
     "h264-open": ("libx264", "yuv420p", {"x264-params": "keyint=9:open-gop=1:b-adapt=0"}, ()),
     "hevc-open": ("libx265", "yuv420p", {"x265-params": f"keyint=9:b-adapt=0:{_QUIET_X265}"}, ()),

@@ -1,3 +1,4 @@
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -13,6 +14,7 @@ import pytest
 pytest.importorskip("av")
 pytest.importorskip("pyarrow")
 
+import av
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
@@ -89,6 +91,27 @@ def test_files_are_indexed_once_when_needed_and_none_stays_open(tmp_path, monkey
     assert len(indexed) == len(set(indexed)) == 24
     assert len(decoders._POOL.get(decoders._DecoderPool)._idle) <= 16
     assert not [file for file in psutil.Process().open_files() if str(root) in file.path]
+
+
+@pytest.mark.parametrize("filmed", [{}, {7: [21, 22], 8: [24, 25, 26, 200]}], ids=["sound", "not"])
+def test_a_long_video_is_not_indexed_whole_for_a_few_of_its_episodes(tmp_path, filmed):
+    root = write_dataset(tmp_path, lengths=[3] * 50, encoding="h264-plain")
+    times = []  # with ten episodes to a video
+    for file in range(5):
+        rows = [filmed.get(n, range(3 * n, 3 * n + 3)) for n in range(10 * file, 10 * file + 10)]
+        videos = [sets.encoded(tuple(own), "h264-plain") for own in rows]
+        times += itertools.pairwise(sets.join_videos(sets.v3_video(root, file), videos))
+    set_episodes(root, f"videos/{CAMERA}/file_index", np.arange(50) // 10)
+    for name, values in zip(("from", "to"), np.array(times).T, strict=True):
+        set_episodes(root, f"videos/{CAMERA}/{name}_timestamp", values)
+    camera = camera_of(root)
+    camera._videos.clear()
+    assert [rows_spelled(camera.new_band(n)) for n in (9, 2)] == [[27, 28, 29], [6, 7, 8]]
+    assert not camera._videos or not hasattr(av.stream.Stream, "index_entries")
+    if filmed:
+        with pytest.raises(StoreError, match=r"Episode 7, .* 3 rows.* 2 frames"):
+            camera.new_band(7)
+    assert rows_spelled([camera.new_band(n)[0] for n in range(10, 50)]) == [*range(30, 150, 3)]
 
 
 @pytest.mark.parametrize("encoding", ["h264", "images"])

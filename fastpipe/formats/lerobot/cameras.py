@@ -23,7 +23,13 @@ from fastpipe.formats.lerobot.decoders import (
 from fastpipe.formats.lerobot.features import FeatureArray
 from fastpipe.formats.lerobot.folder import library
 from fastpipe.formats.lerobot.metadata import camera_settings, is_depth
-from fastpipe.formats.lerobot.packets import PacketIndex, VideoKind, index_packets, place_episodes
+from fastpipe.formats.lerobot.packets import (
+    PacketIndex,
+    VideoKind,
+    index_episode,
+    index_packets,
+    place_episodes,
+)
 from fastpipe.formats.lerobot.tables import FrameTables
 from fastpipe.plan import Integers
 from fastpipe.support.per_process import PerProcess
@@ -32,6 +38,7 @@ from fastpipe.support.per_process import PerProcess
 _BAND_PIXELS, _ENOUGH_FRAMES = 400_000, 8
 # An image can only be reached by reading its row group up to it, so their bands are longer.
 _IMAGE_BAND_PIXELS, _LEAST_IMAGES = 2**22, 32
+_EPISODES_ALONE = 6
 _IMAGE_FORMATS = ("PNG", "JPEG", "TIFF", "WEBP", "BMP")
 
 
@@ -52,6 +59,7 @@ class VideoFeature(FeatureArray):
             if self._catalogue.lengths[episode]:
                 self._episodes.setdefault(self._keys[episode], []).append(episode)
         self._videos: dict[str, _IndexedVideo] = {}
+        self._early: dict[str, dict[int, PacketIndex | None]] = {}
         self._locks: PerProcess[dict[str, threading.Lock]] = PerProcess()
         self._identities: dict[str, str] = {}
         self._depths: NDArray[np.float32] | None = None
@@ -100,6 +108,8 @@ class VideoFeature(FeatureArray):
 
     def _find(self, episode: int, skip: int) -> tuple[PacketIndex, int]:
         try:
+            if (early := self._index_alone(episode)) is not None:
+                return early, skip
             index, firsts = self._video(self._keys[episode])
         except StoreError as error:
             rows = self._catalogue.lengths[episode]
@@ -108,6 +118,20 @@ class VideoFeature(FeatureArray):
         if isinstance(first, str):
             raise StoreError(f"{first}. Mend the dataset, or choose other episodes")
         return index, first + skip
+
+    def _index_alone(self, episode: int) -> PacketIndex | None:
+        """For the first few episodes read of a long video: a first batch needs a little of many."""
+        key, lengths = self._keys[episode], self._catalogue.lengths
+        own = self._episodes[key]
+        if key in self._videos or len(own) <= _EPISODES_ALONE:
+            return None
+        early = self._early.setdefault(key, {})
+        if episode not in early and len(early) < _EPISODES_ALONE:
+            first = int(lengths[own[: own.index(episode)]].sum())
+            frames, rows = range(first, first + lengths[episode]), int(lengths[own].sum())
+            file, fps = self._folder.find(key), self._catalogue.fps
+            early[episode] = index_episode(file, frames, rows, self._spans[episode], fps)
+        return early.get(episode)
 
     def _video(self, key: str) -> _IndexedVideo:
         if key not in self._videos:

@@ -108,6 +108,8 @@ class TableFeature(FeatureArray):
         self.dtype = _choose_type(declared["dtype"], row.dtype)
         if narrows and self.dtype.kind in "fiu":
             self.dtype = np.dtype(np.float32 if self.dtype.kind == "f" else np.int64)
+        if self._column != feature:  # of a known width, so that the caches need not measure it
+            self.dtype = np.array(list(self._catalogue.tasks.values())).dtype
         firsts = self._catalogue.offsets[tables.band_starts]
         self._lay_bands(firsts, () if shape == (1,) else shape)
 
@@ -119,7 +121,7 @@ class TableFeature(FeatureArray):
 
     def _read_rows(self, episode: int, skip: int, out: NDArray[Any]) -> None:
         values = self._values(episode, skip, len(out))
-        if values.size != out.size or values.dtype.hasobject != out.dtype.hasobject:
+        if values.size != out.size or values.dtype.hasobject != (out.dtype.kind in "OU"):
             raise StoreError(
                 f"a row is {values.dtype} {values.shape[1:]} here, and {out.dtype} "
                 f"{out.shape[1:]} in another episode"

@@ -1,6 +1,7 @@
 """Where the frames of an mp4 file lie, and which of them belong to each episode."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -58,6 +59,33 @@ class PacketIndex(NamedTuple):
 
 def index_packets(file: StoredFile) -> tuple[PacketIndex, _Seconds]:
     """The index, and the time of each frame."""
+    with _video_of(file) as (container, stream):
+        table = _table_of(*_own_entries(stream) or _demuxed(container, stream))
+        table = table[table[:, 0] + table[:, 1] <= (file.size() or 2**62)]
+        return _index_of(stream, table, max(0, stream.frames - len(table)))
+
+
+def index_episode(
+    file: StoredFile, frames: range, rows: int, span: _Seconds, fps: float
+) -> PacketIndex | None:
+    """An index of only these frames, if counts and times all agree that they are the episode's.
+
+    `rows` counts those of all the file's episodes.
+    """
+    with _video_of(file) as (_, stream):
+        entries, time = _own_entries(stream) or ((), "")
+        if len(entries) != rows or entries[0].is_discard or entries[rows - 1].is_discard:
+            return None
+        if entries[rows - 1].pos + entries[rows - 1].size > (file.size() or 0):
+            return None
+        index, times = _index_of(stream, _table_of((entries[at] for at in frames), time), 0)
+    if len(times) != len(frames) or 0 not in index.key_frames[:1]:
+        return None
+    return index if np.abs([times[0], times[-1] + 1 / fps] - span).max() < 0.25 / fps else None
+
+
+@contextmanager
+def _video_of(file: StoredFile) -> Iterator[tuple[Any, Any]]:
     av = library("av")
     try:
         # Only mp4: other formats can name further files to open, and do not store packets whole.
@@ -67,12 +95,14 @@ def index_packets(file: StoredFile) -> tuple[PacketIndex, _Seconds]:
         ):
             if not box.streams.video:
                 raise StoreError("it has no video stream")
-            stream = box.streams.video[0]
-            kind, tick = _kind_of(stream.codec_context), float(stream.time_base)
-            listed, table = stream.frames, _list_packets(box, stream)
+            if box.streams.video[0].codec_context is None:
+                raise StoreError("this build of PyAV has no decoder for its codec")
+            yield box, box.streams.video[0]
     except av.FFmpegError as error:
         raise StoreError(f"it is cut short, damaged or not an mp4 ({error.strerror})") from error
-    table = table[table[:, 0] + table[:, 1] <= (file.size() or 2**62)]
+
+
+def _index_of(stream: Any, table: Integers, lost: int) -> tuple[PacketIndex, _Seconds]:
     starts, sizes, ticks, is_key, is_hidden = table.T
     packets = np.flatnonzero(is_hidden == 0)
     packets = packets[ticks[packets].argsort(kind="stable")]
@@ -80,9 +110,8 @@ def index_packets(file: StoredFile) -> tuple[PacketIndex, _Seconds]:
     frames[packets] = np.arange(len(packets))
     keys = np.flatnonzero(is_key)
     parts = starts, sizes, frames, packets, keys, ticks[packets].searchsorted(ticks[keys])
-    return PacketIndex(kind, max(0, listed - len(table)), *map(_compact, parts)), ticks[
-        packets
-    ].astype(np.float64) * tick
+    index = PacketIndex(_kind_of(stream.codec_context), lost, *map(_compact, parts))
+    return index, ticks[packets].astype(np.float64) * float(stream.time_base)
 
 
 def place_episodes(
@@ -164,8 +193,6 @@ def _nearest(times: _Seconds, wanted: _Seconds) -> Integers:
 
 
 def _kind_of(context: Any) -> VideoKind:
-    if context is None:
-        raise StoreError("this build of PyAV has no decoder for its codec")
     return VideoKind(
         context.name,
         context.codec.canonical_name,
@@ -178,14 +205,23 @@ def _kind_of(context: Any) -> VideoKind:
     )
 
 
-def _list_packets(container: Any, stream: Any) -> Integers:
-    """A row for each packet: its start, size and time, and whether it is a key, or is hidden."""
-    # The file's own table, which PyAV shows from version 17, spares reading all of the file. Its
-    # times are those of decoding, which serve where frames are not reordered.
-    packets, time = getattr(stream, "index_entries", ()), "timestamp"
-    if not 0 < len(packets) == stream.frames or stream.codec_context.has_b_frames:
-        demuxed, time = container.demux(stream), "pts"
-        packets = (p for p in demuxed if p.size and p.pts is not None and not p.is_corrupt)
+def _own_entries(stream: Any) -> tuple[Any, str] | None:
+    """The file's own table of packets, which PyAV shows from version 17, and its name for time.
+
+    It spares reading all of the file. Its times are those of decoding, so it serves only where
+    frames are not reordered.
+    """
+    entries = getattr(stream, "index_entries", ())
+    is_usable = 0 < len(entries) == stream.frames and not stream.codec_context.has_b_frames
+    return (entries, "timestamp") if is_usable else None
+
+
+def _demuxed(container: Any, stream: Any) -> tuple[Iterable[Any], str]:
+    packets = container.demux(stream)
+    return (p for p in packets if p.size and p.pts is not None and not p.is_corrupt), "pts"
+
+
+def _table_of(packets: Iterable[Any], time: str) -> Integers:
     rows = map(attrgetter("pos", "size", time, "is_keyframe", "is_discard"), packets)
     return np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, 5)
 

@@ -13,7 +13,7 @@ from fastpipe.formats.lerobot.folder import library
 from fastpipe.formats.lerobot.metadata import Catalogue
 from fastpipe.plan import Integers, segment_of
 
-_BAND_ROWS = 2048  # orders depend on it
+_BAND_ROWS = 512  # orders depend on it
 
 
 class TableRun(NamedTuple):
