@@ -14,13 +14,19 @@ import numpy as np
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.datasets.discovery import find_array
 from fastpipe.datasets.fields import Column
-from fastpipe.engine.budget import DEFAULT_MEMORY, memory_for_exact_shuffle, memory_to_mix_well
+from fastpipe.engine.budget import (
+    DEFAULT_MEMORY,
+    memory_for_exact_shuffle,
+    memory_to_mix_well,
+    smaller_chunks_advice,
+)
 from fastpipe.engine.native import decoding_path, is_native
 from fastpipe.errors import FastpipeWarning
 from fastpipe.formats import Source, StoredArray, open_sources
 from fastpipe.formats.abilities import Describable, Storage
 from fastpipe.formats.contiguous import ContiguousArray
 from fastpipe.formats.survey import Cost, sample_cost, seconds_to_read_decoded, verify_bands
+from fastpipe.formats.zarr.written import ATTRIBUTE
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
 from fastpipe.support.sizes import format_size, parse_size, size_argument
@@ -170,12 +176,14 @@ def _report_samples(dataset: ZarrDataset, entries: list[_Listing]) -> list[str]:
     is_always_exact = all(column.grid.longest_band == 1 for column in costs)
     remark = " to keep it all; with one row a chunk, any memory shuffles exactly"
     print(f'Exact shuffle: memory="{whole}"{remark if is_always_exact else ""}')
-    advice = [line for column, cost in costs.items() for line in _advise(column, cost)]
+    advice = []
+    if ATTRIBUTE not in dataset.table.sources[0].attributes:  # else to_zarr has done what it can
+        advice = [line for column, cost in costs.items() for line in _advise(column, cost)]
     enough = memory_to_mix_well(dataset.fields, dataset.index, _TYPICAL_BATCH)
     if enough > parse_size(DEFAULT_MEMORY, "memory"):
         advice.append(
             f"The chunks are so large that the default memory ({DEFAULT_MEMORY}) mixes poorly. "
-            f'Pass memory="{size_argument(enough)}", or copy the data with fastpipe.to_zarr.'
+            f'Pass memory="{size_argument(enough)}"{smaller_chunks_advice(costs)}'
         )
     return advice
 

@@ -10,7 +10,7 @@ from fastpipe import __version__
 COMMANDS = {
     "bench": "time ZarrChunkLoader beside a naive DataLoader",
     "inspect": "describe a Zarr store and what it costs to read",
-    "selfcheck": "check that batches reach this machine's device intact",
+    "selfcheck": "check and time this machine's device",
     "compare": "list the differences between two diagnose reports",
 }
 

@@ -5,14 +5,14 @@ recipe needs a new `ALGORITHM_VERSION`, as one in `plan` does.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastpipe.datasets.fields import Field
+from fastpipe.datasets.fields import Column, Field
 from fastpipe.engine.groups import Group, merge_alike, one_group_per_column, usual_band_rows
 from fastpipe.plan.grid import Grid
 from fastpipe.plan.recipe import ALGORITHM_VERSION, Recipe
@@ -143,9 +143,16 @@ def _refuse_if_too_small(groups: list[Group], memory: int) -> None:
         chunk = format_size(_band_bytes(worst))
         raise ValueError(
             f"memory={format_size(memory)} cannot hold the chunks of a single sample: each of "
-            f'{worst.name!r} decodes to {chunk}. Pass memory="{size_argument(least)}" or more, '
-            "or copy the data into smaller chunks with fastpipe.to_zarr."
+            f'{worst.name!r} decodes to {chunk}. Pass memory="{size_argument(least)}" or more'
+            + smaller_chunks_advice(worst.columns)
         )
+
+
+def smaller_chunks_advice(columns: Iterable[Column]) -> str:
+    """The end of a sentence. `to_zarr` writes whole rows, in chunks of up to 1 MiB."""
+    if any(c.grid.longest_band > 1 and c.grid.longest_band * c.row_bytes > 2**20 for c in columns):
+        return ", or copy the data into smaller chunks with fastpipe.to_zarr."
+    return "."
 
 
 def _band_bytes(group: Group) -> int:

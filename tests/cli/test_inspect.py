@@ -4,6 +4,7 @@ import numcodecs
 import numpy as np
 import pytest
 
+import fastpipe
 from fastpipe.cli import inspect as command
 from fastpipe.cli.main import main
 from fastpipe.engine import native
@@ -130,3 +131,13 @@ def test_it_says_what_decoded_dir_would_take_and_gain(inspect, tmp_path, monkeyp
     for seconds, effect in [(1024e-8, "cut that about 10 times"), (1024e-9, "gain little")]:
         monkeypatch.setattr(command, "sample_cost", lambda _, s=seconds: Cost(9, 1024, s, True))
         assert effect in inspect(tmp_path / "packed")
+
+
+def test_to_zarr_is_not_advised_where_it_would_change_nothing(inspect, tmp_path, monkeypatch):
+    monkeypatch.setattr(command, "sample_cost", lambda _: Cost(9, 1024, 1.0))
+    store = write_v2(tmp_path / "first", values((64, 1024)), (8, 1024))
+    assert "fastpipe.to_zarr" in inspect(store)
+    fastpipe.to_zarr(store, tmp_path / "copy")
+    assert "fastpipe.to_zarr" not in inspect(tmp_path / "copy")
+    with pytest.raises(ValueError, match=r'memory="8KiB" or more\.$'):
+        fastpipe.ChunkLoader(store, memory=100)
