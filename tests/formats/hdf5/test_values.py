@@ -113,6 +113,15 @@ def test_once_indexed_the_usual_storage_needs_no_h5py(path, storage, monkeypatch
     assert_same(read_all(array), stored)
 
 
+@pytest.mark.parametrize("width", [15, 16, 21, 32, 53])
+@pytest.mark.parametrize("channels", [1, 2])
+def test_chunks_that_split_the_colours_as_h5py_guesses(path, width, channels):
+    stored = values((7, 9, 53, 3), most=256)
+    with h5py.File(path, "w") as file:
+        file.create_dataset("x", data=stored, chunks=(3, 4, width, channels), compression="gzip")
+    assert_same(loaded(path, "x"), stored)
+
+
 @pytest.mark.parametrize("name", ["Zstd", "Blosc", "LZ4", "BZip2", "Bitshuffle"])
 def test_plug_in_filters(path, name):
     stored, plugin = values((50, 64), "i4", most=4), pytest.importorskip("hdf5plugin")
