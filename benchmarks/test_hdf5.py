@@ -244,7 +244,7 @@ def compare(benchmark, label, batches, samples, baselines, **floors):
 def test_gzip(benchmark, stored):
     """A sample costs h5py so much that small batches lose it nothing, and they shorten trials."""
     folder = stored("gzip", partial(write_robomimic, compression="gzip"))
-    loader, baselines = loader_over(folder, 32, MEMORY), settings(folder, 8, (MEMORY,))
+    loader, baselines = loader_over(folder, 32, MEMORY), settings(folder, 8, (0, MEMORY))
     label, floor = "128x128, gzip, h5py's own chunks", partial(inflating_rate, folder)
     ratios = compare(benchmark, label, loader, len(loader.dataset), baselines, inflating=floor)
     assert ratios["h5py"] >= 30 and ratios["inflating"] >= 0.6
