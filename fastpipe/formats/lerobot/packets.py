@@ -73,7 +73,9 @@ def index_episode(
     `rows` counts those of all the file's episodes.
     """
     with _video_of(file) as (_, stream):
-        entries, time = _own_entries(stream) or ((), "")
+        if (own := _own_entries(stream)) is None:
+            return None
+        entries, time = own
         if len(entries) != rows or entries[0].is_discard or entries[rows - 1].is_discard:
             return None
         if entries[rows - 1].pos + entries[rows - 1].size > (file.size() or 0):
