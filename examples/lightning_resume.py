@@ -7,6 +7,7 @@ Without --store, it writes a small synthetic one to the current folder.
 """
 
 import argparse
+import warnings
 from pathlib import Path
 
 import lightning
@@ -15,6 +16,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import fastpipe
 from fastpipe.reference import make_robot_store
+
+# Both are Lightning's: one on finding the checkpoint to resume from, and one on its use of torch.
+warnings.filterwarnings("ignore", "Checkpoint directory .* is not empty|.*LeafSpec")
 
 
 class Regressor(lightning.LightningModule):

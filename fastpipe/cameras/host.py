@@ -63,7 +63,7 @@ def _in_c(job: CameraJob, stored: NDArray[Any], samples: range, output: Floats) 
         np.ascontiguousarray(geometry.matrix[part]),
         np.ascontiguousarray(matrix[part]),
         b"" if pivot is None else np.ascontiguousarray(pivot[part]),
-        np.stack([black, *limits]),
+        np.array([black, *limits]),
         output[samples.start : samples.stop],
         geometry.resamples,
         not geometry.reaches_outside,

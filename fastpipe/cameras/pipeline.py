@@ -138,6 +138,7 @@ class MultiCameraPipeline(Wrapper):
             seed = int(torch.randint(2**48, (), device="cpu"))
         self._seed = whole_number(seed, "seed", least=None)
         self._graphs = KeptGraphs()
+        self._pool = BufferPool()  # over all passes: fresh pages cost as much as filling them
         self._feed = Feed(device)
         self._backend = one_of(backend, "backend", ("auto", "dali", "torch"))
         if backend == "dali":
@@ -160,6 +161,7 @@ class MultiCameraPipeline(Wrapper):
     def close(self) -> None:
         super().close()
         self._graphs.release()
+        self._pool = BufferPool()
 
     def _work(self, stack: str | None, allocate: Allocate | None) -> BatchWork:
         recipe = CameraPlan(
@@ -171,10 +173,9 @@ class MultiCameraPipeline(Wrapper):
             dtype=self._dtype,
             time_first=getattr(layers_of(self)[-1], "collate_fn", None) is default_collate,
         )
-        pool = BufferPool()
         threads = self._threads or min(usable_cores(), _MOST_THREADS)
-        make_backend = partial(_make_backend, self.backend, threads, pool, self._graphs)
-        return BatchWork(recipe, make_backend, allocate or pool.empty)
+        make_backend = partial(_make_backend, self.backend, threads, self._pool, self._graphs)
+        return BatchWork(recipe, make_backend, allocate or self._pool.empty)
 
     def state_dict(self) -> dict[str, Any]:
         return saved.with_entry(

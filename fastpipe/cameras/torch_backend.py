@@ -16,7 +16,7 @@ from fastpipe.device.transfer import Transfer
 
 Task = Callable[[], None]
 _TASKS_PER_THREAD = 4  # so that the threads end a batch at about the same time
-_LEAST_TASK_PIXELS = 2**16  # less is not worth a thread
+_LEAST_TASK_PIXELS = 2**17  # less is not worth a thread
 
 
 class HostBackend:
@@ -38,6 +38,7 @@ class HostBackend:
                 pixels = resize(
                     pixels.float(), job.geometry.size
                 )  # torch has threads of its own for this
+            _ = job.normalised, job.geometry.matrix  # now, or the threads would queue for them
             for samples in _shares(job, len(jobs), self._threads):
                 tasks.append(partial(host.transform, job, pixels, samples, output.numpy()))
         _run_all(tasks, self._threads)
@@ -84,10 +85,19 @@ def _shares(job: CameraJob, cameras: int, threads: int) -> list[range]:
 
 def _run_all(tasks: list[Task], threads: int) -> None:
     """Raises the error of the first task that has one, whichever failed soonest."""
-    if min(threads, len(tasks)) <= 1:
-        for task in tasks:
-            task()
-        return
-    # Threads take microseconds to start, and these cannot outlive an abandoned pass.
+    waiting, errors = enumerate(tasks), {}
+
+    def work() -> None:
+        for number, task in waiting:
+            try:
+                task()
+            except Exception as error:
+                errors[number] = error
+
+    # These threads cannot outlive an abandoned pass. This one works too, while they start.
     with ThreadPoolExecutor(threads, "fastpipe-cameras") as pool:
-        list(pool.map(lambda task: task(), tasks))
+        for _ in range(min(threads, len(tasks)) - 1):
+            pool.submit(work)
+        work()
+    if errors:
+        raise errors[min(errors)]
