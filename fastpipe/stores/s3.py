@@ -2,7 +2,7 @@
 
 A request through botocore's client costs milliseconds. So the client, which s3fs sets up, makes
 the first to each bucket, and settles the address, the region and the credentials. Later ones
-repeat that request with another key, signed by botocore and sent by aiohttp.
+repeat that request with another key, signed here and sent by aiohttp.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from fastpipe.stores import signing
 from fastpipe.stores.base import ABOUT, Reply, Wanted
 from fastpipe.stores.http import CONNECTIONS, client_timeout, open_session, proxy_for
 from fastpipe.stores.replies import Refusal, range_header, read_reply
@@ -37,7 +38,7 @@ _SIGNED: ContextVar[list[tuple[Any, Any]]] = ContextVar("signed")  # requests, w
 class _Route(NamedTuple):
     """How the client reached a bucket."""
 
-    prefix: str  # of each key's URL
+    prefix: Any  # of each key's URL, as yarl parsed it
     headers: dict[str, str]
     region: str | None  # None where requests go unsigned
     signer: Any
@@ -117,6 +118,8 @@ class _Routes:
 
     async def learn(self, bucket: str, key: str, request: Any, signer: Any) -> None:
         """From a request of the client's that succeeded."""
+        from yarl import URL
+
         path, authorization = _quoted(key), request.headers.get("Authorization")
         scope = _SCOPE.match(authorization or "")
         is_usual = request.url.endswith(f"/{path}") and (scope or not authorization)
@@ -125,25 +128,28 @@ class _Routes:
         if self._session is None:
             self._session = await self._open_session()
         headers = {
-            name: value.decode() if isinstance(value, bytes) else value
+            name.lower(): value.decode() if isinstance(value, bytes) else value
             for name, value in request.headers.items()
             if name.lower() not in _NOT_REPEATED
         }
         prefix, region = request.url.removesuffix(path), scope[1] if scope else None
-        self._routes[bucket] = _Route(prefix, headers, region, signer, proxy_for(prefix))
+        url = URL(prefix, encoded=True)
+        headers["host"] = url.raw_authority.removesuffix(":443" if url.scheme == "https" else ":80")
+        self._routes[bucket] = _Route(url, headers, region, signer, proxy_for(prefix))
 
     async def get(self, bucket: str, key: str, wanted: Wanted) -> Reply | None:
         """None where the client must make the request."""
-        from yarl import URL
-
         route = self._routes.get(bucket)
         if route is None:
             return None
-        url = route.prefix + _quoted(key)
-        signature = await _signature(route, url) if route.region else {}
-        headers = {**route.headers, **signature, **range_header(wanted)}
+        path, headers = route.prefix.raw_path + _quoted(key), route.headers
+        if route.region:
+            # This renews credentials that are about to expire.
+            auth = await route.signer.get_auth_instance("s3", route.region, "s3v4")
+            headers = signing.signed(path, headers, route.region, auth.credentials)
+        url, headers = route.prefix.with_path(path, encoded=True), headers | range_header(wanted)
         async with self._session.get(
-            URL(url, encoded=True), headers=headers, proxy=route.proxy, allow_redirects=False
+            url, headers=headers, proxy=route.proxy, allow_redirects=False
         ) as response:
             if response.status in (200, 206):
                 read = response.content.read
@@ -171,16 +177,6 @@ class _Routes:
         )
         weakref.finalize(self, HTTPFileSystem.close_session, asyncio.get_running_loop(), session)
         return session
-
-
-async def _signature(route: _Route, url: str) -> dict[str, str]:
-    from botocore.awsrequest import AWSRequest
-
-    # This renews credentials that are about to expire.
-    auth = await route.signer.get_auth_instance("s3", route.region, "s3v4")
-    request = AWSRequest("GET", url, route.headers)
-    auth.add_auth(request)
-    return dict(request.headers.items())
 
 
 def _note_signing(request: Any, request_signer: Any, **_: Any) -> None:

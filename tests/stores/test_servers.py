@@ -13,7 +13,7 @@ import zarr
 
 from fastpipe import StoreError
 from fastpipe.formats import open_sources
-from fastpipe.stores import s3
+from fastpipe.stores import s3, signing
 from tests.formats.helpers import (
     assert_same,
     needs_zarr_3,
@@ -314,3 +314,21 @@ def test_paths_and_globs_inside_files_by_url_and_in_a_zip(server):
         ]:
             arrays = [source.open_array("x") for source in open_sources(f"{root}/{path}")]
             assert [read_all(array)[0, 0] - DATA[0, 0] for array in arrays] == expected
+
+
+@pytest.mark.parametrize("token", [None, "dummy-token"])
+def test_a_signature_is_botocores(token):
+    auth = pytest.importorskip("botocore.auth")
+    from botocore.awsrequest import AWSRequest
+    from botocore.credentials import ReadOnlyCredentials
+
+    credentials, path = ReadOnlyCredentials("dummy-id", "dummy", token), "/bucket/a%20b/0.0"
+    headers = {"host": "127.0.0.1:9", "x-amz-request-payer": "requester", "user-agent": "x"}
+    ours = signing.signed(path, headers, "eu-west-2", credentials)
+    signature = ours.pop("authorization").rpartition("=")[2]
+    request = AWSRequest("GET", f"http://127.0.0.1:9{path}", ours)
+    request.context["timestamp"] = ours["x-amz-date"]
+    theirs = auth.S3SigV4Auth(credentials, "s3", "eu-west-2")
+    text = theirs.string_to_sign(request, theirs.canonical_request(request))
+    assert signature == theirs.signature(text, request)
+    assert ours.get("x-amz-security-token") == token
