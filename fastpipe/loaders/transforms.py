@@ -13,12 +13,17 @@ from typing import Any
 
 import torch
 
+from fastpipe.datasets.bulk.workers import add_note
 from fastpipe.device import Transform, leaves
 from fastpipe.errors import warn
 
 _SPATIAL = re.compile("Flip|Crop|Resize|Rotation|Affine|Perspective|Pad|Blur|Erasing|Elastic|Zoom")
 _RANDOM = re.compile("^Rand|Jitter|Augment|AugMix|Elastic")
 _MOST_CHANNELS = 4
+_PER_SAMPLE_ADVICE = (
+    "Pass transform=fastpipe.per_sample(f), where f takes one sample and gives its image to "
+    "torchvision; or use MultiCameraPipeline, which is faster."
+)
 
 
 def checked_transform(transform: Transform | None, *, once: bool = False) -> Transform | None:
@@ -52,7 +57,12 @@ class _WatchedTransform:
                     random[name] = any(image.ndim > 3 or len(image) == size for image in images)
 
         with torch.nn.modules.module.register_module_forward_pre_hook(watch):
-            result = self._transform(batch)
+            try:
+                result = self._transform(batch)
+            except TypeError as error:
+                if calls:
+                    add_note(error, _PER_SAMPLE_ADVICE)
+                raise
         self._has_passed = True
         if random and self._once:
             warn(
@@ -63,8 +73,7 @@ class _WatchedTransform:
         elif any(random.values()) and max(calls.values()) < size:
             warn(
                 f"transform gave a whole batch to torchvision's {', '.join(random)}, which makes "
-                "one draw for all of its samples. Pass transform=fastpipe.per_sample(f), where f "
-                "takes one sample; or use MultiCameraPipeline, which is faster."
+                f"one draw for all of its samples. {_PER_SAMPLE_ADVICE}"
             )
         return result
 

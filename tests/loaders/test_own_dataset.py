@@ -336,6 +336,10 @@ def test_torchs_arguments_mean_the_same():
         assert list(loader) == first
     assert readers_alive() <= before
     assert list(DataLoader([], 4, True)) == []
+    growing = DataLoader([1, 2])
+    growing.dataset.append(3)
+    with pytest.raises(ValueError, match="now has 3"):
+        list(growing)
     with pytest.raises(TypeError, match="Give a path to ChunkLoader"):
         DataLoader("robot.zarr")
 

@@ -58,6 +58,14 @@ def test_one_draw_for_a_batch_and_flipped_colours_are_caught(run):
             run(labelled(LAST), transform)
 
 
+def test_a_transform_of_images_that_meets_a_batch_is_told_what_works():
+    flip = RandomHorizontalFlip()
+    flip.forward = torch.fliplr
+    with pytest.raises(TypeError) as caught:
+        EVERY_PASS["preloaded"](labelled(FIRST), flip)
+    assert "fastpipe.per_sample" in caught.value.__notes__[0]
+
+
 def test_a_draw_that_would_be_stored_is_caught(tmp_path):
     flip = per_sample(on_images(RandomHorizontalFlip()))
     with pytest.warns(FastpipeWarning, match="same in every epoch"):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -126,6 +126,11 @@ class DataLoader(PlannedLoader):
         return self.num_workers if self.threads is None else self.threads
 
     def _schedule(self, start: Progress) -> Any:
+        if self.batch_sampler is None and len(self.dataset) != len(self._population):
+            raise ValueError(
+                f"The dataset had {len(self._population)} samples when this loader was made, and "
+                f"now has {len(self.dataset)}. Make a new loader, and call its set_epoch."
+            )
         if not self._has_probed:  # no sooner: a spawned worker may run the line that made this
             self._probe()
             self._has_probed = True
@@ -169,10 +174,8 @@ class DataLoader(PlannedLoader):
                 )
 
     def _numbered(self, places: Integers) -> list[int]:
-        numbers: list[int] = (
-            places if self._positions is None else self._positions[places]
-        ).tolist()
-        return numbers
+        numbers = places if self._positions is None else self._positions[places]
+        return cast(list[int], numbers.tolist())
 
     def _start_workers(self, read: Any, count: int, **options: Any) -> WorkerProcesses:
         return WorkerProcesses(
@@ -192,16 +195,16 @@ class DataLoader(PlannedLoader):
         key = derive_key(self._settings.seed, self._start.epoch, self.rank)
         numbered = ((self._numbered(span.samples), span.cuts) for span in spans)
         tasks = _BatchTasks(numbered, key, self._start.batches, self._passes)
-        batches = self._deliver(tasks, pinned_allocator() if self.pin_memory else None)
+        batches = self._deliver(tasks, self.pin_memory and pinned_allocator() is not None)
         next(batches)  # forking later, from a prefetcher's thread, would race with the step
         return batches
 
-    def _deliver(self, tasks: "_BatchTasks", pinned: Allocate | None) -> Generator[Any, None, None]:
+    def _deliver(self, tasks: "_BatchTasks", pins: bool) -> Generator[Any, None, None]:
         with ExitStack() as stack:
             if self._processes:
-                results = self._in_processes(tasks, pinned is not None, stack)
+                results = self._in_processes(tasks, pins, stack)
             else:
-                results = self._in_this_process(tasks, pinned is not None, stack)
+                results = self._in_this_process(tasks, pins, stack)
             yield None
             for batch, decoded, repeated in stack.enter_context(closing(results)):
                 if decoded > _MANY_TIMES * (decoded - repeated) and not self._has_warned_of_jumps:
