@@ -19,7 +19,7 @@ from fastpipe.formats.codecs.step import Size
 from fastpipe.formats.hdf5.filters import decoding_steps, encoding_of, own_filters, require_filters
 from fastpipe.formats.hdf5.library import LibraryArray
 from fastpipe.formats.hdf5.nodes import ArrayNode
-from fastpipe.formats.hdf5.tree import Entry
+from fastpipe.formats.hdf5.tree import TreeEntry
 from fastpipe.formats.protocol import Position
 from fastpipe.plan import Integers
 from fastpipe.stores import limits
@@ -36,7 +36,7 @@ class ChunkedArray(LibraryArray, Fetchable, Verifiable):
     """Where the filters or the type are beyond us, h5py decodes after all."""
 
     def __init__(
-        self, name: str, entry: Entry, node: ArrayNode, as_stored: bool, missing: str
+        self, name: str, entry: TreeEntry, node: ArrayNode, as_stored: bool, missing: str
     ) -> None:
         self._file, self._grid = entry.file.stored, node.grid
         self.is_remote = self._file.store.is_remote

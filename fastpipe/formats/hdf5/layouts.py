@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from fastpipe.formats.hdf5.nodes import ArrayNode, plain_value
 from fastpipe.formats.hdf5.source import Hdf5Source
-from fastpipe.formats.hdf5.tree import Attributes, Entry, Hdf5File
+from fastpipe.formats.hdf5.tree import Hdf5File, LazyAttributes, TreeEntry
 from fastpipe.formats.protocol import Source
 from fastpipe.formats.zarr.conventions import EPISODE_ENDS
 from fastpipe.stores.base import join
@@ -71,7 +71,7 @@ class _WholeFile:
     def __init__(self, file: Hdf5File) -> None:
         self.name, self.root = file.name, file.root
 
-    def matches(self, inner: str) -> list[tuple[str, Entry]]:
+    def matches(self, inner: str) -> list[tuple[str, TreeEntry]]:
         found = [("", self.root)]
         for part in filter(None, inner.split("/")):
             above, found = found, [each for at in found for each in _members(*at, part)]
@@ -98,7 +98,7 @@ class GroupOfFile(Hdf5Source):
     """What the user named, or one of its episodes."""
 
     def __init__(
-        self, whole: _WholeFile, path: str, entry: Entry, named: Hdf5Source | None = None
+        self, whole: _WholeFile, path: str, entry: TreeEntry, named: Hdf5Source | None = None
     ) -> None:
         super().__init__(join(whole.name, path), entry)
         self._whole, self._path, self._named = whole, path, named
@@ -108,7 +108,7 @@ class GroupOfFile(Hdf5Source):
         """Its own, and those of the groups above: LIBERO keeps the instruction on `data`."""
         parts = self._path.split("/") if self._path and not self.is_array else []
         above = (self._whole.root.find("/".join(parts[:at])) for at in reversed(range(len(parts))))
-        maps: list[Any] = [Attributes(entry, False) for entry in (self._entry, *above) if entry]
+        maps: list[Any] = [LazyAttributes(entry, False) for entry in (self._entry, *above) if entry]
         return ChainMap(*maps)
 
     def as_stored(self) -> Hdf5Source:
@@ -131,7 +131,7 @@ class GroupOfFile(Hdf5Source):
         return node
 
 
-def _members(path: str, group: Entry, part: str) -> Iterator[tuple[str, Entry]]:
+def _members(path: str, group: TreeEntry, part: str) -> Iterator[tuple[str, TreeEntry]]:
     names: Sequence[str] = [part]
     if is_pattern(part) and part not in group.names:
         names = sorted((n for n in group.names if fnmatch.fnmatchcase(n, part)), key=natural_order)
@@ -140,7 +140,7 @@ def _members(path: str, group: Entry, part: str) -> Iterator[tuple[str, Entry]]:
             yield join(path, name), entry
 
 
-def _episodes(top: Entry) -> list[tuple[str, Entry]]:
+def _episodes(top: TreeEntry) -> list[tuple[str, TreeEntry]]:
     if top.find(EPISODE_ENDS):
         return []
     for path in ("data", ""):
@@ -150,7 +150,7 @@ def _episodes(top: Entry) -> list[tuple[str, Entry]]:
     return []
 
 
-def _numbered_groups(holder: Entry) -> dict[str, Entry]:
+def _numbered_groups(holder: TreeEntry) -> dict[str, TreeEntry]:
     stems = {name: match[1] for name in holder.names if (match := _NUMBERED.fullmatch(name))}
     names = [name for name, stem in stems.items() if _EPISODE_WORD.fullmatch(stem)]
     if not names:

@@ -14,7 +14,7 @@ from fastpipe.formats.abilities import Describable, Storage
 from fastpipe.formats.hdf5.filters import encoding_of, require_filters
 from fastpipe.formats.hdf5.handles import borrowed_by_path
 from fastpipe.formats.hdf5.nodes import ArrayNode, encoded
-from fastpipe.formats.hdf5.tree import Attributes, Entry
+from fastpipe.formats.hdf5.tree import LazyAttributes, TreeEntry
 from fastpipe.formats.protocol import Position, StoredArray
 from fastpipe.stores.failures import located
 
@@ -24,7 +24,7 @@ _BAND_BYTES, _BAND_ITEMS_OF_ANY_LENGTH = 256 * 1024, 16
 
 class LibraryArray(StoredArray, Describable):
     def __init__(
-        self, name: str, entry: Entry, node: ArrayNode, as_stored: bool, missing: str
+        self, name: str, entry: TreeEntry, node: ArrayNode, as_stored: bool, missing: str
     ) -> None:
         """With `as_stored`, items of variable length stay as h5py gives them."""
         self.name, self.shape, self.dtype = name, node.shape, _native(node.dtype)
@@ -43,7 +43,7 @@ class LibraryArray(StoredArray, Describable):
 
     @property
     def attributes(self) -> Mapping[str, Any]:
-        return Attributes(self._entry, self._as_stored)
+        return LazyAttributes(self._entry, self._as_stored)
 
     @property
     def chunk_shape(self) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from fastpipe.formats.contiguous import ContiguousArray
 from fastpipe.formats.hdf5.chunked import ChunkedArray
 from fastpipe.formats.hdf5.library import LibraryArray
 from fastpipe.formats.hdf5.nodes import ArrayNode, GroupNode
-from fastpipe.formats.hdf5.tree import Attributes, Entry
+from fastpipe.formats.hdf5.tree import LazyAttributes, TreeEntry
 from fastpipe.formats.protocol import Shapes, StoredArray
 from fastpipe.formats.zarr.conventions import GroupSource
 from fastpipe.stores import limits
@@ -22,11 +22,11 @@ _JPEG_LENGTHS = "compress_len"  # ALOHA's, of shape (cameras, rows)
 
 
 class Hdf5Source(GroupSource):
-    def __init__(self, name: str, entry: Entry, is_as_stored: bool = False) -> None:
+    def __init__(self, name: str, entry: TreeEntry, is_as_stored: bool = False) -> None:
         """With `is_as_stored`, attributes and items of variable length stay as h5py gives them."""
         self.name, self._entry, self._is_as_stored = name, entry, is_as_stored
         self.is_array = isinstance(entry.node, ArrayNode)
-        self._found: dict[str, Entry | None] = {}
+        self._found: dict[str, TreeEntry | None] = {}
         file = entry.file.stored
         self.is_remote, self.local_path = file.store.is_remote, file.path or file.store.local_path
 
@@ -65,7 +65,7 @@ class Hdf5Source(GroupSource):
 
     def group_attributes(self, path: str) -> Mapping[str, Any]:
         found = self._find(path)
-        return {} if found is None else Attributes(found, self._is_as_stored)
+        return {} if found is None else LazyAttributes(found, self._is_as_stored)
 
     def files_of(self, path: str) -> list[str]:
         found = self._find(path) or self._entry
@@ -88,7 +88,7 @@ class Hdf5Source(GroupSource):
         except (OSError, StoreError) as error:
             raise located(error, f"array {name}") from error
 
-    def _find(self, path: str) -> Entry | None:
+    def _find(self, path: str) -> TreeEntry | None:
         if path not in self._found:
             self._found[path] = self._entry.find(path)
         return self._found[path]
@@ -120,9 +120,9 @@ class Hdf5Source(GroupSource):
 
 
 class _ContiguousDataset(ContiguousArray):
-    def __init__(self, name: str, entry: Entry, node: ArrayNode, as_stored: bool) -> None:
+    def __init__(self, name: str, entry: TreeEntry, node: ArrayNode, as_stored: bool) -> None:
         super().__init__(name, entry.file.stored, node.start, node.shape, np.dtype(node.dtype.str))
-        self._attributes = Attributes(entry, as_stored)
+        self._attributes = LazyAttributes(entry, as_stored)
 
     @property
     def attributes(self) -> Mapping[str, Any]:

@@ -44,8 +44,8 @@ class Hdf5File:
         self._linked: dict[str, Hdf5File] = {}
 
     @property
-    def root(self) -> "Entry":
-        return Entry(self, "", self.node(""))
+    def root(self) -> "TreeEntry":
+        return TreeEntry(self, "", self.node(""))
 
     @contextmanager
     def opened(self, path: str) -> Iterator[Any]:
@@ -87,7 +87,7 @@ class Hdf5File:
         return self._linked[name]
 
 
-class Entry(NamedTuple):
+class TreeEntry(NamedTuple):
     """A node, and where it really lies."""
 
     file: Hdf5File
@@ -102,20 +102,20 @@ class Entry(NamedTuple):
     def names(self) -> Mapping[str, object]:
         return self.node.links if isinstance(self.node, GroupNode) else {}
 
-    def find(self, path: str, links_left: int = _MOST_LINKS) -> "Entry | None":
+    def find(self, path: str, links_left: int = _MOST_LINKS) -> "TreeEntry | None":
         """Links are followed here, since HDF5 cannot reach another file from a file object."""
-        entry: Entry | None = self
+        entry: TreeEntry | None = self
         for name in path.split("/"):
             if entry is not None and name not in ("", "."):
                 entry = entry._member(name, links_left)
         return entry
 
-    def _member(self, name: str, links_left: int) -> "Entry | None":
+    def _member(self, name: str, links_left: int) -> "TreeEntry | None":
         if not isinstance(self.node, GroupNode) or name not in self.node.links:
             return None
         path, link = join(self.path, name), self.node.links[name]
         if link is None:
-            return Entry(self.file, path, self.file.node(path))
+            return TreeEntry(self.file, path, self.file.node(path))
         if not links_left:
             raise StoreError(f"{join(self.file.name, path)} is a link that leads in a circle")
         file = self.file if link.file is None else self.file.linked(link.file, path)
@@ -129,10 +129,10 @@ class Entry(NamedTuple):
         return found
 
 
-class Attributes(Mapping[str, Any]):
+class LazyAttributes(Mapping[str, Any]):
     """Read one at a time, since robomimic keeps a whole scene in one for each episode."""
 
-    def __init__(self, entry: Entry, as_stored: bool) -> None:
+    def __init__(self, entry: TreeEntry, as_stored: bool) -> None:
         self._entry, self._as_stored = entry, as_stored
         self._names: list[str] | None = None if entry.node and entry.node.has_attributes else []
 
