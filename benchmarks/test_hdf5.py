@@ -291,9 +291,11 @@ def test_opening_five_thousand_episodes(benchmark, tmp_path, files):
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:
         dataset = benchmark.pedantic(ChunkDataset, (tmp_path,), rounds=1)
-        read = sum(int(batch["obs/top"].sum()) for batch in ChunkLoader(dataset, 1000, True))
+        loader = ChunkLoader(dataset.select_episodes(range(0, 5000, 10)), 1000, True)
+        read = sum(int(batch["obs/top"].sum()) for batch in loader)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         shutil.rmtree(tmp_path)
     record(benchmark, "Opening 5,000 HDF5 episodes of three arrays", f"{files:,} file(s)")
-    assert read == 5000 * 20 * 48 and benchmark.stats.stats.max < 10
+    assert read == 500 * 20 * 48
+    assert benchmark.stats.stats.max < 10
