@@ -498,6 +498,12 @@ def test_bad_metadata_is_explained(tmp_path, name, change, message):
         ChunkDataset(tmp_path)
 
 
+def test_tasks_are_not_left_out_silently(tmp_path):
+    (write_dataset(tmp_path, "v2.1") / "meta/tasks.jsonl").write_text("")
+    with pytest.raises(StoreError, match=r"not in the list of tasks.*keys="):
+        ChunkDataset(tmp_path)
+
+
 def test_a_real_robots_frames_equal_lerobots(outside_data):
     expected = np.load(outside_data / "lerobot/g1-v2.1.expected.npz")
     dataset = ChunkDataset(outside_data / "lerobot/g1-v2.1").select_episodes([1, 2])

@@ -102,7 +102,7 @@ class Catalogue:
                 if self.folder.read_bytes(key) is not None:
                     with self.folder.parquet(key) as file:
                         rows = file.read(use_threads=False).to_pylist()
-        if rows is None:  # a dataset with a single task needs no list of them
+        if not rows:  # a dataset with a single task needs no list of them
             met = dict.fromkeys(task for own in self.episode_tasks for task in own)
             return dict(enumerate(met)) if len(met) == 1 else {}
         tasks: dict[int, str] = {}

@@ -135,7 +135,8 @@ class LeRobotSource(Source):
         )
 
     def _has_tasks(self) -> bool:
-        return TASK in self.catalogue.features or bool(self.catalogue.tasks)
+        catalogue = self.catalogue
+        return TASK in catalogue.features or bool(catalogue.tasks) or any(catalogue.episode_tasks)
 
     def _with(self, form: FrameForm) -> "LeRobotSource":
         source = copy.copy(self)
