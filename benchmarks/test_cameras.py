@@ -161,8 +161,7 @@ def quickest_loader(dataset, batch_size):
     """With the number of workers that gives the quickest epoch, once they have started."""
 
     def trial(loader):
-        if loader.num_workers:
-            drain(loader)
+        next(iter(loader))
         return seconds(partial(drain, loader))
 
     return min((loader_with_workers(dataset, batch_size, True, n) for n in WORKERS), key=trial)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fastpipe.cameras.jobs import CameraJob
-from fastpipe.cameras.settings import Size
+from fastpipe.cameras.settings import FrameSize
 from fastpipe.support.extras import require
 
 
@@ -23,9 +23,9 @@ class Branch(NamedTuple):
     source: str  # "encoded", "HWC" or "CHW"
     source_device: str  # "cpu" or "gpu"
     stored_dtype: torch.dtype  # DALI refuses an input that changes its type between runs
-    resize: Size | None
-    crop: Size | None
-    warp: Size | None  # the size of the result, where one map does the crop, flips and rotations
+    resize: FrameSize | None
+    crop: FrameSize | None
+    warp: FrameSize | None  # of the result, where one map does the crop, flips and rotations
     fill: float | None  # what that shows outside the frame; None repeats its edge
     mixes: bool  # the colour map is more than the identity
     pivots: bool

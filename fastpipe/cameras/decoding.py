@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fastpipe.cameras.frames import Frames
 from fastpipe.cameras.headers import JPEG_MAGIC, skips_a_restart
 from fastpipe.cameras.resizing import resize
-from fastpipe.cameras.settings import Size
+from fastpipe.cameras.settings import FrameSize
 from fastpipe.support.extras import require
 
 # Leave the antialiasing filter enough pixels to give nearly what a full decode would.
@@ -37,7 +37,7 @@ def decode_into(frames: Frames, indices: range, decoded: NDArray[np.uint8]) -> N
             raise frames.undecodable(index, error) from error
 
 
-def _reduction(stored: Size, wanted: Size) -> int:
+def _reduction(stored: FrameSize, wanted: FrameSize) -> int:
     """By how much JPEG decoding may shrink the image, which saves most of the inverse DCT."""
     room = min(stored[0] / wanted[0], stored[1] / wanted[1]) / _LEAST_OVERSAMPLING
     # A factor that left a part of a pixel over would stretch the picture.
@@ -45,7 +45,7 @@ def _reduction(stored: Size, wanted: Size) -> int:
 
 
 def _decode(
-    data: bytes, stored: Size, reduction: int, into: NDArray[np.uint8] | None
+    data: bytes, stored: FrameSize, reduction: int, into: NDArray[np.uint8] | None
 ) -> NDArray[np.uint8]:
     height, width = stored[0] // reduction, stored[1] // reduction
     if data.startswith(JPEG_MAGIC) and (simplejpeg := _simplejpeg()) is not None:

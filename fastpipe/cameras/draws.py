@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastpipe.cameras.frames import Frames
-from fastpipe.cameras.settings import Jitter, Settings, Size
+from fastpipe.cameras.settings import FrameSize, Jitter, Settings
 from fastpipe.plan.hashing import derive_key, mix
 
 _AUGMENTATION = 0x43414D  # keeps these keys apart from the order's, which share the seed
@@ -41,7 +41,7 @@ class Pose(NamedTuple):
     place: NDArray[np.float64]  # (N, 2): from 0 to 1 across and down the room that it has
 
 
-def draw(frames: Frames, settings: Settings, slack: Size, seed: int) -> Draws:
+def draw(frames: Frames, settings: Settings, slack: FrameSize, seed: int) -> Draws:
     """Random draws. `slack` is how far the crop can move down and right."""
     uniform = _uniform(frames, settings, seed, _CROP_AND_COLOUR)
     jitter = settings.jitter or Jitter()
@@ -53,7 +53,7 @@ def draw(frames: Frames, settings: Settings, slack: Size, seed: int) -> Draws:
     return Draws(corner, uniform[2] < settings.flip, brightness, contrast, saturation, hue)
 
 
-def central(count: int, slack: Size) -> Draws:
+def central(count: int, slack: FrameSize) -> Draws:
     """The draws that change nothing but a central crop."""
     corner = np.tile(np.array(slack, np.int64) // 2, (count, 1))
     one = np.ones(count)

@@ -40,9 +40,8 @@ def follow(name: str, value: Any, layout: str, job: CameraJob, transfer: Transfe
     before, after = value.shape[:axis], value.shape[axis + 2 :]
     pixels = as_bits(value).reshape(math.prod(lead), -1, height * width, math.prod(after))
     taken = pixels.gather(2, index.expand(-1, pixels.shape[1], -1, pixels.shape[3]))
-    return (
-        taken.masked_fill_(outside, 0).view(*before, *job.geometry.crop, *after).view(value.dtype)
-    )
+    taken.masked_fill_(outside, 0)
+    return taken.view(*before, *job.geometry.crop, *after).view(value.dtype)
 
 
 def _height_axis(name: str, value: Any, layout: str, job: CameraJob) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastpipe.cameras.draws import Pose
-from fastpipe.cameras.settings import Settings, Size
+from fastpipe.cameras.settings import FrameSize, Settings
 
 Doubles = NDArray[np.float64]
 _WIDEST_ASPECT = math.log(4 / 3)  # of a resized crop against the result, as in torchvision
@@ -22,8 +22,8 @@ class Geometry:
     """From frames of `size`, once they are resized, to results of `crop`."""
 
     settings: Settings
-    size: Size
-    crop: Size
+    size: FrameSize
+    crop: FrameSize
     corner: NDArray[np.int64]  # (N, 2): the crop's top and left in the padded frame
     flip: NDArray[np.bool_]  # (N,)
     pose: Pose | None  # None where a crop and a horizontal flip are all

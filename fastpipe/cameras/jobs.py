@@ -13,7 +13,7 @@ from fastpipe.cameras.colour import colour_map, to_rgb
 from fastpipe.cameras.draws import central, draw, draw_pose
 from fastpipe.cameras.frames import Frames
 from fastpipe.cameras.geometry import Geometry
-from fastpipe.cameras.settings import Settings, Size
+from fastpipe.cameras.settings import FrameSize, Settings
 
 _MOST_SHRINKING = 2  # beyond this, bilinear sampling would skip pixels
 
@@ -109,13 +109,13 @@ def plan_job(frames: Frames, settings: Settings, seed: int | None) -> CameraJob:
     return CameraJob(frames, settings, geometry, channels, jittered, matrix, pivot)
 
 
-def _within_reach(size: Size, crop: Size, most_area: float) -> Size:
+def _within_reach(size: FrameSize, crop: FrameSize, most_area: float) -> FrameSize:
     """The size to resize to, with antialiasing, before regions of it are scaled to `crop`."""
     scale = _MOST_SHRINKING * math.sqrt(math.prod(crop) / (most_area * math.prod(size)))
     return size if scale >= 1 else (math.ceil(size[0] * scale), math.ceil(size[1] * scale))
 
 
-def _common_size(frames: Frames) -> Size:
+def _common_size(frames: Frames) -> FrameSize:
     if len(frames.blank) == len(frames.sizes):
         raise ValueError(
             f"Camera {frames.camera!r} holds only padding in batch {frames.mark.batch}, which "

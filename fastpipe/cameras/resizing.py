@@ -4,10 +4,10 @@ import torch
 from torch.nn import functional
 
 from fastpipe.cameras.geometry import Geometry
-from fastpipe.cameras.settings import Size
+from fastpipe.cameras.settings import FrameSize
 
 
-def resize(pixels: torch.Tensor, size: Size) -> torch.Tensor:
+def resize(pixels: torch.Tensor, size: FrameSize) -> torch.Tensor:
     """(N, H, W, C) to (N, *size, C). Only the CPU has a kernel for uint8; the rest give float32."""
     if pixels.shape[1:3] == size:
         return pixels

@@ -13,7 +13,7 @@ from fastpipe.cameras.names import best_match
 from fastpipe.errors import warn
 from fastpipe.support.arguments import list_choices, one_of, whole_number
 
-Size = tuple[int, int]
+FrameSize = tuple[int, int]
 LAYOUTS = ("auto", "HWC", "CHW", "HW", "encoded")
 LONGEST_SIDE = 16384
 _SUSPICIOUS_STATISTIC = 16
@@ -32,9 +32,9 @@ class Jitter(NamedTuple):
 class Settings:
     """One camera's arguments; see `MultiCameraPipeline`."""
 
-    resize: Size | None = None
+    resize: FrameSize | None = None
     padding: int = 0
-    crop: Size | None = None
+    crop: FrameSize | None = None
     resized_crop: tuple[float, float] | None = None
     flip: float = 0.0
     vflip: float = 0.0
@@ -105,7 +105,7 @@ def _parse(argument: str, value: Any, label: str) -> Any:
     return _PARSERS[argument](value, label)
 
 
-def _size(value: Any, label: str) -> Size:
+def _size(value: Any, label: str) -> FrameSize:
     sides = value if isinstance(value, tuple | list) else (value, value)
     if len(sides) != 2:
         raise ValueError(f"{label} must be (height, width) or the side of a square; got {value!r}")

@@ -10,7 +10,7 @@ from fastpipe.device.choice import resolve_device
 from fastpipe.device.tensors import copy_on_this_thread
 
 Stream = Any
-Event = Any
+DeviceEvent = Any
 
 
 class Streams:
@@ -33,21 +33,21 @@ class Streams:
         torch.cuda.set_device(self.device)
         torch.cuda.set_stream(stream)
 
-    def record_event(self, stream: Stream) -> Event:
+    def record_event(self, stream: Stream) -> DeviceEvent:
         """An event that completes with all that is queued on the stream so far."""
         event = torch.cuda.Event(blocking=True)  # a thread that waits for it sleeps, not spins
         event.record(stream)
         return event
 
-    def wait_event(self, stream: Stream, event: Event) -> None:
+    def wait_event(self, stream: Stream, event: DeviceEvent) -> None:
         """Hold back the stream's later work until the event. The host goes on at once."""
         stream.wait_event(event)
 
-    def synchronize(self, event: Event) -> None:
+    def synchronize(self, event: DeviceEvent) -> None:
         """Block the calling thread, without the GIL, until the event."""
         event.synchronize()
 
-    def is_complete(self, event: Event) -> bool:
+    def is_complete(self, event: DeviceEvent) -> bool:
         """Whether the device has reached the event. It does not wait."""
         return bool(event.query())
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fastpipe.device.nested import map_leaves
-from fastpipe.device.streams import Event, Stream, Streams
+from fastpipe.device.streams import DeviceEvent, Stream, Streams
 from fastpipe.device.tensors import as_tensor, move_blocking, move_leaf, tensors_in
 
 _HOST = torch.device("cpu")
@@ -39,13 +39,13 @@ class Transfer:
     def close(self) -> None:
         """Give back what the pass has borrowed. The garbage collector may call this anywhere."""
 
-    def steps_so_far(self) -> Event:
+    def steps_so_far(self) -> DeviceEvent:
         """Marks all that the consumer has queued on the device."""
 
-    def wait_for(self, steps: Event) -> None:
+    def wait_for(self, steps: DeviceEvent) -> None:
         """Block the background thread until the device has done those steps."""
 
-    def last_seen_busy(self, steps: Event) -> float:
+    def last_seen_busy(self, steps: DeviceEvent) -> float:
         """When the device was last known to have steps left to do, by `perf_counter`."""
         return self._busy_at
 
@@ -100,15 +100,15 @@ class StreamTransfer(Transfer):
         while self._lent:
             heapq.heappush(_SIDE_STREAMS[self._streams][1], self._lent.pop())
 
-    def steps_so_far(self) -> Event:
+    def steps_so_far(self) -> DeviceEvent:
         return self._streams.record_event(self._streams.current_stream())
 
-    def wait_for(self, steps: Event) -> None:
+    def wait_for(self, steps: DeviceEvent) -> None:
         if not self._streams.is_complete(steps):
             self._streams.synchronize(steps)
             self._busy_at = perf_counter()
 
-    def last_seen_busy(self, steps: Event) -> float:
+    def last_seen_busy(self, steps: DeviceEvent) -> float:
         return self._busy_at if self._streams.is_complete(steps) else perf_counter()
 
     def random_state(self) -> object:
@@ -118,7 +118,7 @@ class StreamTransfer(Transfer):
         # These, and whatever the loader made them from, may belong to another stream's pool.
         self._borrowed.extend(self._on_device(batch))
 
-    def seal(self, batch: Any) -> tuple[Any, list[torch.Tensor], Event]:
+    def seal(self, batch: Any) -> tuple[Any, list[torch.Tensor], DeviceEvent]:
         return batch, self._on_device(batch), self._streams.record_event(self._side)
 
     def drain(self) -> None:
@@ -129,7 +129,7 @@ class StreamTransfer(Transfer):
             self.drain()
             self._borrowed.clear()
 
-    def hand_over(self, sealed: tuple[Any, list[torch.Tensor], Event]) -> Any:
+    def hand_over(self, sealed: tuple[Any, list[torch.Tensor], DeviceEvent]) -> Any:
         batch, tensors, ready = sealed
         consumer = self._streams.current_stream()
         self._streams.wait_event(consumer, ready)

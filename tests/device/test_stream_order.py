@@ -128,7 +128,7 @@ def test_transform_runs_on_the_device_after_the_copy(order):
 
 
 class AsAccelerates:
-    gradient_state = iteration = None
+    gradient_state, iteration = None, 0
 
     def __init__(self, batches):
         self.batches = batches

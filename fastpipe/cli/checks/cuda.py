@@ -10,12 +10,12 @@ from itertools import islice
 import torch
 
 from fastpipe.cli.checks import expect, require_cuda
+from fastpipe.cli.workloads import hold_back
 from fastpipe.loaders.wrappers.prefetch import GPUPrefetcher
 from fastpipe.support.sizes import format_size
 
 _BATCHES = 40
 _ELEMENTS = 2**18
-_CYCLES_PER_MILLISECOND = 1_500_000  # roughly; no result depends on it
 
 
 def slow_copies(device: torch.device) -> str:
@@ -122,12 +122,6 @@ def copies_overlap(device: torch.device) -> str:
 
 def _batch(number: int) -> torch.Tensor:
     return torch.arange(_ELEMENTS) + number
-
-
-def hold_back(device: torch.device, milliseconds: int) -> None:
-    """Queue a kernel that keeps the current stream busy for about this long."""
-    with torch.cuda.device(device):
-        torch.cuda._sleep(milliseconds * _CYCLES_PER_MILLISECOND)
 
 
 def _compare_checksums(batches: Iterable[torch.Tensor]) -> str:

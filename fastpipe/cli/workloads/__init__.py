@@ -15,6 +15,13 @@ from fastpipe.cli.timing.measure import measure
 from fastpipe.cli.timing.naive import worker_counts
 
 TimedRound = Callable[[], int]
+_CYCLES_PER_MILLISECOND = 1_500_000  # roughly; no check depends on it
+
+
+def hold_back(device: torch.device, milliseconds: int) -> None:
+    """Queue a kernel that keeps the current CUDA stream busy for about this long."""
+    with torch.cuda.device(device):
+        torch.cuda._sleep(milliseconds * _CYCLES_PER_MILLISECOND)
 
 
 def synchronize(device: torch.device) -> None:

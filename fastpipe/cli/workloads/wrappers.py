@@ -11,8 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from fastpipe.cameras import MultiCameraPipeline
-from fastpipe.cli.checks.cuda import hold_back
-from fastpipe.cli.workloads import TimedRound, synchronize
+from fastpipe.cli.workloads import TimedRound, hold_back, synchronize
 from fastpipe.device import move_blocking
 from fastpipe.loaders.wrappers.prefetch import GPUPrefetcher
 from fastpipe.reference import IMAGENET_MEAN, IMAGENET_STD

@@ -71,10 +71,9 @@ class Feed:
         device = self.device
         streams = seam.streams_for(device)
         layers = layers_of(inner)
+        is_tied = streams is None and any(map(_needs_users_thread, layers))
         # Read ahead, Accelerate would have gradients synced and metrics trimmed at the wrong batch.
-        if is_accelerates(layers[-1]) or (
-            streams is None and any(map(_needs_users_thread, layers))
-        ):
+        if is_accelerates(layers[-1]) or is_tied:
             depth = 0
         if streams is None:
             return _AheadPass(inner.open_pass(allocate), Transfer(device), work, finish, depth)
@@ -135,7 +134,7 @@ class _Worker:
         self._depth = depth
         self._stopped = False
         self._started = False
-        self._asked: SimpleQueue[seam.Event] = SimpleQueue()  # the steps queued before each `take`
+        self._asked: SimpleQueue[seam.DeviceEvent] = SimpleQueue()  # the steps before each `take`
         self._results: SimpleQueue[tuple[Mark, Any] | BaseException] = SimpleQueue()
         self._thread = threading.Thread(
             target=contextvars.copy_context().run,
@@ -229,7 +228,7 @@ class _Worker:
                 return
             self._results.put(self._make(watch, queued[0]))
 
-    def _make(self, watch: OverwriteWatch, steps: seam.Event) -> tuple[Mark, Any]:
+    def _make(self, watch: OverwriteWatch, steps: seam.DeviceEvent) -> tuple[Mark, Any]:
         watch.before_fetch()
         mark, batch = next(self._source)
         watch.after_fetch()
