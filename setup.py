@@ -21,6 +21,5 @@ extensions = [
         ("fastpipe.engine._core", "fastpipe/engine/core/*"),
         ("fastpipe.cameras._pixels", "fastpipe/cameras/pixels"),
     ]
-    if glob(f"{stem}.c")
 ]
 setup(ext_modules=extensions if os.name == "posix" else [])

@@ -216,7 +216,7 @@ def _advise(column: Column, cost: Cost | None) -> Iterator[str]:
     if has_chunks and is_tiny and column.grid.band_count > _MANY:
         yield f"{name} has {column.grid.band_count:,} tiny chunks, each a read of its own. {remedy}"
     across = math.prod(
-        -(-n // c) for n, c in zip(array.shape[1:], array.chunk_shape[1:], strict=True)
+        -(-n // max(1, c)) for n, c in zip(array.shape[1:], array.chunk_shape[1:], strict=True)
     )
     if across > 1:
         yield f"{name} spreads each row over {across:,} chunks, which costs an extra copy. {remedy}"

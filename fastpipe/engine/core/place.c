@@ -16,8 +16,48 @@ static inline void scatter(uint8_t *restrict out, const uint8_t *restrict in, Lo
     for (size_t at = 0; at < loop.count; at++) memcpy(out + at * loop.to, in + at * loop.from, run);
 }
 
+#if defined(__x86_64__) && defined(__GNUC__)
+#include <tmmintrin.h>
+#define HAS_SCATTER_CHANNEL
+
+/* One colour of RGB pixels, as h5py's guessed chunks hold it: 16 values go to every third of 46
+ * bytes. The bytes between them are this band's too, so no other thread writes them. */
+__attribute__((target("ssse3"))) static void scatter_channel(uint8_t *out, const uint8_t *in,
+                                                             Loop pixels, Loop lines) {
+    /* For the bytes from 0, 16 and 30 on: which value each takes, or -1 to stay as it is. */
+    const __m128i orders[] = {
+        _mm_setr_epi8(0, -1, -1, 1, -1, -1, 2, -1, -1, 3, -1, -1, 4, -1, -1, 5),
+        _mm_setr_epi8(-1, -1, 6, -1, -1, 7, -1, -1, 8, -1, -1, 9, -1, -1, 10, -1),
+        _mm_setr_epi8(10, -1, -1, 11, -1, -1, 12, -1, -1, 13, -1, -1, 14, -1, -1, 15),
+    };
+    for (size_t line = 0; line < lines.count; line++, out += lines.to, in += lines.from) {
+        __builtin_prefetch(out + 8 * lines.to, 1);
+        __builtin_prefetch(out + 8 * lines.to + 64, 1);
+        size_t at = 0;
+        for (; at + 16 <= pixels.count; at += 16) {
+            __m128i values = _mm_loadu_si128((const __m128i *)(in + at)), kept[3];
+            uint8_t *const parts[] = {out + 3 * at, out + 3 * at + 16, out + 3 * at + 30};
+            for (int part = 0; part < 3; part++)
+                kept[part] = _mm_and_si128(_mm_loadu_si128((const __m128i *)parts[part]),
+                                           _mm_cmplt_epi8(orders[part], _mm_setzero_si128()));
+            for (int part = 0; part < 3; part++)
+                _mm_storeu_si128((__m128i *)parts[part],
+                                 _mm_or_si128(kept[part], _mm_shuffle_epi8(values, orders[part])));
+        }
+        for (; at < pixels.count; at++) out[3 * at] = in[at];
+    }
+}
+#endif
+
 /* loops[0] is the innermost. */
 static void copy_block(uint8_t *out, const uint8_t *in, const Loop *loops, int depth, size_t run) {
+#ifdef HAS_SCATTER_CHANNEL
+    if (depth == 2 && run == 1 && loops[0].from == 1 && loops[0].to == 3 &&
+        __builtin_cpu_supports("ssse3")) {
+        scatter_channel(out, in, loops[0], loops[1]);
+        return;
+    }
+#endif
     if (depth == 0) {
         memcpy(out, in, run);
     } else if (depth > 1) {
