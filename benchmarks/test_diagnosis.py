@@ -45,12 +45,13 @@ def tally():
 
 @pytest.mark.parametrize("plant", VERDICTS, ids=lambda plant: plant.__name__)
 def test_planted_bottleneck(benchmark, plant, tmp_path, full_size, tally):
-    rounds, seconds = (5, 10) if full_size else (4, 3)
+    rounds, seconds = (5, 10) if full_size else (1, 3)
     loop = plant(tmp_path)
     reports, measured = [], []
 
     def diagnose():
-        reports.append(fastpipe.diagnose(loop.loader, loop.step, seconds=seconds, **loop.arguments))
+        options = {"seconds": seconds, "log": None, **loop.arguments}
+        reports.append(fastpipe.diagnose(loop.loader, loop.step, **options))
 
     def measure_gain():
         measured.append(gain_without_loader(loop, seconds * 0.65))

@@ -34,6 +34,7 @@ class Block(NamedTuple):
 
 
 Run = Callable[[int], Chunk]
+Log = Callable[[str], object]
 
 
 def without_hiccups(blocks: list[Block]) -> list[Block]:
@@ -51,7 +52,7 @@ def without_hiccups(blocks: list[Block]) -> list[Block]:
 
 
 class Clock:
-    def __init__(self, budget: float, *, distributed: bool) -> None:
+    def __init__(self, budget: float, *, distributed: bool, log: Log | None = None) -> None:
         self.budget = budget
         self.device = torch.device("cpu")
         self.spent = 0.0  # as of the last exchange
@@ -61,7 +62,13 @@ class Clock:
             and dist.is_initialized()
             and dist.get_world_size() > 1
         )
-        self._start = perf_counter()
+        self._log = None if self.shared and dist.get_rank() else log
+        self._start = self._made = perf_counter()
+
+    def say(self, doing: str) -> None:
+        """Show progress: with slow steps, a diagnosis takes much longer than its budget."""
+        if self._log is not None:
+            self._log(f"fastpipe.diagnose, {perf_counter() - self._made:.0f} s: {doing}")
 
     def restart(self) -> None:
         self.synchronize()

@@ -1,5 +1,6 @@
 """The timed loops. They take turns, so that a machine that changes speed affects all alike."""
 
+import itertools
 import math
 from collections import defaultdict
 from dataclasses import replace
@@ -43,6 +44,7 @@ class Experiments:
         self._on_device: Replay | None = None
         self._moves, self._refused = True, False
         self.notes: list[str] = []
+        clock.say("loading the first batch")
         stream.advance()
         if self._check_loader():
             raise ValueError(
@@ -63,12 +65,14 @@ class Experiments:
 
     def run(self) -> Measurements:
         clock = self._clock
+        clock.say("warming up")
         self._keep_batches()
         warm = clock.block(self.on_host.run, _WARM_UP * clock.budget, turn=2)
         self._rough_step = warm.seconds / warm.steps
         shapes = {str(describe(batch)) for batch in self.on_host.batches}
         (varied,) = clock.agree(len(shapes) > 2)  # one may be an epoch's short last batch
-        while True:
+        for number in itertools.count(1):
+            clock.say(f"timing the loader and the step, round {number}")
             began = clock.spent
             self._round()
             end = _ROUNDS_END - self._restless * _LATE_REPLAYS * BLOCK
@@ -234,6 +238,7 @@ class Experiments:
         if clock.shared or self._ended or stream.one_pass or clock.device.type == "mps":
             return
         if not clock.has_left(4 * self._rough_step):
+            self.notes.append("Whether loading slows the step was not timed, for lack of time.")
             return
         with stream.read_beside(clock.device) as ask:
 

@@ -3,31 +3,31 @@
 import math
 from collections.abc import Iterator
 
-from fastpipe.diagnosis.finding import WORTHWHILE, Finding
+from fastpipe.diagnosis.data_findings import (
+    can_be_stored,
+    data_findings,
+    dataset_bytes,
+    loader_name,
+    storing_lines,
+)
+from fastpipe.diagnosis.finding import NON_BLOCKING_MOVE, WORTHWHILE, Finding
 from fastpipe.diagnosis.measurements import BatchValue, Measurements, Setting
 from fastpipe.diagnosis.verdict import Part, gain_from_loader, gain_from_step
 from fastpipe.diagnosis.wording import duration
 from fastpipe.support.sizes import format_size
 
-_WASTEFUL_DECODING = 4  # bytes decoded for each byte used
-_PRELOAD_SHARE = 0.25  # of free memory
 _SMALLEST_IMAGE_SIDE = 16
-# The samplers that our loaders can stand in for, and whether each shuffles.
-_SHUFFLES = {"SequentialSampler": False, "RandomSampler": True, "DistributedSampler": True}
-_SHARE_OUT = (
-    " Each repeats a whole IterableDataset, unless it picks its share with get_worker_info()."
-)
+_NOTABLE_WAIT = 0.15  # of a step
 _HAND_OVER = 0.5e-3  # about what it costs the main process to receive a batch from a worker
 
 
 def loader_findings(measured: Measurements, parts: dict[str, Part]) -> Iterator[Finding]:
     loader = parts.get("loader")
-    slow = loader is not None and _matters(loader)
+    slow = loader is not None and (_matters(loader) or _is_waited_for(measured, loader))
     yield from _too_many_workers(measured, loader if slow else None)
     if loader and slow:
         specific = [
-            *_zarr(measured, loader),
-            *_preload(measured, loader),
+            *data_findings(measured, loader),
             *_restarts(measured, loader),
             *_too_few_workers(measured, loader),
         ]
@@ -39,6 +39,12 @@ def loader_findings(measured: Measurements, parts: dict[str, Part]) -> Iterator[
 
 def _matters(part: Part) -> bool:
     return part.gain >= WORTHWHILE and part.seconds > part.noise
+
+
+def _is_waited_for(measured: Measurements, loader: Part) -> bool:
+    """The wait is timed directly, so it counts even where slow steps leave the part in doubt."""
+    whole = (measured.real or measured.step).seconds
+    return loader.gain >= WORTHWHILE and measured.waiting > _NOTABLE_WAIT * whole
 
 
 def _number(settings: dict[str, Setting], name: str) -> int | None:
@@ -80,96 +86,62 @@ def _too_few_workers(measured: Measurements, loader: Part) -> Iterator[Finding]:
         return
     best = max(work / wanted, step)
     gain = gain_from_loader(measured, measured.real.seconds - best)
-    if gain >= WORTHWHILE:
-        yield Finding(
-            "too-few-workers",
-            f"The loader has {workers} workers on {cores} cores",
-            f"A batch takes {duration(alone)} to load. Workers load while the step runs."
-            + ("" if "samples" in measured.setup.loader else _SHARE_OUT),
-            f"DataLoader(..., num_workers={wanted}, persistent_workers=True)",
-            gain,
-        )
+    if gain < WORTHWHILE:
+        return
+    detail = f"A batch takes {duration(alone)} to load. Workers load while the step runs."
+    stay = "" if measured.setup.loader.get("set_epoch") else ", persistent_workers=True"
+    change = f"DataLoader(..., num_workers={wanted}{stay})"
+    if "samples" not in measured.setup.loader:
+        detail += " Each repeats a whole IterableDataset that does not ask get_worker_info()."
+        change = f"# once the dataset picks its share of the samples: {change}"
+    elif measured.samples and measured.samples.varies:
+        detail += " If the dataset holds a random generator of its own, seed it in each worker."
+    title = f"The loader has {workers} workers on {cores} cores"
+    yield Finding("too-few-workers", title, detail, change, gain)
 
 
 def _restarts(measured: Measurements, loader: Part) -> Iterator[Finding]:
     gain = gain_from_loader(measured, min(measured.restart, loader.seconds))
     workers, _ = _workers_and_cores(measured)
-    if workers and not measured.setup.loader.get("persistent_workers") and gain >= WORTHWHILE:
+    settings = measured.setup.loader
+    # Workers that stay would never hear of the dataset's `set_epoch`.
+    may_stay = not (settings.get("persistent_workers") or settings.get("set_epoch"))
+    if workers and may_stay and gain >= WORTHWHILE:
         yield Finding(
             "workers-restart",
             "Workers start anew in every epoch",
-            f"Shared among the epoch's steps, that costs {duration(measured.restart)} each.",
+            f"Shared among the epoch's steps, that costs {duration(measured.restart)} each. "
+            "Workers that stay do not see changes that you make to the dataset between epochs.",
             "DataLoader(..., persistent_workers=True)",
             gain,
         )
 
 
-def _sampler(measured: Measurements) -> str:
-    return str(measured.setup.loader.get("sampler", "RandomSampler"))
-
-
-def _zarr(measured: Measurements, loader: Part) -> Iterator[Finding]:
-    waste = measured.zarr_decoded_per_used
-    if waste is None or waste < _WASTEFUL_DECODING:
-        return
-    ours = measured.setup.loader.get("dataset") == "ZarrDataset"
-    sampler = _sampler(measured)
-    yield Finding(
-        "zarr-decoding",
-        f"The Zarr dataset decodes about {waste:.0f} times what it uses",
-        "Each sample decodes whole chunks and keeps a few rows. ZarrChunkLoader decodes a chunk "
-        "about once an epoch, from the same store."
-        + ("" if ours else " Other work in __getitem__ moves to its transform.")
-        + ("" if sampler in _SHUFFLES else f" Its shuffle would replace the {sampler}."),
-        f"loader = fastpipe.ZarrChunkLoader({'dataset' if ours else 'path'}, "
-        f"batch_size={measured.batch_size or 64}, shuffle={_SHUFFLES.get(sampler, True)})",
-        loader.gain,
-    )
-
-
-def _preload(measured: Measurements, loader: Part) -> Iterator[Finding]:
-    settings = measured.setup.loader
-    samples = _number(settings, "samples")
-    batch_bytes = sum(leaf.bytes for leaf in measured.setup.batch)
-    # Our own loaders hold small data in memory already.
-    if "num_workers" not in settings or not (samples and batch_bytes and measured.batch_size):
-        return
-    shuffle = _SHUFFLES.get(_sampler(measured))
-    if shuffle is None or settings.get("collate_fn", "default_collate") != "default_collate":
-        return  # the batches would no longer be the same
-    size = samples * batch_bytes / measured.batch_size
-    if size <= _PRELOAD_SHARE * (measured.free_memory or 0):
-        yield Finding(
-            "preload",
-            f"The dataset, about {format_size(size)}, is small enough to preload",
-            f"Loaded once onto {measured.device}, a batch costs one indexing operation. Random "
-            "augmentation in __getitem__ would be frozen: move it to the loader's transform.",
-            f"loader = fastpipe.PreloadedLoader(dataset, batch_size={measured.batch_size}, "
-            f"shuffle={shuffle})",
-            loader.gain,
-        )
-
-
 def _slow_loader(measured: Measurements, loader: Part) -> Finding:
     workers, _ = _workers_and_cores(measured)
+    samples = measured.samples
     takes_turns = measured.setup.loader.get("kind") in ("DataLoader", "list") and not workers
+    name, title = "slow-loader", f"The loop waits {duration(measured.waiting)} a step for its batch"
+    detail = "If the dataset waits on a disk or a network, more workers or threads help. "
     if measured.waiting < loader.seconds / 2 and not takes_turns:
-        return Finding(
-            "loader-contention",
-            "The step runs slower while the loader works",
-            "They compete for cores, or for the GIL if the loader uses threads. Do less work per "
-            "sample in Python, or store its result.",
-            'dataset = fastpipe.to_zarr(dataset, "prepared.zarr")',
-            loader.gain,
+        name, title = "loader-contention", "The step runs slower while the loader works"
+        detail = "They compete for cores, and Python runs only one thread of a process at a time. "
+    # Chunked data would gain little from a copy, whose chunks may even be larger.
+    if can_be_stored(measured) and samples and not samples.reader:
+        detail += (
+            "The samples that were read twice came out the same, so they can be made once and "
+            f"stored, in {format_size(dataset_bytes(measured))} at most."
         )
-    return Finding(
-        "slow-loader",
-        f"The loop waits {duration(measured.waiting)} a step for its batch",
-        "Profile the code that makes a batch. Work that is the same in every epoch can be done "
-        "once and stored. If it waits on a disk or a network, more workers or threads help.",
-        "py-spy record --subprocesses -- python train.py",
-        loader.gain,
-    )
+        return Finding(name, title, detail, storing_lines(measured, "prepared.zarr"), loader.gain)
+    gain: float | None = loader.gain
+    if samples and samples.varies:
+        gain = None  # how much of the work must stay is not known
+        detail += (
+            "A sample differs from one reading to the next, so do not preload or store this "
+            "dataset: that would keep one random draw for ever. "
+        )
+    detail += "This command shows which lines take the time."
+    return Finding(name, title, detail, "py-spy record --subprocesses -- python train.py", gain)
 
 
 def _copies(measured: Measurements, copy: Part) -> Iterator[Finding]:
@@ -179,15 +151,17 @@ def _copies(measured: Measurements, copy: Part) -> Iterator[Finding]:
         yield Finding(
             "unpinned",
             f"Batches of {size} are copied from unpinned memory",
-            "Such a copy is slower, and the host waits for it.",
-            "DataLoader(..., pin_memory=True), then batch.to(device, non_blocking=True)",
+            "Such a copy is slower, and Python waits for it.",
+            f"{loader_name(measured)}(..., pin_memory=True)\n{NON_BLOCKING_MOVE}",
             copy.gain,
         )
+    if "GPUPrefetcher" in str(measured.setup.loader.get("kind")):
+        return
     yield Finding(
         "copy-not-overlapped",
         f"Copying {size} takes {duration(copy.seconds)} of each step",
-        "On a stream of its own, the next batch's copy overlaps this batch's step.",
-        "for batch in fastpipe.GPUPrefetcher(loader):",
+        "The next batch can be copied while the GPU works on this one.",
+        "loader = fastpipe.GPUPrefetcher(loader)",
         copy.gain,
     )
 
@@ -216,7 +190,8 @@ def _float_images(measured: Measurements, copy: Part) -> Iterator[Finding]:
             "float-images",
             f"Images travel as {images[0].dtype}: {', '.join(leaf.name for leaf in images)}",
             f"They are {format_size(size)} a batch. If they began as 8-bit pixels, load them as "
-            "uint8, a quarter of that or less, and convert them in the step.",
+            "uint8, a quarter of that or less, and convert and normalise them in the step.",
+            "assert images.dtype == torch.uint8  # once the Dataset no longer converts them\n"
             "images = images.to(device, non_blocking=True).float() / 255",
             gain if gain >= WORTHWHILE else None,
         )

@@ -5,14 +5,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from fastpipe.diagnosis.measurements import Setting
+from fastpipe.loaders.per_sample import DataLoader as OurDataLoader
+from fastpipe.loaders.stage import Stage
 from fastpipe.loaders.wrappers.wrapper import Wrapper, layers_of
 
 _ASSUMED_QUEUE = 4
-_DATALOADER_SETTINGS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
-_SETTINGS = ("batch_size", "shuffle", "drop_last", "threads", "memory", "depth")
+_DATALOADER_SETTINGS = ("num_workers", "prefetch_factor", "persistent_workers")
+_SETTINGS = ("batch_size", "shuffle", "drop_last", "threads", "memory", "depth", "pin_memory")
 
 
 @dataclass(frozen=True)
@@ -28,23 +36,26 @@ class LoaderFacts:
 def inspect_loader(loader: Any) -> LoaderFacts:
     chain = layers_of(loader)
     source = chain[-1]
-    settings: dict[str, Setting] = {"kind": " around ".join(type(it).__name__ for it in chain)}
+    settings: dict[str, Setting] = {"kind": " around ".join(map(_kind, chain))}
     for stage in chain:
         settings |= _plain_attributes(stage, _SETTINGS)
+        if isinstance(stage, Stage):
+            settings |= _present(stage, "transform")
+    settings |= _present(source, "_decoded_dir")
     workers, queue = 0, 0 if isinstance(source, list | tuple) else _ASSUMED_QUEUE
     if isinstance(source, DataLoader):
-        settings |= _plain_attributes(source, _DATALOADER_SETTINGS)
-        sampler: Any = source.sampler if source.batch_sampler is None else source.batch_sampler
-        if type(sampler) is BatchSampler:
-            settings |= _plain_attributes(sampler, _SETTINGS)
-            sampler = sampler.sampler
-        settings["sampler"] = type(sampler).__name__
+        settings |= _order_of(source)
+    if isinstance(source, DataLoader | OurDataLoader):
         collate = source.collate_fn
         settings["collate_fn"] = str(getattr(collate, "__name__", type(collate).__name__))
-        workers = source.num_workers
-        queue = workers * (source.prefetch_factor or 0)
+        settings |= _present(source, "worker_init_fn")
+        if getattr(source, "threads", None) is None:
+            settings |= _plain_attributes(source, _DATALOADER_SETTINGS)
+            workers = source.num_workers
+            queue = workers * (source.prefetch_factor or 0)
     if (dataset := getattr(source, "dataset", None)) is not None:
         settings["dataset"] = type(dataset).__name__
+        settings |= _present(dataset, "set_epoch") | _present(dataset, "image_transforms")
         if not isinstance(dataset, IterableDataset):
             settings["samples"] = _length(dataset)
     settings["batches"] = batches = _length(loader)
@@ -72,6 +83,33 @@ def end_workers(facts: LoaderFacts) -> None:
     """Inside `left_as_found`, once the pass is closed: persistent workers would go on loading."""
     if isinstance(facts.source, DataLoader):
         facts.source._iterator = None
+
+
+def _kind(layer: Any) -> str:
+    """Only torch's own is "DataLoader": advice for that need not suit a namesake."""
+    kind = type(layer)
+    is_namesake = kind.__name__ == "DataLoader" and kind is not DataLoader
+    return f"{kind.__module__.partition('.')[0]}.DataLoader" if is_namesake else kind.__name__
+
+
+def _order_of(loader: DataLoader[Any]) -> dict[str, Setting]:
+    sampler: Any = loader.batch_sampler
+    settings: dict[str, Setting] = {"own_batch_sampler": True}
+    if sampler is None:
+        sampler, settings = loader.sampler, {"batched": False}
+    elif type(sampler) is BatchSampler:
+        sampler, settings = sampler.sampler, _plain_attributes(sampler, _SETTINGS)
+    name = type(sampler).__name__
+    if type(sampler) in (RandomSampler, SequentialSampler):
+        if getattr(sampler, "replacement", False) or len(sampler) != _length(loader.dataset):
+            name += " of some samples"
+    elif getattr(sampler, "shuffle", None) is False:
+        name = f"unshuffled {name}"
+    return settings | {"sampler": name}
+
+
+def _present(holder: Any, name: str) -> dict[str, Setting]:
+    return {} if getattr(holder, name, None) is None else {name.lstrip("_"): True}
 
 
 def _plain_attributes(holder: Any, names: tuple[str, ...]) -> dict[str, Setting]:

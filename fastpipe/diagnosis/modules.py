@@ -71,6 +71,8 @@ def time_modules(
                     forward[name] / len(batches),
                     backward[name] / len(batches),
                     frozen=idle and changed.isdisjoint(own),
+                    is_first=name not in timer.after_training,
+                    is_root=not name,
                 )
             )
     return times
@@ -100,12 +102,15 @@ class _Timer:
         self._bookkeeping = 0.0  # seconds that are ours, and no module's
         self._nodes: set[Any] = set()
         self._handles: list[Any] = []
+        self.after_training: set[str] = set()  # the modules whose inputs carry gradients
         self.forward: list[_Span] = []
         self.backward: list[_Span] = []
 
     def enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         if threading.get_ident() == self._thread:
             self._claim((args, kwargs))
+            if any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
+                self.after_training.add(name)
             self._running.append((name, self._now()))
 
     def leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:

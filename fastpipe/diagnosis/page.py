@@ -38,7 +38,7 @@ def as_page(report: Outline) -> str:
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width,initial-scale=1">'
         '<meta name="color-scheme" content="light dark">'
-        f"{_tag('title', f'fastpipe diagnosis: {report.verdict}')}</head>"
+        f"{_tag('title', f'fastpipe diagnosis: {report.headline}')}</head>"
         f'<body style="max-width:52rem;margin:2rem auto;padding:0 1rem">{as_fragment(report)}'
         "</body></html>\n"
     )
@@ -48,7 +48,7 @@ def as_fragment(report: Outline) -> str:
     keys = [f'<span class="key" style="{_paint(part.name)}"></span>' for part in report.parts]
     pieces = [
         f'<div class="fastpipe"><style>{_STYLE}</style>',
-        _tag("h1", f"Verdict: {report.verdict}"),
+        _tag("h1", report.headline),
         _tag("p", report.reason),
         _tag("p", report.summary),
         _tag("h2", report.breakdown.title),
@@ -59,7 +59,7 @@ def as_fragment(report: Outline) -> str:
         pieces.append("<h2>What to change</h2><ol>")
         pieces += [
             f"<li>{_tag('b', finding.title)} {_tag('span', gain, 'gain')}"
-            f"{_tag('p', finding.detail)}{_tag('pre', finding.change)}</li>"
+            f"{_tag('p', finding.detail)}<pre>{_code(finding.change)}</pre></li>"
             for gain, finding in report.findings
         ]
         pieces.append("</ol>")
@@ -74,6 +74,10 @@ def as_fragment(report: Outline) -> str:
 def _tag(name: str, text: str, style: str = "") -> str:
     attribute = f' class="{style}"' if style else ""
     return f"<{name}{attribute}>{escape(printable(text))}</{name}>"
+
+
+def _code(lines: str) -> str:
+    return "\n".join(_tag("code", line) for line in lines.split("\n"))
 
 
 def _paint(part: str) -> str:

@@ -1,5 +1,6 @@
 """Closer looks at the replayed step. They disturb it, so they come after the timed loops."""
 
+import math
 import os
 import sys
 from contextlib import AbstractContextManager, nullcontext
@@ -41,11 +42,17 @@ def probe(
     compiled = _is_compiled(replay, clock)
     if compiled:
         notes.append("Larger batches were not tried, since they would make the step compile again.")
-    elif not clock.shared:  # a rank that ran out of memory would leave the others waiting
-        measured = replace(measured, larger_batches=_larger(measured, replay, step, clock, notes))
+    elif clock.shared:
+        notes.append(
+            "Larger batches were not tried, since a rank that ran out of memory would leave the "
+            "others waiting."
+        )
+    else:
+        measured = _larger(measured, replay, step, clock, notes)
         if clock.device.type == "cuda":
             with torch.cuda.device(clock.device):
                 torch.cuda.empty_cache()  # training has no use for the larger blocks
+    clock.say("timing the parts of the step")
     if (eager := _forced_eager() if compiled else nullcontext()) is None:
         notes.append("Modules and synchronisations of compiled code need PyTorch 2.6 or later.")
     else:
@@ -56,11 +63,14 @@ def probe(
                 if model is not None:
                     modules = time_modules(model, step, batches(BLOCK / 2), clock)
                     measured = replace(measured, modules=modules)
+                else:
+                    notes.append("The parts of the model were not timed: pass model= for that.")
         except torch.cuda.OutOfMemoryError as error:  # uncompiled, a step may need more
             if clock.shared:
                 raise
             notes.append(f"The step was not looked at more closely, since it raised {brief(error)}")
     # Last, since the profiler's overhead can linger.
+    clock.say("profiling the step")
     last = batches(BLOCK)
     traced = trace(lambda: replay.feed(last), len(last), clock)
     if traced is None:
@@ -106,26 +116,37 @@ def _forced_eager() -> AbstractContextManager[object] | None:
 
 def _larger(
     measured: Measurements, replay: Replay, step: Step, clock: Clock, notes: list[str]
-) -> list[LargerBatch]:
-    found: list[LargerBatch] = []
+) -> Measurements:
     size, batch = measured.batch_size, replay.batches[0]
+    if not size:
+        notes.append("Larger batches were not tried, since the size of a batch is not clear.")
+        return measured
     for factor in _FACTORS:
         clock.agree()
-        if not size or not clock.has_left((3 * factor + 4) * measured.step.seconds):
+        needed = (3 * factor + 4) * measured.step.seconds
+        skipped = f"A batch of {size * factor} was not tried"
+        if not clock.has_left(needed):
+            # The timed loops leave about a fifth of the time.
+            enough = math.ceil(max(5 * needed, 2 * clock.budget))
+            notes.append(f"{skipped}, for lack of time. seconds={enough} should leave enough.")
             break
         if not _fits(factor * bytes_of(batch), factor, clock.device):
+            notes.append(f"{skipped}, since it might not fit in memory.")
             break
         if (larger := repeated(batch, size, factor)) is None:
+            notes.append(f"{skipped}, since not all of a batch has a row for each sample.")
             break
+        clock.say(f"trying a batch of {size * factor}")
         run = Replay(step, [larger], clock).run
         try:
             run(1)
             blocks = [clock.block(run, BLOCK * clock.budget / 2) for _ in range(2)]
         except Exception as error:
             notes.append(f"On a batch of {size * factor}, the step raised {brief(error)}")
-            break
-        found.append(LargerBatch(factor, Timing.of_blocks([block[:2] for block in blocks])))
-    return found
+            return replace(measured, larger_batch_failed=True)
+        timed = LargerBatch(factor, Timing.of_blocks([block[:2] for block in blocks]))
+        measured = replace(measured, larger_batches=[*measured.larger_batches, timed])
+    return measured
 
 
 def _fits(batch_bytes: int, factor: int, device: torch.device) -> bool:

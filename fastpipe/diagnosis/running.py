@@ -13,15 +13,18 @@ from torch import nn
 from fastpipe.device import DeviceLike, resolve_device, tensors_in
 from fastpipe.device.memory import free_memory
 from fastpipe.diagnosis import lightning, surroundings
-from fastpipe.diagnosis.clock import Clock
+from fastpipe.diagnosis.clock import Clock, Log
 from fastpipe.diagnosis.experiments import Experiments
 from fastpipe.diagnosis.loaders import LoaderFacts, inspect_loader, left_as_found
 from fastpipe.diagnosis.probes import probe
 from fastpipe.diagnosis.replay import Step, batch_size_of, describe
 from fastpipe.diagnosis.report import Report, report_on
+from fastpipe.diagnosis.samples import decoded_per_used, study_samples
 from fastpipe.diagnosis.snapshot import restoring
 from fastpipe.diagnosis.stream import BatchStream
-from fastpipe.diagnosis.zarr_waste import decoded_per_used
+from fastpipe.diagnosis.wording import to_stderr
+
+_STUDY = 0.05  # of the budget
 
 
 def diagnose(
@@ -33,6 +36,7 @@ def diagnose(
     device: DeviceLike = None,
     seconds: float = 10.0,
     distributed: bool = True,
+    log: Log | None = to_stderr,
 ) -> Report:
     """Find out what a training loop spends its time on, and what to change.
 
@@ -45,10 +49,11 @@ def diagnose(
         seconds: about how long to measure, counted from the end of the first step.
         distributed: with `torch.distributed`, every rank must make this call. False is for a
             rank that calls alone, with a step and a loader that involve no other.
+        log: takes each line of progress. None is silent.
     """
     holders = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     holders = [holder for holder in holders if holder is not None]
-    _check_arguments(step, model, holders, seconds)
+    _check_arguments(step, model, holders, seconds, log)
     chosen = None if device is None else resolve_device(device)
     facts = inspect_loader(loader)
     notes = []
@@ -68,7 +73,7 @@ def diagnose(
         stack.enter_context(restoring(model, holders, facts.source))
         stream = stack.enter_context(closing(BatchStream(loader, one_pass=facts.one_pass)))
         notes += _unrestored(model, holders)
-        clock = Clock(float(seconds), distributed=distributed)
+        clock = Clock(float(seconds), distributed=distributed, log=log)
         return _run(stream, facts, step, model, chosen, clock, notes)
 
 
@@ -84,6 +89,7 @@ def _run(
     clock.device = device or _device_in_use(model, None)  # the ranks' first exchange needs it
     experiments = Experiments(stream, facts, step, clock)
     first = experiments.on_host.batches[0]
+    clock.say("taking the first step")
     experiments.replay.run(1)  # may compile, or wake the device
     clock.device = device = device or _device_in_use(model, first)
     clock.restart()
@@ -91,10 +97,13 @@ def _run(
     notes += experiments.notes
     if stream.one_pass:
         notes.append(f"The loader can be read only once, and {stream.taken:,} batches were used.")
+    clock.say("reading a few samples")
+    samples = study_samples(facts, _STUDY * clock.budget, notes)
     measured = replace(
         measured,
+        samples=samples,
         batch_size=batch_size_of(first, facts.settings.get("batch_size")),
-        zarr_decoded_per_used=decoded_per_used(facts.source),
+        zarr_decoded_per_used=decoded_per_used(facts, samples),
         free_memory=free_memory(device),
         other_gpu_processes=surroundings.other_gpu_processes(device),
         setup=surroundings.describe_setup(describe(first), facts.settings, model, device),
@@ -108,7 +117,9 @@ def _run(
     return report_on(measured, notes)
 
 
-def _check_arguments(step: Any, model: Any, holders: list[Any], seconds: Any) -> None:
+def _check_arguments(step: Any, model: Any, holders: list[Any], seconds: Any, log: Any) -> None:
+    if log is not None and not callable(log):
+        raise TypeError(f"log must take a line of text, as print does; got {log!r}")
     if not callable(step):
         raise TypeError(
             f"step must be a function that trains on one batch; got {type(step).__name__}"

@@ -5,15 +5,22 @@ from dataclasses import dataclass
 from fastpipe.diagnosis.finding import Finding
 from fastpipe.diagnosis.measurements import Measurements, Setting, Setup
 from fastpipe.diagnosis.verdict import Part
-from fastpipe.diagnosis.wording import duration, times
+from fastpipe.diagnosis.wording import duration, rate, times
 
 _MOST_MODULES = 12
+_PLAIN_NAMES = {
+    "loader": "loading the data",
+    "copy": "copying it to the GPU",
+    "launch": "starting operations",
+    "compute": "the model's arithmetic",
+    "other": "the rest of the step",
+}
 EXPERIMENTS = {
     "real": "the real loop",
-    "host_replay": "replayed host batches",
-    "device_replay": "replayed device batches",
+    "host_replay": "the step, with no loading",
+    "device_replay": "the step, with no copy either",
     "loader_alone": "the loader alone",
-    "contended": "replay, loader running",
+    "contended": "the step, beside a busy loader",
 }
 
 
@@ -26,7 +33,7 @@ class FigureTable:
 
 @dataclass(frozen=True)
 class Outline:
-    verdict: str
+    headline: str
     reason: str
     summary: str
     parts: list[Part]
@@ -47,9 +54,15 @@ def outline(
 ) -> Outline:
     breakdown = FigureTable(
         "Where the time goes",
-        ["part", "share", "per step", "+/-", "gain if free"],
+        ["part", "share", "per step", "+/-", "speed-up if free"],
         [
-            [p.name, f"{p.share:.0%}", duration(p.seconds), duration(p.noise), times(p.gain)]
+            [
+                _in_plain_words(p.name),
+                f"{p.share:.0%}",
+                duration(p.seconds),
+                duration(p.noise),
+                times(p.gain),
+            ]
             for p in parts.values()
         ],
     )
@@ -57,7 +70,7 @@ def outline(
     tables = [table for table in (_experiments(measured), _modules(measured)) if table.rows]
     settings = [[name, str(value)] for name, value in flat_settings(measured.setup).items()]
     return Outline(
-        verdict,
+        _headline(verdict),
         reason,
         _summary(measured),
         list(parts.values()),
@@ -83,15 +96,27 @@ def flat_settings(setup: Setup) -> dict[str, Setting]:
 def _gain_in_words(gain: float | None) -> str:
     if gain is None:
         return "gain not measured"
-    return times(gain) if times(gain).startswith("over") else f"up to {times(gain)}"
+    return f"at best {times(gain)}"
+
+
+def _in_plain_words(part: str) -> str:
+    return f"{_PLAIN_NAMES[part]} ({part})" if part in _PLAIN_NAMES else part
+
+
+def _headline(verdict: str) -> str:
+    plain = _PLAIN_NAMES.get(verdict)
+    found = f"The most time goes to {plain}" if plain else "No single cause stands out"
+    return f"{found} (verdict: {verdict})"
 
 
 def _summary(measured: Measurements) -> str:
     timing = measured.real or measured.step
-    what = "A step" if measured.real else "A replayed step"
+    what = "A step" if measured.real else "Without loading, a step"
+    if measured.batch_size:
+        what += f" on a batch of {measured.batch_size}"
     facts = [f"{what} takes {duration(timing.seconds)} on {measured.device}"]
     if measured.batch_size and timing.seconds:
-        facts.append(f"{measured.batch_size / timing.seconds:,.0f} samples a second")
+        facts.append(f"{rate(measured.batch_size / timing.seconds)} samples a second")
     if measured.trace:
         facts.append(f"{measured.trace.operations:,.0f} operations a step")
     return ", ".join(facts) + "."
@@ -99,7 +124,9 @@ def _summary(measured: Measurements) -> str:
 
 def _experiments(measured: Measurements) -> FigureTable:
     timings = [(label, getattr(measured, name)) for name, label in EXPERIMENTS.items()]
-    timings += [(f"replay, batch x{it.factor}", it.timing) for it in measured.larger_batches]
+    timings += [
+        (f"the step, on {it.factor} times the batch", it.timing) for it in measured.larger_batches
+    ]
     rows = [
         [label, duration(timing.seconds), duration(timing.noise), f"{timing.steps:,}"]
         for label, timing in timings

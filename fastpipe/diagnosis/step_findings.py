@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from fastpipe.diagnosis.finding import WORTHWHILE, Finding
+from fastpipe.diagnosis.data_findings import loader_name
+from fastpipe.diagnosis.encoder_findings import encoder_findings
+from fastpipe.diagnosis.finding import NON_BLOCKING_MOVE, WORTHWHILE, Finding
 from fastpipe.diagnosis.measurements import UPLOAD, Measurements
 from fastpipe.diagnosis.verdict import MOST_OVERHEAD_PER_OPERATION, Part, gain_from_step
 from fastpipe.diagnosis.wording import duration, times
@@ -10,10 +12,11 @@ from fastpipe.diagnosis.wording import duration, times
 _FUSABLE = ("Adam", "AdamW", "SGD", "Adagrad")
 _MOST_SYNCHRONISATIONS_LISTED = 5
 _NOTABLE_LAUNCH_SHARE = 0.2
+_SMALL_BATCH = 8
 _SYNCHRONISATION_REMEDIES = {
     UPLOAD: "tensor = tensor.to(device, non_blocking=True)  # or make it once, on the device",
-    "mask indexing": "torch.where(mask, x, 0), or x * mask, keeps shapes fixed",
-    "bool()": "torch.where(condition, a, b) in place of the if",
+    "mask indexing": "total = torch.where(mask, x, 0).sum()  # where mask has x's shape",
+    "bool()": "value = torch.where(condition, a, b)  # in place of an if",
     "torch.amp": "torch.optim.AdamW(..., fused=True)  # or bfloat16, which needs no GradScaler",
     "torch.distributions": "torch.distributions.Distribution.set_default_validate_args(False)",
 }
@@ -24,7 +27,7 @@ def step_findings(measured: Measurements, parts: dict[str, Part]) -> Iterator[Fi
     yield from _debugging(measured, launch)
     yield from _placement(measured)
     yield from _larger_batch(measured)
-    yield from _frozen(measured)
+    yield from encoder_findings(measured)
     if launch:
         yield from _operations(measured, launch)
         yield from _optimizer(measured, launch)
@@ -49,7 +52,7 @@ def _debugging(measured: Measurements, launch: Part | None) -> Iterator[Finding]
         yield Finding(
             "launch-blocking",
             "CUDA_LAUNCH_BLOCKING is set",
-            "The host waits for each kernel to end before it launches the next.",
+            "Python waits for the GPU to finish each operation before it starts the next.",
             "unset CUDA_LAUNCH_BLOCKING",
             launch.gain if launch else None,
         )
@@ -72,8 +75,8 @@ def _placement(measured: Measurements) -> Iterator[Finding]:
             "batch-on-cpu",
             "The step uses part of its batch on the CPU",
             f"It failed on a batch moved to {measured.device}, so the copy was not timed. Work "
-            "on a large tensor is faster after the move than before it.",
-            "batch = batch.to(device, non_blocking=True)  # first in the step",
+            "on a large tensor is faster after the move, so make that first.",
+            NON_BLOCKING_MOVE,
         )
     if measured.crowded:
         yield Finding(
@@ -95,7 +98,18 @@ def _placement(measured: Measurements) -> Iterator[Finding]:
 
 def _larger_batch(measured: Measurements) -> Iterator[Finding]:
     step, size = measured.step, measured.batch_size
-    if not measured.larger_batches or not size:
+    if not size:
+        return
+    if not measured.larger_batches:
+        if size <= _SMALL_BATCH and not measured.larger_batch_failed:
+            yield Finding(
+                "small-batch",
+                f"A batch has only {size} sample{'s' * (size > 1)}",
+                "Part of a step costs the same for any batch, and a GPU needs many samples to be "
+                "busy. Larger batches were not timed here, so try one if it fits in memory. The "
+                "learning rate may need to change with it.",
+                f"{loader_name(measured)}(..., batch_size={4 * size})",
+            )
         return
     best = min(measured.larger_batches, key=lambda larger: larger.timing.seconds / larger.factor)
     saved = step.seconds - best.timing.seconds / best.factor
@@ -109,27 +123,11 @@ def _larger_batch(measured: Measurements) -> Iterator[Finding]:
         yield Finding(
             "larger-batch",
             f"Batches larger than {size} train on more samples a second",
-            f"The step's throughput was {rates}. The learning rate may need to change with it.",
-            f"batch_size={size * best.factor}",
+            f"For each sample, the step's speed was {rates}. The learning rate may need to "
+            "change with the batch size.",
+            f"{loader_name(measured)}(..., batch_size={size * best.factor})",
             gain,
         )
-
-
-def _frozen(measured: Measurements) -> Iterator[Finding]:
-    reported: list[str] = []
-    for module in sorted(measured.modules, key=lambda module: len(module.name)):
-        gain = gain_from_step(measured, min(module.forward, measured.step.seconds))
-        inside = any(module.name.startswith(outer + ".") for outer in reported)
-        if module.frozen and not inside and gain >= WORTHWHILE:
-            reported.append(module.name)
-            yield Finding(
-                "frozen-module",
-                f"{module.name} is frozen, yet runs in every step",
-                f"It takes {duration(module.forward)}. If a sample always gives it the same "
-                "input, with no random augmentation, compute its output once and train on that.",
-                'dataset = fastpipe.to_zarr(dataset, "features.zarr", transform=encode)',
-                gain,
-            )
 
 
 def _operations(measured: Measurements, launch: Part) -> Iterator[Finding]:
@@ -145,20 +143,20 @@ def _operations(measured: Measurements, launch: Part) -> Iterator[Finding]:
         if launch.seconds > trace.operations * MOST_OVERHEAD_PER_OPERATION:
             yield Finding(
                 "host-work",
-                f"The device idles for {duration(launch.seconds)} a step",
-                f"Launching {trace.operations:,.0f} operations does not take so long. The host "
-                "spends it in Python, numpy, I/O or operations on the CPU.",
+                f"The GPU is idle for {duration(launch.seconds)} a step",
+                f"Starting {trace.operations:,.0f} operations does not take so long. The time "
+                "goes to Python, numpy, files or operations on the CPU.",
                 "py-spy record -- python train.py",
                 launch.gain,
             )
             return
-        remedy = "CUDA graphs launch them all at once. A faster GPU will not help."
+        remedy = "Compiled like this, they are all started at once. A faster GPU will not help."
         change = 'model = torch.compile(model, mode="reduce-overhead")'
     yield Finding(
         "many-operations",
-        f"The step issues {trace.operations:,.0f} operations",
-        f"Overhead takes {duration(launch.seconds)} a step, whatever their size. {remedy} Replace "
-        "Python loops over samples or time steps with batched operations.",
+        f"The step is made of {trace.operations:,.0f} small operations",
+        f"Starting them takes {duration(launch.seconds)} a step, whatever their size. {remedy} "
+        "Replace Python loops over samples or time steps with batched operations.",
         change,
         launch.gain,
     )
@@ -177,9 +175,9 @@ def _optimizer(measured: Measurements, launch: Part) -> Iterator[Finding]:
     if gain >= WORTHWHILE:
         yield Finding(
             "unfused-optimizer",
-            f"{trace.optimizer} is not fused",
-            f"It issues {trace.optimizer_operations:,.0f} operations, and takes {share:.0%} of "
-            "the host's time in the step, forward and backward not included.",
+            f"{trace.optimizer} is not fused: it updates the weights in many small operations",
+            f"Its {trace.optimizer_operations:,.0f} operations take {share:.0%} of Python's time "
+            "in the step. A fused optimiser makes the same update in a few.",
             f"torch.optim.{trace.optimizer}(..., fused=True)",
             gain,
         )
@@ -187,15 +185,15 @@ def _optimizer(measured: Measurements, launch: Part) -> Iterator[Finding]:
 
 def _synchronisations(measured: Measurements, launch: Part | None) -> Iterator[Finding]:
     if measured.on_cpu:
-        effect, gain = "It costs little on a CPU. On a GPU the host would wait there.", None
+        effect, gain = "It costs little on a CPU. On a GPU, Python would wait there.", None
     else:
-        effect = "The host waits there, and then the device waits for the host."
+        effect = "Python waits there for the GPU to finish, and then the GPU waits for Python."
         gain = launch.gain if launch else None
     calls = sorted(measured.synchronisations, key=lambda call: -call.per_step)
     for call in calls[:_MOST_SYNCHRONISATIONS_LISTED]:
         yield Finding(
             "synchronisation",
-            f"Host synchronisation: {call.call} at {call.file}:{call.line}",
+            f"A line that waits for the GPU: {call.call} at {call.file}:{call.line}",
             f"Calls per step: {call.per_step:.3g}{f', in `{call.source}`' if call.source else ''}. "
             + effect,
             _remedy(call.call),
@@ -207,7 +205,7 @@ def _remedy(call: str) -> str:
     _, _, library = call.partition(" inside ")
     otherwise = "total += value.detach()  # and read it every 100 steps"
     if library:
-        otherwise = f"if step % 100 == 0:  # where {library} only logs or measures"
+        otherwise = f"# if {library!r} only logs or measures here, call it once in 100 steps"
     return _SYNCHRONISATION_REMEDIES.get(library or call, otherwise)
 
 
@@ -216,11 +214,11 @@ def _arithmetic(measured: Measurements, compute: Part) -> Iterator[Finding]:
         return
     detail = (
         "If the step runs in float32, recent GPUs multiply 16-bit matrices several times as "
-        "fast. torch.compile also merges small kernels."
+        "fast. torch.compile also merges small operations."
     )
-    change = 'with torch.autocast("cuda", dtype=torch.bfloat16):'
+    change = 'with torch.autocast("cuda", dtype=torch.bfloat16):\n    ...  # the forward pass'
     if dtype := measured.setup.flags.get("autocast"):
-        detail = f"The step uses {dtype} already. Compiling merges small kernels."
+        detail = f"The step uses {dtype} already. Compiling merges small operations."
         change = "model = torch.compile(model)  # or a smaller model, or a faster GPU"
     yield Finding(
         "busy-device",

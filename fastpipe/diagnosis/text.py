@@ -6,11 +6,11 @@ from fastpipe.diagnosis.sections import FigureTable, Outline
 from fastpipe.diagnosis.wording import printable
 
 _WIDTH = 88
-_BAR = 24
+_BAR = 12
 
 
 def as_text(report: Outline) -> str:
-    lines = [f"Verdict: {printable(report.verdict)}", _wrap(report.reason), _wrap(report.summary)]
+    lines = [printable(report.headline), _wrap(report.reason), _wrap(report.summary)]
     title, headings, *rows = table_lines(report.breakdown)
     lines += ["", title, headings]
     for row, part in zip(rows, report.parts, strict=True):
@@ -20,7 +20,7 @@ def as_text(report: Outline) -> str:
     for number, (gain, finding) in enumerate(report.findings, 1):
         lines.append(_wrap(f"{finding.title} ({gain})", f"{number:>3}. "))
         lines.append(_wrap(finding.detail, " " * 5))
-        lines.append(f"{' ' * 9}{printable(finding.change)}")
+        lines += [" " * 9 + printable(line) for line in finding.change.split("\n")]
     for table in report.tables:
         lines += ["", *table_lines(table)]
     if report.notes:

@@ -15,10 +15,10 @@ _FEWEST_STEPS = 2
 _REASONS = {
     "loader": "The loop spends its time waiting for the loader, or sharing the CPU with it.",
     "copy": "The loop spends its time copying batches to the device.",
-    "launch": "The host cannot issue work fast enough, so the device idles between operations.",
+    "launch": "The GPU does each operation faster than Python can start the next, and waits.",
     "compute": "The step's arithmetic takes the time.",
 }
-_CPU_LAUNCH = "The overhead of each operation, not its arithmetic, takes the time."
+_CPU_LAUNCH = "Starting each of many small operations takes longer than their arithmetic."
 
 
 @dataclass(frozen=True)
@@ -118,9 +118,9 @@ def _doubt(measured: Measurements, first: Part, second: Part) -> str | None:
     if first.name == "loader":
         if _slower_on_real_batches(measured, first):
             return (
-                "The real loop is slower than a replay, yet it neither waits for the loader nor "
-                "is slowed by it. The step probably costs more on new batches than on repeated "
-                "ones: look for shapes that vary, with torch.compile or cudnn.benchmark."
+                "The step is slower on new batches than on repeated ones, yet it neither waits "
+                "for the loader nor is slowed by it. With torch.compile or cudnn.benchmark, look "
+                "for shapes that vary."
             )
     elif alone and alone.seconds - alone.noise > 1.25 * (real.seconds + real.noise):
         return (
@@ -133,9 +133,9 @@ def _doubt(measured: Measurements, first: Part, second: Part) -> str | None:
         return None
     if first.seconds - second.seconds <= _noise_between(measured, first, second):
         return (
-            f"The largest parts, {first.name} and {second.name}, are closer than their noise. "
-            "If they really are equal, both are worth fixing. To be surer, raise seconds, or "
-            "stop other work on this machine."
+            f"The largest parts, {first.name} and {second.name}, are closer than their noise, "
+            "which is how much the timings vary. If they really are equal, both are worth fixing. "
+            "To be surer, raise seconds, or stop other work on this machine."
         )
     if first.name == "compute" and measured.on_cpu and measured.crowded:
         return (
@@ -145,7 +145,9 @@ def _doubt(measured: Measurements, first: Part, second: Part) -> str | None:
     if first.name != "other":
         return None
     if measured.trace is None or measured.trace.busy is None:
-        return "The step takes the time, but the profiler saw no kernels, so it cannot be split."
+        return (
+            "The step takes the time, but the profiler saw no kernels run on a GPU to split it by."
+        )
     if measured.trace.compiled:
         return "The step takes the time, but compiled code on a CPU cannot be split by cause."
     return (

@@ -1,5 +1,7 @@
 """Figures as people read them."""
 
+import sys
+
 _LARGEST_GAIN_SHOWN = 20  # beyond it, the remainder is smaller than the noise
 
 
@@ -14,10 +16,18 @@ def _three_digits(number: float) -> str:
     return f"{number:.{0 if number >= 100 else 1 if number >= 10 else 2}f}"
 
 
+def rate(per_second: float) -> str:
+    return f"{per_second:,.0f}" if per_second >= 10 else f"{per_second:.2g}"
+
+
 def times(gain: float) -> str:
     if gain > _LARGEST_GAIN_SHOWN:
         return f"over {_LARGEST_GAIN_SHOWN}x"
     return f"{gain:.2f}x" if gain < 2 else f"{gain:.1f}x"
+
+
+def to_stderr(line: str) -> None:
+    print(line, file=sys.stderr)
 
 
 def printable(text: object) -> str:

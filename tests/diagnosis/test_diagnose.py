@@ -147,8 +147,14 @@ def test_the_start_of_a_long_epoch_is_shared_among_its_steps(monkeypatch):
 
 def test_steps_too_long_for_the_time_allowed_are_few(monkeypatch):
     simulation = Simulation(monkeypatch, load=30.0, step=5.0)
-    report = fastpipe.diagnose(simulation.loader, simulation.step, seconds=1)
+    lines = []
+    report = fastpipe.diagnose(simulation.loader, simulation.step, seconds=1, log=lines.append)
     assert report.verdict == "loader"
+    assert lines[:2] == [
+        "fastpipe.diagnose, 0 s: loading the first batch",
+        "fastpipe.diagnose, 30 s: taking the first step",
+    ]
+    assert lines[-1].endswith("profiling the step")
     assert simulation.now <= 5 * 30 + 8 * 5
 
 
@@ -209,6 +215,13 @@ def test_a_step_that_changes_its_batch_always_gets_a_whole_one(never_short_of_ti
     report = diagnose(Fresh(), step)
     assert [larger.factor for larger in report.measurements.larger_batches] == [2, 4]
     assert not any("raised" in note for note in report.notes)
+
+
+def test_a_larger_batch_that_is_skipped_is_noted(monkeypatch):
+    monkeypatch.setattr(clock.Clock, "has_left", lambda *_: False)
+    report = Training().diagnose(batches())
+    assert "A batch of 8 was not tried, for lack of time. seconds=" in str(report.notes)
+    assert "small-batch" in [finding.name for finding in report.findings]
 
 
 def test_a_step_that_takes_only_its_own_batch_size(never_short_of_time):
@@ -280,6 +293,7 @@ def test_workers_that_restart_while_the_step_is_replayed(never_short_of_time):
         ({"seconds": 0}, ValueError, "seconds"),
         ({"seconds": float("nan")}, ValueError, "seconds"),
         ({"seconds": "10"}, ValueError, "seconds"),
+        ({"log": True}, TypeError, "log must"),
         ({"device": "gpu"}, ValueError, "not a device"),
     ],
 )

@@ -1,6 +1,8 @@
+import re
+
 import pytest
 
-from fastpipe.diagnosis.measurements import LargerBatch, ModuleTime, Synchronisation
+from fastpipe.diagnosis.measurements import LargerBatch, ModuleTime, SampleFacts, Synchronisation
 from fastpipe.diagnosis.report import report_on
 from tests.diagnosis.given import given, images, ms
 
@@ -11,6 +13,7 @@ GIB = 2**30
 
 def slow_loader(loader, batch=(), **others):
     setup = {"loader": loader, "batch": list(batch)}
+    others.setdefault("samples", SampleFacts())
     return given(100, 20, 20, busy=18, alone=80, batch_size=64, setup=setup, **others)
 
 
@@ -36,6 +39,24 @@ def encoder(frozen):
     return [ModuleTime(name, "ResNet", 10**6, 0.01, 0.0, frozen) for name in names]
 
 
+def policy(share):
+    def module(name, share, is_first):
+        return ModuleTime(name, "Net", 10, 0.006 * share, 0.012 * share, is_first=is_first)
+
+    return [
+        module("policy", 1, True),
+        module("policy.encoder", share, True),
+        module("policy.encoder.stem", share / 2, True),
+        module("policy.head", 1 - share, False),
+    ]
+
+
+def streamed(seconds_per_byte, **settings):
+    samples = SampleFacts(decoded_bytes=4 * GIB, seconds_per_byte=seconds_per_byte)
+    return slow_loader({"kind": "ZarrChunkLoader", "memory": GIB} | settings, samples=samples)
+
+
+RAW, OURS = SampleFacts(reader="zarr"), SampleFacts(reader="ChunkDataset")
 SMALL = {"num_workers": 7, "samples": 1000}
 ON_CUDA = {"cores": 8, "accelerator": "cuda"}
 # The name, measurements that earn the finding, part of its line, and a near miss.
@@ -48,17 +69,30 @@ CASES = [
      given(1.3, 1.1, busy=0.1, alone=0.1, setup={"loader": {"num_workers": 0}})),
     ("workers-restart", slow_loader({"num_workers": 7}, restart=0.03), "persistent_workers=True",
      slow_loader({"num_workers": 7, "persistent_workers": True}, restart=0.03)),
-    ("zarr-decoding", slow_loader({}, zarr_decoded_per_used=100.0), "ZarrChunkLoader(path",
-     slow_loader({}, zarr_decoded_per_used=1.0)),
-    ("zarr-decoding", slow_loader({"dataset": "ZarrDataset"}, zarr_decoded_per_used=9.0),
-     "ZarrChunkLoader(dataset", quick_loader({}, zarr_decoded_per_used=100.0)),
+    ("zarr-decoding", slow_loader({}, zarr_decoded_per_used=100.0, samples=RAW), "open_arrays(",
+     slow_loader({}, zarr_decoded_per_used=1.0, samples=RAW)),
+    ("zarr-decoding", slow_loader({}, zarr_decoded_per_used=9.0, samples=OURS),
+     "ChunkLoader(loader.dataset", quick_loader({}, zarr_decoded_per_used=100.0)),
     ("preload", slow_loader(SMALL, [images()], free_memory=8 * GIB), "PreloadedLoader",
      slow_loader(SMALL, [images()], free_memory=GIB // 2)),
     ("preload", preloadable(sampler="SequentialSampler"), "shuffle=False",
      preloadable(sampler="SubsetRandomSampler")),
     ("preload", preloadable(sampler="RandomSampler"), "shuffle=True",
      preloadable(collate_fn="pad")),
-    ("slow-loader", slow_loader({}), "py-spy", quick_loader({})),
+    ("preload", preloadable(), "device='cuda'", preloadable(kind="fastpipe.DataLoader")),
+    ("slow-loader", given(ms(200, 160), 150, busy=140), "py-spy",
+     given(ms(200, 160), 150, busy=140, waiting=0.001)),
+    ("decoded-dir", streamed(1e-8), "decoded_dir=", streamed(1e-9)),
+    ("decoded-dir", streamed(1e-8), "decoded_dir=", streamed(1e-8, decoded_dir=True)),
+    ("decoded-dir", streamed(1e-8), "decoded_dir=", streamed(1e-8, memory=8 * GIB)),
+    ("workers-restart", slow_loader({"num_workers": 7}, restart=0.03), "persistent_workers=True",
+     slow_loader({"num_workers": 7, "set_epoch": True}, restart=0.03)),
+    ("small-batch", launch_bound(), "batch_size=8", launch_bound(larger_batch_failed=True)),
+    ("small-batch", launch_bound(), "batch_size=8",
+     launch_bound(larger_batches=[LargerBatch(4, ms(80))])),
+    ("costly-encoder", launch_bound(modules=policy(0.68)), "'policy.encoder').requires_grad_",
+     launch_bound(modules=policy(0.2))),
+    ("slow-loader", slow_loader({}, samples=OURS), "py-spy", quick_loader({})),
     ("loader-contention", slow_loader({}, waiting=0.001), "to_zarr", slow_loader({})),
     ("loader-contention", slow_loader({"kind": "DataLoader", "num_workers": 7}, waiting=0.001),
      "to_zarr", slow_loader({"kind": "list"}, waiting=0.001)),
@@ -76,7 +110,7 @@ CASES = [
     ("larger-batch", launch_bound(larger_batches=[LargerBatch(4, ms(22))]), "batch_size=8",
      launch_bound(larger_batches=[LargerBatch(4, ms(79))])),
     ("synchronisation", launch_bound(synchronisations=[ITEM]), "detach", launch_bound()),
-    ("frozen-module", launch_bound(modules=encoder(True)), "transform=",
+    ("frozen-module", launch_bound(modules=encoder(True), samples=OURS), "transform=",
      launch_bound(modules=encoder(False))),
     ("model-on-cpu", given(9, 9, busy=8, on="cpu", setup={"machine": ON_CUDA}), '.to("cuda")',
      given(9, 9, busy=8, on="cpu")),
@@ -134,6 +168,44 @@ def test_a_synchronisation_names_its_file_and_line():
     assert "total += loss.item()" in finding.detail
 
 
+def test_the_gain_from_less_decoding_leaves_the_augmentation_in():
+    samples = SampleFacts(varies=True, reader="zarr", decoding_share=0.6)
+    measured = slow_loader({}, zarr_decoded_per_used=100.0, samples=samples)
+    assert named(measured, "zarr-decoding")[0].gain == pytest.approx(1.9, abs=0.01)
+
+
+def test_random_samples_are_never_stored_and_no_gain_is_promised():
+    measured = slow_loader(
+        SMALL,
+        [images()],
+        free_memory=8 * GIB,
+        samples=SampleFacts(varies=True),
+        modules=encoder(True),
+    )
+    findings = {finding.name: finding for finding in report_on(measured).findings}
+    assert "preload" not in findings
+    assert "py-spy" in findings["slow-loader"].change
+    assert findings["frozen-module"].change.startswith("#")
+    assert findings["slow-loader"].gain is findings["frozen-module"].gain is None
+
+
+def test_our_first_user_hears_of_the_batch_and_the_encoder():
+    text = " ".join(str(report_on(given(5000, 5000, busy=4900, on="cpu", batch_size=2))).split())
+    assert "A batch has only 2 samples" in text
+    assert "0.4 samples a second" in text
+    (finding,) = named(launch_bound(modules=policy(0.68)), "costly-encoder")
+    assert finding.title.startswith("68% of the model's time goes to policy.encoder")
+    assert "cached" in finding.detail
+
+
+@pytest.mark.parametrize("measured", [case[1] for case in CASES], ids=[c[0] for c in CASES])
+def test_a_report_is_in_plain_words(measured):
+    report = report_on(measured)
+    prose = [report.reason, *(it.title + it.detail for it in report.findings)]
+    assert not re.search(r"\b(launch\w*|host|kernels?)\b", " ".join(prose))
+    assert not re.search(r"GIL|[Rr]eplay", str(report))
+
+
 def test_no_more_workers_are_advised_than_the_step_can_use():
     setup = {"loader": {"num_workers": 0, "samples": 10**9}, "machine": {"cores": 128}}
     (finding,) = named(given(100, 20, 20, busy=18, alone=80, setup=setup), "too-few-workers")
@@ -144,5 +216,6 @@ def test_no_more_workers_are_advised_than_the_step_can_use():
 def test_advice_that_could_change_the_samples_says_so():
     (workers,) = named(slow_loader({"num_workers": 0}), "too-few-workers")
     assert "get_worker_info" in workers.detail
+    assert workers.change.startswith("#")
     weighted = slow_loader({"sampler": "WeightedRandomSampler"}, zarr_decoded_per_used=9.0)
     assert "WeightedRandomSampler" in named(weighted, "zarr-decoding")[0].detail

@@ -11,11 +11,11 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, Subset
 
 import fastpipe
-from fastpipe.diagnosis import modules
+from fastpipe.diagnosis import modules, samples
 from fastpipe.diagnosis.clock import Clock
+from fastpipe.diagnosis.loaders import inspect_loader
 from fastpipe.diagnosis.surroundings import CpuMeter, count_others
 from fastpipe.diagnosis.tracing import Event, summarise
-from fastpipe.diagnosis.zarr_waste import decoded_per_used
 from tests.diagnosis.loops import Training, batches, diagnose
 
 
@@ -184,6 +184,11 @@ def test_only_a_fixed_module_before_all_training_is_frozen():
     assert len(found) == 4
 
 
+def decoded_per_used(loader):
+    facts = inspect_loader(loader)
+    return samples.decoded_per_used(facts, samples.study_samples(facts, 0, []))
+
+
 class OwnDataset(Dataset):
     def __init__(self, chunks, read):
         array = zarr.array(np.ones((400, 6), "f4"), chunks=chunks)
@@ -202,7 +207,8 @@ class OwnDataset(Dataset):
         ((100, 6), lambda array, index: array[index], 100),
         ((100, 6), lambda array, index: array[95:105], 20),
         ((100, 3), lambda array, index: array[-1, ..., :3], 100),
-        ((100, 6), lambda array, index: array.oindex[[0, 1, 2, 399]], 50),
+        ((100, 6), lambda array, index: array[[0, 1, 2, 399]], 50),
+        ((100, 6), lambda array, index: array.oindex[[0, 399]], None),  # open_arrays has none
         ((1, 6), lambda array, index: array[index], 1),
         ((100, 6), lambda array, index: np.ones(6), None),
     ],
@@ -214,11 +220,11 @@ def test_waste_of_a_users_own_zarr_dataset(chunks, read, expected):
     assert dict(vars(zarr.Array)) == before
 
 
-def test_other_datasets_are_not_read_in_the_main_process():
+def test_a_dataset_with_workers_is_not_read_in_the_main_process():
     reads = []
     dataset = OwnDataset((1, 6), lambda array, index: reads.append(index))
     dataset.buffers = {"episodes": [None]}
-    assert decoded_per_used(DataLoader(dataset)) is None
+    assert decoded_per_used(DataLoader(dataset, num_workers=1)) is None
     assert reads == []
 
 

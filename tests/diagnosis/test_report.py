@@ -54,6 +54,12 @@ def test_a_version_1_report_still_opens():
     assert "Adam is not fused" in str(report)
 
 
+def test_a_version_1_report_with_facts_about_its_samples_still_opens():
+    report = Report.load(FIXTURE.with_name("report-v1-samples.json"))
+    assert report.measurements.samples.reader == "zarr"
+    assert "\n         loader = fastpipe.DataLoader(dataset, batch_size=64" in str(report)
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -102,8 +108,8 @@ def test_the_page_stands_alone_and_charts_the_shares(tmp_path):
 
 def test_the_text_shows_shares_noise_and_gains_in_ascii():
     text = str(report_on(given(ms(100, 3), ms(40, 4), 40, busy=20)))
-    (row,) = (line.split() for line in text.splitlines() if line.startswith("  loader "))
-    assert row[:7] == ["loader", "60%", "60.0", "ms", "5.00", "ms", "2.5x"]
+    (row,) = (line.split()[3:] for line in text.splitlines() if line.startswith("  loading the"))
+    assert row[:7] == ["(loader)", "60%", "60.0", "ms", "5.00", "ms", "2.5x"]
     assert text.isascii()
 
 

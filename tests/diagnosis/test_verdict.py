@@ -90,4 +90,4 @@ def test_any_timings_give_whole_shares_and_no_loss(real, host, device, busy, alo
     report = report_on(given(real, host, device, busy=busy, alone=alone, on=on))
     assert sum(part.share for part in report.parts.values()) == pytest.approx(1)
     assert all(part.seconds >= 0 and 1 <= part.gain <= 100 for part in report.parts.values())
-    assert str(report).startswith(f"Verdict: {report.verdict}")
+    assert str(report).splitlines()[0].endswith(f"(verdict: {report.verdict})")
