@@ -7,9 +7,13 @@ if TYPE_CHECKING:
     from fastpipe.cameras import MultiCameraPipeline, save_contact_sheet
     from fastpipe.convert import to_zarr
     from fastpipe.datasets.chunked import ChunkDataset, ZarrDataset
+    from fastpipe.datasets.lerobot import LeRobotDataset
     from fastpipe.diagnosis import Report, diagnose, watch
     from fastpipe.errors import FastpipeWarning, StoreError
+    from fastpipe.formats.arrays import open_arrays
     from fastpipe.loaders.chunked import ChunkLoader, ZarrChunkLoader
+    from fastpipe.loaders.per_sample import DataLoader as DataLoader
+    from fastpipe.loaders.per_sample import per_sample
     from fastpipe.loaders.preloaded import PreloadedDataset, PreloadedLoader
     from fastpipe.loaders.wrappers.cycling import cycle
     from fastpipe.loaders.wrappers.prefetch import GPUPrefetcher
@@ -17,11 +21,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
+# DataLoader is left out, since `from fastpipe import *` would shadow torch's.
 __all__ = [
     "ChunkDataset",
     "ChunkLoader",
     "FastpipeWarning",
     "GPUPrefetcher",
+    "LeRobotDataset",
     "MultiCameraPipeline",
     "Normalize",
     "PreloadedDataset",
@@ -32,6 +38,8 @@ __all__ = [
     "ZarrDataset",
     "cycle",
     "diagnose",
+    "open_arrays",
+    "per_sample",
     "save_contact_sheet",
     "to_zarr",
     "watch",
@@ -74,4 +82,4 @@ if not TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_HOMES})

@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import re
+from collections import Counter
 from importlib import import_module
 from pathlib import Path
 
@@ -20,7 +21,7 @@ PROTOCOLS = (
     "__enter__",
 )
 # How the stages talk to each other, which users have no need of.
-INTERNAL = ("open_pass", "build_batch")
+INTERNAL = ("open_pass", "build_batch", "fields_by_place", "has_windows")
 
 
 def parameters_of(name, function):
@@ -50,7 +51,7 @@ def members_of(name, kind):
 
 def describe_interface():
     for module in (fastpipe, fastpipe.reference):
-        for name in module.__all__:
+        for name in [*module.__all__, *["DataLoader"] * (module is fastpipe)]:
             value, full_name = getattr(module, name), f"{module.__name__}.{name}"
             if getattr(value, "__name__", name) != name:  # a second name
                 yield f"{full_name} is {value.__name__}"
@@ -71,3 +72,18 @@ def test_the_interface_is_as_recorded():
     recorded, present = set(RECORD.read_text().splitlines()), set(describe_interface())
     assert not recorded - present, "this would break programs"
     assert not present - recorded, "add these lines to interface.txt"
+
+
+def test_a_star_import_leaves_torchs_dataloader_alone():
+    names = {}
+    exec("from torch.utils.data import DataLoader\nfrom fastpipe import *", names)
+    assert names["DataLoader"] is not fastpipe.DataLoader
+    assert names["ChunkLoader"] is names["ZarrChunkLoader"]
+
+
+def test_a_class_name_stands_once():
+    sources = (
+        file.read_text(encoding="utf-8") for file in Path(fastpipe.__file__).parent.rglob("*.py")
+    )
+    names = Counter(name for text in sources for name in re.findall(r"^class _?(\w+)", text, re.M))
+    assert len(names) > 100 and not [name for name, count in names.items() if count > 1]
