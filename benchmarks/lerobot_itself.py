@@ -1,6 +1,7 @@
 """Runs in LeRobot's own environment. Each line of input names a function here and its arguments."""
 
 import json
+import multiprocessing
 import sys
 import time
 
@@ -74,8 +75,17 @@ def act_losses(programs, steps):
     return losses
 
 
+def answer(name, arguments):
+    result = globals()[name](**arguments)
+    print(json.dumps(result), file=sys.__stdout__, flush=True)
+
+
 if __name__ == "__main__":
-    answers, sys.stdout = sys.stdout, sys.stderr
+    sys.stdout = sys.stderr
     for line in sys.stdin:
-        name, arguments = json.loads(line)
-        print(json.dumps(globals()[name](**arguments)), file=answers, flush=True)
+        # Each in a fork: decoders that LeRobot has opened in a process crash its later workers.
+        call = multiprocessing.get_context("fork").Process(target=answer, args=json.loads(line))
+        call.start()
+        call.join()
+        if call.exitcode:
+            sys.exit(call.exitcode)
