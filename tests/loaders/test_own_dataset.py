@@ -388,3 +388,27 @@ def test_the_memory_that_a_warning_names_is_enough(large):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         next(iter(DataLoader(dataset, 8, True, memory=str(caught[0].message).split('"')[1])))
+
+
+def test_ranks_whose_probes_would_differ_lose_no_sample(tmp_path):
+    rows = open_arrays(write_store(tmp_path / "s", {"x": np.zeros((4000, 64))}, 20))["x"]
+
+    class Unseeded(Dataset):
+        def __init__(self, seed):
+            self.draw = np.random.default_rng(seed).integers  # out of the loader's reach
+
+        def __len__(self):
+            return 3000
+
+        def __getitem__(self, index):
+            rows[index : index + self.draw(1, 900)]
+            return index
+
+    seen = []
+    for rank in range(4):
+        loader = DataLoader(
+            Unseeded(rank), 50, True, seed=0, memory="1MiB", rank=rank, world_size=4
+        )
+        with pytest.warns(FastpipeWarning, match="ranks cannot agree"):
+            seen += loader.sampler
+    assert sorted(seen) == list(range(3000))

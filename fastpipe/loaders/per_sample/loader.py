@@ -142,12 +142,20 @@ class DataLoader(PlannedLoader):
         if not self._settings.shuffle and not may_waste:
             return
         places = places_to_probe(len(self.dataset))
-        indices = self._numbered(places)
+        # Each rank looks alone, yet all must come to one order. A second look tests that.
+        looks = [self._numbered(places)] * (1 + (self._settings.shuffle and self.world_size > 1))
         sighting: Sighting
         if self._processes:  # the dataset may need worker_init_fn, and must open no file here
-            (sighting,) = self._start_workers(probe, 1, persistent_workers=False).run([indices])
+            sighting, *again = self._start_workers(probe, 1, persistent_workers=False).run(looks)
         else:
-            sighting = probe(self.dataset, indices)
+            sighting, *again = (probe(self.dataset, indices) for indices in looks)
+        if any(other.samples != sighting.samples for other in again):
+            sighting = sighting._replace(samples=[])
+            warn(
+                "What this dataset reads differs between two seeded tries, and ranks cannot agree "
+                "on an order that suits its chunks. So the shuffle is exact, and slower. Draw from "
+                "numpy's, torch's or Python's global generator, or from one that the dataset holds."
+            )
         if library := sighting.raw_library:
             warn(
                 f"The dataset reads {library} arrays itself, which decodes a whole chunk for each "
