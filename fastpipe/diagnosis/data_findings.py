@@ -180,9 +180,9 @@ def _preload(measured: Measurements, samples: SampleFacts, loader: Part) -> Iter
     if not can_be_stored(measured) or _sampler(measured) not in (*_SHUFFLES, "DistributedSampler"):
         return
     device = "cpu" if measured.batch_refused_on_device else measured.device
-    # With no number, each rank's loader takes that rank's own GPU.
-    kind = device.partition(":")[0]
-    if line := loader_line(measured, "PreloadedLoader", "loader.dataset", f"device={kind!r}"):
+    if "WORLD_SIZE" in measured.setup.environment:  # with no number, each rank takes its own GPU
+        device = device.partition(":")[0]
+    if line := loader_line(measured, "PreloadedLoader", "loader.dataset", f"device={device!r}"):
         yield Finding(
             "preload",
             f"The dataset, about {format_size(size)}, is small enough to keep in memory",

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from statistics import median
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -53,9 +53,8 @@ def study_samples(loader: LoaderFacts, seconds: float, notes: list[str]) -> Samp
         # The dataset may need worker_init_fn, or open a file that its workers must not inherit.
         names = ("worker_init_fn", "multiprocessing_context", "timeout")
         options = {name: getattr(source, name) for name in names if hasattr(source, name)}
-        found: SampleFacts
         (found,) = WorkerProcesses(study, source.dataset, 1, **options).run([seconds])
-        return found
+        return cast(SampleFacts, found)
     except Exception as error:  # the loader has just worked, so this is no fault of the user's
         notes.append(
             "No advice on decoding or storing the samples is given. Reading them one by one "

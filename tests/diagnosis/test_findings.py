@@ -79,7 +79,7 @@ CASES = [
      preloadable(sampler="SubsetRandomSampler")),
     ("preload", preloadable(sampler="RandomSampler"), "shuffle=True",
      preloadable(collate_fn="pad")),
-    ("preload", preloadable(), "device='cuda'", preloadable(kind="fastpipe.DataLoader")),
+    ("preload", preloadable(), "device='cuda:0'", preloadable(kind="fastpipe.DataLoader")),
     ("slow-loader", given(ms(200, 160), 150, busy=140), "py-spy",
      given(ms(200, 160), 150, busy=140, waiting=0.001)),
     ("decoded-dir", streamed(1e-8), "decoded_dir=", streamed(1e-9)),
