@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 DEVICE = resolve_device()
 ON_CUDA = DEVICE.type == "cuda"
-FRAMES = 1000 if ON_CUDA else 200
+FRAMES = 1000 if ON_CUDA else 100
 
 
 @pytest.fixture

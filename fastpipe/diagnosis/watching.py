@@ -1,13 +1,12 @@
 """`watch`: the share of a real run that is spent waiting for data."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
 from fastpipe.device import Allocate
-from fastpipe.diagnosis.wording import duration
+from fastpipe.diagnosis.wording import duration, to_stderr
 from fastpipe.loaders.stage import Mark, Pass
 from fastpipe.loaders.wrappers.ahead import seconds_behind_device
 from fastpipe.loaders.wrappers.wrapper import Wrapper
@@ -16,15 +15,11 @@ from fastpipe.support.arguments import whole_number
 _NOTABLE_SHARE = 0.1
 
 
-def _to_stderr(line: str) -> None:
-    print(line, file=sys.stderr)
-
-
 def watch(
     loader: Iterable[Any],
     *,
     every: int | None = None,
-    log: Callable[[str], object] | None = _to_stderr,
+    log: Callable[[str], object] | None = to_stderr,
 ) -> "Watched":
     """The same batches, and a line at the end of each pass on the time spent waiting for them.
 

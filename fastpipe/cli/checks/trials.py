@@ -105,7 +105,9 @@ def _diagnosis(plant: planted.Plant, sizes: TrialSizes, device: torch.device) ->
     if plant in planted.PLANTED_ON_CUDA:
         require_cuda(device)
     wanted, loop = (planted.PLANTED | planted.PLANTED_ON_CUDA)[plant], plant(device)
-    report = diagnose(loop.loader, loop.step, seconds=sizes.diagnosing_seconds, **loop.arguments)
+    report = diagnose(
+        loop.loader, loop.step, seconds=sizes.diagnosing_seconds, log=None, **loop.arguments
+    )
     shares = ", ".join(f"{name} {part.share:.0%}" for name, part in report.parts.items())
     # "unknown" is the honest verdict on a busy machine. The measurements serve to calibrate.
     outcome = {wanted: "passed", "unknown": "skipped"}.get(report.verdict, "FAILED")
