@@ -10,7 +10,9 @@ Each `benchmark.group` becomes a table. These entries of `benchmark.extra_info` 
 - `baseline`: true on the row that ratios refer to, in place of the first;
 - `peer`: true on other rows that are not ours, which the chart draws in grey too;
 - `columns`: `{heading: text}` for further columns;
+- `against`: `{rival: our speed over its}`, for a table whose rows each have rivals of their own;
 - `note`: a remark;
+- `alone`: true where the rows of a table are not to be compared with each other;
 - `timed`: false where only the columns matter;
 - `rows`: several rows in place of one, each with the entries above and a `rate`;
 - `hidden`: true on a row that is left out of a written page.
@@ -61,6 +63,8 @@ class Row:
     columns: dict
     is_timed: bool
     is_hidden: bool
+    against: dict
+    is_alone: bool
 
     @property
     def figure(self):
@@ -85,8 +89,7 @@ class Table:
     def ratio(self, row):
         if row.counts_samples != self.baseline.counts_samples:
             return ""
-        ratio = row.speed / self.baseline.speed
-        return f"{ratio:.2f} x" if ratio < 10 else f"{ratio:,.0f} x"
+        return _times(row.speed / self.baseline.speed)
 
 
 def read_tables(files):
@@ -134,7 +137,10 @@ def markdown(tables):
         extra.sort(key=lambda name: name == "Note")
         units = ("Samples/s" if row.counts_samples else "Time" for row in table.rows)
         timed = [" or ".join(dict.fromkeys(units)), "Speed-up"][: 2 * table.rows[0].is_timed]
-        timed = timed[: len(table.rows)]  # a lone row has nothing to be compared with
+        has_rivals = any(row.against for row in table.rows)
+        if has_rivals or len(table.rows) == 1 or table.rows[0].is_alone:
+            timed = timed[:1]
+        extra[:0] = ["Against"] * has_rivals
         lines += [
             f"### {_escape(table.title)}",
             "",
@@ -142,7 +148,11 @@ def markdown(tables):
             "|---|" + "---:|" * len(timed) + "---|" * len(extra),
         ]
         for row in table.rows:
-            others = [row.columns.get(name, "") for name in extra]
+            rivals = (
+                f"{name}: {replace(row, speed=row.speed / ratio).figure}, so {_times(ratio)}"
+                for name, ratio in row.against.items()
+            )
+            others = [{"Against": "; ".join(rivals), **row.columns}.get(name, "") for name in extra]
             lines.append(_line([row.label, *[row.figure, table.ratio(row)][: len(timed)], *others]))
         lines.append("")
     return "\n".join(lines)
@@ -219,6 +229,8 @@ def _row(result, info, suffix):
         columns={**info.get("columns", {}), **note},
         is_timed=info.get("timed", True),
         is_hidden=bool(info.get("hidden")),
+        against=info.get("against", {}),
+        is_alone=bool(info.get("alone")),
     )
 
 
@@ -234,6 +246,10 @@ def _machine(info):
         f"{ours['cores']} cores of {processor}, {ours['memory_bytes'] / 2**30:.0f} GiB of RAM, "
         f"{ours['gpu'] or 'no GPU'}; {software}, {versions}"
     )
+
+
+def _times(ratio):
+    return f"{ratio:.2f} x" if ratio < 10 else f"{ratio:,.0f} x"
 
 
 def _number(value):

@@ -1,4 +1,8 @@
-"""Is `diagnose` right about loops with a planted bottleneck, and what does `watch` cost?"""
+"""Diagnosis.
+
+Each loop has one planted bottleneck. The gain is what a loader that costs nothing would bring. It is
+measured by plain training with the loader, between two runs on a list of ready batches.
+"""
 
 import time
 from itertools import chain, cycle, islice, repeat
@@ -62,6 +66,7 @@ def test_planted_bottleneck(benchmark, plant, tmp_path, full_size, tally):
     errors = [abs(guess / gain - 1) for guess, gain in zip(predicted, measured, strict=True)]
     verdicts = [report.verdict for report in reports]
     tally += [verdict == VERDICTS[plant] for verdict in verdicts]
+    benchmark.extra_info["timed"] = False
     benchmark.extra_info["label"] = plant.__name__.replace("_", " ")
     benchmark.extra_info["columns"] = {
         "Planted": VERDICTS[plant],
@@ -80,6 +85,7 @@ def test_watch(benchmark, watched):
     benchmark.group = "watch, over batches that cost nothing"
     benchmark.pedantic(lambda: sum(1 for _ in loader), rounds=10)
     per_batch = benchmark.stats.stats.median / len(batches)
+    benchmark.extra_info["timed"] = False
     benchmark.extra_info["label"] = "watch(a list)" if watched else "a list"
     benchmark.extra_info["columns"] = {"Per batch": f"{per_batch * 1e6:.2f} us"}
     assert per_batch < 20e-6

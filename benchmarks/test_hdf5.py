@@ -1,7 +1,8 @@
-"""HDF5 in place, against a DataLoader over h5py at its best worker count and chunk cache.
+"""HDF5.
 
-A sample is two frames of each of two cameras and 16 actions, shuffled. The data is 2.5 times
-`memory`, and the baseline's chunk caches may fill that same amount.
+A sample is two frames of each of two cameras and 16 actions, shuffled, and the data is 2.5 times
+`memory`. The rival is a DataLoader over h5py at its best worker count and chunk cache. Inflating
+alone is libdeflate on every core, with the chunks already in memory.
 """
 
 import itertools
@@ -232,12 +233,8 @@ def compare(benchmark, label, batches, samples, baselines, **floors):
         rounds=ROUNDS,
     )
     ratios = {name: median(own) / median(rates) for name, rates in others.items()}
-    columns = {
-        "h5py, samples a second": f"{median(others['h5py']):,.0f} ({best})",
-        "In alternate rounds": "; ".join(f"{r:.2f} x {name}" for name, r in ratios.items()),
-    }
-    record(benchmark, f"HDF5, {footage()[0]}", label, samples, columns=columns)
-    print(f"{label}: {median(own):,.0f} samples a second", columns)
+    columns = {"h5py's best settings": best}
+    record(benchmark, f"HDF5, {footage()[0]}", label, samples, against=ratios, columns=columns)
     return ratios
 
 
@@ -296,6 +293,8 @@ def test_opening_five_thousand_episodes(benchmark, tmp_path, files):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         shutil.rmtree(tmp_path)
-    record(benchmark, "Opening 5,000 HDF5 episodes of three arrays", f"{files:,} file(s)")
+    record(
+        benchmark, "Opening 5,000 HDF5 episodes of three arrays", f"{files:,} file(s)", alone=True
+    )
     assert read == 500 * 20 * 48
     assert benchmark.stats.stats.max < 10

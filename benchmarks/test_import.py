@@ -1,4 +1,7 @@
-"""What importing costs."""
+"""Importing.
+
+The package's parts load on first use.
+"""
 
 import subprocess
 import sys

@@ -1,4 +1,7 @@
-"""ZarrChunkLoader away from the main case: tiny batches, RAM, a cold disk, and great sizes."""
+"""Other cases on Zarr.
+
+These use the four-camera store above, in its LZ4 layout.
+"""
 
 import json
 import os
@@ -131,7 +134,11 @@ def test_first_batch_of_a_billion_rows(benchmark, tmp_path, chunk):
     seconds, peak = json.loads(output)
     columns = {"First batch": f"{seconds:.2f} s", "Memory": f"{peak / 2**20:.0f} MiB"}
     record(
-        benchmark, "A billion rows (time includes imports)", f"{chunk:,} a chunk", columns=columns
+        benchmark,
+        "A billion rows whose chunks are absent, which times the planning",
+        f"{chunk:,} a chunk",
+        columns=columns,
+        timed=False,
     )
 
 

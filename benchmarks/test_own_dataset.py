@@ -1,4 +1,8 @@
-"""A user's own Dataset, shuffled: fastpipe.DataLoader against torch's at its best worker count."""
+"""Your own Dataset.
+
+One unchanged class is shuffled by `fastpipe.DataLoader` over `open_arrays`, and by torch's DataLoader
+at its best worker count over zarr or h5py. Chunked data is three times `memory`.
+"""
 
 import time
 from itertools import islice
@@ -108,9 +112,7 @@ def with_bytes_decoded(samples):
 
 
 def report(benchmark, label, samples, ratio, target, rival, **columns):
-    figure = {"Against torch's DataLoader": f"{ratio:.2f} x, {rival}"}
-    record(benchmark, GROUP, label, samples, columns=figure | columns)
-    print(f"\n{label}: {figure | columns}")
+    record(benchmark, GROUP, label, samples, against={f"torch's, {rival}": ratio}, columns=columns)
     assert ratio >= target
 
 
@@ -149,7 +151,7 @@ def test_chunked_data(benchmark, chunked, readers):
     ratio = samples / benchmark.stats.stats.median / theirs
     label = f"Four cameras in {layout}, 40 frames a chunk, {readers}={usable_cores()}"
     columns = {"Decodings of each chunk": f"{max(decodings):.2f}"}
-    report(benchmark, label, samples, ratio, target, f"at {theirs:,.0f} a second", **columns)
+    report(benchmark, label, samples, ratio, target, "at its best", **columns)
     assert max(decodings) <= 1.4
 
 
@@ -161,7 +163,7 @@ def side_by_side(benchmark, ours, theirs, rounds=5):
         rounds=rounds,
         warmup_rounds=1,
     )
-    return median(their / our for their, our in zip(other[1:], own[1:], strict=True))
+    return median(other[1:]) / median(own[1:])
 
 
 @pytest.mark.parametrize("kind", ["image files", "tensors"])
@@ -183,4 +185,6 @@ def test_data_that_gains_nothing_from_chunks(benchmark, request, kind):
 def test_threads_where_there_are_no_workers(benchmark, image_files):
     ours = fastpipe.DataLoader(image_files, 64, True, threads=usable_cores())
     ratio = side_by_side(benchmark, ours, loader_with_workers(image_files, 64, True, 0), rounds=5)
-    report(benchmark, "96x96 JPEG files, on threads", len(image_files), ratio, 1.5, "no workers")
+    report(
+        benchmark, "96x96 JPEG files, on threads", len(image_files), ratio, 1.5, "with no workers"
+    )

@@ -1,4 +1,8 @@
-"""Stores on loopback: behind a web server that adds 50 ms to each request, and in S3."""
+"""Remote stores.
+
+The servers are on loopback, and share the machine's cores. Ours reads a shuffled first epoch in
+batches. tensorstore has its best case, which is whole arrays in one read each.
+"""
 
 import os
 import shutil
@@ -7,7 +11,6 @@ import sys
 import threading
 import time
 import uuid
-from operator import truediv
 from statistics import median
 
 import pytest
@@ -46,15 +49,6 @@ def served(request, tmp_path, full_size):
     shutil.rmtree(tmp_path)
 
 
-def timed(work, times):
-    def run():
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-
-    return run
-
-
 def test_against_tensorstore(benchmark, served):
     """tensorstore has its best case: whole arrays in one read each, unshuffled and unbatched."""
     tensorstore = pytest.importorskip("tensorstore")
@@ -72,11 +66,10 @@ def test_against_tensorstore(benchmark, served):
         reads = [array.read() for array in arrays]
         assert all(len(read.result()) == len(dataset) for read in reads)
 
-    ours, theirs = [], []
-    rivals = {f"tensorstore at {REQUESTS} requests": timed(whole_arrays, theirs)}
-    in_alternate_rounds(benchmark, timed(first_epoch, ours), rivals, rounds=5)
+    rivals = {f"tensorstore at {REQUESTS} requests": whole_arrays}
+    (ratio,) = in_alternate_rounds(benchmark, first_epoch, rivals, rounds=3).values()
     record(benchmark, "50 ms added to each request, zstd", layout, len(dataset))
-    assert median(map(truediv, theirs[1:], ours[1:])) >= LEVEL
+    assert ratio >= LEVEL
 
 
 @pytest.fixture
@@ -121,5 +114,5 @@ def test_cpu_for_an_s3_request(benchmark, bucket):
     theirs, ours = (time.process_time() - start) / S3_CHUNKS, median(costs[1:])
     assert all(len(data) == S3_CHUNK_BYTES for data in found)
     columns = {"CPU a request": f"{ours * 1e3:.2f} ms", "With s3fs": f"{theirs * 1e3:.2f} ms"}
-    record(benchmark, "S3 requests of 16 KiB on loopback", label, S3_CHUNKS, columns=columns)
+    record(benchmark, "S3 requests of 16 KiB on loopback", label, columns=columns, timed=False)
     assert ours < S3_MOST_SECONDS

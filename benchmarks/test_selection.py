@@ -1,4 +1,7 @@
-"""Choosing samples, and joining many sources."""
+"""Choosing samples, and joining many sources.
+
+The sampler's epoch would take minutes, so it is scaled from twelve batches.
+"""
 
 from functools import partial
 from itertools import islice
@@ -42,10 +45,9 @@ def test_a_selection_against_a_sampler(benchmark, store_folder):
         benchmark.pedantic(
             lambda: ours.append(seconds(partial(drain, selected))), setup=sample, rounds=3
         )
-    ratio = np.median(np.divide(theirs, ours))
-    columns = {"In alternate rounds": f"{ratio:.1f} x a sampler"}
+    ratio = np.median(theirs) / np.median(ours)
     title = "80% of the samples, shuffled (lz4, 40 frames)"
-    record(benchmark, title, "ChunkLoader over select()", len(kept), columns=columns)
+    record(benchmark, title, "ChunkLoader over select()", len(kept), against={"a sampler": ratio})
     assert ratio >= 10
 
 
@@ -60,5 +62,5 @@ def test_opening_many_sources(benchmark, tmp_path):
         assert len(ChunkLoader(dataset, 20, shuffle=True)) == SOURCES
 
     benchmark.pedantic(open_all, rounds=1)
-    record(benchmark, "Opening 5,000 joined folders of .npy", "sources a second", SOURCES)
+    record(benchmark, "Opening 5,000 joined folders of .npy", "ChunkLoader")
     assert benchmark.stats.stats.max < 10

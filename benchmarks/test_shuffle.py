@@ -1,4 +1,9 @@
-"""What the streaming shuffle does to training, and what planning costs at great scale."""
+"""The shuffle.
+
+A small network with BatchNorm trains for two epochs, in batches of 64, on 40,000 synthetic points
+sorted into 20 classes, in chunks of 50 rows. Accuracy is the mean and standard deviation over five
+seeds. A short share is drawn from 500 chunks of 200 rows.
+"""
 
 import statistics
 import time
@@ -85,7 +90,7 @@ def test_accuracy_on_label_sorted_data(benchmark, sorted_store, chunks):
         "Accuracy": f"{statistics.mean(scores):.1f} +- {statistics.stdev(scores):.1f}%",
     }
     label = "exact shuffle" if chunks is None else f"room for {chunks} chunks"
-    record(benchmark, "Training on label-sorted data", label, columns=columns)
+    record(benchmark, "Training on label-sorted data", label, columns=columns, timed=False)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +114,7 @@ def test_mixing_of_a_short_share(benchmark, label, samples, ranks):
         "Chunks a batch": f"{distinct:.1f}",
         "Rows decoded for each used": f"{len(np.unique(chunks)) * chunk / len(chunks):.1f}",
     }
-    record(benchmark, "Planning a short share", label, columns=columns)
+    record(benchmark, "Planning a short share", label, columns=columns, timed=False)
     assert distinct >= 32
 
 

@@ -1,4 +1,7 @@
-"""Zips against folders, image codecs against their decode floor, and opening many stores."""
+"""Zips, image codecs and many stores.
+
+The frames are those of the four-camera store.
+"""
 
 import os
 import shutil

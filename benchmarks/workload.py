@@ -1,7 +1,6 @@
 """The four-camera workload, in the layouts that people store it in."""
 
 import time
-from operator import truediv
 from statistics import median
 
 import numpy as np
@@ -121,19 +120,15 @@ def check_targets(rates, targets):
 
 
 def in_alternate_rounds(benchmark, run, rivals, rounds):
-    """Time `run`, with each rival run before each round, since machines drift in speed."""
-    own, others = [], {name: [] for name in rivals}
+    """Time `run`, with each rival run before each round. Gives our speed over each rival's."""
+    others = {name: [] for name in rivals}
 
     def run_rivals():
         for name, rival in rivals.items():
             others[name].append(seconds(rival))
 
-    benchmark.pedantic(
-        lambda: own.append(seconds(run)), setup=run_rivals, rounds=rounds, warmup_rounds=1
-    )
-    ratios = [
-        f"{median(map(truediv, theirs[-rounds:], own[-rounds:])):.2f} x {name}"
-        for name, theirs in others.items()
-    ]
-    if ratios:
-        benchmark.extra_info["columns"] = {"In alternate rounds": "; ".join(ratios)}
+    benchmark.pedantic(run, setup=run_rivals, rounds=rounds, warmup_rounds=1)
+    own = benchmark.stats.stats.median
+    ratios = {name: median(theirs[-rounds:]) / own for name, theirs in others.items()}
+    benchmark.extra_info["against"] = ratios
+    return ratios

@@ -39,7 +39,8 @@ def sample_cost(array: StoredArray) -> Cost | None:
     count = min(_BANDS_SAMPLED, array.band_count, _MOST_SAMPLED_BYTES // band_bytes)
     if not count:
         return None
-    room, totals, failures = np.empty(shape, array.dtype), [], []
+    room, failures = np.empty(shape, array.dtype), []
+    totals: list[tuple[float, ...]] = []
     spread = (n * array.band_count // many for many in (count, _BANDS_TRIED) for n in range(many))
     for band in dict.fromkeys(spread):
         try:
