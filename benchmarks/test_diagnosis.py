@@ -1,7 +1,7 @@
 """Diagnosis.
 
-Each loop has one planted bottleneck. The gain is what a loader that costs nothing would bring. It is
-measured by plain training with the loader, between two runs on a list of ready batches.
+Each loop has one planted bottleneck. The gain is what a loader that costs nothing would bring. It
+is measured by plain training with the loader, between two runs on a list of ready batches.
 """
 
 import time

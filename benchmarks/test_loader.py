@@ -1,13 +1,13 @@
 """Zarr.
 
-A four-camera sample is four noisy 128x128 frames, a state and 50 actions, in shuffled batches of 32.
-The store has 7,600 frames, 1.5 GB decoded, in the page cache. `memory` is 512 MiB, or a twentieth of
-the data where a chunk is one frame. The 60,000 small images come in batches of 256.
+A four-camera sample is four noisy 128x128 frames, a state and 50 actions, in shuffled batches of
+32. The store has 7,600 frames, 1.5 GB decoded, in the page cache. `memory` is 512 MiB, or a
+twentieth of the data where a chunk is one frame. The 60,000 small images come in batches of 256.
 
 The DataLoader's Dataset indexes `array[i]`. tensorstore makes batched index reads with the same
-cache budget. Both shuffle exactly, which ours does only with one frame a chunk. Decoding alone reads
-and decodes each chunk once in the native core, and makes no batches. Ours is timed over whole epochs,
-and the slower ones over stretches of a second or two.
+cache budget. Both shuffle exactly, which ours does only with one frame a chunk. Decoding alone
+reads and decodes each chunk once in the native core, and makes no batches. Ours is timed over
+whole epochs, and the slower ones over stretches of a second or two.
 """
 
 import statistics

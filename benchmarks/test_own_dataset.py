@@ -1,7 +1,7 @@
 """Your own Dataset.
 
-One unchanged class is shuffled by `fastpipe.DataLoader` over `open_arrays`, and by torch's DataLoader
-at its best worker count over zarr or h5py. Chunked data is three times `memory`.
+One unchanged class is shuffled by `fastpipe.DataLoader` over `open_arrays`, and by torch's
+DataLoader at its best worker count over zarr or h5py. Chunked data is three times `memory`.
 """
 
 import time

@@ -28,6 +28,11 @@ class Stamp(NamedTuple):
         return cls(status.st_size, status.st_mtime_ns)
 
 
+def written_at(status: os.stat_result) -> str:
+    """For comparing across runs. Archives fix a file's modification time, but cannot fix this."""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
 class StoredFile(NamedTuple):
     """Offsets are found once, so a file that changes afterwards is refused."""
 

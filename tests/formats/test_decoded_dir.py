@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastpipe import ChunkLoader, FastpipeWarning
+from fastpipe import ChunkLoader, FastpipeWarning, StoreError
 from fastpipe.formats import StoredArray
 from fastpipe.formats.decoded_dir import FOLDER, DecodedDir
 from fastpipe.formats.zarr.array import ZarrArray
@@ -64,7 +64,8 @@ def test_a_changed_source_is_noticed_and_takes_no_more_room(tmp_path, kind):
     def write(data):
         if kind == "hdf5":
             with pytest.importorskip("h5py").File(tmp_path / "x.h5", "w") as file:
-                file.create_dataset("x", data=data, chunks=(4, 500), compression="gzip")
+                file.create_dataset("x", data=data, chunks=(4, 500), shuffle=True)
+            os.utime(tmp_path / "x.h5", (0, 0))  # as an archive would, and the size is the same
             return f"{tmp_path}/x.h5/x"
         codecs = [sharding((4, 500), [BYTES, ZSTD])] if kind == "shards" else [BYTES, ZSTD]
         path = write_v3(tmp_path / "x", data, (16 if kind == "shards" else 4, 500), codecs)
@@ -81,6 +82,22 @@ def test_other_settings_find_no_stale_values(tmp_path):
         (store / ".zattrs").write_text(f'{{"scale_factor": {scale}}}')
         assert np.array_equal(epoch(store, tmp_path, decode_cf=True), DATA * np.float32(scale))
         assert np.array_equal(epoch(store, tmp_path, decode_cf=False), DATA)
+
+
+@pytest.mark.parametrize("kind", ["shards", "hdf5"])
+def test_a_band_that_was_filled_in_does_not_pass_for_a_whole_one(tmp_path, kind):
+    data = np.concatenate([DATA[:60], 0 * DATA[60:]])
+    if kind == "shards":
+        source = write_v3(tmp_path / "x", data, (16, 500), [sharding((4, 500), [BYTES, ZSTD])])
+    else:
+        with pytest.importorskip("h5py").File(tmp_path / "x.h5", "w") as file:
+            file.create_dataset("x", data.shape, "u1", chunks=(4, 500), shuffle=True)[:60] = data[
+                :60
+            ]
+        source = f"{tmp_path}/x.h5/x"
+    assert np.array_equal(epoch(source, tmp_path), data)
+    with pytest.raises(StoreError, match='missing="raise"'):
+        epoch(source, tmp_path, missing="raise")
 
 
 def test_damaged_entries_are_decoded_again(store, tmp_path, decodings):

@@ -17,6 +17,7 @@ from fastpipe.formats.hdf5.nodes import ArrayNode, encoded
 from fastpipe.formats.hdf5.tree import LazyAttributes, TreeEntry
 from fastpipe.formats.protocol import Position, StoredArray
 from fastpipe.stores.failures import located
+from fastpipe.stores.stored_file import written_at
 
 # Enough to be worth a call of h5py. Orders depend on both figures.
 _BAND_BYTES, _BAND_ITEMS_OF_ANY_LENGTH = 256 * 1024, 16
@@ -68,8 +69,9 @@ class LibraryArray(StoredArray, Describable):
         file, path, _ = self._entry
         if self._is_elsewhere or file.stored.path is None:
             return None
-        with file.stored.opened():  # which refuses a file that has changed
-            return f"{file.stored.path} {file.stored.stamp} {path} {self.shape}"
+        with file.stored.opened() as descriptor:  # which refuses a file that has changed
+            written = written_at(os.fstat(descriptor))
+        return f"{file.stored.path} {written} {path} {self.shape} {self._missing}"
 
     def storage(self) -> Storage:
         encoding = encoding_of(self._node.filters) if self._node.chunks else self._node.layout

@@ -112,7 +112,8 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
         return map_chunks(self._store, self._path, self.metadata, self.chunks)
 
     def identity(self, band: int) -> str | None:
-        return identify_band(self._store, self._path, self.metadata, self.chunks, band)
+        stored = identify_band(self._store, self._path, self.metadata, self.chunks, band)
+        return stored and f"{stored} {self._missing}"
 
     def file_of(self, position: Position) -> str | None:
         if not isinstance(self._store, FolderStore):

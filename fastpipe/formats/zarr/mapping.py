@@ -15,7 +15,7 @@ from fastpipe.formats.zarr.registry import short_name
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.folder import FolderStore
 from fastpipe.stores.signatures import SELF_SIZED_BYTES
-from fastpipe.stores.stored_file import Stamp
+from fastpipe.stores.stored_file import Stamp, written_at
 from fastpipe.stores.zip import ZipStore
 
 
@@ -51,7 +51,7 @@ def identify_band(
         else [store.local_path]
     )
     try:
-        stamps = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)]
+        stamps = [written_at(os.stat(file)) for file in files]
     except OSError:  # an absent chunk is no work to decode, and may have to be reported
         return None
     return f"{files[0]} {keys[0]} {stamps} {metadata.chunk_shape} {metadata.codecs} {metadata.fill}"
