@@ -105,7 +105,7 @@ def test_joined_sources_open_together(server, monkeypatch, version, keys):
             return list(pool.map(work, items))
 
     monkeypatch.setattr(remote.RemoteStore, "get", note)
-    for module in ("stores.base", "formats.protocol"):
+    for module in ("stores.base", "formats.protocol", "datasets.meaning"):
         monkeypatch.setattr(f"fastpipe.{module}.map_concurrently", by_helpers)
     dataset = ZarrDataset(f"{server.url}/episode_*", keys)
     assert not [path for path in alone if "episode_" in path and "episode_0" not in path]
