@@ -1,4 +1,11 @@
-"""The camera pipeline against the same work for each sample in Pillow, to floats on the CPU."""
+"""Cameras.
+
+The pipeline makes float batches on the CPU from frames that are cut from a photograph, with added
+noise. Its rival is a DataLoader that does the same to each sample in Pillow, with its best number
+of persistent workers. With four cameras, each frame is resized to 128x128, cropped, jittered and
+normalised, in batches of 32. Bare DALI is a hand-written pipeline with DALI's own draws and no
+checks. From Zarr, every epoch opens the store and decodes it again. Rotation is bilinear for both.
+"""
 
 import ctypes
 import io
@@ -176,10 +183,10 @@ def pillow(columns, kind):
     )
 
 
-def measure(benchmark, group, samples, way, rival):
+def measure(benchmark, group, samples, way, rival, **more):
     """The way and its rival are each a label and an epoch."""
     in_alternate_rounds(benchmark, partial(check, way[1]), {rival[0]: partial(check, rival[1])}, 3)
-    record(benchmark, group, way[0], samples)
+    record(benchmark, group, way[0], samples, **more)
 
 
 @pytest.mark.parametrize("backend", ["torch", "dali"])
@@ -202,7 +209,7 @@ def test_from_zarr(benchmark, full_size, store, kind):
         return pipeline(fastpipe.ZarrChunkLoader(path, BATCH, shuffle=True), "torch")
 
     rival = pillow(dict(zarr.open_group(path, mode="r").arrays()), kind)
-    measure(benchmark, "Four cameras from Zarr", samples, (kind, epoch), rival)
+    measure(benchmark, "Four cameras from Zarr", samples, (kind, epoch), rival, alone=True)
 
 
 class TurnedInPillow(Dataset):
@@ -237,16 +244,11 @@ def test_flips_and_rotation(benchmark, side, count, degrees):
     ours = fastpipe.MultiCameraPipeline(
         preloaded, 0, flip=True, vflip=True, mean=MEAN, std=STD, device="cpu", **turns
     )
-    theirs = []
-    rivals = {
-        f"Pillow, {rival.num_workers} workers": lambda: theirs.append(
-            seconds(partial(drain, rival))
-        )
-    }
-    in_alternate_rounds(benchmark, partial(drain, ours), rivals, rounds=3)
+    rivals = {f"Pillow, {rival.num_workers} workers": partial(drain, rival)}
+    (ratio,) = in_alternate_rounds(benchmark, partial(drain, ours), rivals, rounds=3).values()
     label = f"{side}x{side}, {'rotate=30' if degrees else 'rot90'}"
-    record(benchmark, "Flips and rotation of preloaded images, batch 256", label, count)
-    assert np.median(theirs[1:]) / benchmark.stats.stats.median >= 5
+    record(benchmark, "Flips and rotation of preloaded images, batch 256", label, count, alone=True)
+    assert ratio >= 5
 
 
 def resident_mib():
@@ -273,5 +275,7 @@ def test_memory_over_1000_batches(benchmark, full_size, backend):
     benchmark.pedantic(consume, rounds=1)
     growth, swing = in_use[1] - in_use[0], max(resident[200:]) - min(resident[200:])
     columns = {"Growth in use": f"{growth:+.0f} MiB", "Resident swings by": f"{swing:.0f} MiB"}
-    record(benchmark, "Four cameras, memory over 1,000 batches", backend, columns=columns)
+    record(
+        benchmark, "Four cameras, memory over 1,000 batches", backend, timed=False, columns=columns
+    )
     assert growth < 32  # one leaked frame in each batch would be more

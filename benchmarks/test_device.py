@@ -1,7 +1,9 @@
-"""Preloading and prefetching, on the accelerator if there is one.
+"""Preloading and prefetching.
 
-The image workload is 60,000 grey 28x28 images with labels. Without `--full-size`, loading uses a
-third of them, and training on a CPU fewer still.
+These run on the accelerator if there is one. The images are grey, 28x28, with labels, and each
+passes through Pillow as in torchvision's MNIST. There are 20,000 of them, or 60,000 with
+`--full-size`. For the prefetcher's own cost, the batches are ready and the step is empty, so both
+threads' work shows.
 """
 
 import numpy as np
@@ -30,10 +32,10 @@ class PillowDigits(Digits):
         return torch.from_numpy(np.array(Image.fromarray(self.images[index].numpy())))
 
 
-def measure(benchmark, group, label, run, rounds=3):
+def measure(benchmark, group, label, run, rounds=3, **more):
     """`run` may return its number of samples."""
     samples = benchmark.pedantic(run, rounds=rounds)
-    record(benchmark, f"{group}, on {DEVICE.type}", label, samples)
+    record(benchmark, f"{group}, on {DEVICE.type}", label, samples, **more)
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +103,13 @@ def test_cost_per_batch(benchmark, tensors):
         drain(GPUPrefetcher(batches, DEVICE))
         synchronize(DEVICE)
 
-    measure(benchmark, "The prefetcher's own cost", f"{tensors} tensors a batch", run, rounds=5)
+    measure(
+        benchmark,
+        "The prefetcher's own cost",
+        f"{tensors} tensors a batch",
+        run,
+        rounds=5,
+        alone=True,
+    )
     each = benchmark.stats.stats.median / len(batches)
     benchmark.extra_info["columns"] = {"Per batch": f"{each * 1e6:.0f} µs"}

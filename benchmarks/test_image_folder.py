@@ -1,4 +1,8 @@
-"""A folder of small JPEG files, read as it is, and after `to_zarr`. All batches are uint8."""
+"""A folder of images.
+
+Small JPEG files are read as they are, by a DataLoader, and then from the store that `to_zarr`
+writes. All batches are shuffled, and hold 64 uint8 images.
+"""
 
 import numpy as np
 import pytest

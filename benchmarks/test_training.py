@@ -1,4 +1,9 @@
-"""The real DiT step, up the ladder of changes that `fastpipe selfcheck` also climbs."""
+"""Training the reference policy.
+
+The full-size policy takes real steps on an unshuffled store, and each rung keeps the changes above
+it. Preloading, caching and compiling are not timed. On a CPU the step is the limit, so the loaders
+differ by less than the machine's drift, and the rungs that compile need `--full-size`.
+"""
 
 from operator import attrgetter
 

@@ -1,6 +1,9 @@
-"""The share of time spent waiting for data, beside a step that sleeps in place of a GPU.
+"""Waiting for data.
 
-A sleeping step leaves every core to the loader. A real one takes a core to launch its kernels.
+The step sleeps for as long as a GPU of the stated speed would take, and the tables give the share
+of time that is spent waiting for a batch. A sleeping step leaves every core to the loader, while a
+real one takes a core to launch its kernels. Starting up is shown apart; later epochs' starts are
+counted.
 """
 
 import time
