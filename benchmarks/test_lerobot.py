@@ -1,4 +1,13 @@
-"""A real robot's 640x480 AV1 footage, against LeRobot 0.7.1, which `make lerobot` installs."""
+"""LeRobot.
+
+The data is a real robot's 640x480 AV1 footage, repeated without new encoding into v3.0 datasets. A
+sample has one or two uint8 frames from each camera, and 50 actions. Batches of 32 are shuffled, and
+`memory` holds a third of the decoded frames. Rows with `decoded_dir` time later epochs.
+
+The rival is LeRobot 0.7.1, which `make lerobot` installs, with `return_uint8=True` and the best of
+several worker counts. It resizes with torchvision where we resize. Decoding in order is PyAV on
+every core, doing nothing but decode to RGB. Each rate is the median of three alternate rounds.
+"""
 
 import json
 import os
@@ -178,13 +187,9 @@ def compare(benchmark, lerobot, footage, cameras, frames):
                 rounds=ROUNDS,
             )
         ratios = {name: median(own) / median(rates) for name, rates in others.items()}
-        columns = {
-            name: f"{median(others[name]):,.0f} a second: {ratio:.2f} x"
-            for name, ratio in ratios.items()
-        }
-        columns["LeRobot's workers"] = str(workers)
+        columns = {"LeRobot's workers": str(workers)}
         case = f"{label}: {cameras} camera(s), {frames} frame(s)"
-        record(benchmark, TABLE, case, len(dataset), columns=columns)
+        record(benchmark, TABLE, case, len(dataset), against=ratios, columns=columns)
         return ratios
 
     return run
@@ -230,7 +235,8 @@ def test_opening(benchmark, lerobot, footage):
     benchmark.pedantic(first_batch, setup=run_rival, rounds=ROUNDS, warmup_rounds=1)
     rival = median(theirs[1:])
     label = "1,000 episodes, to the first shuffled batch"
-    record(benchmark, "Opening a LeRobot dataset", label, columns={"LeRobot": f"{rival:.2f} s"})
+    against = {"LeRobot": rival / benchmark.stats["median"]}
+    record(benchmark, "Opening a LeRobot dataset", label, against=against)
     assert benchmark.stats["median"] <= rival
 
 
@@ -264,7 +270,7 @@ def test_memory_over_many_files(benchmark, tmp_path):
     peak = int(benchmark.pedantic(lambda: subprocess.check_output(command), rounds=1))
     columns = {"Peak memory": f"{peak / 2**20:,.0f} MiB"}
     label = "1,000 video files, memory=512MiB"
-    record(benchmark, "Memory for a LeRobot dataset", label, columns=columns)
+    record(benchmark, "Memory for a LeRobot dataset", label, columns=columns, timed=False)
     # As for any format, the batches in flight and the one in hand come on top, and so does a
     # tenth for the threads. The decoders and the files' indexes must fit in that tenth.
     batches = (min(usable_cores() + 1, 6) + 1) * BATCH * 480 * 640 * 3

@@ -246,7 +246,8 @@ def test_identities_differ_wherever_values_may(tmp_path, encoding):
     assert first == identities() and len(set(first) - {None}) == len(first)
     assert not set(first) & set(identities(lambda source: source.resized((32, 40))))
     assert not set(first) & set(identities(lambda source: source.in_lerobot_style()))
-    os.utime((sets.v3_table if encoding == "images" else sets.v3_video)(root, 1), (1, 1))
+    path = (sets.v3_table if encoding == "images" else sets.v3_video)(root, 1)
+    os.replace(shutil.copy2(path, root / "copy"), path)  # of the same size and modification time
     assert identities()[0] == first[0] and identities()[-1] != first[-1]
     if encoding != "images":
         set_episodes(root, f"videos/{CAMERA}/from_timestamp", [29 / 30, 0, 20 / 30, 0])

@@ -17,7 +17,7 @@ from fastpipe.stores.base import Store, join
 from fastpipe.stores.failures import brief, located
 from fastpipe.stores.globs import natural_order
 from fastpipe.stores.signatures import refuse_pointer
-from fastpipe.stores.stored_file import Stamp, StoredFile
+from fastpipe.stores.stored_file import StoredFile, written_at
 from fastpipe.support.extras import require
 
 _MOST_METADATA_BYTES = 2**31
@@ -50,13 +50,11 @@ class DatasetFolder:
         """Text that changes with the file; None if it cannot be read."""
         try:
             file = self.find(key)
-        except StoreError:
+            if (path := file.path or self.store.local_path) is None:
+                return f"{file.name} {self.store.identity(file.key)}"
+            return f"{path} {written_at(os.stat(path))} {file.key}"
+        except (OSError, StoreError):
             return None
-        if file.path is not None:
-            return f"{file.path} {file.stamp}"
-        if self.store.local_path is None:
-            return f"{file.name} {self.store.identity(file.key)}"
-        return f"{self.store.local_path} {Stamp.of(os.stat(self.store.local_path))} {file.key}"
 
     def parquet_below(self, top: str) -> list[str]:
         """The keys that match `top/*/*.parquet`."""
