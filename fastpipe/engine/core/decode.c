@@ -98,7 +98,8 @@ static uint8_t *undo_filters(Scratch *scratch, const Array *array, Extent extent
         size += filter > SHUFFLE ? CHECKSUM : 0;
     }
     if (is_compressed ? length > size + size / 4 + 65536 : length != size) return NULL;
-    if (target && count == 1 && filters[0] == BLOSC && read_blosc_as_is(scratch, extent, target, size))
+    if (target && count == 1 && filters[0] == BLOSC &&
+        read_blosc_as_is(scratch, extent, target, size))
         return target;
     int spare = 1;
     uint8_t *data = target && !count ? target : room_in(&scratch->buffers[0], length);
@@ -108,7 +109,8 @@ static uint8_t *undo_filters(Scratch *scratch, const Array *array, Extent extent
         if (filter > SHUFFLE) {
             if (length < CHECKSUM) return NULL;
             length -= CHECKSUM;
-            uint32_t sum = filter == CRC32C ? codecs.crc32c(data, length) : fletcher32(data, length);
+            uint32_t sum =
+                filter == CRC32C ? codecs.crc32c(data, length) : fletcher32(data, length);
             if (sum != little_endian(data + length, CHECKSUM)) return NULL;
             continue;
         }

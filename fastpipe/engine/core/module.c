@@ -92,9 +92,14 @@ static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Array *array = calloc(1, sizeof *array);
     PyObject *capsule = array ? PyCapsule_New(array, "Array", free_array) : PyErr_NoMemory();
     if (!capsule) return free(array), NULL;
-    *array = (Array){.where = (enum Where)where, .rank = (int)axes_length / 24,
-                     .filter_count = (int)filter_count, .item_bytes = (size_t)item_bytes,
-                     .swap = (size_t)swap, .size = size, .modified = modified, .start = start};
+    *array = (Array){.where = (enum Where)where,
+                     .rank = (int)axes_length / 24,
+                     .filter_count = (int)filter_count,
+                     .item_bytes = (size_t)item_bytes,
+                     .swap = (size_t)swap,
+                     .size = size,
+                     .modified = modified,
+                     .start = start};
     int64_t suffixes = set_geometry(array, axes);
     bool is_valid = suffixes > 0 &&
                     set_names(array, names, (size_t)names_length, where < IN_FILES ? 0 : suffixes);
@@ -152,9 +157,9 @@ static bool parse_part(PyObject *tuple, Part *part) {
         return false;
     bool is_load = part->page_rows > 0;
     if (part->row_bytes > 0 && part->numbers.itemsize == 8 &&
-        (is_load ? part->from.itemsize == 8 && part->numbers.ndim == 2 &&
-                       part->numbers.shape[1] > PAGES
-                 : part->out.len == part->numbers.len / 8 * part->row_bytes))
+        (is_load
+             ? part->from.itemsize == 8 && part->numbers.ndim == 2 && part->numbers.shape[1] > PAGES
+             : part->out.len == part->numbers.len / 8 * part->row_bytes))
         return true;
     return refuse("a part's arrays do not fit each other");
 }
@@ -170,7 +175,8 @@ static bool run_take(const Part *part) {
 }
 
 /* Sets a flag in `declined` for each band that it leaves to Python. */
-static bool run_load(Scratch *scratch, const Part *part, const volatile char *stop, char *declined) {
+static bool run_load(Scratch *scratch, const Part *part, const volatile char *stop,
+                     char *declined) {
     const uint64_t *handles = part->from.buf;
     int64_t width = part->numbers.shape[1], room = part->out.len / part->row_bytes;
     for (Py_ssize_t at = 0; at < part->numbers.shape[0] && !*stop; at++) {
@@ -200,24 +206,29 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Part *parts = calloc((size_t)count + 1, sizeof *parts);
     bool is_sound = parts || PyErr_NoMemory();
     for (Py_ssize_t at = 0; is_sound && at < count; at++)
-        if ((is_sound = parse_part(PyList_GetItem(tuples, at), &parts[at])) && parts[at].page_rows > 0)
+        if ((is_sound = parse_part(PyList_GetItem(tuples, at), &parts[at])) &&
+            parts[at].page_rows > 0)
             bands += parts[at].numbers.shape[0];
     char *declined = is_sound ? calloc((size_t)bands + 1, 1) : NULL, *next = declined;
     if (declined) {
         Py_BEGIN_ALLOW_THREADS
         for (const Part *part = parts; is_sound && part < parts + count; part++) {
-            is_sound = part->page_rows > 0 ? run_load(scratch, part, stopped, next) : run_take(part);
+            is_sound =
+                part->page_rows > 0 ? run_load(scratch, part, stopped, next) : run_take(part);
             next += part->page_rows > 0 ? part->numbers.shape[0] : 0;
         }
         trim_scratch(scratch, MOST_KEPT_BYTES);
         Py_END_ALLOW_THREADS
         if (!is_sound) refuse("a row lies outside its array");
-        else result = PyBytes_FromStringAndSize(declined, memchr(declined, 1, (size_t)bands) ? bands : 0);
+        else
+            result =
+                PyBytes_FromStringAndSize(declined, memchr(declined, 1, (size_t)bands) ? bands : 0);
     } else if (is_sound) {
         PyErr_NoMemory();
     }
     for (Part *part = parts; parts && part < parts + count; part++)
-        PyBuffer_Release(&part->from), PyBuffer_Release(&part->numbers), PyBuffer_Release(&part->out);
+        PyBuffer_Release(&part->from), PyBuffer_Release(&part->numbers),
+            PyBuffer_Release(&part->out);
     free(declined), free(parts);
     return result;
 }

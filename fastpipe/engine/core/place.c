@@ -104,7 +104,8 @@ static void copy_past_cache(uint8_t *out, const uint8_t *in, size_t size) {
     memcpy(out, in, at);
     for (; at + 64 <= size; at += 64)
         for (size_t part = at; part < at + 64; part += 16)
-            _mm_stream_si128((__m128i *)(out + part), _mm_loadu_si128((const __m128i *)(in + part)));
+            _mm_stream_si128((__m128i *)(out + part),
+                             _mm_loadu_si128((const __m128i *)(in + part)));
 #endif
     memcpy(out + at, in + at, size - at);
 }
