@@ -18,7 +18,7 @@ from fastpipe.engine.pieces import Piece
 from fastpipe.engine.requests import Request
 from fastpipe.plan import Integers
 
-_MOST_PLANNED = 512
+_MOST_PLANNED, _MOST_ROWS_PLANNED = 512, 2**19
 _MOST_AT_ONCE = 16  # planning costs mostly per call
 _MOST_PIECES_PER_TURN = 4
 _SMALLEST_GATHERED_AHEAD = 256 * 1024  # less is quicker done than handed to a thread
@@ -32,6 +32,7 @@ class Pace(NamedTuple):
     depth: int  # batches gathered ahead of the consumer
     jobs_ahead: int
     sample_bytes: int
+    sample_rows: int
 
 
 class Planner:
@@ -51,7 +52,7 @@ class Planner:
             if len(self.planned) > self._pace.depth and (
                 turn >= _MOST_PIECES_PER_TURN
                 or self._jobs - len(self.planned[0].jobs) >= self._pace.jobs_ahead
-                or len(self.planned) >= _MOST_PLANNED
+                or len(self.planned) >= self._most_planned(self.planned[-1].piece)
                 or not caches.read_ahead
             ):
                 break
@@ -70,10 +71,11 @@ class Planner:
 
     def withdraw(self, caches: Caches | None) -> None:
         """Take back what is planned, and the bands whose loading may not have finished."""
-        while self.planned:
-            request = self.planned.pop()
-            self._waiting.appendleft(request.piece)
-            for cache, bands in request.fresh if caches else ():
+        planned = self.planned
+        waiting = deque([*(request.piece for request in planned), *self._waiting])
+        self.planned, self._waiting = deque(), waiting  # together, or Ctrl-C could lose a batch
+        for request in planned if caches else ():
+            for cache, bands in request.fresh:
                 cache.forget(bands)
         self._jobs, self._at_once = 0, 1
 
@@ -105,6 +107,11 @@ class Planner:
                 self._waiting.appendleft(rest)
         return []
 
+    def _most_planned(self, like: Piece) -> int:
+        """A planned row costs several integers, which may be far more than its values."""
+        rows = (like.cuts[1] - like.cuts[0]) * self._pace.sample_rows
+        return min(_MOST_PLANNED, _MOST_ROWS_PLANNED // rows)
+
     def _next_piece(self) -> Piece | None:
         if self._waiting:
             return self._waiting.popleft()
@@ -129,7 +136,7 @@ class Planner:
     def _requests(
         self, piece: Piece, now: int, caches: Caches, admissions: list[Admission]
     ) -> list[Request]:
-        threads, depth, _, sample_bytes = self._pace
+        threads, depth, _, sample_bytes, _ = self._pace
         supplies = self._gatherer.supplies(piece, caches, admissions)
         decodes = any(supply.direct for supply in supplies)
         most_shares = threads and -(-threads // (depth - 1))  # enough to busy every thread

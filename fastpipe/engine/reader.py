@@ -14,7 +14,7 @@ from fastpipe.engine.gather import Gatherer, decodable_in_batch
 from fastpipe.engine.native import ColumnReader
 from fastpipe.engine.pieces import pieces_of
 from fastpipe.engine.planner import Pace, Planner
-from fastpipe.engine.workers import POLL_SECONDS, Stopped, Workers
+from fastpipe.engine.workers import Stopped, Workers
 from fastpipe.formats.decoded_dir import DecodedDir
 from fastpipe.plan.samples import SampleIndex
 from fastpipe.plan.schedule import Span
@@ -52,7 +52,8 @@ class Engine:
         if threads and any(field.column and field.column.is_remote for field in fields):
             jobs_ahead += 2 * requests
         depth = min(threads + 1, _MOST_DEPTH) if threads else 0
-        self.pace = Pace(threads, depth, jobs_ahead, self.sample_bytes)
+        rows = sum(len(window.steps) for window in {field.window for field in fields})
+        self.pace = Pace(threads, depth, jobs_ahead, self.sample_bytes, rows)
         self.readers = {f.column: ColumnReader(f.column, decoded_dir) for f in fields if f.column}
         self.pool = BufferPool(most_idle=4 * len(fields) + 8)
         self.turn = threading.Lock()  # held by the pass that is making a batch
@@ -61,9 +62,9 @@ class Engine:
 
     def open(
         self, spans: Iterator[Span], allocate: Allocate | None, build: Callable[[list[Any]], Any]
-    ) -> "Reading":
+    ) -> "EnginePass":
         """`build` makes a batch from one value per field."""
-        return Reading(_Run(self, spans, allocate), build)
+        return EnginePass(_Run(self, spans, allocate), build)
 
 
 class _Run:
@@ -77,24 +78,24 @@ class _Run:
         self._is_closed = False
 
     def next_values(self) -> list[Any]:
-        turn = self._engine.turn
-        while not self._is_closed:
-            if turn.acquire(timeout=POLL_SECONDS):
-                try:
-                    return self._next_values()
-                finally:
-                    turn.release()
-        raise Stopped
+        with self._engine.turn:
+            if self._is_closed:
+                raise Stopped
+            return self._next_values()
 
     def close(self) -> None:
         """Never waits for its turn, since the garbage collector calls this too."""
         self._is_closed = True
-        engine, workers = self._engine, self._workers
-        if workers is not None and workers.stop() and engine.turn.acquire(blocking=False):
-            try:
-                if engine.holder is self:
-                    self._give_back()
-            finally:
+        engine, workers, has_turn = self._engine, self._workers, list[bool]()
+        if workers is None or not workers.stop():
+            return
+        try:
+            # In one call, so that Ctrl-C cannot come between taking the lock and noting it.
+            has_turn.extend(map(engine.turn.acquire, [False]))
+            if any(has_turn) and engine.holder is self:
+                self._give_back()
+        finally:
+            if any(has_turn):
                 engine.turn.release()
 
     def _take_over(self) -> Workers:
@@ -118,7 +119,9 @@ class _Run:
 
     def _next_values(self) -> list[Any]:
         engine, planner, parts = self._engine, self._planner, []
-        workers = self._workers or self._take_over()
+        workers = self._workers
+        if workers is None or workers.is_stopped:  # as when another's taking over was interrupted
+            workers = self._take_over()
         while True:
             # Should a change to the caches be interrupted half-way, they are dropped, not trusted.
             caches, engine.caches = engine.caches or self._new_caches(), None
@@ -144,7 +147,7 @@ class _Run:
         )
 
 
-class Reading(Iterator[Any]):
+class EnginePass(Iterator[Any]):
     """One pass's batches. Closing it, from any thread, or dropping it stops its threads."""
 
     def __init__(self, run: _Run, build: Callable[[list[Any]], Any]) -> None:

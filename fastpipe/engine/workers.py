@@ -3,6 +3,7 @@
 import heapq
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,7 +20,7 @@ from fastpipe.engine.requests import Job, Request
 from fastpipe.support.cpus import usable_cores
 
 _HURRIED_BATCHES = 8  # after the consumer has had to wait
-POLL_SECONDS = 0.2  # on Windows, Ctrl-C does not interrupt a wait that has no end
+_POLL_SECONDS = 0.2  # on Windows, Ctrl-C does not interrupt a wait that has no end
 
 # A request with one of its jobs and what was fetched for that, or with a share of its gather.
 _Task = tuple[Request, Job | int, Any]
@@ -45,6 +46,7 @@ class Workers:
         self._news: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._handling = threading.Lock()
         self._advanced: SimpleQueue[None] = SimpleQueue()
+        self._busy: set[_Inbox] = set()  # of the threads that have not ended
         self._awaited: Request | None = None
         self._delivered, self._hurry_until = 0, _HURRIED_BATCHES
         # All else belongs to whichever thread is handling the news.
@@ -75,7 +77,7 @@ class Workers:
             self._post()
             while not (request.is_done or request.error or self._stop[0]):
                 with suppress(Empty):
-                    self._advanced.get(timeout=POLL_SECONDS)
+                    self._advanced.get(timeout=_POLL_SECONDS)
             self._awaited = None
         if request.error is not None and not self._stop[0]:
             raise request.error
@@ -105,7 +107,14 @@ class Workers:
             return False
         for thread in threads:
             thread.join()
+        while self._busy:  # once a join has been interrupted, Python takes its thread for ended
+            time.sleep(0.001)
+        self._news.clear()  # which refers to this object, and so would keep the caches alive
         return True
+
+    @property
+    def is_stopped(self) -> bool:
+        return bool(self._stop[0])
 
     def _post(self, handle: Callable[..., None] = lambda: None, *arguments: Any) -> None:
         self._news.append((handle, arguments))
@@ -197,8 +206,12 @@ class Workers:
         return inbox
 
     def _work(self, inbox: _Inbox) -> None:
-        while not self._stop[0]:
-            self._work_on(inbox, inbox.get())
+        self._busy.add(inbox)
+        try:
+            while not self._stop[0]:
+                self._work_on(inbox, inbox.get())
+        finally:
+            self._busy.remove(inbox)
 
     def _work_on(self, inbox: _Inbox, task: _Task | None) -> None:
         """A call of its own, so that an idle thread holds on to no batch."""

@@ -8,6 +8,8 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
+from itertools import islice
 
 import psutil
 import pytest
@@ -193,3 +195,53 @@ def test_closing_a_wrapped_loader_stops_its_threads(store):
     next(batches)
     loader.close()
     assert "fastpipe-reader" not in {thread.name for thread in set(threading.enumerate()) - before}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize("interrupted", ["closing a pass", "taking over from it"])
+def test_ctrl_c_while_threads_stop_spoils_no_pass(store, monkeypatch, request, interrupted):
+    loader, calls, entered = (
+        streaming(store, False, threads=2),
+        iter(range(10**6)),
+        threading.Event(),
+    )
+    main, finished = threading.current_thread(), threading.Event()
+
+    def slow(takes, loads, stop, fetched):
+        if next(calls) != 2:
+            native.carry_out(takes, loads, stop, fetched)
+            return
+        entered.set()
+        while not stop[0]:
+            time.sleep(0.01)
+        time.sleep(0.05)
+        signal.pthread_kill(main.ident, signal.SIGINT)
+        time.sleep(0.3)
+        for load in loads:  # a band that was under way is written to its end
+            load.out[load.table[:, 3:] + range(10)] = -1
+        finished.set()
+
+    monkeypatch.setattr(workers, "carry_out", slow)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+    first = iter(loader)
+    batches = [next(first)]
+    assert entered.wait(30)
+    with pytest.raises(KeyboardInterrupt):
+        first.close() if interrupted == "closing a pass" else next(iter(loader))
+    if interrupted == "closing a pass":
+        first = iter(loader)
+        batches = [next(first)]
+    assert finished.wait(30)
+    assert torch.equal(torch.cat([*batches, *first]), torch.from_numpy(numbered(400, WIDTH)))
+
+
+def test_long_windows_of_thin_rows_are_not_planned_far_ahead(tmp_path):
+    store = write_store(tmp_path / "s", {"x": numbered(400_000, 1)}, 16384)
+    loader = ZarrChunkLoader(store, 256, True, memory="1MiB", threads=2, windows={"x": range(512)})
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in islice(loader, 12)) == 12
+        assert tracemalloc.get_traced_memory()[1] < 80 * 2**20
+    finally:
+        tracemalloc.stop()
