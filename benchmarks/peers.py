@@ -16,6 +16,7 @@ from fastpipe import ZarrDataset
 from fastpipe.engine import native
 from fastpipe.engine.caches import load_table
 from fastpipe.engine.groups import one_group_per_column
+from fastpipe.stores.scratch import aligned_empty
 from fastpipe.support.cpus import usable_cores
 
 CAMERAS = ["cam0", "cam1", "cam2", "cam3"]
@@ -49,7 +50,7 @@ class Floor:
         return self.samples / seconds(self)
 
     def _drain(self, jobs):
-        hot = np.empty(self._band, np.uint8)
+        hot = aligned_empty(self._band, np.dtype(np.uint8))
         while True:
             try:
                 reader, table = jobs.popleft()

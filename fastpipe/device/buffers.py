@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fastpipe.stores.scratch import aligned_empty
+
 # Makes an uninitialised host tensor, for instance a pinned one. Called from any thread.
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 
 # Below this the allocator reuses memory well. Above it, fresh pages cost more than the copy does.
 _SMALLEST_POOLED = 128 * 1024
-_ALIGNMENT = 64
 
 
 class BufferPool:
@@ -44,9 +45,7 @@ class BufferPool:
         try:
             memory = idle.pop()
         except IndexError:
-            memory = np.empty(capacity + _ALIGNMENT, np.uint8)
-            start = -memory.ctypes.data % _ALIGNMENT
-            memory = memory[start : start + capacity]
+            memory = aligned_empty((capacity,), np.dtype(np.uint8))
         # A tensor's storage holds the array, which so dies with the last alias of that tensor.
         array = memory[:size].view(dtype).reshape(shape)
         weakref.finalize(array, idle.append, memory).atexit = False

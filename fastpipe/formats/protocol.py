@@ -16,6 +16,7 @@ from fastpipe.plan import Integers
 from fastpipe.stores.access import Access
 from fastpipe.stores.base import Store
 from fastpipe.stores.concurrent import map_concurrently
+from fastpipe.stores.scratch import aligned_empty
 from fastpipe.stores.stored_file import StoredFile
 
 Position = tuple[int, ...]  # of a chunk, in its array's grid of chunks
@@ -84,7 +85,7 @@ class StoredArray(ABC):
 
     def new_band(self, band: int) -> NDArray[Any]:
         """One band, in fresh memory. A scalar counts as one row."""
-        out = np.empty((len(self.rows_of(band)), *self.shape[1:]), self.dtype)
+        out = aligned_empty((len(self.rows_of(band)), *self.shape[1:]), self.dtype)
         self.read_band(band, out)
         return out
 

@@ -17,7 +17,8 @@ uint8_t *room_in(Buffer *buffer, size_t size) {
     if (buffer->size < size || !buffer->bytes) {
         free(buffer->bytes);
         buffer->size = size + size / 8 + 1; /* stored sizes vary a little */
-        buffer->bytes = malloc(buffer->size);
+        void *bytes; /* see `aligned_empty` in stores/scratch.py */
+        buffer->bytes = posix_memalign(&bytes, 64, buffer->size) ? NULL : bytes;
     }
     return buffer->bytes;
 }
