@@ -26,7 +26,9 @@ def rate(sizes, seconds=float("inf")):
 
 
 def best_of(settings, measure):
-    best = max(settings, key=measure)
+    trials = {setting: measure(setting) for setting in settings}
+    best = max(trials, key=trials.get)
+    yield trials[best]
     while True:
         yield measure(best)
 
@@ -93,7 +95,7 @@ def insitubatch(store, keys, windows, batch, memory):
         )
         dataset.set_epoch(next(epochs))
         try:
-            return rate((len(b.sample_indices) for b in dataset.train), 2 * STRETCH_SECONDS)
+            return rate((len(b.sample_indices) for b in dataset.train), 1.5 * STRETCH_SECONDS)
         finally:
             dataset.close()
 

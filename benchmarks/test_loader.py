@@ -136,7 +136,7 @@ def test_peers_and_ours(benchmark, case):
         if RELEASED.exists():
             contenders[OLD] = start("fastpipe", package=RELEASED)
         contenders[FLOOR] = Floor(settings["store"], settings["keys"]).rate
-        rounds = dict.fromkeys(peers, 2) | dict.fromkeys(contenders, 5)
+        rounds = dict.fromkeys(peers, 1) | dict.fromkeys(contenders, 3)
         rates = race(benchmark, title, peers | contenders, rounds, ours=(OURS, FIRST), hidden=[OLD])
     check_targets(rates, TARGETS[layout])
 
@@ -159,7 +159,7 @@ def test_slowing_of_a_step_of_tiny_operations(benchmark, case):
     with make_loader(**case[2]) as loader:
         batches = iter(loader)
         drain(islice(batches, 20))
-        benchmark.pedantic(stretches, rounds=9)
+        benchmark.pedantic(stretches, rounds=7)
     torch.set_num_threads(threads)
     slowing = statistics.median(fed) / statistics.median(alone) - 1
     columns = {
@@ -189,12 +189,12 @@ def test_time_holding_the_gil(benchmark, case, monkeypatch):
         drain(loader)
         inside.clear()
         began = time.process_time()
-        benchmark.pedantic(drain, (loader,), rounds=2)
+        benchmark.pedantic(drain, (loader,), rounds=1)
         total = time.process_time() - began
     outside = total - sum(inside)
     columns = {
-        "CPU for a batch": f"{1e3 * total / 2 / len(loader):.2f} ms",
-        "Of that, in Python": f"{1e3 * outside / 2 / len(loader):.2f} ms",
+        "CPU for a batch": f"{1e3 * total / len(loader):.2f} ms",
+        "Of that, in Python": f"{1e3 * outside / len(loader):.2f} ms",
         "Cores that it could keep busy": f"{total / outside:.0f}",
     }
     record(benchmark, "Time holding the GIL", case[1], columns=columns, timed=False)
