@@ -77,7 +77,7 @@ def tensorstore(store, keys, windows, batch, memory):
                 values += [array[rows[:, None] + offsets] for array, offsets in small]
                 yield len(values[0])
 
-    return best_of((2, 8), lambda in_flight: rate(batches(in_flight)))
+    return best_of((2, 8, 24), lambda in_flight: rate(batches(in_flight)))
 
 
 def insitubatch(store, keys, windows, batch, memory):
@@ -95,11 +95,16 @@ def insitubatch(store, keys, windows, batch, memory):
         )
         dataset.set_epoch(next(epochs))
         try:
-            return rate((len(b.sample_indices) for b in dataset.train), 1.5 * STRETCH_SECONDS)
+            sizes = (len(b.sample_indices) for b in dataset.train)
+            return rate(sizes, 3 * STRETCH_SECONDS)
         finally:
             dataset.close()
 
-    return best_of((16, 64), measure)
+    # It holds two blocks at a time. A shard is one chunk to it.
+    array = arrays[keys[0]]
+    chunk_bytes = len(keys) * array.chunks[0] * int(np.prod(array.shape[1:]))
+    most = max(1, memory // (2 * chunk_bytes))
+    return best_of(sorted({most, max(1, most // 4)}), measure)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ twentieth of the data where a chunk is one frame. The 60,000 small images come i
 The DataLoader's Dataset indexes `array[i]`. tensorstore makes batched index reads with the same
 cache budget. Both shuffle exactly, which ours does only with one frame a chunk. Decoding alone
 reads and decodes each chunk once in the native core, and makes no batches. Ours is timed over
-whole epochs, and the slower ones over stretches of a second or two.
+whole epochs, and the slower ones over stretches of some seconds. insitubatch's blocks are sized to
+`memory`.
 """
 
 import statistics
@@ -42,7 +43,11 @@ from fastpipe.cli.timing.naive import NaiveDataset, naive_loader, worker_counts
 from fastpipe.engine import native
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-OURS, FIRST, FLOOR = "ChunkLoader", "ChunkLoader, opening and first epoch", "decoding alone"
+OURS, FIRST, FLOOR = (
+    "ChunkLoader, later epochs",
+    "ChunkLoader, opening and first epoch",
+    "decoding alone",
+)
 OLD, TENSORSTORE = "the last release", "tensorstore"
 # (ours, theirs): the least ratio. No layout may be slower than it was.
 TARGETS = {
