@@ -111,6 +111,8 @@ def encode_v3(data, codecs):
         elif name == "sharding_indexed":
             data = _encode_shard(data, settings)
         else:
+            # numcodecs 0.12 has no such setting for zstd.
+            settings = {k: v for k, v in settings.items() if (k, v) != ("checksum", False)}
             codec = numcodecs.get_codec({"id": name.removeprefix("numcodecs."), **settings})
             data = bytes(codec.encode(data))
     return data

@@ -89,11 +89,13 @@ def index_episode(
 @contextmanager
 def _video_of(file: StoredFile) -> Iterator[tuple[Any, Any]]:
     av = library("av")
+    # Before 19, which dropped this option, a title that is not UTF-8 would stop the opening.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         # Only mp4: other formats can name further files to open, and do not store packets whole.
         with (
             opened(file) as content,
-            av.open(content, format="mp4", metadata_errors="ignore") as box,
+            av.open(content, format="mp4", **lenient) as box,
         ):
             if not box.streams.video:
                 raise StoreError("it has no video stream")
