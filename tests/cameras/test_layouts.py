@@ -2,6 +2,7 @@ import io
 import struct
 
 import numpy as np
+import PIL
 import pytest
 import torch
 from PIL import Image
@@ -182,6 +183,12 @@ def with_bytes(jpeg, marker, stray):
     return jpeg[:at] + stray + jpeg[at:]
 
 
+needs_restart_markers = pytest.mark.skipif(
+    int(PIL.__version__.split(".")[0]) < 11, reason="older Pillows may write no restart markers"
+)
+
+
+@needs_restart_markers
 @pytest.mark.parametrize("stray", [bytes(24), b"\x01\xff\x00junk" * 50, b"\xff" * 3], ids=len)
 @pytest.mark.parametrize("resize", [None, 8])
 def test_stray_bytes_before_any_marker_leave_the_pixels_alone(backend, stray, resize):
@@ -197,6 +204,7 @@ def test_a_webcams_frame_without_huffman_tables_decodes(backend):
     assert torch.equal(*run({"cam": [plain, bare]}, backend=backend)["cam"])
 
 
+@needs_restart_markers
 def test_stray_bytes_do_not_hide_lost_rows():
     (data,) = encode(pictures(1, size=(96, 32)), "JPEG", restart_marker_rows=1)
     lost = data[: data.index(b"\xff\xd2")] + data[data.index(b"\xff\xd3") :]

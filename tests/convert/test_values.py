@@ -5,6 +5,7 @@ import shutil
 from collections import namedtuple
 from pathlib import Path
 
+import numcodecs
 import numpy as np
 import pytest
 import torch
@@ -100,6 +101,7 @@ def test_image_files_and_hdf5(tmp_path):
     assert_same_samples(written, [{"x": frame} for frame in pixels])
 
 
+@pytest.mark.skipif(not hasattr(numcodecs.Zstd(), "checksum"), reason="numcodecs 0.12 writes none")
 def test_damage_to_the_store_is_noticed(tmp_path):
     written = to_zarr(Pictures(), tmp_path / "out.zarr")
     files = [path for path in (tmp_path / "out.zarr/data/0").rglob("*") if path.is_file()]

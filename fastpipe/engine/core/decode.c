@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-enum { BLOSC_HEADER = 16, BLOSC_AS_IS = 0x2, CHECKSUM = 4 };
+enum { BLOSC_HEADER = 16, BLOSC_AS_IS = 0x2, BLOSC_RESERVED = 0x8, CHECKSUM = 4 };
 
 Codecs codecs;
 
@@ -79,7 +79,9 @@ static bool read_blosc_as_is(const Scratch *scratch, Extent extent, uint8_t *tar
     uint8_t header[BLOSC_HEADER];
     return (size_t)extent.length == size + BLOSC_HEADER &&
            read_at(scratch, header, BLOSC_HEADER, extent.start) && header[0] == 2 &&
-           header[2] & BLOSC_AS_IS && blosc_fits(header, size + BLOSC_HEADER, size) &&
+           (header[2] & (BLOSC_AS_IS | BLOSC_RESERVED)) == BLOSC_AS_IS && header[3] &&
+           little_endian(header + 8, 4) - 1 < size && /* Blosc itself asks for these */
+           blosc_fits(header, size + BLOSC_HEADER, size) &&
            read_at(scratch, target, size, extent.start + BLOSC_HEADER);
 }
 
