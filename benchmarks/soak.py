@@ -118,7 +118,7 @@ def write_sources(folder):
     lerobot_sets.write_dataset(folder / "lerobot", lengths=LENGTHS)
     arrays = fastpipe.open_arrays(folder / "lerobot")
     camera = next(name for name, array in arrays.items() if len(array.shape) == 4)
-    assert list(lerobot_sets.rows_spelled(arrays[camera][:])) == list(range(ENDS[-1]))
+    assert list(lerobot_sets.rows_spelled(arrays[camera][:])) == [n % 256 for n in range(ENDS[-1])]
     return [*truths, Truth(folder / "lerobot", camera, arrays[camera][:], arrays["action"][:])]
 
 

@@ -105,7 +105,8 @@ def test_shapes_chunks_and_filters(tmp_path_factory, data):
 )
 def test_once_indexed_the_usual_storage_needs_no_h5py(path, storage, monkeypatch):
     stored = values((10, 9), "f4", most=3)
-    with h5py.File(path, "w", userblock_size=512) as file:
+    userblock = 512 * (h5py.version.hdf5_version_tuple >= (1, 14, 4))  # older ones misplace chunks
+    with h5py.File(path, "w", userblock_size=userblock) as file:
         file.create_dataset("x", data=stored, **storage)
     array = open_array(path, "x")
     assert array.chunk_map() is not None and array.storage().is_tuned
