@@ -5,6 +5,7 @@ recipe needs a new `ALGORITHM_VERSION`, as one in `plan` does.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -67,10 +68,14 @@ def least_memory(fields: Sequence[Field], index: SampleIndex) -> int:
 
 def memory_to_mix_well(fields: Sequence[Field], index: SampleIndex, batch_size: int) -> int:
     groups = one_group_per_column(fields, index)
-    memory = sum(group.least_bytes for group in groups)
-    while mixes_poorly(_best_budget(groups, _Demand(memory, batch_size, "shuffled"))):
-        memory += memory // 8 + 1
-    return min(memory, sum(group.total_bytes for group in groups))
+    sizes, total = [sum(g.least_bytes for g in groups)], sum(g.total_bytes for g in groups)
+    while sizes[-1] < total:
+        sizes.append(min(total, sizes[-1] + sizes[-1] // 8 + 1))
+
+    def is_enough(memory: int) -> bool:
+        return not mixes_poorly(_best_budget(groups, _Demand(memory, batch_size, "shuffled")))
+
+    return sizes[bisect_left(sizes, True, hi=len(sizes) - 1, key=is_enough)]
 
 
 def mixes_poorly(budget: Budget) -> bool:
