@@ -1,3 +1,5 @@
+import gc
+import math
 import threading
 from collections import Counter
 from pathlib import Path
@@ -9,7 +11,7 @@ from hypothesis import HealthCheck, settings
 from fastpipe.engine import gather, native, workers
 from fastpipe.formats import StoredArray
 from fastpipe.formats.cache import CACHE
-from fastpipe.stores import remote
+from fastpipe.stores import remote, scratch
 from tests.stores.server import Server
 
 settings.register_profile(
@@ -57,12 +59,23 @@ def decoded(monkeypatch):
 
 
 @pytest.fixture
+def traceable(monkeypatch):
+    """Makes caches and batches of numpy's memory, since tracemalloc sees no other."""
+    monkeypatch.setattr(scratch, "_SMALLEST_MAPPED", math.inf)
+
+
+@pytest.fixture
 def server(tmp_path, monkeypatch):
     pytest.importorskip("aiohttp")
     monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0.001)
     (tmp_path / "served").mkdir()
     with Server(tmp_path / "served") as running:
         yield running
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or every collection would walk all that the libraries have imported
 
 
 def pytest_runtest_setup(item):

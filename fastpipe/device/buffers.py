@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastpipe.stores.scratch import aligned_empty
+from fastpipe.stores.scratch import lasting_empty
 
 # Makes an uninitialised host tensor, for instance a pinned one. Called from any thread.
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
@@ -45,7 +45,7 @@ class BufferPool:
         try:
             memory = idle.pop()
         except IndexError:
-            memory = aligned_empty((capacity,), np.dtype(np.uint8))
+            memory = lasting_empty((capacity,), np.dtype(np.uint8))
         # A tensor's storage holds the array, which so dies with the last alias of that tensor.
         array = memory[:size].view(dtype).reshape(shape)
         weakref.finalize(array, idle.append, memory).atexit = False

@@ -9,7 +9,7 @@ import numpy as np
 from fastpipe.engine.groups import Group
 from fastpipe.engine.pieces import Piece
 from fastpipe.plan import Integers
-from fastpipe.stores.scratch import aligned_empty
+from fastpipe.stores.scratch import lasting_empty
 
 NOTHING = np.zeros(0, np.int64)
 
@@ -37,7 +37,7 @@ class Cache(ABC):
 
     def __init__(self, group: Group, rows: int, page_rows: int) -> None:
         self.group, self.page_rows = group, page_rows
-        self.arenas = [aligned_empty((rows, *c.row_shape), c.dtype) for c in group.columns]
+        self.arenas = [lasting_empty((rows, *c.row_shape), c.dtype) for c in group.columns]
 
     @abstractmethod
     def prepare(self, piece: Piece, pressure: Pressure) -> Callable[[], Admission] | None:

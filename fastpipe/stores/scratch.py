@@ -1,7 +1,10 @@
-"""Buffers that each thread reuses: a fresh one would fault its pages in for every chunk."""
+"""Large buffers, and those that each thread reuses: a fresh one must fault all its pages in."""
 
 import math
+import mmap
+import os
 import threading
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,6 +12,7 @@ from numpy.typing import NDArray
 
 MOST_KEPT = 64 * 2**20
 _ALIGNMENT, _SMALLEST_ALIGNED = 64, 2**16
+_SMALLEST_MAPPED, _SMALLEST_IN_HUGE_PAGES = 2**16, 2**21
 _BYTE = np.dtype(np.uint8)
 
 
@@ -22,6 +26,25 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
+def lasting_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """For memory that is kept long, and goes back to the system when it is dropped.
+
+    malloc would keep up to 32 MiB of it for each array, in the heap of the thread that asked. Every
+    pass has new threads, so a process that makes many loaders would grow by all those heaps.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALLEST_MAPPED or dtype.hasobject or os.name != "posix":
+        return aligned_empty(shape, dtype)
+    try:
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # private, also after a fork
+    except OSError as error:
+        raise MemoryError(f"Cannot allocate {size:,} bytes: {error}") from None
+    if size >= _SMALLEST_IN_HUGE_PAGES:
+        with suppress(AttributeError, OSError):  # only Linux has them, and not every build of it
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray(shape, dtype, memory)
+
+
 def new_buffer(size: int) -> memoryview:
     """Unlike a bytearray it is not cleared, so only the pages that get written cost memory."""
     return aligned_empty((size,), _BYTE).data
@@ -32,12 +55,11 @@ class Scratch(threading.local):
 
     def take(self, size: int) -> memoryview:
         """`size` bytes, valid until this thread's next call."""
-        buffer = self._buffer
-        if len(buffer) < size:
-            buffer = new_buffer(size)
-            if size <= MOST_KEPT:
-                self._buffer = buffer
-        return buffer[:size]
+        if size > MOST_KEPT:
+            return new_buffer(size)
+        if len(self._buffer) < size:
+            self._buffer = lasting_empty((size + size // 8,), _BYTE).data  # stored sizes vary
+        return self._buffer[:size]
 
 
 STORED = Scratch()

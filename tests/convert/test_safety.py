@@ -277,6 +277,7 @@ def test_only_local_folders_are_written(tmp_path, monkeypatch, path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.usefixtures("traceable")
 def test_memory_is_bounded(out, monkeypatch):
     monkeypatch.setattr("fastpipe.convert.columns.CHUNK_BYTES", 2**20)
     monkeypatch.setattr("fastpipe.convert.writer._ROUND_BYTES", 2**21)

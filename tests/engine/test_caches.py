@@ -90,6 +90,7 @@ def test_rows_used_once_are_decoded_straight_into_the_batch(
     assert left.count(native.LEFT_ROW) > 0.85 * 2 * 3 * 203
 
 
+@pytest.mark.usefixtures("traceable")
 def test_strings_of_uneven_size_keep_to_memory(tmp_path):
     sizes = np.repeat(np.where(np.random.default_rng(2).random(200) < 0.1, 30_000, 500), 20)
     data = np.array([bytes([row % 251]) * size for row, size in enumerate(sizes)], object)

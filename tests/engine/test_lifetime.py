@@ -10,7 +10,9 @@ import threading
 import time
 import tracemalloc
 from itertools import islice
+from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -236,6 +238,7 @@ def test_ctrl_c_while_threads_stop_spoils_no_pass(store, monkeypatch, request, i
     assert torch.equal(torch.cat([*batches, *first]), torch.from_numpy(numbered(400, WIDTH)))
 
 
+@pytest.mark.usefixtures("traceable")
 def test_long_windows_of_thin_rows_are_not_planned_far_ahead(tmp_path):
     store = write_store(tmp_path / "s", {"x": numbered(400_000, 1)}, 16384)
     loader = ZarrChunkLoader(store, 256, True, memory="1MiB", threads=2, windows={"x": range(512)})
@@ -245,3 +248,30 @@ def test_long_windows_of_thin_rows_are_not_planned_far_ahead(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 80 * 2**20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mappings")
+def test_a_closed_loaders_memory_goes_back_to_the_system(store):
+    def is_mapped(address):
+        spans = (line.split()[0].split("-") for line in maps.read_text().splitlines())
+        return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
+
+    maps = Path("/proc/self/maps")
+    np.empty(30 * 2**20, np.uint8)  # freeing this makes malloc keep blocks up to that size
+    loader = ZarrChunkLoader(store, 64, True, threads=0)
+    batch = next(iter(loader))["x"]
+    addresses = [batch.data_ptr(), loader._engine.get(None).caches.all[0].arenas[0].ctypes.data]
+    assert all(map(is_mapped, addresses))
+    del batch
+    loader.close()
+    gc.collect()
+    assert not any(map(is_mapped, addresses))
+
+
+def test_a_forked_child_cannot_change_the_parents_batch(store):
+    batch = next(iter(ZarrChunkLoader(store, 64)))["x"].numpy()
+    child = multiprocessing.get_context("fork").Process(target=batch.fill, args=(7,))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    np.testing.assert_array_equal(batch, numbered(400, WIDTH)[:64])

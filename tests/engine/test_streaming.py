@@ -160,6 +160,7 @@ def test_a_resumed_pass_reads_nothing_that_it_skips(large, decoded):
     assert len(needed) < 300
 
 
+@pytest.mark.usefixtures("traceable")
 def test_memory_stays_within_the_budget(tmp_path):
     store = write_store(tmp_path / "s", {"x": numbered(2400, 4096)}, 10)
     memory = 8 * 2**20
@@ -175,6 +176,7 @@ def test_memory_stays_within_the_budget(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*no chunk")
 @pytest.mark.parametrize("chunk", [1, 40, 10_000])
+@pytest.mark.usefixtures("traceable")
 def test_a_billion_rows_need_no_table_of_rows(tmp_path, chunk):
     write_metadata(tmp_path / "x", (10**9, 16), (chunk, 16), "<f4")
     tracemalloc.start()

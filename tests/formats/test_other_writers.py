@@ -163,6 +163,7 @@ def test_utf8_names_in_a_zip_that_does_not_flag_them(tmp_path):
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
+@pytest.mark.usefixtures("traceable")
 def test_a_compressed_shard_is_never_held_whole(tmp_path, method):
     data = np.arange(1, 97, dtype="u1").repeat(2**17).reshape(96, -1)
     write_v3(tmp_path / "x", data, data.shape, [sharding((1, 2**17))])
