@@ -55,6 +55,14 @@ def assert_same(actual, expected):
     assert actual.tobytes() == expected.astype(actual.dtype).tobytes()
 
 
+def flip(path, position, bits=1):
+    """In place: ext4 waits for the disk when a file is emptied and written again."""
+    data = bytearray(path.read_bytes())
+    data[position] ^= bits
+    with path.open("r+b") as file:
+        file.write(data)
+
+
 def write_json(path, document):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(document), encoding="utf-8")

@@ -20,6 +20,7 @@ from tests.formats.helpers import (
     GZIP,
     assert_same,
     edit_json,
+    flip,
     open_array,
     read,
     read_all,
@@ -59,12 +60,6 @@ def assert_refused(source, message, error=StoreError, path=""):
     for fetch in (False, True):
         with pytest.raises(error, match=message):
             read_all(open_array(source, path), fetch)
-
-
-def flip(path, position, bits=1):
-    data = bytearray(path.read_bytes())
-    data[position] ^= bits
-    path.write_bytes(data)
 
 
 @pytest.mark.parametrize("name", CODECS)
@@ -185,13 +180,14 @@ def test_no_flipped_byte_of_a_zip_gives_a_wrong_value(tmp_path, method, sharded)
     path = zip_folder(tmp_path / "a", tmp_path / "a.zip", method)
     good, refused = path.read_bytes(), 0
     for position in range(len(good)):
-        path.write_bytes(good)
         flip(path, position, 1 << position % 8)
         try:
             assert_same(read(path), data)
         except (StoreError, FileNotFoundError) as error:
             assert "a.zip" in str(error)
             refused += 1
+        flip(path, position, 1 << position % 8)
+    assert path.read_bytes() == good
     assert refused > len(good) / 3
     path.write_bytes(good[:-30])
     assert_refused(path, "a.zip: it is not a zip, or is damaged")

@@ -11,17 +11,11 @@ import pytest
 from fastpipe import ChunkDataset, ChunkLoader, StoreError
 from fastpipe.formats import open_sources
 from tests.formats.hdf5 import writers
-from tests.formats.helpers import open_array, read, values
+from tests.formats.helpers import flip, open_array, read, values
 
 
 def load(source, **arguments):
     return list(ChunkLoader(source, 16, **arguments))
-
-
-def flip(path, at):
-    content = bytearray(path.read_bytes())
-    content[at] ^= 0x55
-    path.write_bytes(content)
 
 
 @pytest.mark.parametrize("share", [0.001, 0.5, 0.999])
@@ -54,7 +48,7 @@ def test_a_damaged_chunk(path, storage, cause):
         stored = values((40, 64), "i4", most=3)
         array = file.create_dataset("x", data=stored, chunks=(10, 32), **storage)
         start = array.id.get_chunk_info_by_coord((20, 32)).byte_offset
-    flip(path, start)
+    flip(path, start, 0x55)
     with pytest.raises(
         StoreError, match=rf"données\.h5/x, (chunk at \[20, 32\]|row 20).*({cause})"
     ):
