@@ -72,11 +72,21 @@ MIXED = st.one_of(
 )
 
 
+def indexed_as_stored(index):
+    """By numpy, but integers beside a lone list of places do not move that list's axis."""
+    items = index if isinstance(index, tuple) else (index,)
+    if [np.ndim(item) for item in items if np.ndim(item)] != [1]:
+        return VALUES[index]
+    kept = VALUES[tuple(slice(None) if np.ndim(item) else item for item in items)]
+    others = (item for item in items if not isinstance(item, int))
+    return kept[tuple(item if np.ndim(item) or item is ... else slice(None) for item in others)]
+
+
 @settings(max_examples=80)
 @given(st.one_of(BASIC, MIXED))
 def test_indexing_equals_numpys(array, index):
     try:
-        expected = VALUES[index]
+        expected = indexed_as_stored(index)
     except IndexError:
         with pytest.raises(IndexError):
             array[index]
@@ -86,6 +96,16 @@ def test_indexing_equals_numpys(array, index):
     np.testing.assert_array_equal(found, expected, strict=True)
     if isinstance(found, np.ndarray):
         torch.from_numpy(found).fill_(-1)  # it is the caller's: later examples would show it
+
+
+@pytest.mark.parametrize("channels", [[0, 1, 2], np.arange(5) != 1], ids=["list", "mask"])
+@pytest.mark.parametrize("between", [slice(None), slice(2, 5), ...], ids=str)
+def test_choosing_channels_of_a_frame_keeps_them_last(array, h5py, between, channels):
+    """numpy would put them first, unlike h5py and zarr."""
+    with h5py.File("memory", "w", driver="core", backing_store=False) as file:
+        expected = file.create_dataset("x", data=VALUES)[4, between, channels]
+    for row in (4, torch.tensor(4)):
+        np.testing.assert_array_equal(array[row, between, channels], expected, strict=True)
 
 
 @given(st.slices(20), st.booleans())

@@ -1,4 +1,4 @@
-"""An array that is indexed like numpy's, out of the process's cache of decoded chunks."""
+"""An array that is indexed like zarr's and h5py's, out of the process's cache of decoded chunks."""
 
 import copy
 import math
@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from fastpipe.formats.arrays.selection import AxisPart, Places, parts_of, split_index
+from fastpipe.formats.arrays.selection import AxisPart, Places, apply_rest, parts_of, split_index
 from fastpipe.formats.cache import CACHE, ON_READ
 from fastpipe.formats.protocol import Position, Source, StoredArray
 from fastpipe.stores.concurrent import map_concurrently
@@ -128,7 +128,7 @@ class CachedArray(ReadOnlyNode):
             chunk, row = divmod(index, rows)
             return self._chunk((chunk, *self._corner))[row].copy()
         places, rest = split_index(index, self._stored.shape)
-        result = self._gather(places)[rest]
+        result = apply_rest(self._gather(places), rest)
         # torch.from_numpy refuses the negative strides of a reversed slice.
         is_reversed = isinstance(result, np.ndarray) and min(result.strides, default=0) < 0
         return result.copy() if is_reversed else result

@@ -2,6 +2,7 @@
 
 The places wanted along each axis are gathered, ascending, into one block. numpy then applies what
 is left of the index to that block, so its rules for the shape of a result hold by themselves.
+The exception is in `apply_rest`.
 """
 
 import operator
@@ -11,6 +12,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastpipe.plan import Integers
 
@@ -53,9 +55,21 @@ def split_index(index: Any, shape: tuple[int, ...]) -> tuple[list[Places], tuple
             numbers = _numbers(item, axis, shape)
             unique, inverse = np.unique(numbers, return_inverse=True)
             places.append(unique)
-            item = inverse.reshape(numbers.shape)
+            item = inverse.reshape(numbers.shape) if numbers.ndim else 0
         rest.append(item)
     return places, tuple(rest)
+
+
+def apply_rest(block: NDArray[Any], rest: tuple[Any, ...]) -> Any:
+    """A lone list of places keeps its axis where it is, as in zarr and h5py.
+
+    For `frames[t, :, :, [0, 1, 2]]`, numpy would move the channels to the front.
+    """
+    if [item.ndim for item in rest if isinstance(item, np.ndarray)] == [1]:
+        block = block[tuple(_WHOLE if isinstance(item, np.ndarray) else item for item in rest)]
+        kept = (item for item in rest if not isinstance(item, int))
+        rest = tuple(_WHOLE if isinstance(item, slice | None) else item for item in kept)
+    return block[rest]
 
 
 def parts_of(places: Places, starts: Sequence[int]) -> list[AxisPart]:
