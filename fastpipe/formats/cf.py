@@ -170,7 +170,8 @@ def _clock(array: StoredArray) -> tuple[int, int]:
     word, start = since.groups() if since else (units, "1970-1-1")  # else it is a duration
     unit = _NANOSECONDS.get(word.lower()) or _NANOSECONDS.get(word.lower().removesuffix("s"))
     moment = _MOMENT.fullmatch(start)
-    if not unit or not moment or calendar not in _CALENDARS:
+    # An hour past 24 is a time without colons, such as T0630.
+    if not unit or not moment or int(moment[4] or 0) > 24 or calendar not in _CALENDARS:
         raise StoreError(
             f"{array.name} counts {units!r} in the {calendar!r} calendar, which cannot be given "
             "as nanoseconds since 1970. Pass keys= to leave it out."

@@ -119,24 +119,44 @@ class LibraryArray(StoredArray, Describable):
             return bool(array.id.get_num_chunks() >= math.prod(self._node.grid))
 
     def _check_other_files(self) -> None:
-        """HDF5 would read the fill value where a virtual array's source has gone."""
-        file, path, _ = self._entry
-        if file.stored.path is None:
+        if self._entry.file.stored.path is None:
             raise StoreError(
                 f"its storage is {self._node.layout}, which can be read only from a local folder"
             )
         if self._node.layout == "virtual":
-            with file.opened(path) as array:
-                settings = array.id.get_create_plist()
-                parts = {
-                    (settings.get_virtual_filename(at), settings.get_virtual_dsetname(at))
-                    for at in range(settings.get_virtual_count())
-                }
-            for name, inner in sorted(parts):
-                if "%" in name + inner or "HDF5_VDS_PREFIX" in os.environ:  # HDF5 completes it
-                    continue
-                if (file if name == "." else file.linked(name, path)).root.find(inner) is None:
-                    raise StoreError(f"it is made of {inner} in {name}, which is missing")
+            self._check_virtual_sources()
+        elif "HDF5_EXTFILE_PREFIX" not in os.environ:  # HDF5 would complete their names
+            self._check_external_files()
+
+    def _check_virtual_sources(self) -> None:
+        """HDF5 would read the fill value where one has gone."""
+        file, path, _ = self._entry
+        with file.opened(path) as array:
+            settings = array.id.get_create_plist()
+            parts = {
+                (settings.get_virtual_filename(at), settings.get_virtual_dsetname(at))
+                for at in range(settings.get_virtual_count())
+            }
+        for name, inner in sorted(parts):
+            if "%" in name + inner or "HDF5_VDS_PREFIX" in os.environ:  # HDF5 completes it
+                continue
+            if (file if name == "." else file.linked(name, path)).root.find(inner) is None:
+                raise StoreError(f"it is made of {inner} in {name}, which is missing")
+
+    def _check_external_files(self) -> None:
+        """HDF5 would read zeros past the end of one that is cut short."""
+        with self._entry.file.opened(self._entry.path) as array:
+            parts, left = array.external, array.size * array.id.get_type().get_size()
+        for name, start, most in parts:
+            length = min(most, left)
+            left -= length
+            if length and not os.path.exists(name):
+                raise StoreError(f"its values lie in {os.path.abspath(name)}, which is missing")
+            if length and (size := os.path.getsize(name)) < start + length:
+                raise StoreError(
+                    f"its values lie in {name}, which is cut short: it has {size:,} bytes, and "
+                    f"needs {start + length:,}. Copy it again, or pass keys= to leave the array out"
+                )
 
 
 def _copy(array: Any, box: tuple[slice, ...], out: NDArray[Any]) -> None:

@@ -247,6 +247,30 @@ def test_links_are_followed_and_never_walked_in_a_circle(path, tmp_path):
     assert source.open_array("far/x").chunk_map().where.path.endswith("a.h5")
 
 
+def test_a_time_of_day_without_colons_is_not_taken_for_hours(path):
+    with h5py.File(path, "w") as file:
+        file["time"] = np.arange(3)
+        file["time"].attrs["units"] = "hours since 2000-01-01T060000"
+    with pytest.raises(StoreError, match=r"time counts 'hours since 2000-01-01T060000'"):
+        ChunkDataset(path, "time", decode_cf=True)
+
+
+def test_an_external_file_that_is_cut_short(path, tmp_path):
+    """HDF5 would read zeros past its end."""
+    stored, parts = values((10, 4)), [tmp_path / "first", tmp_path / "second"]
+    with h5py.File(path, "w") as file:
+        external = [(str(parts[0]), 3, 16), (str(parts[1]), 5, h5py.h5f.UNLIMITED)]
+        file.create_dataset("x", data=stored, external=external)
+    assert_same(read(path, "x"), stored)
+    for part, size in ((parts[1], 28), (parts[0], 18)):
+        part.write_bytes(part.read_bytes()[:-1])
+        with pytest.raises(StoreError, match=rf"h5/x: .*{part.name}.* {size} bytes.* {size + 1}"):
+            read(path, "x")
+    parts[0].unlink()
+    with pytest.raises(StoreError, match=r"h5/x: .*first, which is missing"):
+        read(path, "x")
+
+
 def test_attributes_and_dimensions(path):
     with h5py.File(path, "w") as file:
         file.attrs.update(title=np.bytes_("é".encode()), steps=np.int32([5]), box=np.eye(2))
