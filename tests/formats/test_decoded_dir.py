@@ -76,6 +76,19 @@ def test_a_changed_source_is_noticed_and_takes_no_more_room(tmp_path, kind):
         assert len(entries(tmp_path)) == 16
 
 
+@pytest.mark.parametrize("kind", ["zarr", "hdf5"])
+def test_uncompressed_chunks_are_not_copied(tmp_path, kind):
+    source = tmp_path / "x"
+    if kind == "zarr":
+        write_v2(source, DATA, (4, 500))
+    else:
+        with pytest.importorskip("h5py").File(source, "w") as file:
+            file.create_dataset("x", data=DATA, chunks=(4, 500))
+        source /= "x"
+    assert np.array_equal(epoch(source, tmp_path), DATA)
+    assert not entries(tmp_path)
+
+
 def test_other_settings_find_no_stale_values(tmp_path):
     store = write_v2(tmp_path / "x", DATA.astype("f4"), (4, 500), numcodecs.GZip())
     for scale in (2, 3):

@@ -55,6 +55,10 @@ class ChunkedArray(LibraryArray, Fetchable, Verifiable):
         where = InTable(self._file.path, self._file.stamp, table)
         return ChunkMap(where, self._filters, swapped_width(self._node.dtype))
 
+    def identity(self, band: int) -> str | None:
+        # A copy of uncompressed chunks would be no faster to read than they are.
+        return None if self._filters == () else super().identity(band)
+
     def read_band(self, band: int, out: NDArray[Any], fetched: Any = None) -> None:
         positions = self._positions(int(band))
         if fetched is None:
