@@ -180,6 +180,14 @@ def test_depth_images_give_millimetres(tmp_path, unit, dtype, format):
     assert np.array_equal(frames_of(root, [0])[..., 0], depth * (1000 if unit == "m" else 1))
 
 
+def test_a_grey_first_image_does_not_take_the_colour_from_the_rest(tmp_path):
+    root = write_dataset(tmp_path, "v2.1", lengths=(2,), encoding="images")
+    cells = [sets.png(sets.frame_of(0)[..., 0]), sets.png(sets.frame_of(1))]
+    sets.change_table(sets.v2_table(root, 0), sets.with_column(CAMERA, cells))
+    with pytest.raises(StoreError, match=r"Episode 0, .*mode RGB.*mode L.*alike"):
+        frames_of(root, [0])
+
+
 def test_long_episodes_of_images_are_read_across_row_groups(tmp_path, monkeypatch):
     monkeypatch.setattr(cameras, "_IMAGE_BAND_PIXELS", 1)
     root = write_dataset(tmp_path, lengths=(150, 70), encoding="images")

@@ -22,7 +22,7 @@ from fastpipe.formats.lerobot.decoders import (
 )
 from fastpipe.formats.lerobot.features import FeatureArray
 from fastpipe.formats.lerobot.folder import library
-from fastpipe.formats.lerobot.metadata import camera_settings, is_depth
+from fastpipe.formats.lerobot.metadata import camera_settings, is_depth, is_depth_in_metres
 from fastpipe.formats.lerobot.packets import (
     PacketIndex,
     VideoKind,
@@ -211,8 +211,7 @@ class ImageFeature(FeatureArray):
         # As in LeRobot, wide pixels are measurements, and grey or alpha is kept.
         is_wide = image.mode[0] in "IF"
         self._mode = "F" if is_wide else image.mode if image.mode in ("L", "RGBA") else "RGB"
-        in_metres = is_depth(declared) and camera_settings(declared).get("depth_unit") == "m"
-        self._scale = 1000 if in_metres else 1
+        self._scale = 1000 if is_depth_in_metres(declared) else 1
         self.dtype = np.dtype(np.float32 if is_wide else np.uint8)
         step = max(_LEAST_IMAGES, _IMAGE_BAND_PIXELS // (image.height * image.width))
         self._lay_bands(
@@ -241,8 +240,12 @@ class ImageFeature(FeatureArray):
         may_scale = self._form.size is not None
         for image, row in zip(self._images(episode, skip, len(out)), out, strict=True):
             planes = self._form.planes(row)
-            if (image.mode[0] in "IF") != (self._mode == "F"):
-                raise StoreError(f"an image has mode {image.mode}, unlike the first episode's")
+            loses_colour = self._mode == "L" and image.mode not in ("1", "L", "LA")
+            if loses_colour or (image.mode[0] in "IF") != (self._mode == "F"):
+                raise StoreError(
+                    f"an image has mode {image.mode}, and the dataset's first is read in mode "
+                    f"{self._mode}. Save them alike, or choose other episodes"
+                )
             if self._mode == "F":
                 copy_plane(np.asarray(image, np.float32) * self._scale, planes[0], may_scale)
                 continue

@@ -166,6 +166,10 @@ def is_depth(feature: Mapping[str, Any]) -> bool:
     return bool(settings.get("is_depth_map") or settings.get("video.is_depth_map"))
 
 
+def is_depth_in_metres(feature: Mapping[str, Any]) -> bool:
+    return is_depth(feature) and camera_settings(feature).get("depth_unit") == "m"
+
+
 def is_channel_first(shape: tuple[int, ...]) -> bool:
     """Of a camera's declared shape."""
     return len(shape) == 3 and shape[0] <= 4 < shape[2]

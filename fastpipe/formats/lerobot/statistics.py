@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError
-from fastpipe.formats.lerobot.metadata import Catalogue, camera_settings, is_depth
+from fastpipe.formats.lerobot.metadata import Catalogue, is_depth_in_metres
 
 StoredFigures = dict[str, NDArray[Any]]
 _WHOLE, _BY_EPISODE = "meta/stats.json", "meta/episodes_stats.jsonl"
@@ -29,11 +29,7 @@ def stored_statistics(catalogue: Catalogue) -> dict[str, StoredFigures]:
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise StoreError(f"its statistics are damaged ({error!r})") from None
     for name, feature in catalogue.features.items():
-        if (
-            name in stats
-            and is_depth(feature)
-            and camera_settings(feature).get("depth_unit") == "m"
-        ):
+        if name in stats and is_depth_in_metres(feature):
             stats[name] = {n: v if n == "count" else v * 1000 for n, v in stats[name].items()}
     return stats
 
