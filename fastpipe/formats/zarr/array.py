@@ -47,9 +47,8 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
             )
         self.band_rows = self._choose_band_rows()
         self._fill = None if missing == "raise" else metadata.fill
-        shape = (self.band_rows, *self.chunks.shape[1:]) if self.shape else ()
         nesting = int(bool(self.chunks.shards))
-        spec = ChunkSpec(shape, self.dtype, metadata.fill, nesting, missing != "raise")
+        spec = ChunkSpec(self.chunk_shape, self.dtype, metadata.fill, nesting, missing != "raise")
         self.decoder = ChunkDecoder(self.chunks.codecs, spec)
         self._direct = None
         self._may_be_pointer = not nesting and self.decoder.stored == (SELF_SIZED_BYTES, True)

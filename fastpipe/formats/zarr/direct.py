@@ -1,4 +1,4 @@
-"""The hot path: a chunk in a local file goes to its destination with no copy between."""
+"""A local chunk goes to its destination with no copy between, where the native core is not used."""
 
 from fastpipe.errors import StoreError
 from fastpipe.formats.codecs import blosc, libraries

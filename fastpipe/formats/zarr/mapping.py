@@ -10,7 +10,7 @@ from zlib_ng import zlib_ng
 
 from fastpipe.formats.chunk_map import FILTERS, ChunkMap, InFiles, InShards, InTable, swapped_width
 from fastpipe.formats.zarr.chunks import Chunks
-from fastpipe.formats.zarr.metadata import ArrayMetadata, Named, parse_codecs
+from fastpipe.formats.zarr.metadata import ArrayMetadata, Named
 from fastpipe.formats.zarr.registry import short_name
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.folder import FolderStore
@@ -83,13 +83,12 @@ def _in_folder(folder: str, metadata: ArrayMetadata, chunks: Chunks) -> InFiles 
     named = InFiles(os.path.join(folder, before), tuple(after % position for position in across))
     if chunks.shards is None:
         return named
-    settings = metadata.codecs[-1].configuration
-    index = parse_codecs(settings.get("index_codecs"), "index_codecs")
+    index = chunks.shards.layout.index_codecs
     if [codec.name for codec in index] != ["bytes", "crc32c"] or _filters(index[1:], 8) is None:
         return None
     if index[0].configuration.get("endian") == "big":
         return None
-    return InShards(*named, chunks.shards.grid, settings.get("index_location", "end") == "end")
+    return InShards(*named, chunks.shards.grid, chunks.shards.layout.index_is_last)
 
 
 def _in_zip(store: ZipStore, chunks: Chunks) -> InTable | None:

@@ -87,10 +87,8 @@ def parse_document(data: memoryview) -> Document:
 
 
 def parse_array(document: Document) -> ArrayMetadata:
-    version = document.get("zarr_format")
-    if version not in (2, 3):
-        raise StoreError(f"zarr_format is {brief(version)}, and fastpipe reads formats 2 and 3")
-    return _parse_v2(document) if version == 2 else _parse_v3(document)
+    """Of a node that `Hierarchy` has found, and whose format it has thus checked."""
+    return _parse_v2(document) if document["zarr_format"] == 2 else _parse_v3(document)
 
 
 def parse_shape(value: Any, field: str, least: int = 0, rank: int | None = None) -> tuple[int, ...]:

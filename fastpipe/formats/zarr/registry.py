@@ -40,8 +40,7 @@ def refuse_pickle(codec: Named) -> None:
 
 
 def make_step(codec: Named, decoded: Size) -> CodecStep:
-    """The step whose result has the size `decoded`."""
-    refuse_pickle(codec)
+    """The step whose result has the size `decoded`, for a codec that `refuse_pickle` let pass."""
     name = short_name(codec)
     if decode := compressor(name, codec.configuration):
         return CodecStep(name, decode, decoded, decoded.compressed())

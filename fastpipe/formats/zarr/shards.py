@@ -88,8 +88,8 @@ class Shards:
             order = tuple(order[axis] for axis in axis_order(codec.configuration, len(order)))
         self._axes = [order.index(axis) for axis in range(len(order))]
         shape = tuple(metadata.chunk_shape[axis] for axis in order)
-        layout = parse_layout(sharding.configuration, shape)
-        self._decoder, self._index_is_last = IndexDecoder(layout, 1), layout.index_is_last
+        self.layout = layout = parse_layout(sharding.configuration, shape)  # in the stored order
+        self._decoder = IndexDecoder(layout, 1)
         self._index_span = (END if layout.index_is_last else 0, self._decoder.nbytes)
         self.chunk_shape = tuple(layout.chunk_shape[axis] for axis in self._axes)
         self.grid = tuple(layout.grid[axis] for axis in self._axes)
@@ -140,7 +140,8 @@ class Shards:
         if reply is None:
             return ShardIndex(None, Reply(NO_BYTES))
         try:
-            table = self._decoder.decode(reply.data, reply.size if self._index_is_last else None)
+            size = reply.size if self.layout.index_is_last else None
+            table = self._decoder.decode(reply.data, size)
         except StoreError:
             self._store.forget(key, self._index_span)
             raise

@@ -24,7 +24,6 @@ from fastpipe.stores.folder import FolderStore
 from fastpipe.stores.globs import natural_order
 from fastpipe.stores.stored_file import StoredFile
 from fastpipe.stores.zip import ZipStore
-from fastpipe.support.arguments import one_of
 
 _CHUNK_OR_METADATA = re.compile(r"c|\d+(\.\d+)*|zarr\.json|\.zarray|\.zgroup")
 _NAMES_TRIED = 8
@@ -147,7 +146,6 @@ class ZarrSource(GroupSource):
         return [folder, *(join(folder, name) for name in names)]
 
     def open_array(self, path: str, missing: str = "fill") -> ZarrArray:
-        one_of(missing, "missing", ("fill", "raise"))
         node = self._node(path)
         if node is None or not node.is_array:
             raise FileNotFoundError(f"{self.name} has no array {path!r}")

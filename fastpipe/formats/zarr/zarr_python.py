@@ -1,4 +1,4 @@
-"""All that depends on zarr-python, and so every difference between its versions 2 and 3."""
+"""What reading needs of zarr-python, in its versions 2 and 3: its objects, stores and codecs."""
 
 import sys
 import uuid
