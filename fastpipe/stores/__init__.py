@@ -1,1 +1,1 @@
-"""Places that hold bytes under keys. They know nothing of Zarr's formats."""
+"""Places that hold bytes under keys. What the bytes mean is for `formats` to say."""

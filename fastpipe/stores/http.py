@@ -10,7 +10,7 @@ from string import punctuation
 from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit, urlunsplit
 
-from fastpipe.stores import limits
+from fastpipe.stores import limits, network
 from fastpipe.stores.base import ABOUT, END, Reply, Wanted
 from fastpipe.stores.replies import MOST_UNRANGED, Refusal, range_header, read_reply
 from fastpipe.stores.transports import Transport
@@ -75,6 +75,8 @@ async def open_session(**options: Any) -> Any:
 class HttpTransport(Transport):
     """fsspec's own `cat_file` cannot tell a range from the whole value sent in its place."""
 
+    replies_have_stamps = True
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._by_origin: dict[str, dict[str, Any]] = {}  # the options of a request
@@ -85,10 +87,6 @@ class HttpTransport(Transport):
             return await (self._get_end if wanted.start == END else self._get)(path, wanted)
         except Refusal as refusal:
             return refusal.as_reply(wanted)
-
-    async def stamp(self, path: str) -> str | None:
-        reply = await self.get(path, ABOUT)
-        return None if reply is None else reply.stamp or ""
 
     async def list(self, path: str) -> list[str]:
         """The links of the folder's index page, which is as much listing as HTTP has."""
@@ -107,6 +105,7 @@ class HttpTransport(Transport):
     async def _open(self) -> Any:
         get_client = self.options.get("get_client", open_session)
         system = self._make(get_client=get_client, loop=asyncio.get_running_loop())
+        system.close_session = network.close_soon
         await system.set_session()
         return system
 

@@ -60,6 +60,20 @@ def wait(work: Coroutine[Any, Any, Result]) -> Result:
         future.cancel()
 
 
+def close_soon(loop: asyncio.AbstractEventLoop, client: Any) -> None:
+    """A finalizer for a client that was opened on the loop.
+
+    fsspec's own waits for the loop. But the collector may run on a thread that the loop is
+    waiting for, and then all requests stand still for a second, for each client.
+    """
+    own = _NETWORKS.get(os.getpid())
+    if own is not None and own.loop is loop:  # else it is a parent's, as are its sockets
+        closed = start(client.__aexit__(None, None, None))
+        is_exiting = not threading.main_thread().is_alive()
+        if is_exiting and threading.current_thread() is not own.thread:
+            concurrent.futures.wait([closed], timeout=1)  # or aiohttp would report it as unclosed
+
+
 def finish(work: Coroutine[Any, Any, Result]) -> Result:
     """Run a coroutine that never suspends."""
     try:

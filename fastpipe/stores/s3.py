@@ -14,8 +14,8 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from fastpipe.stores import signing
-from fastpipe.stores.base import ABOUT, Reply, Wanted
+from fastpipe.stores import network, signing
+from fastpipe.stores.base import Reply, Wanted
 from fastpipe.stores.http import CONNECTIONS, client_timeout, open_session, proxy_for
 from fastpipe.stores.replies import Refusal, range_header, read_reply
 from fastpipe.stores.transports import Transport
@@ -48,6 +48,8 @@ class _Route(NamedTuple):
 class S3Transport(Transport):
     """s3fs's `cat_file` asks for the size first, and takes a missing bucket for a missing key."""
 
+    replies_have_stamps = True
+
     async def get(self, path: str, wanted: Wanted) -> Reply | None:
         system = await self._opened()
         routes: _Routes = system.fastpipe_routes
@@ -63,10 +65,6 @@ class S3Transport(Transport):
             if (refused := _refusal_in(error)) is None:
                 raise
             return refused.as_reply(wanted)
-
-    async def stamp(self, path: str) -> str | None:
-        reply = await self.get(path, ABOUT)
-        return None if reply is None else reply.stamp or ""
 
     async def list(self, path: str) -> list[str]:
         try:
@@ -84,7 +82,7 @@ class S3Transport(Transport):
             **settings,
         }
         system = self._make(config_kwargs=config, loop=asyncio.get_running_loop())
-        system.retries = 1
+        system.retries, system.close_session = 1, network.close_soon
         await system.set_session()
         is_plain = settings.keys() <= _PLAIN_SETTINGS and not self.options.get("session")
         # On the file system, so that a forked child keeps and replaces the two alike.
@@ -162,7 +160,6 @@ class _Routes:
 
     async def _open_session(self) -> Any:
         import aiohttp
-        from fsspec.implementations.http import HTTPFileSystem
 
         context: Any = False
         if isinstance(self._verify, str):
@@ -175,7 +172,7 @@ class _Routes:
             auto_decompress=False,  # as the client does: the stored bytes are what is meant
             headers={"Accept-Encoding": "identity"},
         )
-        weakref.finalize(self, HTTPFileSystem.close_session, asyncio.get_running_loop(), session)
+        weakref.finalize(self, network.close_soon, asyncio.get_running_loop(), session)
         return session
 
 

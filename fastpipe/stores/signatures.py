@@ -1,8 +1,6 @@
 """Healthy files that are not what was expected, known by their first bytes."""
 
-import os
 from collections.abc import Collection
-from contextlib import suppress
 
 import google_crc32c
 
@@ -103,12 +101,6 @@ def refuse_pointer(head: bytes | memoryview) -> None:
     for signature, message in _POINTERS.items():
         if start.startswith(signature):
             raise StoreError(message) from None
-
-
-def refuse_pointer_at(path: str | os.PathLike[str]) -> None:
-    """`refuse_pointer` for a local file. One that cannot be read is left to the caller."""
-    with suppress(OSError), open(path, "rb") as file:
-        refuse_pointer(file.read(POINTER_BYTES))
 
 
 def refuse_other_format(head: bytes) -> None:

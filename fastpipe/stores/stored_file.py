@@ -41,10 +41,7 @@ class StoredFile(NamedTuple):
     head: bytes  # its first bytes, by which a format knows it
     path: str | None = None  # these two are None unless it is a file of its own on this machine
     stamp: Stamp | None = None
-    about: tuple[int | None, str | None] = (
-        None,
-        None,
-    )  # the size and stamp that its store gave
+    about: tuple[int | None, str | None] = (None, None)  # its size and stamp, from its store
 
     @classmethod
     def find(cls, store: Store, key: str) -> "StoredFile | None":

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from fastpipe.stores import network
-from fastpipe.stores.base import END, Reply, Wanted
+from fastpipe.stores.base import ABOUT, END, Reply, Wanted
 from fastpipe.stores.forks import refuse_after_fork
 from fastpipe.stores.replies import Refusal
 
@@ -18,6 +18,8 @@ _INHERITED: list[Any] = []
 
 class Transport:
     """Its file system is made anew in each process. Subclasses see the replies themselves."""
+
+    replies_have_stamps = False
 
     def __init__(
         self, kind: type, arguments: tuple[Any, ...], options: Mapping[str, Any], timeout: float
@@ -47,6 +49,9 @@ class Transport:
 
     async def stamp(self, path: str) -> str | None:
         """None if the value was not found."""
+        if self.replies_have_stamps:
+            reply = await self.get(path, ABOUT)
+            return None if reply is None else reply.stamp or ""
         system = await self._opened()
         system.invalidate_cache(path)
         try:

@@ -6,7 +6,7 @@ import zipfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from zlib_ng import zlib_ng
 
@@ -16,7 +16,9 @@ from fastpipe.stores.base import NO_BYTES, Reply, Store, Wanted, join, too_long
 from fastpipe.stores.spill import Spill
 from fastpipe.stores.zip_directory import Directory, Entry, read_directory
 
-_HEADER = struct.Struct("<4s22xHH")  # signature, then the lengths of the name and the extra field
+# The signature, flags and CRC-32, then the lengths of the name and the extra field.
+_HEADER = struct.Struct("<4s2xH6xI8xHH")
+_CRC_FOLLOWS = 0x8  # a flag: the header was written before the checksum was known
 _SIGNATURE = b"PK\x03\x04"
 _USUAL_EXTRA = 64
 _PIECE, _REMOTE_PIECE = 2**20, 4 * 2**20
@@ -28,6 +30,11 @@ _DECOMPRESSORS: dict[int, Callable[[], Any]] = {
 _Piece = bytes | memoryview
 
 
+class _Located(NamedTuple):
+    start: int  # of an entry's data
+    written: str | int | None  # the zip's stamp, or else its size, when that was found
+
+
 class ZipStore(Store):
     def __init__(
         self, container: Store, key: str, spill: Spill, directory: Directory | None = None
@@ -37,7 +44,8 @@ class ZipStore(Store):
         self.local_path = container.local_path and join(container.local_path, key)
         self._directory = directory
         self._extra = 0  # a guess at the next header's extra field, which one writer seldom varies
-        self._checked: dict[str, int] = {}  # where the data starts, once the entry is trusted
+        self._summed: set[str] = set()  # the entries whose checksum has passed in `read_into`
+        self._checked: dict[str, _Located] = {}  # those that may be read in parts
         self._is_intact = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,8 +64,9 @@ class ZipStore(Store):
         if start is not None:
             if start + sum(map(len, buffers)) > entry.size:
                 return None
-            first = self._checked.get(key) or self.wait(self._check(key, entry))
-            return self._container.read_into(self._key, buffers, first + start)
+            found = self._checked.get(key) or self.wait(self._check(key, entry))
+            count = self._container.read_into(self._key, buffers, found.start + start)
+            return count if self.wait(self._container.stamp(self._key)) == found.written else None
         header = memoryview(bytearray(_HEADER.size + len(entry.name) + self._extra))
         parts, left = [], entry.size
         for buffer in buffers:
@@ -67,13 +76,13 @@ class ZipStore(Store):
         count = self._container.read_into(self._key, (header, *parts), entry.offset)
         if left or count != len(header) + entry.size or self._header(entry, header) != len(header):
             return None
-        if key not in self._checked:
+        if key not in self._summed:
             crc = 0
             for part in parts:
                 crc = zlib_ng.crc32(part, crc)
             if crc != entry.crc:
                 return None
-            self._checked[key] = entry.offset + len(header)
+            self._summed.add(key)
         return entry.size
 
     async def get(self, key: str, wanted: Wanted) -> Reply | None:
@@ -89,7 +98,7 @@ class ZipStore(Store):
         elif not length:
             data = NO_BYTES
         elif entry.method == zipfile.ZIP_STORED:
-            data = await self._raw(await self._check(key, entry) + start, length)
+            data = await self._part(key, entry, start, length)
         else:
             name, inflate = (self._container.address(self._key), key), partial(self._pieces, entry)
             data = await self.aside(lambda: self._spill.read(name, entry.size, span, inflate))
@@ -105,25 +114,36 @@ class ZipStore(Store):
         # The directory has no checksum, and a damaged name there would pass for an absent chunk.
         if not self._is_intact and not self.is_remote:
             for entry in self.directory.every_entry:
-                self.wait(self._start(entry))
+                self.wait(self._locate(entry))
             self._is_intact = True
 
     def identity(self, key: str) -> str:
         return self._container.identity(self._key)
 
-    async def _raw(self, start: int, length: int) -> memoryview:
-        if not length:
-            return NO_BYTES
+    async def _reply(self, start: int, length: int) -> Reply:
         reply = await self._container.get(self._key, Wanted(start, length))
         if reply is None:
             raise FileNotFoundError("the zip has been deleted, moved or unmounted")
-        return reply.data
+        return reply
+
+    async def _raw(self, start: int, length: int) -> memoryview:
+        return (await self._reply(start, length)).data
+
+    async def _part(self, key: str, entry: Entry, start: int, length: int) -> memoryview:
+        """A zip that has only grown still holds the entry, so a change means another check."""
+        found = await self._check(key, entry)
+        reply = await self._reply(found.start + start, length)
+        if (reply.stamp or reply.size) in (found.written, None):
+            return reply.data
+        self._checked.pop(key, None)
+        return await self._raw((await self._check(key, entry)).start + start, length)
 
     def _header(self, entry: Entry, data: memoryview) -> int:
         """The length of the entry's header, with which `data` starts."""
         if data[_HEADER.size : _HEADER.size + len(entry.name)] == entry.name:
-            signature, name, extra = _HEADER.unpack_from(data)
-            if signature == _SIGNATURE and name == len(entry.name):
+            signature, flags, crc, name, extra = _HEADER.unpack_from(data)
+            is_same = crc in (0, entry.crc) or flags & _CRC_FOLLOWS
+            if signature == _SIGNATURE and name == len(entry.name) and is_same:
                 self._extra = extra
                 return int(_HEADER.size + name + extra)
         raise StoreError(
@@ -131,25 +151,25 @@ class ZipStore(Store):
             "directory says"
         )
 
-    async def _start(self, entry: Entry) -> int:
-        header = await self._raw(entry.offset, _HEADER.size + len(entry.name))
-        return entry.offset + self._header(entry, header)
+    async def _locate(self, entry: Entry) -> _Located:
+        reply = await self._reply(entry.offset, _HEADER.size + len(entry.name))
+        return _Located(entry.offset + self._header(entry, reply.data), reply.stamp or reply.size)
 
-    async def _check(self, key: str, entry: Entry) -> int:
+    async def _check(self, key: str, entry: Entry) -> _Located:
         """Where a stored entry's data starts.
 
         Its checksum covers all of it, so on a disk all of it is read once. Across a network that
         would fetch a whole shard for the sake of one chunk.
         """
-        if key not in self._checked:
+        if (found := self._checked.get(key)) is None:
             async with self.turn("header", key):
-                start = self._checked.get(key) or await self._start(entry)
+                found = self._checked.get(key) or await self._locate(entry)
                 if entry.size != entry.stored:
                     raise _failed_checksum()
                 if not self.is_remote:
                     deque(self._pieces(entry), maxlen=0)
-                self._checked[key] = start
-        return self._checked[key]
+                self._checked[key] = found
+        return found
 
     async def _whole(self, entry: Entry, limit: int) -> memoryview:
         if entry.stored > limits.stored_bytes(limit):
@@ -169,7 +189,7 @@ class ZipStore(Store):
 
     def _pieces(self, entry: Entry) -> Iterator[_Piece]:
         """All of an entry, a little at a time. It blocks, and checks the CRC-32 at the end."""
-        start = self.wait(self._start(entry))
+        start = self.wait(self._locate(entry)).start
         step = _REMOTE_PIECE if self.is_remote else _PIECE
         stored = (
             self.wait(self._raw(start + done, min(step, entry.stored - done)))
@@ -180,7 +200,7 @@ class ZipStore(Store):
 
 
 def _inflate(entry: Entry, stored: Iterable[_Piece], most: int) -> Iterator[_Piece]:
-    """_Pieces of at most `most` bytes."""
+    """Pieces of at most `most` bytes."""
     if entry.method not in _DECOMPRESSORS:
         method = zipfile.compressor_names.get(entry.method, entry.method)  # type: ignore[attr-defined]
         raise StoreError(f"the zip's compression method ({method}) is not supported: unpack it")

@@ -30,6 +30,7 @@ class Server(ThreadingHTTPServer):
         self.meeting = None  # a barrier at which requests for chunks wait for each other
         self.requests = []  # (path, Range)
         self.credentials = set()  # each query and Authorization seen
+        self.connections = set()  # those that are open
         self.stopped = threading.Event()
 
     def __enter__(self):
@@ -49,6 +50,13 @@ class Server(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+
+    def handle(self):
+        self.server.connections.add(self)
+        try:
+            super().handle()
+        finally:
+            self.server.connections.discard(self)
 
     def log_message(self, *arguments):
         pass

@@ -1,5 +1,6 @@
 """Servers, URLs and file systems as they really are."""
 
+import gc
 import multiprocessing
 import os
 import re
@@ -13,7 +14,7 @@ import zarr
 
 from fastpipe import StoreError
 from fastpipe.formats import open_sources
-from fastpipe.stores import s3, signing
+from fastpipe.stores import network, s3, signing
 from tests.formats.helpers import (
     assert_same,
     needs_zarr_3,
@@ -332,3 +333,59 @@ def test_a_signature_is_botocores(token):
     text = theirs.string_to_sign(request, theirs.canonical_request(request))
     assert signature == theirs.signature(text, request)
     assert ours.get("x-amz-security-token") == token
+
+
+@pytest.mark.parametrize("protocol", ["http", "s3"])
+def test_dropping_a_store_closes_it_without_waiting(server, request, protocol):
+    """The collector may run on a new thread, which the network's thread is waiting to see start."""
+    write_v2(server.folder / "bucket", DATA, (4, 6))
+    url, options = f"{server.url}/bucket", {}
+    if protocol == "s3":
+        url, options = "s3://bucket", request.getfixturevalue("s3_options")
+    array = open_array(url, **options)
+    assert_same(read_all(array), DATA)
+    assert server.connections
+    is_busy, may_go_on = threading.Event(), threading.Event()
+
+    async def hold_up():
+        is_busy.set()
+        may_go_on.wait(30)
+
+    network.start(hold_up())
+    is_busy.wait(30)
+    waiting, wait = [], threading.Condition.wait
+
+    def noting_wait(condition, timeout=None):
+        waiting.append(threading.get_ident())
+        return wait(condition, timeout)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(threading.Condition, "wait", noting_wait)
+        del array
+        gc.collect()
+    may_go_on.set()
+    assert threading.get_ident() not in waiting
+    deadline = time.monotonic() + 30
+    while server.connections and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not server.connections
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.parametrize("name", ["x.npz", "x.zip"])
+def test_a_zip_written_again_is_not_read_at_the_old_places(server, tmp_path, name, is_remote):
+    write_v3(tmp_path / "array", DATA, (8, 6), [sharding((2, 6))])
+    path = server.folder / name
+    if name == "x.npz":
+        np.savez(path, x=DATA)
+    else:
+        zip_folder(tmp_path / "array", path)
+    array = open_array(f"{server.url}/{name}" if is_remote else path, "x" * (name == "x.npz"))
+    assert_same(read_all(array), DATA)
+    with zipfile.ZipFile(path, "a") as archive:  # which moves nothing
+        archive.writestr("notes", "later")
+    assert_same(read_all(array), DATA)
+    np.savez(path.with_name("new.npz"), other=np.arange(999))
+    path.with_name("new.npz").replace(path)
+    with pytest.raises(StoreError, match="has changed"):
+        read_all(array)
