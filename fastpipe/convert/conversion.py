@@ -31,6 +31,7 @@ from fastpipe.formats.zarr.writing import (
 from fastpipe.formats.zarr.written import store_attributes
 from fastpipe.loaders.rows import is_source
 from fastpipe.plan import Integers
+from fastpipe.plan.samples import SampleIndex
 from fastpipe.support.arguments import list_choices, whole_number
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
@@ -87,11 +88,11 @@ def to_zarr(
         checks.check_replaceable(target, overwrite)  # hours may have passed
         draft.publish()
     written = ZarrDataset(target, missing="raise", **sampling)
-    return written if chosen is None else written.select(chosen)
+    return written if chosen is None else _at_anchors(written, chosen)
 
 
-def _chosen_windows(dataset: ZarrDataset | None, episodes: Any) -> Integers | None:
-    """The samples of a selection whose windows need the other rows too."""
+def _chosen_windows(dataset: ZarrDataset | None, episodes: Any) -> SampleIndex | None:
+    """The samples of a selection whose windows need the other rows too, in the rows written."""
     if dataset is None or dataset.index.chosen is None or not dataset.has_windows:
         return None
     if episodes is not None:
@@ -100,7 +101,14 @@ def _chosen_windows(dataset: ZarrDataset | None, episodes: Any) -> Integers | No
         "Windows need the rows that this selection passes over, so those are written too. Only the "
         "returned dataset keeps the selection. Write the whole dataset, and select after opening."
     )
-    return dataset.index.chosen
+    return dataset.index.packed()
+
+
+def _at_anchors(written: ZarrDataset, chosen: SampleIndex) -> ZarrDataset:
+    """Not by the samples' numbers, which shift if the transform drops a value with a window."""
+    anchors = chosen.anchors()
+    renumbered = chosen.episodes.numbers.searchsorted(anchors.episodes)
+    return written.select(written.index.at_anchors(anchors.rows, renumbered).chosen)
 
 
 def _episodes(given: Any, source: RowReader, columns: Columns) -> Integers | str | None:
@@ -113,7 +121,8 @@ def _episodes(given: Any, source: RowReader, columns: Columns) -> Integers | str
             raise ValueError(f"episodes must finish at the number of rows, {len(source)}")
         return ends
     tree = parse_keys(columns.keys, without_data)
-    names = {array_called(tree, given), f"data/{given}"}
+    array = array_called(tree, given)
+    names = {array, f"data/{array}"}
     for column in columns.all:
         if column.array in names and column.shape in ((), (1,)):
             return column.array

@@ -118,7 +118,8 @@ def paths_read(dataset: Any) -> Iterator[Path]:
         if isinstance(part, ZarrDataset):
             found.update(source.local_path or "" for source in part.table.sources)
         elif isinstance(part, str | os.PathLike):
-            found.add(os.fsdecode(part))
+            if "://" not in str(part):  # cloudpathlib would download it
+                found.add(os.fsdecode(part))
         elif is_from_a_format(part):
             store = getattr(part, "store", part)
             found.add(str(getattr(store, "root", None) or getattr(store, "path", "")))

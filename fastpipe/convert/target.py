@@ -24,8 +24,8 @@ def local_folder(path: str | os.PathLike[str]) -> Path:
     """The absolute path, with links followed."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be the folder to write, as str or Path; got {path!r:.80}")
-    text = os.fspath(path)
-    if "://" in text or text.lower().endswith(".zip"):
+    # Before fspath, which makes a temporary local path of cloudpathlib's.
+    if "://" in str(path) or (text := os.fspath(path)).lower().endswith(".zip"):
         # Not quoted, since a URL may hold credentials.
         raise ValueError(
             "to_zarr writes a local folder, and path is a URL or a zip. Write to a folder such as "

@@ -1,19 +1,20 @@
 """`episode_keys`: one value for each episode, such as its task."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastpipe.datasets.discovery import find_array
 from fastpipe.datasets.fields import EpisodeValues, fits_a_batch
 from fastpipe.errors import StoreError
-from fastpipe.formats.protocol import Source, ask_each
+from fastpipe.formats.protocol import Source, StoredArray, ask_each
 from fastpipe.plan import Integers
 from fastpipe.plan.samples import Episodes
 from fastpipe.support.arguments import list_choices
+
+_Open = Callable[[Source, str], StoredArray]  # the array that a user means by a name
 
 
 def episode_arrays(episode_keys: Any) -> list[str]:
@@ -23,15 +24,24 @@ def episode_arrays(episode_keys: Any) -> list[str]:
 
 
 def read_episode_values(
-    episode_keys: Any, sources: Sequence[Source], counts: Integers, episodes: Episodes
+    episode_keys: Any,
+    sources: Sequence[Source],
+    counts: Integers | None,
+    episodes: Episodes,
+    open_array: _Open,
 ) -> dict[str, EpisodeValues]:
-    """`counts` has the number of episodes that begin in each source."""
+    """`counts` has the number of episodes in each source, unless one lies in several."""
     found = {}
     for name, spec in _checked(episode_keys).items():
         where, values = f"episode_keys[{name!r}]", spec
         if isinstance(spec, str):
+            if counts is None:
+                raise ValueError(
+                    f"{where} is read from each source, but an episode runs across two of them. "
+                    "Leave episodes= out, or give the values as a list."
+                )
             own = dict(zip(sources, counts.tolist(), strict=True))
-            parts = ask_each(sources, partial(_stored, spec, own))
+            parts = ask_each(sources, partial(_stored, spec, own, open_array))
             values = [value for part in parts for value in part]
         if not hasattr(values, "__len__") or len(values) != len(episodes.numbers):
             raise ValueError(
@@ -50,7 +60,9 @@ def _checked(episode_keys: Any) -> Mapping[str, Any]:
     return episode_keys or {}
 
 
-def _stored(spec: str, counts: Mapping[Source, int], source: Source) -> list[Any]:
+def _stored(
+    spec: str, counts: Mapping[Source, int], open_array: _Open, source: Source
+) -> list[Any]:
     count = counts[source]
     if spec.startswith("@"):
         if spec[1:] not in source.attributes:
@@ -59,7 +71,7 @@ def _stored(spec: str, counts: Mapping[Source, int], source: Source) -> list[Any
                 + list_choices(spec[1:], source.attributes)
             )
         return [source.attributes[spec[1:]]] * count
-    array = source.open_array(find_array(source, spec))
+    array = open_array(source, spec)
     if array.shape and array.shape[0] != count:
         raise StoreError(
             f"{array.name} has {array.shape[0]} rows, and episode_keys needs one for each of that "

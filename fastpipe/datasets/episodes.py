@@ -86,7 +86,17 @@ def in_subset(
         flags.append(subsets[name])
     # By rows, since `episodes=` may have cut them otherwise than the sources do.
     stored = join_episodes(sources, source_rows, ask_each(sources, lambda s: s.episodes()), "auto")
-    return np.concatenate(flags)[segment_of(stored.starts, episodes.starts)]
+    inside = np.concatenate(flags)
+    rows_inside = np.where(inside, stored.ends - stored.starts, 0)
+    first, last = (segment_of(stored.starts, at) for at in (episodes.starts, episodes.ends - 1))
+    before = offsets_of(rows_inside)
+    shared, spanned = before[last + 1] - before[first], stored.ends[last] - stored.starts[first]
+    if len(mixed := episodes.numbers[(shared > 0) & (shared < spanned)]):
+        raise ValueError(
+            f"Episode {mixed[0]} has only some rows in the subset {name!r}, since episodes= joins "
+            "several of the source's own. Leave episodes= out to choose by a subset's name."
+        )
+    return inside[first]
 
 
 def check_stored(

@@ -134,7 +134,7 @@ class LeRobotDataset(ZarrDataset):
         transform: Transform | None = None,
     ) -> dict[str, dict[str, torch.Tensor]]:
         result = super().stats(names, last_axes=last_axes, transform=transform)
-        fractions = {field.name for field in self.fields if field.as_fraction and not transform}
+        fractions = {f.name for f in self.fields if f.as_fraction and transform is None}
         for name in fractions & set(result):  # rows are cached as uint8
             result[name] = {figure: value / 255 for figure, value in result[name].items()}
         return result

@@ -1,15 +1,14 @@
 """Statistics of a dataset's values, in one pass and bounded memory."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fastpipe.datasets.bulk.workers import in_threads
 from fastpipe.datasets.fields import Column, Field
 from fastpipe.datasets.indexing import read_rows, read_values
 from fastpipe.device import Path, as_tensor, leaves_with_paths
@@ -109,18 +108,15 @@ def _scan(
 ) -> Iterator[Any]:
     """What `read` makes of each `step` samples, in order, decoded on every core."""
 
-    def task(start: int) -> Any:
-        return read(index.locate(np.arange(start, min(start + step, len(index)), dtype=np.int64)))
+    def task(own: SampleIndex, start: int) -> Any:
+        return read(own.locate(np.arange(start, min(start + step, len(own)), dtype=np.int64)))
 
+    starts = range(0, len(index), step)
     with (
         progress_bar(len(index), f"Statistics of {title}", "rows") as bar,
-        ThreadPoolExecutor(threads, "fastpipe-statistics") as pool,
+        closing(in_threads(task, index, starts, threads)) as results,
     ):
-        starts = iter(range(0, len(index), step))
-        pending = deque(pool.submit(task, start) for start in islice(starts, threads))
-        for start in range(0, len(index), step):
-            result = pending.popleft().result()
-            pending.extend(pool.submit(task, later) for later in islice(starts, 1))
+        for start, result in zip(starts, results, strict=True):
             yield result
             bar.update(min(step, len(index) - start))
 

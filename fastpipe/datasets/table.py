@@ -54,7 +54,7 @@ class Table:
             rows = [array.shape[0] for array in self._open([length_of])[length_of]]
         keys, stored = self._choose_keys(keys, episodes, rows, episode_keys, with_index)
         own_name = re.split(r"[/\\]", sources[0].name)[-1] if keys == "" else None
-        self.keys, self.tree = keys, parse_keys(keys, sources[0].short_name, own_name)
+        self.tree = parse_keys(keys, sources[0].short_name, own_name)
         names = list(dict.fromkeys(leaf.array for leaf in leaves_of(self.tree)))
         opened = self._open(names)
         if not self._is_padded:
@@ -71,8 +71,9 @@ class Table:
         self.episodes = join_episodes(sources, self.source_rows, stored, episodes)
         is_auto = isinstance(episodes, str) and episodes == "auto"
         self._may_have_more_episodes = is_auto and len(self.episodes.ends) == len(sources)
+        counts = self._episode_counts(stored, episodes)
         self.episode_values = read_episode_values(
-            episode_keys, sources, self._episode_counts(stored, episodes), self.episodes
+            episode_keys, sources, counts, self.episodes, self._open_by_episode
         )
 
     def column(self, name: str) -> Column:
@@ -149,12 +150,19 @@ class Table:
         )
         return [own for own, _ in found], found[0][1]
 
-    def _episode_counts(self, stored: _BySource, episodes: Any) -> Integers:
-        """How many episodes begin in each source."""
+    def _episode_counts(self, stored: _BySource, episodes: Any) -> Integers | None:
+        """How many episodes each source has. None if one runs across sources."""
         if isinstance(episodes, str):
             return np.array([1 if own is None else len(own.ends) for own in stored], np.int64)
-        begun = self.episodes.starts.searchsorted(np.cumsum(self.source_rows)[:-1])
+        joints = np.cumsum(self.source_rows)[:-1]
+        if not np.isin(joints[joints > 0], self.episodes.ends).all():
+            return None
+        begun = self.episodes.starts.searchsorted(joints)
         return np.diff(begun, prepend=0, append=len(self.episodes.starts))
+
+    def _open_by_episode(self, source: Source, name: str) -> StoredArray:
+        array = source.open_array(find_array(source, name), self._missing)
+        return cf.decoded([array])[0] if self._decode_cf and array.shape else array
 
     def _open(self, names: Sequence[str]) -> dict[str, list[StoredArray]]:
         """Source by source, since a format keeps only a few files open."""

@@ -293,3 +293,22 @@ def test_memory_is_bounded(out, monkeypatch):
     finally:
         tracemalloc.stop()
     assert len(held) == 100 and max(held) < 25 * 2**20  # of 100 MiB
+
+
+def test_a_cloud_path_is_neither_written_to_nor_downloaded(tmp_path, out):
+    class CloudPath:
+        """As a local path, cloudpathlib's is a copy in a temporary folder, made on demand."""
+
+        def __str__(self):
+            return "s3://bucket/a"
+
+        def __fspath__(self):
+            (tmp_path / "downloaded").touch()
+            return str(tmp_path / "copy")
+
+    with pytest.raises(ValueError, match="writes a local folder"):
+        to_zarr([1, 2], CloudPath())
+    dataset = torch.utils.data.TensorDataset(torch.arange(2))
+    dataset.files = [CloudPath()]
+    to_zarr(dataset, out)
+    assert not (tmp_path / "downloaded").exists()

@@ -189,6 +189,27 @@ def test_to_zarr_writes_a_list_of_numbers_as_one_array(tmp_path, transform):
     assert to_zarr([[1, 2]], tmp_path / "c")[0] == (1, 2)
 
 
+def test_to_zarr_keeps_a_selections_anchors_when_a_window_is_lost(tmp_path):
+    store = write_store(tmp_path / "s", {"x": np.arange(20), "y": np.arange(20)}, 4, [6, 12, 20])
+    chosen = ChunkDataset(store, windows={"x": [0, 1], "y": [-2, 0]}).select([1, 7, 9])
+    with pytest.warns(FastpipeWarning, match="select after opening|nothing called 'y'"):
+        written = to_zarr(chosen, tmp_path / "a", transform=lambda batch: {"x": batch["x"]})
+    assert [sample["x"].tolist() for sample in written] == [[3, 4], [15, 16], [17, 18]]
+
+
+def test_to_zarr_finds_episodes_in_the_value_of_that_name(tmp_path):
+    data = {"run": {"id": np.arange(4)}, "run_id": np.array([0, 0, 0, 1])}
+    assert to_zarr(data, tmp_path / "a", episodes="run_id").episode_ends.tolist() == [3, 4]
+
+
+def test_to_zarr_rounds_no_integer_to_join_it_with_floats(tmp_path):
+    def transform(ids):
+        return {"pair": [ids.float(), ids]}
+
+    written = to_zarr(torch.tensor([2**24 + 1]), tmp_path / "a", transform=transform)
+    assert int(written[0]["pair"][1]) == 2**24 + 1
+
+
 def test_a_nested_key_has_one_name_after_to_zarr(tmp_path):
     written = to_zarr({"obs": {"state": np.arange(6.0)}}, tmp_path / "a")
     assert "obs/state" in repr(written)

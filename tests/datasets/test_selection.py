@@ -136,6 +136,31 @@ def test_named_subsets_and_unreadable_episodes_come_from_the_source(store, monke
     assert [(places.tolist(), paths) for places, paths in asked] == [([1], ["data/x"])]
 
 
+def test_an_episode_partly_in_a_subset_is_refused(store, monkeypatch):
+    monkeypatch.setattr(ZarrSource, "subsets", lambda _: {"train": np.array([True, True, False])})
+    chosen = ChunkDataset(store, "x", episodes=[3, 14, 20, 30]).select_episodes("train")
+    assert list(map(int, chosen)) == [*range(14)]
+    with pytest.raises(ValueError, match=r"only some rows.*'train'"):
+        ChunkDataset(store, "x", episodes=None).select_episodes("train")
+
+
+def test_an_episode_across_sources_takes_no_value_from_one(store):
+    given = {"keys": ["x"], "episode_keys": {"robot": "@robot"}}
+    assert ChunkDataset([store, store], episodes=[30, 35, 60], **given)[59]["robot"] == "arm"
+    for episodes in (None, [20, 40, 60]):
+        with pytest.raises(ValueError, match="runs across"):
+            ChunkDataset([store, store], episodes=episodes, **given)
+
+
+def test_episode_keys_are_decoded_and_missed_as_other_arrays_are(store):
+    (store / "meta/goal/.zattrs").write_text('{"scale_factor": 0.5}')
+    given = {"keys": ["x"], "episode_keys": {"goal": "meta/goal"}, "decode_cf": True}
+    assert ChunkDataset(store, **given)[0]["goal"].tolist() == [3.5, 3.5]
+    (store / "meta/goal/0.0").unlink()
+    with pytest.raises(StoreError, match="absent"):
+        ChunkDataset(store, missing="raise", **given)
+
+
 def test_weights_go_by_list_item_or_by_source(tmp_path):
     for number, name in enumerate(["a1", "a2", "a3", "b1", "b2"]):
         write_store(tmp_path / name, {"x": np.full(8, number)}, 4)

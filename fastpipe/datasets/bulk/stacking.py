@@ -79,7 +79,8 @@ def assemble(template: Any, paths: Sequence[Path], columns: Iterable[Stack]) -> 
 def with_lists_joined(node: Any, *, batched: bool, is_top: bool = True) -> Any:
     """With each list of numbers as one tensor. DataLoader makes a value of every number.
 
-    In a batch, such a list is one of tensors with a single axis.
+    In a batch, such a list is one of tensors with a single axis. It stays a list if a narrow
+    float among them would round the others.
     """
     is_row = type(node) is list and len(node) > (_LONGEST_UNPACKED if is_top else 0)
     if is_row and not batched and _holds_numbers(node):
@@ -103,7 +104,11 @@ def _joined_tensors(items: Any) -> torch.Tensor | None:
         return items if torch.is_tensor(items) and items.ndim == 1 else None
     parts = [part for part in map(_joined_tensors, items) if part is not None]
     is_regular = len(parts) == len(items) and len({part.shape for part in parts}) == 1
-    return torch.stack(parts, 1) if is_regular else None
+    kinds = {part.dtype for part in parts}
+    rounds = (
+        len(kinds) > 1 and torch.float64 not in kinds and any(map(torch.is_floating_point, parts))
+    )
+    return torch.stack(parts, 1) if is_regular and not rounds else None
 
 
 def _is_all_text(sample: Any) -> bool:
