@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from fastpipe.datasets.keys import MASK_SUFFIX
 from fastpipe.device import Path
 from fastpipe.support.arguments import list_choices, whole_number
-
-MASK_SUFFIX = "_is_pad"
 
 
 def name_of(path: Path) -> str:

@@ -35,9 +35,8 @@ class HostBackend:
         for job, output in zip(jobs, floats, strict=True):
             pixels = None if job.frames.pixels is None else job.frames.pixels.cpu()
             if pixels is not None and pixels.dtype != torch.uint8:
-                pixels = resize(
-                    pixels.float(), job.geometry.size
-                )  # torch has threads of its own for this
+                # Here, since torch has threads of its own for this.
+                pixels = resize(pixels.float(), job.geometry.size)
             _ = job.normalised, job.geometry.matrix  # now, or the threads would queue for them
             for samples in _shares(job, len(jobs), self._threads):
                 tasks.append(partial(host.transform, job, pixels, samples, output.numpy()))

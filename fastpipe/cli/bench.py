@@ -18,8 +18,10 @@ from fastpipe.cli.timing.measure import Result, measure
 from fastpipe.cli.timing.naive import NaiveDataset, library_of, naive_loader, worker_counts
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.device import leaves_with_paths, path_name
+from fastpipe.diagnosis.wording import rate
 from fastpipe.engine.budget import DEFAULT_MEMORY
 from fastpipe.engine.native import decoding_path
+from fastpipe.formats.cache import CACHE
 from fastpipe.loaders.chunked import ZarrChunkLoader
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
@@ -81,7 +83,8 @@ def _compare(store: str, arguments: argparse.Namespace, console: Console) -> int
     console.print("Both loaders give the same samples.")
     results = {}
 
-    def run_one(name: str, make: Callable[[], Any], epochs: Any = "all") -> None:
+    def run_one(name: str, make: Callable[[], Any], epochs: Any) -> None:
+        CACHE.clear()  # what a ChunkDataset has decoded for earlier runs
         with progress_bar(100, name, "%") as bar:
             results[name] = measure(make, arguments.seconds, partial(_advance, bar), epochs)
 
@@ -90,7 +93,7 @@ def _compare(store: str, arguments: argparse.Namespace, console: Console) -> int
         warnings.simplefilter("ignore", UserWarning)
         for workers in worker_counts():
             make = partial(naive_loader, baseline, loader.batch_size, workers)
-            run_one(f"{label}, {workers} workers", make)
+            run_one(f"{label}, {workers} workers", make, "one" if baseline is dataset else "all")
         run_one(_FIRST, ours, "first")
         if results[_FIRST].epochs >= 1:
             run_one(_LATER, ours, "later")
@@ -147,7 +150,7 @@ def _print_results(results: dict[str, Result], console: Console) -> None:
     for name, result in results.items():
         table.add_row(
             name,
-            f"{result.samples_per_second:,.0f}",
+            rate(result.samples_per_second),
             f"{1000 * result.cpu_seconds_per_sample:.3f}",
             format_size(result.peak_bytes),
             f"{result.epochs:.2f}",
@@ -159,12 +162,15 @@ def _print_results(results: dict[str, Result], console: Console) -> None:
     )
     console.print(
         f"On {usable_cores()} core(s), ChunkLoader's first epoch is {first:,.1f} x as fast as the "
-        f"best baseline ({best_name})."
+        f"best baseline ({best_name}).",
+        soft_wrap=True,
     )
     if later is None:
         console.print("Later epochs were not reached. Raise --seconds to time them too.")
     else:
-        console.print(f"Later epochs, which find some or all of it decoded, are {later:,.1f} x.")
+        console.print(
+            f"Later epochs, which find some or all of the data decoded, are {later:,.1f} x as fast."
+        )
 
 
 def _advance(bar: Any, share: float) -> None:

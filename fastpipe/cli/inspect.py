@@ -14,6 +14,7 @@ import numpy as np
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.datasets.discovery import find_array
 from fastpipe.datasets.fields import Column
+from fastpipe.diagnosis.wording import duration
 from fastpipe.engine.budget import (
     DEFAULT_MEMORY,
     memory_for_exact_shuffle,
@@ -140,7 +141,7 @@ def _print_table(entries: list[_Listing]) -> None:
                 layout.encoding,
                 format_size(rows * cost.decoded_bytes) if cost else "-",
                 "~" + format_size(rows * cost.stored_bytes) if cost else "-",
-                _duration(cost.decode_seconds) if cost else "-",
+                duration(cost.decode_seconds) if cost else "-",
                 "native" if is_native(array) else "tuned" if layout.is_tuned else "fallback",
             ]
         table.append([path or "(array)", *cells, *[""] * (len(table[0]) - 1 - len(cells))])
@@ -168,8 +169,8 @@ def _report_samples(dataset: ZarrDataset, entries: list[_Listing]) -> list[str]:
             if cost
         )
         print(
-            f"Decoding: {_duration(ours)} a sample on one core; "
-            f"{_duration(naive)} if each sample decodes its own chunks, as array[i] does"
+            f"Decoding: {duration(ours)} a sample on one core; "
+            f"{duration(naive)} if each sample decodes its own chunks, as array[i] does"
         )
         _report_decoded_dir([cost for cost in costs.values() if cost], int(lengths.sum()))
     whole = size_argument(memory_for_exact_shuffle(dataset.fields, dataset.index))
@@ -257,7 +258,3 @@ def _verify(holders: dict[str, list[Source]], missing: str) -> int:
 
 def _shape(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds * 1e3:,.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"

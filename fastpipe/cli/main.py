@@ -8,8 +8,8 @@ from importlib import import_module
 from fastpipe import __version__
 
 COMMANDS = {
-    "bench": "time ZarrChunkLoader beside a naive DataLoader",
-    "inspect": "describe a Zarr store and what it costs to read",
+    "bench": "time ChunkLoader beside a naive DataLoader",
+    "inspect": "describe data in any format, and what it costs to read",
     "selfcheck": "check and time this machine's device",
     "compare": "list the differences between two diagnose reports",
 }

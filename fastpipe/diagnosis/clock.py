@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 
 from fastpipe.device import resolve_device
+from fastpipe.diagnosis.wording import Log
+from fastpipe.loaders.dropin import has_process_group
 
 _LONGEST_BLOCK = 0.12  # of the budget
 _HICCUP = 0.5  # of the usual time a step
@@ -34,7 +36,14 @@ class Block(NamedTuple):
 
 
 Run = Callable[[int], Chunk]
-Log = Callable[[str], object]
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait until the device has finished its work."""
+    if device.type == "mps":
+        torch.mps.synchronize()
+    elif device.type != "cpu":
+        getattr(torch, device.type).synchronize(device)
 
 
 def without_hiccups(blocks: list[Block]) -> list[Block]:
@@ -56,12 +65,7 @@ class Clock:
         self.budget = budget
         self.device = torch.device("cpu")
         self.spent = 0.0  # as of the last exchange
-        self.shared = (
-            distributed
-            and dist.is_available()
-            and dist.is_initialized()
-            and dist.get_world_size() > 1
-        )
+        self.shared = distributed and has_process_group() and dist.get_world_size() > 1
         self._log = None if self.shared and dist.get_rank() else log
         self._start = self._made = perf_counter()
 
@@ -76,9 +80,7 @@ class Clock:
         self._start, self.spent = perf_counter(), 0.0
 
     def synchronize(self) -> None:
-        if self.device.type != "cpu":
-            backend = getattr(torch, self.device.type)
-            backend.synchronize(*([] if self.device.type == "mps" else [self.device]))
+        synchronize(self.device)
 
     def time(self, work: Callable[[], object]) -> float:
         """Seconds until the device has finished `work`."""

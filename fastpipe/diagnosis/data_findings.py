@@ -32,14 +32,19 @@ def can_be_stored(measured: Measurements) -> bool:
     """Whether batches made from one stored reading of each sample would be the same batches."""
     samples, settings = measured.samples or _UNSTUDIED, measured.setup.loader
     is_repeatable = not (samples.varies or settings.get("transform"))
-    return is_repeatable and samples.alike and not _has_own_collate(measured)
+    # Neither preloading nor to_zarr calls it, and the dataset may open its files there.
+    needs_setup = settings.get("worker_init_fn") and settings.get("num_workers")
+    return is_repeatable and samples.alike and not (needs_setup or _has_own_collate(measured))
 
 
 def storing_lines(measured: Measurements, path: str, transform: str = "") -> str:
     """A DataLoader's shuffle would decode a chunk of the new store for each sample."""
-    arguments = f', "{path}"' + (f", transform={transform}" if transform else "")
+    arguments = ["loader.dataset", f'"{path}"', *_workers_to_read_once(measured)]
+    if transform:
+        arguments.append(f"transform={transform}")
+        arguments += [f"device={measured.device!r}"] * (not measured.on_cpu)
     line = loader_line(measured, "ChunkLoader", "dataset")
-    return f"dataset = fastpipe.to_zarr(loader.dataset{arguments})\n" + (
+    return f"dataset = fastpipe.to_zarr({', '.join(arguments)})\n" + (
         line or "# then make your loader again, on this dataset"
     )
 
@@ -62,7 +67,8 @@ def loader_line(measured: Measurements, kind: str, dataset: str, *more: str) -> 
     if kind == "DataLoader":
         kept += ["num_workers", "persistent_workers"]
         arguments += ["collate_fn=loader.collate_fn"] * _has_own_collate(measured)
-        arguments += ["worker_init_fn=loader.worker_init_fn"] * ("worker_init_fn" in settings)
+        objects = ("worker_init_fn", "multiprocessing_context")
+        arguments += [f"{name}=loader.{name}" for name in objects if name in settings]
     arguments += [f"{name}={settings[name]}" for name in kept if settings.get(name)]
     line = f"loader = fastpipe.{kind}({', '.join([*arguments, *more])})"
     return line + "  # inside what wraps it now" * (" around " in str(settings.get("kind")))
@@ -71,7 +77,9 @@ def loader_line(measured: Measurements, kind: str, dataset: str, *more: str) -> 
 def loader_name(measured: Measurements) -> str:
     """For a line that changes one argument of the user's loader."""
     name = _innermost(measured)
-    return f"fastpipe.{name}" if name in ("ZarrChunkLoader", "PreloadedLoader") else "DataLoader"
+    if name in ("ZarrChunkLoader", "PreloadedLoader"):
+        return f"fastpipe.{name}"
+    return name if name == "fastpipe.DataLoader" else "DataLoader"
 
 
 def dataset_bytes(measured: Measurements) -> float:
@@ -93,14 +101,35 @@ def _has_own_collate(measured: Measurements) -> bool:
     return measured.setup.loader.get("collate_fn", "default_collate") != "default_collate"
 
 
+def _workers_to_read_once(measured: Measurements) -> list[str]:
+    """The loader's, unless they must be started in a way of their own."""
+    settings = measured.setup.loader
+    workers = 0 if "multiprocessing_context" in settings else settings.get("num_workers")
+    return [f"num_workers={workers}"] if workers else []
+
+
+def _order_caveat(measured: Measurements) -> str:
+    if (sampler := _sampler(measured)) in (*_SHUFFLES, "DistributedSampler"):
+        return ""
+    return f" Your {sampler} keeps its order, so this helps only as far as memory= allows."
+
+
 def _wasted_decoding(
     measured: Measurements, samples: SampleFacts, loader: Part
 ) -> Iterator[Finding]:
-    waste, sampler = measured.zarr_decoded_per_used, _sampler(measured)
+    waste = measured.zarr_decoded_per_used
     if waste is None or waste < _WASTEFUL_DECODING:
         return
     detail = "To give a few rows, a whole compressed chunk is decoded, and most is thrown away. "
-    if opener := _OPENERS.get(samples.reader):
+    if samples.through:
+        detail += (
+            f"It reads through {samples.through}, which may scale or mask the stored values, so "
+            "fastpipe.open_arrays cannot simply take its place. ChunkLoader decodes each chunk "
+            "about once an epoch, and with decode_cf=True scales values as xarray does. Compare "
+            "a few samples if you change to it."
+        )
+        lines = ["# for rows or windows of arrays: fastpipe.ChunkLoader(path, ..., decode_cf=True)"]
+    elif opener := _OPENERS.get(samples.reader):
         detail += (
             f"Change the line of your Dataset that calls {opener}, and make the dataset again. "
             "The rest of it stays as it is, and each chunk is decoded about once an epoch."
@@ -120,9 +149,8 @@ def _wasted_decoding(
     gain: float | None = gain_from_loader(measured, min(saved, loader.seconds))
     if gain is not None and gain < WORTHWHILE:
         return
-    if sampler not in (*_SHUFFLES, "DistributedSampler"):
-        detail += f" Your {sampler} keeps its order, so this helps only as far as memory= allows."
-        gain = None
+    if caveat := _order_caveat(measured):
+        detail, gain = detail + caveat, None
     yield Finding(
         "hdf5-decoding" if samples.reader == "h5py" else "zarr-decoding",
         f"The dataset decodes about {waste:.0f} times as much as it uses",
@@ -151,7 +179,7 @@ def _lerobot(measured: Measurements, samples: SampleFacts) -> Iterator[Finding]:
             "lerobot-decoding",
             "LeRobot looks up and decodes each sample by itself",
             "fastpipe reads the same folder and gives the same samples, and it decodes each "
-            "stretch of video about once an epoch.",
+            "stretch of video about once an epoch." + _order_caveat(measured),
             "\n".join(lines),
         )
 
@@ -182,7 +210,8 @@ def _preload(measured: Measurements, samples: SampleFacts, loader: Part) -> Iter
     device = "cpu" if measured.batch_refused_on_device else measured.device
     if "WORLD_SIZE" in measured.setup.environment:  # with no number, each rank takes its own GPU
         device = device.partition(":")[0]
-    if line := loader_line(measured, "PreloadedLoader", "loader.dataset", f"device={device!r}"):
+    more = *_workers_to_read_once(measured), f"device={device!r}"
+    if line := loader_line(measured, "PreloadedLoader", "loader.dataset", *more):
         yield Finding(
             "preload",
             f"The dataset, about {format_size(size)}, is small enough to keep in memory",

@@ -1,10 +1,10 @@
 """Advice on the modules that come first in a model, whose outputs could be stored."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from fastpipe.diagnosis.data_findings import can_be_stored, storing_lines
 from fastpipe.diagnosis.finding import WORTHWHILE, Finding
-from fastpipe.diagnosis.measurements import Measurements, ModuleTime
+from fastpipe.diagnosis.measurements import Measurements, ModuleTime, outermost
 from fastpipe.diagnosis.verdict import gain_from_step
 from fastpipe.diagnosis.wording import duration, times
 
@@ -14,25 +14,16 @@ _COSTLY_ENCODERS = 0.4
 
 
 def encoder_findings(measured: Measurements) -> Iterator[Finding]:
-    whole = sum(map(_seconds, _outermost(measured.modules)))
+    whole = sum(map(_seconds, outermost(measured.modules)))
     # Hooks slow the modules, so their times may add up to more than the step's.
     scale = min(1.0, measured.step.seconds / whole) if whole else 1.0
-    frozen = _outermost(module for module in measured.modules if module.frozen)
+    frozen = outermost(module for module in measured.modules if module.frozen)
     yield from _frozen(measured, frozen, scale)
     yield from _trained(measured, whole, scale)
 
 
 def _seconds(module: ModuleTime) -> float:
     return module.forward + module.backward
-
-
-def _is_inside(module: ModuleTime, outer: ModuleTime) -> bool:
-    return module is not outer and (outer.is_root or module.name.startswith(outer.name + "."))
-
-
-def _outermost(modules: Iterable[ModuleTime]) -> list[ModuleTime]:
-    listed = list(modules)
-    return [it for it in listed if not any(_is_inside(it, outer) for outer in listed)]
 
 
 def _frozen(measured: Measurements, frozen: list[ModuleTime], scale: float) -> Iterator[Finding]:
@@ -42,7 +33,8 @@ def _frozen(measured: Measurements, frozen: list[ModuleTime], scale: float) -> I
     names = ", ".join(module.name for module in frozen)
     title = f"{names} {'is frozen, yet runs' if len(frozen) == 1 else 'are frozen, yet run'}"
     detail = f"That takes {duration(sum(module.forward for module in frozen))}. "
-    if can_be_stored(measured) and "MultiCamera" not in str(measured.setup.loader.get("kind")):
+    has_pipeline = "MultiCamera" in str(measured.setup.loader.get("kind"))
+    if can_be_stored(measured) and not (has_pipeline or any(it.input_varies for it in frozen)):
         detail += (
             "Unless the step augments its input, the output can be computed once. Write "
             "encode(batch), which returns the batch with that output, made in eval() mode, in "
@@ -64,12 +56,12 @@ def _frozen(measured: Measurements, frozen: list[ModuleTime], scale: float) -> I
 def _trained(measured: Measurements, whole: float, scale: float) -> Iterator[Finding]:
     modules = measured.modules
     learners = [it for it in modules if it.parameters and it.backward]
-    encoders = _outermost(
+    encoders = outermost(
         module
         for module in learners
         if module.is_first
         and _seconds(module) >= _NOTABLE_ENCODER * whole
-        and any(_is_inside(other, module) for other in modules)  # it is more than one layer
+        and any(other.is_inside(module) for other in modules)  # it is more than one layer
         and any(_comes_after(other, module) for other in learners)
     )
     seconds = sum(map(_seconds, encoders))
@@ -81,10 +73,10 @@ def _trained(measured: Measurements, whole: float, scale: float) -> Iterator[Fin
         "costly-encoder",
         f"{seconds / whole:.0%} of the model's time goes to "
         + ", ".join(f"{module.name} ({module.kind})" for module in encoders),
-        "If it is pretrained, try freezing it, before you make the optimiser. That changes what "
-        "the model learns, so compare the results. Without random augmentation, its features can "
-        f"then be computed once and cached with fastpipe.to_zarr, for at best {times(stored_gain)}."
-        " Diagnose again for those lines.",
+        "If it is pretrained, try freezing it, before you wrap the model or make its optimiser. "
+        "That changes what the model learns, so compare the results. Without random "
+        "augmentation, its features can then be computed once and cached with fastpipe.to_zarr, "
+        f"for at best {times(stored_gain)}. Diagnose again for those lines.",
         "\n".join(f"model.get_submodule({it.name!r}).requires_grad_(False)" for it in encoders),
         gain_from_step(measured, scale * sum(module.backward for module in encoders)),
     )
@@ -92,4 +84,4 @@ def _trained(measured: Measurements, whole: float, scale: float) -> Iterator[Fin
 
 def _comes_after(other: ModuleTime, module: ModuleTime) -> bool:
     """So that something is left to train."""
-    return not (other.is_first or _is_inside(other, module))
+    return not (other.is_first or other.is_inside(module))

@@ -70,7 +70,7 @@ def _too_many_workers(measured: Measurements, slow: Part | None) -> Iterator[Fin
         f"{workers} workers share {cores} cores with the training loop",
         "Workers that compute take turns with the process that runs the step. More workers than "
         "cores help only if they mostly wait, on a network for instance.",
-        f"DataLoader(..., num_workers={max(1, cores - 1)})",
+        f"{loader_name(measured)}(..., num_workers={max(1, cores - 1)})",
         gain,
     )
 
@@ -89,8 +89,10 @@ def _too_few_workers(measured: Measurements, loader: Part) -> Iterator[Finding]:
     if gain < WORTHWHILE:
         return
     detail = f"A batch takes {duration(alone)} to load. Workers load while the step runs."
+    if not workers:
+        detail += " If the dataset keeps a file open, let each worker open its own."
     stay = "" if measured.setup.loader.get("set_epoch") else ", persistent_workers=True"
-    change = f"DataLoader(..., num_workers={wanted}{stay})"
+    change = f"{loader_name(measured)}(..., num_workers={wanted}{stay})"
     if "samples" not in measured.setup.loader:
         detail += " Each repeats a whole IterableDataset that does not ask get_worker_info()."
         change = f"# once the dataset picks its share of the samples: {change}"
@@ -112,7 +114,7 @@ def _restarts(measured: Measurements, loader: Part) -> Iterator[Finding]:
             "Workers start anew in every epoch",
             f"Shared among the epoch's steps, that costs {duration(measured.restart)} each. "
             "Workers that stay do not see changes that you make to the dataset between epochs.",
-            "DataLoader(..., persistent_workers=True)",
+            f"{loader_name(measured)}(..., persistent_workers=True)",
             gain,
         )
 

@@ -44,7 +44,7 @@ def inspect_loader(loader: Any) -> LoaderFacts:
     settings |= _present(source, "_decoded_dir")
     workers, queue = 0, 0 if isinstance(source, list | tuple) else _ASSUMED_QUEUE
     if isinstance(source, DataLoader):
-        settings |= _order_of(source)
+        settings |= _order_of(source) | _present(source, "multiprocessing_context")
     if isinstance(source, DataLoader | OurDataLoader):
         collate = source.collate_fn
         settings["collate_fn"] = str(getattr(collate, "__name__", type(collate).__name__))
@@ -55,7 +55,9 @@ def inspect_loader(loader: Any) -> LoaderFacts:
             queue = workers * (source.prefetch_factor or 0)
     if (dataset := getattr(source, "dataset", None)) is not None:
         settings["dataset"] = type(dataset).__name__
-        settings |= _present(dataset, "set_epoch") | _present(dataset, "image_transforms")
+        settings |= _present(dataset, "image_transforms")
+        if follows_epochs(dataset):
+            settings["set_epoch"] = True
         if not isinstance(dataset, IterableDataset):
             settings["samples"] = _length(dataset)
     settings["batches"] = batches = _length(loader)
@@ -83,6 +85,34 @@ def end_workers(facts: LoaderFacts) -> None:
     """Inside `left_as_found`, once the pass is closed: persistent workers would go on loading."""
     if isinstance(facts.source, DataLoader):
         facts.source._iterator = None
+
+
+def layers_of_dataset(dataset: Any) -> list[Any]:
+    """It and all that it wraps or joins, in the manner of Subset and ConcatDataset."""
+    found, seen = [dataset], {id(dataset)}
+    for layer in found:
+        held = getattr(layer, "__dict__", {})
+        joined = held["datasets"] if isinstance(held.get("datasets"), list | tuple) else ()
+        for inner in (held.get("dataset"), *joined):
+            if inner is not None and id(inner) not in seen:
+                seen.add(id(inner))
+                found.append(inner)
+    return found
+
+
+def follows_epochs(dataset: Any) -> bool:
+    layers = layers_of_dataset(dataset)
+    return any(hasattr(layer, "set_epoch") or hasattr(layer, "epoch") for layer in layers)
+
+
+def worker_options(source: Any) -> dict[str, Any]:
+    """How torch's DataLoader, or ours, starts its workers."""
+    is_ours = isinstance(source, OurDataLoader)
+    return {
+        "worker_init_fn": source.worker_init_fn,
+        "multiprocessing_context": source._context if is_ours else source.multiprocessing_context,
+        "timeout": source.timeout,
+    }
 
 
 def _kind(layer: Any) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 # Student's t at 95% for 1, 2, ... degrees of freedom; beyond these it is close to the last.
@@ -74,6 +74,15 @@ class ModuleTime:
     frozen: bool = False  # has weights that never change, and no gradient passes through it
     is_first: bool = False  # nothing that is trained comes before it
     is_root: bool = False  # its name, "model", may be a child's too
+    input_varies: bool = False  # from step to step on one batch; known for frozen modules only
+
+    def is_inside(self, outer: "ModuleTime") -> bool:
+        return self is not outer and (outer.is_root or self.name.startswith(outer.name + "."))
+
+
+def outermost(modules: Iterable[ModuleTime]) -> list[ModuleTime]:
+    listed = list(modules)
+    return [it for it in listed if not any(map(it.is_inside, listed))]
 
 
 @dataclass(frozen=True)
@@ -109,6 +118,7 @@ class SampleFacts:
     decoded_bytes: int = 0  # of all the arrays; this and the next, for our own readers only
     seconds_per_byte: float = 0.0
     lerobot_arguments: str = ""
+    through: str = ""  # a library, such as xarray, that calls zarr or h5py for the dataset
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ timed instead, and charged to the modules that were running when it was made.
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -16,22 +17,18 @@ from torch import nn
 
 from fastpipe.device import tensors_in
 from fastpipe.diagnosis.clock import Clock
-from fastpipe.diagnosis.measurements import ModuleTime
+from fastpipe.diagnosis.measurements import ModuleTime, outermost
+from fastpipe.diagnosis.replay import Step, contents, copy_batch
 
 _MOST_MODULES = 500
 _Span = tuple[tuple[str, ...], Any, Any]  # the modules to charge, a start and an end
 
 
 def time_modules(
-    model: nn.Module, step: Callable[[Any], object], batches: list[Any], clock: Clock
+    model: nn.Module, step: Step, batches: list[Any], clock: Clock
 ) -> list[ModuleTime]:
     """The modules that ran, in the model's order."""
-    model = _unwrapped(model)
-    modules = {
-        _plain_name(name): module
-        for name, module in model.named_modules()
-        if not isinstance(module, torch.jit.ScriptModule)  # they take no hooks
-    }
+    modules = _by_name(model)
     timer = _Timer(clock)
     # A teacher that follows its student has no gradient either, but its weights change.
     weights = {weight: _checksum(weight) for weight in model.parameters()}
@@ -76,6 +73,39 @@ def time_modules(
                 )
             )
     return times
+
+
+def mark_varying_inputs(
+    times: list[ModuleTime], model: nn.Module, step: Step, batch: Any, steps: int
+) -> list[ModuleTime]:
+    """Repeat one batch, to see which frozen modules come after an augmentation in the step."""
+    modules = _by_name(model)
+    inputs: dict[ModuleTime, list[list[int]]] = {
+        time: [] for time in outermost(time for time in times if time.frozen)
+    }
+
+    def note(time: ModuleTime, module: nn.Module, args: Any, kwargs: Any) -> None:
+        inputs[time][-1] += map(hash, contents(tensors_in((args, kwargs))))
+
+    with ExitStack() as hooks:
+        for time in inputs:
+            module = modules["" if time.is_root else time.name]
+            hook = module.register_forward_pre_hook(partial(note, time), with_kwargs=True)
+            hooks.callback(hook.remove)
+        for _ in range(steps):
+            for seen in inputs.values():
+                seen.append([])
+            step(copy_batch(batch))
+    varying = [time for time, seen in inputs.items() if seen.count(seen[0]) < steps]
+    return [replace(time, input_varies=time in varying) for time in times]
+
+
+def _by_name(model: nn.Module) -> dict[str, nn.Module]:
+    return {
+        _plain_name(name): module
+        for name, module in _unwrapped(model).named_modules()
+        if not isinstance(module, torch.jit.ScriptModule)  # they take no hooks
+    }
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

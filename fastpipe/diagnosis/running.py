@@ -13,7 +13,7 @@ from torch import nn
 from fastpipe.device import DeviceLike, resolve_device, tensors_in
 from fastpipe.device.memory import free_memory
 from fastpipe.diagnosis import lightning, surroundings
-from fastpipe.diagnosis.clock import Clock, Log
+from fastpipe.diagnosis.clock import Clock
 from fastpipe.diagnosis.experiments import Experiments
 from fastpipe.diagnosis.loaders import LoaderFacts, inspect_loader, left_as_found
 from fastpipe.diagnosis.probes import probe
@@ -22,7 +22,7 @@ from fastpipe.diagnosis.report import Report, report_on
 from fastpipe.diagnosis.samples import decoded_per_used, study_samples
 from fastpipe.diagnosis.snapshot import restoring
 from fastpipe.diagnosis.stream import BatchStream
-from fastpipe.diagnosis.wording import to_stderr
+from fastpipe.diagnosis.wording import Log, check_log, to_stderr
 
 _STUDY = 0.05  # of the budget
 
@@ -118,8 +118,7 @@ def _run(
 
 
 def _check_arguments(step: Any, model: Any, holders: list[Any], seconds: Any, log: Any) -> None:
-    if log is not None and not callable(log):
-        raise TypeError(f"log must take a line of text, as print does; got {log!r}")
+    check_log(log)
     if not callable(step):
         raise TypeError(
             f"step must be a function that trains on one batch; got {type(step).__name__}"

@@ -1,29 +1,33 @@
 """Reads a few samples, to learn which advice would leave them as they are."""
 
 import math
-import pickle
-import random
+import os
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from statistics import median
 from time import perf_counter
+from types import FrameType
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-import torch
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from fastpipe.datasets.bulk.workers import WorkerProcesses, private_copy, read_samples
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.datasets.lerobot import LeRobotDataset
-from fastpipe.device import leaves
 from fastpipe.diagnosis.experiments import brief
-from fastpipe.diagnosis.loaders import LoaderFacts
+from fastpipe.diagnosis.loaders import (
+    LoaderFacts,
+    follows_epochs,
+    layers_of_dataset,
+    worker_options,
+)
 from fastpipe.diagnosis.measurements import SampleFacts
-from fastpipe.diagnosis.replay import describe
+from fastpipe.diagnosis.replay import contents, describe
 from fastpipe.formats.cache import DEFAULT_BYTES
-from fastpipe.loaders.per_sample.generators import Generators
+from fastpipe.loaders.per_sample.generators import Generators, _state_of
 from fastpipe.loaders.per_sample.probe import (
     ArrayUse,
     RawRead,
@@ -33,11 +37,18 @@ from fastpipe.loaders.per_sample.probe import (
 )
 from fastpipe.loaders.preloaded.loader import PreloadedLoader
 
+_MOST_PARTS = 32  # of a ConcatDataset, that are read
+
+
+class _WatchedGenerators(Generators):
+    def states(self) -> list[bytes]:
+        return contents([*map(_state_of, self._all)])
+
 
 class _Reading(NamedTuple):
     sample: Any
     seconds: float
-    drew: bool  # from a global generator: an augmentation may be too rare to show
+    drew: bool  # from a random generator: an augmentation may be too rare to show
 
 
 def study_samples(loader: LoaderFacts, seconds: float, notes: list[str]) -> SampleFacts | None:
@@ -51,9 +62,9 @@ def study_samples(loader: LoaderFacts, seconds: float, notes: list[str]) -> Samp
         if not loader.workers:
             return study(source.dataset, seconds)
         # The dataset may need worker_init_fn, or open a file that its workers must not inherit.
-        names = ("worker_init_fn", "multiprocessing_context", "timeout")
-        options = {name: getattr(source, name) for name in names if hasattr(source, name)}
-        (found,) = WorkerProcesses(study, source.dataset, 1, **options).run([seconds])
+        (found,) = WorkerProcesses(study, source.dataset, 1, **worker_options(source)).run(
+            [seconds]
+        )
         return cast(SampleFacts, found)
     except Exception as error:  # the loader has just worked, so this is no fault of the user's
         notes.append(
@@ -74,37 +85,43 @@ def decoded_per_used(loader: LoaderFacts, samples: SampleFacts | None) -> float 
 
 def _study(dataset: Any, seconds: float, batch_size: int) -> SampleFacts:
     dataset, end = private_copy(dataset), perf_counter() + seconds
-    generators, indices = Generators(dataset), []
-    raw: list[RawRead] = []
-    cold, warm, varies = list[_Reading](), list[float](), False
+    generators, indices = _WatchedGenerators(dataset), []
+    raw, callers = list[RawRead](), set[str]()
+    cold, warm, varies = list[_Reading](), list[float](), follows_epochs(dataset)
+    layouts = set[str]()
+
+    def note(read: RawRead) -> None:
+        raw.append(read)
+        callers.add(_installed_caller(read.library))
 
     def read(index: int, seed: int) -> _Reading:
         generators.seed(seed)
-        before, began = _global_states(), perf_counter()
+        before, began = generators.states(), perf_counter()
         (sample,) = read_samples(dataset, [index])
-        return _Reading(sample, perf_counter() - began, _global_states() != before)
+        took = perf_counter() - began
+        layouts.add(_layout(sample))
+        return _Reading(sample, took, generators.states() != before)
 
     with generators.put_back():
-        for index in places_to_probe(len(dataset))[::2].tolist() or [0]:
-            with watching_raw_reads(raw.append):
+        for index in _places(dataset):
+            if indices and perf_counter() > end:
+                # However slow, every place is read once: only one part may be augmented.
+                varies = varies or read(index, index).drew
+                continue
+            with watching_raw_reads(note):
                 cold.append(first := read(index, index))
-            contents = _contents(first.sample)  # now, since a dataset may reuse its buffers
+            values = contents(first.sample)  # now, since a dataset may reuse its buffers
             warm.append(read(index, index).seconds)  # the same chunks, from any cache
-            varies |= first.drew or _contents(read(index, -1 - index).sample) != contents
+            varies |= first.drew or contents(read(index, -1 - index).sample) != values
             indices.append(index)
-            if perf_counter() > end:
-                break
     times, inner = [reading.seconds for reading in cold], _beneath_subsets(dataset)
-    facts = partial(
-        SampleFacts,
-        varies=varies or hasattr(inner, "set_epoch"),
-        alike=len({_layout(reading.sample) for reading in cold}) == 1,
-    )
+    facts = partial(SampleFacts, varies=varies, alike=len(layouts) == 1)
     if (arguments := _lerobot_arguments(dataset, indices[0], cold[0].sample)) is not None:
         return facts(reader="lerobot", lerobot_arguments=arguments)
     if raw:
         return facts(
             reader=raw[0].library,
+            through=max(callers - _packages_of(dataset), default=""),
             decoded_per_used=sum(map(_bytes_decoded, raw)) / max(1, sum(map(_bytes_used, raw))),
             decoding_share=sum(it.seconds for it in raw) / sum(times),
         )
@@ -130,19 +147,29 @@ def _study(dataset: Any, seconds: float, batch_size: int) -> SampleFacts:
     )
 
 
-def _global_states() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
+def _places(dataset: Any) -> list[int]:
+    """A few samples from all over, and one from each part, which may have its own transform."""
+    places = places_to_probe(len(dataset))[::2].tolist() or [0]
+    if isinstance(dataset, ConcatDataset):
+        ends = dataset.cumulative_sizes
+        places += [end - 1 for end in ends[:: -math.ceil(len(ends) / _MOST_PARTS)] if end]
+    return list(dict.fromkeys(places))
 
 
-def _contents(sample: Any) -> list[bytes]:
-    """Bytes, so that NaN equals NaN."""
-    values = [
-        leaf.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-        if isinstance(leaf, torch.Tensor)
-        else leaf
-        for leaf in leaves(sample)
-    ]
-    return [*map(pickle.dumps, values)]
+def _installed_caller(library: str) -> str:
+    """The installed package that is now indexing an array of `library`, if any."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("fastpipe", "numpy", "torch", library):
+            return package if f"-packages{os.sep}" in frame.f_code.co_filename else ""
+        frame = frame.f_back
+    return ""
+
+
+def _packages_of(dataset: Any) -> set[str]:
+    kinds = {type(layer) for layer in layers_of_dataset(dataset)}
+    return {base.__module__.partition(".")[0] for kind in kinds for base in kind.__mro__}
 
 
 def _layout(sample: Any) -> str:

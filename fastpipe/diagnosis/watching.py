@@ -1,12 +1,12 @@
 """`watch`: the share of a real run that is spent waiting for data."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
 from fastpipe.device import Allocate
-from fastpipe.diagnosis.wording import duration, to_stderr
+from fastpipe.diagnosis.wording import Log, check_log, duration, to_stderr
 from fastpipe.loaders.stage import Mark, Pass
 from fastpipe.loaders.wrappers.ahead import seconds_behind_device
 from fastpipe.loaders.wrappers.wrapper import Wrapper
@@ -19,7 +19,7 @@ def watch(
     loader: Iterable[Any],
     *,
     every: int | None = None,
-    log: Callable[[str], object] | None = to_stderr,
+    log: Log | None = to_stderr,
 ) -> "Watched":
     """The same batches, and a line at the end of each pass on the time spent waiting for them.
 
@@ -34,12 +34,9 @@ def watch(
 class Watched(Wrapper):
     """Its figures describe the pass under way, or else the last one."""
 
-    def __init__(
-        self, loader: Iterable[Any], every: int | None, log: Callable[[str], object] | None
-    ) -> None:
+    def __init__(self, loader: Iterable[Any], every: int | None, log: Log | None) -> None:
         super().__init__(loader)
-        if log is not None and not callable(log):
-            raise TypeError(f"log must take a line of text, as print does; got {log!r}")
+        check_log(log)
         self._every = None if every is None else whole_number(every, "every", least=1)
         self._log = log
         self.batches = 0

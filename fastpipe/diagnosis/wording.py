@@ -1,6 +1,9 @@
 """Figures as people read them."""
 
 import sys
+from collections.abc import Callable
+
+Log = Callable[[str], object]
 
 _LARGEST_GAIN_SHOWN = 20  # beyond it, the remainder is smaller than the noise
 
@@ -28,6 +31,11 @@ def times(gain: float) -> str:
 
 def to_stderr(line: str) -> None:
     print(line, file=sys.stderr)
+
+
+def check_log(log: object) -> None:
+    if log is not None and not callable(log):
+        raise TypeError(f"log must take a line of text, as print does; got {log!r}")
 
 
 def printable(text: object) -> str:

@@ -12,6 +12,7 @@ from torch import distributed
 
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.device import resolve_device
+from fastpipe.loaders.dropin import has_process_group
 from fastpipe.reference.policy import DiTPolicy
 from fastpipe.reference.scene import CAMERAS
 from fastpipe.reference.trainer import train
@@ -30,7 +31,7 @@ def main(arguments: list[str] | None = None) -> None:
     except KeyboardInterrupt:
         parser.exit(130, "Stopped.\n")
     finally:
-        if distributed.is_available() and distributed.is_initialized():
+        if has_process_group():
             distributed.destroy_process_group()
 
 

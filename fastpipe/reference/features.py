@@ -9,6 +9,7 @@ from torch import distributed
 from fastpipe.convert import to_zarr
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.device import tensors_in
+from fastpipe.loaders.dropin import has_process_group
 from fastpipe.reference.policy import DiTPolicy
 
 _HASHED_ROWS = 8
@@ -19,7 +20,7 @@ def cached_features(
 ) -> ZarrDataset:
     """The dataset with features in place of frames, from a store in `folder` that rank 0 writes."""
     path = folder / f"features-{_digest(policy, dataset)}.zarr"
-    grouped = distributed.is_available() and distributed.is_initialized()
+    grouped = has_process_group()
     if not path.exists() and (not grouped or distributed.get_rank() == 0):
         to_zarr(dataset, path, transform=policy.cache_features, device=device)
     if grouped:

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from fastpipe.loaders.dropin import has_process_group
 from fastpipe.reference.policy import Batch, DiTPolicy
 
 
@@ -31,7 +32,7 @@ class TrainingStep:
         # `None` is PyTorch's own default; `False` would also turn off its foreach kernels.
         self.optimizer = torch.optim.AdamW(trained, lr=learning_rate, fused=fused or None)
         self._loss: Callable[[Batch], Tensor] = policy
-        if distributed.is_available() and distributed.is_initialized():
+        if has_process_group():
             self._loss = DistributedDataParallel(policy, gradient_as_bucket_view=True)
         if compile:
             self._loss = torch.compile(self._loss, mode="reduce-overhead" if on_cuda else None)

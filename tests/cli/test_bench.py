@@ -1,12 +1,24 @@
+import gc
+
 import numpy as np
 import pytest
 
 from fastpipe import to_zarr
 from fastpipe.cli.main import main
-from fastpipe.cli.timing.naive import NaiveDataset
+from fastpipe.cli.timing.measure import measure
+from fastpipe.cli.timing.naive import NaiveDataset, worker_counts
 from tests.datasets.stores import numbered, write_store
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+
+
+@pytest.fixture(autouse=True)
+def quick_runs(monkeypatch):
+    """Each run collects garbage, which is slow among a test session's objects, and may fork."""
+    monkeypatch.setattr("fastpipe.cli.bench.worker_counts", lambda: [0])
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture
@@ -15,7 +27,8 @@ def store(tmp_path):
     return str(write_store(tmp_path / "s", arrays, 8, [25, 60]))
 
 
-def test_bench_makes_its_own_store(capsys):
+def test_bench_makes_its_own_store(capsys, monkeypatch):
+    monkeypatch.setattr("fastpipe.cli.bench.worker_counts", lambda: worker_counts()[:2])
     assert main(["bench", "--frames", "120", "--seconds", "0.05", "--batch-size", "2"]) == 0
     output = capsys.readouterr().out
     assert "same samples" in output and "Naive DataLoader, 0 workers" in output
@@ -34,6 +47,20 @@ def test_bench_says_when_zarr_cannot_be_the_baseline(store, capsys, monkeypatch)
     monkeypatch.delattr("zarr.open_array")
     assert main(["bench", store + "/data/action", "--seconds", "0.02"]) == 0
     assert "zarr-python cannot serve as the baseline" in capsys.readouterr().out
+
+
+def test_a_baseline_that_keeps_chunks_is_timed_over_one_cold_epoch(store, monkeypatch, decoded):
+    def timed(make, *rest):
+        before = decoded.total()
+        result = measure(make, *rest)
+        runs.append((result.epochs, decoded.total() - before))
+        return result
+
+    runs = []
+    monkeypatch.setattr("fastpipe.cli.bench.library_of", lambda dataset: None)
+    monkeypatch.setattr("fastpipe.cli.bench.measure", timed)
+    assert main(["bench", store, "--keys", "action", "--seconds", "0.3"]) == 0
+    assert runs[0] == (1, 8)
 
 
 def test_a_mistyped_path_is_one_line_and_creates_nothing(tmp_path, capsys):
@@ -58,7 +85,6 @@ def test_bench_takes_every_format_and_shows_first_epochs_apart(tmp_path, capsys,
                 file[f"data/demo_{demo}/obs/x"] = numbered(9 + demo, first=20 * demo)
     else:
         pytest.importorskip("tests.formats.lerobot_sets", exc_type=ImportError).write_dataset(path)
-    monkeypatch.setattr("fastpipe.cli.bench.worker_counts", lambda: [0])
     assert main(["bench", str(path), "--seconds", "1e-9", "--batch-size", "64"]) == 0
     output = capsys.readouterr().out
     assert ("Naive DataLoader" in output) == (kind != "lerobot")

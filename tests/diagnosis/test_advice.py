@@ -12,6 +12,7 @@ import zarr
 from torch import nn
 from torch.utils.data import (
     BatchSampler,
+    ConcatDataset,
     DataLoader,
     Dataset,
     DistributedSampler,
@@ -171,22 +172,28 @@ def test_our_readers_under_torchs_shuffle(kind, monkeypatch):
     assert epoch(ours, True) == epoch(loader, True)
 
 
-@pytest.mark.parametrize("order", ["shuffled", "drop_last"])
+@pytest.mark.parametrize("order", [order for order in ORDERS if order != "collate_fn"])
 @pytest.mark.parametrize(("name", "free_memory"), [("preload", 2**30), ("slow-loader", 0)])
 def test_repeatable_samples_are_preloaded_or_stored(name, free_memory, order, monkeypatch):
     monkeypatch.setattr("fastpipe.diagnosis.loader_findings._too_few_workers", lambda *_: ())
-    loader = DataLoader(InMemory(), **ORDERS[order](None))
-    ours = pasted(advice(loader, free_memory=free_memory)[name], loader=loader).loader
+    loader = DataLoader(InMemory(), **ORDERS[order](InMemory()))
+    found = advice(loader, free_memory=free_memory)
+    if name == "preload" and order not in ("shuffled", "drop_last", "workers"):
+        assert name not in found
+        return
+    assert ("num_workers=1" in found[name]) == (order == "workers")
+    ours = pasted(found[name], loader=loader).loader
     assert type(ours) is (fastpipe.PreloadedLoader if name == "preload" else fastpipe.ChunkLoader)
     assert epoch(ours, order == "shuffled") == epoch(loader, order == "shuffled")
 
 
 class Noisy:
-    def __init__(self):
-        self.generator = np.random.default_rng()
+    def __init__(self, chance=1):
+        self.generator, self.chance = np.random.default_rng(), chance
 
     def __call__(self, sample):
-        return sample | {"action": sample["action"] + self.generator.random()}
+        noise = self.generator.random()
+        return sample | {"action": sample["action"] + noise * (noise < self.chance)}
 
 
 @pytest.mark.parametrize(
@@ -196,14 +203,82 @@ class Noisy:
         lambda sample: sample | {"action": sample["action"] * (random.random() > 1e-9)},
         lambda sample: sample | {"number": np.random.default_rng().random()},
         Noisy(),
+        Noisy(1e-9),
     ],
-    ids=["patches", "seldom", "fresh generator", "held generator"],
+    ids=["patches", "seldom", "fresh generator", "held generator", "held and seldom"],
 )
 def test_random_samples_are_not_frozen(change, monkeypatch):
     monkeypatch.setattr("fastpipe.diagnosis.loader_findings._too_few_workers", lambda *_: ())
     found = advice(DataLoader(InMemory(change), 2), free_memory=2**30, modules=encoder(True))
     assert set(found) >= {"slow-loader", "frozen-module"}
     assert not [line for line in found.values() if "fastpipe" in line.partition("#")[0]]
+
+
+class ByEpoch(InMemory):
+    def set_epoch(self, epoch):
+        self.change = lambda sample: sample | {"number": epoch}
+
+
+def open_files(worker):
+    torch.utils.data.get_worker_info().dataset.root = {"action": ACTIONS}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(ConcatDataset([InMemory(), Subset(ByEpoch(), [3])]), 2),
+        lambda: DataLoader(ConcatDataset([InMemory(), Subset(InMemory(Noisy()), [3])] * 2), 2),
+        lambda: DataLoader(Windows(None), 2, num_workers=1, worker_init_fn=open_files),
+    ],
+    ids=["one part follows the epoch", "a small part is random", "workers open the files"],
+)
+def test_a_dataset_that_one_reading_would_not_capture_is_not_stored(make):
+    found = advice(make(), free_memory=2**30, modules=encoder(True))
+    assert not [line for line in found.values() if "fastpipe" in line.partition("#")[0]]
+
+
+@pytest.mark.usefixtures("never_short_of_time")
+@pytest.mark.parametrize("augments", [False, True])
+def test_features_are_not_stored_where_the_step_augments(augments):
+    model = nn.Sequential(nn.Linear(14, 4).requires_grad_(False), nn.Linear(4, 1)).double()
+
+    def step(batch):
+        actions = batch["action"].double().mul_(2)
+        shuffled = actions[:, torch.randperm(50)]
+        model(shuffled if augments else actions).sum().backward()
+
+    loader = DataLoader(InMemory(), 2)
+    found = fastpipe.diagnose(loader, step, model=model, seconds=0.1, log=None).measurements.modules
+    slow = [replace(module, forward=0.01) for module in found if not module.is_root]
+    assert advice(loader, modules=slow)["frozen-module"].startswith("#") == augments
+
+
+def test_values_that_xarray_scales_are_not_to_be_read_raw():
+    xarray = pytest.importorskip("xarray")
+    encoding = {"action": {"scale_factor": 0.5, "dtype": "int16", "_FillValue": -1}}
+    stored = xarray.Dataset({"action": (("time", "joint"), np.tile(ACTIONS, (10, 1)))})
+    stored.to_zarr("x.zarr", encoding=encoding, consolidated=False)
+
+    class Scaled(Windows):
+        def __getitem__(self, index):
+            return self.root["action"][index].values
+
+    loader = DataLoader(Scaled(xarray.open_zarr("x.zarr", chunks=None, consolidated=False)), 2)
+    line = advice(loader)["zarr-decoding"]
+    assert line.startswith("#") and "open_arrays" not in line
+    ours = pasted("loader = " + line.partition(": ")[2].replace("...", "2"), path="x.zarr").loader
+    assert torch.equal(next(iter(ours))["action"].double(), next(iter(loader)).double())
+
+
+def test_a_line_for_our_dataloader_does_not_bring_back_torchs():
+    found = advice(fastpipe.DataLoader(InMemory(), 2))
+    assert found["too-few-workers"].startswith("fastpipe.DataLoader(")
+    assert found["small-batch"].startswith("fastpipe.DataLoader(")
+
+
+def test_the_samples_behind_our_workers_are_studied():
+    loader = fastpipe.DataLoader(Windows(write_zarr()[1]), 2, num_workers=1)
+    assert "open_arrays(path)" in advice(loader)["zarr-decoding"]
 
 
 def test_a_store_from_to_zarr_is_not_to_be_copied_again():

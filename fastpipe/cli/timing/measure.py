@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -54,12 +55,12 @@ def measure(
     make_loader: Callable[[], Any],
     seconds: float,
     report: Callable[[float], Any],
-    epochs: Literal["all", "first", "later"] = "all",
+    epochs: Literal["all", "one", "first", "later"] = "all",
 ) -> Result:
     """Run for about `seconds`. `report` is told the share of that time gone.
 
-    For "first" epochs, a new loader is made for each, so that none finds anything cached.
-
+    For "first" epochs, a new loader is made for each, so that none finds anything cached. "one"
+    stops with the first epoch instead, for a loader whose cache would outlive it.
     A loader with workers is timed from its first round of batches, so starting them is free. It
     is stopped after a whole round too, since workers deliver in bursts.
     """
@@ -73,7 +74,8 @@ def measure(
         began, cpu_before = time.perf_counter(), _cpu_seconds()
         samples = count = 0
         elapsed = 0.0
-        while elapsed < seconds or count % max(1, workers):
+        most = max(1, len(loader) - workers) if epochs == "one" else math.inf
+        while (elapsed < seconds and count < most) or count % max(1, workers):
             samples += next(batches)
             count += 1
             elapsed = time.perf_counter() - began

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from fastpipe.cli.timing.measure import measure
 from fastpipe.cli.timing.naive import worker_counts
+from fastpipe.diagnosis.clock import synchronize as synchronize
 
 TimedRound = Callable[[], int]
 _CYCLES_PER_MILLISECOND = 1_500_000  # roughly; no check depends on it
@@ -22,13 +23,6 @@ def hold_back(device: torch.device, milliseconds: int) -> None:
     """Queue a kernel that keeps the current CUDA stream busy for about this long."""
     with torch.cuda.device(device):
         torch.cuda._sleep(milliseconds * _CYCLES_PER_MILLISECOND)
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type == "mps":
-        torch.mps.synchronize()
-    elif device.type != "cpu":
-        getattr(torch, device.type).synchronize(device)
 
 
 def loader_with_workers(dataset: Any, batch_size: int, shuffle: bool, workers: int) -> Any:
