@@ -37,8 +37,8 @@ def _frozen(measured: Measurements, frozen: list[ModuleTime], scale: float) -> I
     if can_be_stored(measured) and not (has_pipeline or any(it.input_varies for it in frozen)):
         detail += (
             "Unless the step augments its input, the output can be computed once. Write "
-            "encode(batch), which returns the batch with that output, made in eval() mode, in "
-            "place of the input. Then train on what it stored."
+            "encode(batch), which returns the batch with that output, made in eval() mode on "
+            f"{measured.device}, in place of the input. Then train on what it stored."
         )
         change = storing_lines(measured, "features.zarr", "encode")
         yield Finding("frozen-module", f"{title} in every step", detail, change, gain)

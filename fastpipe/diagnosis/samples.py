@@ -85,7 +85,7 @@ def decoded_per_used(loader: LoaderFacts, samples: SampleFacts | None) -> float 
 
 def _study(dataset: Any, seconds: float, batch_size: int) -> SampleFacts:
     dataset, end = private_copy(dataset), perf_counter() + seconds
-    generators, indices = _WatchedGenerators(dataset), []
+    generators, indices = _WatchedGenerators(dataset), list[int]()
     raw, callers = list[RawRead](), set[str]()
     cold, warm, varies = list[_Reading](), list[float](), follows_epochs(dataset)
     layouts = set[str]()

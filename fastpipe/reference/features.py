@@ -25,8 +25,11 @@ def cached_features(
         to_zarr(dataset, path, transform=policy.cache_features, device=device)
     if grouped:
         distributed.barrier()
-    sampling = {name: dataset.sampling[name] for name in ("windows", "pad", "pad_mode")}
-    return ZarrDataset(path, missing="raise", **sampling)
+    sampling = {name: dataset.sampling[name] for name in ("windows", "pad", "pad_mode", "masks")}
+    cached = ZarrDataset(path, missing="raise", **sampling)
+    # With windows, the store also has the rows that a selection passes over.
+    chosen = dataset.index.chosen if dataset.has_windows else None
+    return cached if chosen is None else cached.select(chosen)
 
 
 def _digest(policy: DiTPolicy, dataset: ZarrDataset) -> str:

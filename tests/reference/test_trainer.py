@@ -11,6 +11,7 @@ from fastpipe import ZarrDataset, to_zarr
 from fastpipe.reference import DiTPolicy, TrainingStep, make_robot_store, train
 from fastpipe.reference.__main__ import main
 from fastpipe.reference.checkpoint import load_checkpoint
+from fastpipe.reference.features import cached_features
 from tests.reference.small import random_batch, small_policy
 
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint_version_1.pt"
@@ -80,6 +81,16 @@ def test_cached_features_train_as_the_frozen_encoder_does(tmp_path, dataset):
         losses = train(policy, dataset, steps=5, cache_dir=tmp_path, **SETTINGS).losses
         assert losses == pytest.approx(expected, rel=1e-4)
         assert len(calls) == encoder_calls
+
+
+@pytest.mark.filterwarnings("ignore:Windows need the rows")
+def test_cached_features_keep_a_selection_of_samples(tmp_path, store):
+    whole = ZarrDataset(store, windows={"action": range(50)}, pad=True, masks=False)
+    chosen, policy = whole.select([3, 4, 30]), small_policy(freeze_encoder=True)
+    for _ in ("written", "found"):
+        cached = cached_features(policy, chosen, tmp_path, torch.device("cpu"))
+        assert len(cached) == 3 and set(cached[2]) == {"features", "state", "action"}
+        assert torch.equal(cached[2]["action"], whole[30]["action"])
 
 
 def test_other_weights_or_data_never_get_old_features(tmp_path, dataset):
