@@ -34,6 +34,13 @@ def open_sources(source: Any, storage_options: Mapping[str, Any] | None = None) 
     return _flat(found)
 
 
+def options_of_path(value: Any) -> Mapping[str, Any] | None:
+    """For a UPath or a cloudpathlib path, the options that go with `str(value)`. Else None."""
+    if any(kind.__module__.startswith(("upath", "cloudpathlib")) for kind in type(value).__mro__):
+        return getattr(value, "storage_options", {})
+    return None
+
+
 class _Opener:
     def __init__(self, access: Access) -> None:
         self._access, self._recogniser = access, Recogniser(access)
@@ -48,17 +55,14 @@ class _Opener:
     def _open(self, source: Any) -> Sequence[Source]:
         if isinstance(source, list | tuple):
             return _flat(self.open_each(source))
-        options: Mapping[str, Any] = {}
-        if any(
-            kind.__module__.startswith(("upath", "cloudpathlib")) for kind in type(source).__mro__
-        ):
-            source, options = str(source), getattr(source, "storage_options", {})
+        if (options := options_of_path(source)) is not None:
+            source = str(source)
         if not isinstance(source, str | os.PathLike):
             return self._recogniser.open_object(source)
         text = os.fsdecode(source)
         if text.startswith("file://"):
             return self._local(url2pathname(text.removeprefix("file://")))
-        return self._url(text, options) if _URL.match(text) else self._local(text)
+        return self._url(text, options or {}) if _URL.match(text) else self._local(text)
 
     def _local(self, text: str) -> Sequence[Source]:
         if not text:

@@ -30,7 +30,9 @@ def is_source(value: Any, transform: Transform | None) -> bool:
 
 
 def _matches_a_path(item: Any) -> bool:
-    text = os.fspath(item) if isinstance(item, str | os.PathLike) else "\0"
+    if not isinstance(item, str | os.PathLike) or "://" in str(item):  # fspath might download it
+        return False
+    text = os.fspath(item)
     return "\0" not in text and (os.path.exists(text) or bool(glob(text)))
 
 

@@ -336,3 +336,14 @@ def test_peak_memory_stays_near_one_copy():
 
     dataset = PreloadedDataset(Made(make, 512), "cpu")
     assert max(*resident, process.memory_info().rss) - resident[0] < 1.25 * dataset.nbytes
+
+
+def test_a_cloud_path_in_a_list_of_samples_is_not_downloaded():
+    class CloudPath:
+        def __str__(self):
+            return "s3://bucket/cat.jpg"
+
+        def __fspath__(self):
+            raise AssertionError("cloudpathlib downloads the file here")
+
+    assert next(iter(PreloadedLoader([CloudPath()] * 2, 2))) == ["s3://bucket/cat.jpg"] * 2

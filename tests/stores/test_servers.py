@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import zarr
 
-from fastpipe import StoreError
+from fastpipe import StoreError, open_arrays
 from fastpipe.formats import open_sources
 from fastpipe.stores import network, s3, signing
 from tests.formats.helpers import (
@@ -222,6 +222,15 @@ def test_a_upath_keeps_its_options(server):
     options = {"headers": {"Authorization": "Bearer dummy"}}
     members = {"__module__": "upath.core", "__str__": lambda _: server.url}
     assert_same(read(type("UPath", (), {**members, "storage_options": options})()), DATA)
+    assert server.credentials == {("", "Bearer dummy")}
+
+
+def test_open_arrays_keeps_a_upaths_options(server):
+    write_v2(server.folder, DATA, (4, 6))
+    members = dict.fromkeys(("__str__", "__fspath__"), lambda _: server.url)
+    members["__module__"] = "upath.core"
+    options = {"headers": {"Authorization": "Bearer dummy"}}
+    assert_same(open_arrays(type("UPath", (), {**members, "storage_options": options})())[:], DATA)
     assert server.credentials == {("", "Bearer dummy")}
 
 

@@ -135,7 +135,7 @@ def _plain(leaf: Any, path: Path, index: int) -> Any:
     if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and not leaf.is_nested:
         return leaf.detach() if leaf.requires_grad else leaf
     if isinstance(leaf, os.PathLike):
-        return os.fspath(leaf)
+        return str(leaf) if "://" in str(leaf) else os.fspath(leaf)  # which might download it
     if isinstance(leaf, str | bytes):  # perhaps an enum, whose str() would be its name
         return str.__str__(leaf) if isinstance(leaf, str) else bytes(leaf)
     if isinstance(leaf, list | tuple) and all(isinstance(item, str | bytes) for item in leaf):

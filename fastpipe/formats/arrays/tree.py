@@ -13,7 +13,7 @@ from fastpipe.formats.arrays.array import (
     chunk_stamp,
     file_stamp,
 )
-from fastpipe.formats.opening import open_sources
+from fastpipe.formats.opening import open_sources, options_of_path
 from fastpipe.formats.protocol import Source, StoredArray
 from fastpipe.stores.base import join
 from fastpipe.support.arguments import list_choices
@@ -33,6 +33,8 @@ def open_arrays(source: Any, *, storage_options: Mapping[str, Any] | None = None
     Indexing decodes only the chunks that it touches, into one bounded cache for the process.
     """
     chunk_stamp.cache_clear()
+    if (options := options_of_path(source)) is not None:
+        source, storage_options = str(source), {**options, **(storage_options or {})}
     if not isinstance(source, str | os.PathLike):
         return _OpenedTree(source, storage_options).find("")
     where = str(source) if "://" in str(source) else os.path.abspath(os.path.expanduser(source))
