@@ -25,8 +25,8 @@ from PIL import Image, ImageEnhance
 from torch.utils.data import Dataset
 
 import fastpipe
-from benchmarks.baselines import loader_with_workers
 from benchmarks.workload import drain, in_alternate_rounds, record, seconds
+from fastpipe.cli.timing.naive import loader_with_workers
 from fastpipe.cli.workloads import wrappers
 from fastpipe.cli.workloads.wrappers import BATCH, CROP, FRAME_KINDS, JITTER, SIDE, in_batches
 from fastpipe.reference import IMAGENET_MEAN, IMAGENET_STD

@@ -12,13 +12,12 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.baselines import loader_with_workers
 from benchmarks.workload import drain, record
 from fastpipe import GPUPrefetcher, PreloadedDataset, PreloadedLoader
-from fastpipe.cli.workloads import synchronize
+from fastpipe.cli.timing.naive import loader_with_workers
 from fastpipe.cli.workloads.small_images import SMALL_IMAGE_LOADERS, Digits, convnet_epochs, epoch
 from fastpipe.cli.workloads.wrappers import overlap
-from fastpipe.device import resolve_device
+from fastpipe.device import resolve_device, synchronize
 from fastpipe.support.cpus import usable_cores
 
 IMAGES = 60_000

@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 from torch.utils.data import Dataset, default_collate
 
-from benchmarks.baselines import best_worker_count, loader_with_workers
 from benchmarks.workload import drain
 from fastpipe import PreloadedLoader, ZarrChunkLoader, ZarrDataset, to_zarr
+from fastpipe.cli.timing.naive import best_worker_count, loader_with_workers
 from fastpipe.reference.scene import Scene
 
 SIDE, BATCH, CLASSES = 96, 64, 10

@@ -39,7 +39,7 @@ from benchmarks.workload import (
     unpadded_dataset,
 )
 from fastpipe import ZarrChunkLoader, ZarrDataset, cycle
-from fastpipe.cli.timing.naive import NaiveDataset, naive_loader, worker_counts
+from fastpipe.cli.timing.naive import NaiveDataset, loader_with_workers, worker_counts
 from fastpipe.engine import native
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -91,7 +91,8 @@ def run_naive(benchmark, case, label, counts):
 
     def try_each():
         for workers in counts:
-            with closing(cycle(naive_loader(NaiveDataset(store, like), size, workers))) as batches:
+            loader = loader_with_workers(NaiveDataset(like), size, True, workers, pins=False)
+            with closing(cycle(loader)) as batches:
                 each = max(1, workers)
                 drain(islice(batches, each))
                 began, count = time.perf_counter(), 0

@@ -29,7 +29,7 @@ from benchmarks.workload import (
 )
 from fastpipe import ZarrChunkLoader, cycle
 from fastpipe.cli.timing.measure import MemoryWatch
-from fastpipe.cli.timing.naive import NaiveDataset, naive_loader
+from fastpipe.cli.timing.naive import NaiveDataset, loader_with_workers
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -47,7 +47,7 @@ def test_batch_2_unshuffled(benchmark, store, ours):
     if ours:
         loader, count = ZarrChunkLoader(dataset, 2, memory=MEMORY), len(dataset) // 2
     else:
-        loader, count = naive_loader(NaiveDataset(store, dataset), 2, 8, shuffle=False), 96
+        loader, count = loader_with_workers(NaiveDataset(dataset), 2, False, 8, pins=False), 96
     batches = iter(cycle(loader))
     benchmark.pedantic(lambda: drain(islice(batches, count)), rounds=3, warmup_rounds=1)
     label = "ZarrChunkLoader" if ours else "naive DataLoader, 8 persistent workers"

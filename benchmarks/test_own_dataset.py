@@ -17,9 +17,8 @@ from PIL import Image
 from torch.utils.data import Dataset, TensorDataset, default_collate, get_worker_info
 
 import fastpipe
-from benchmarks.baselines import loader_with_workers
 from benchmarks.workload import BATCH, FRAMES, drain, record, robot_store, seconds
-from fastpipe.cli.timing.naive import worker_counts
+from fastpipe.cli.timing.naive import loader_with_workers, worker_counts
 from fastpipe.formats.cache import CACHE
 from fastpipe.reference.scene import Scene
 from fastpipe.support.cpus import usable_cores

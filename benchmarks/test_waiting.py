@@ -11,7 +11,6 @@ from itertools import islice
 
 import pytest
 
-from benchmarks.baselines import best_worker_count, loader_with_workers
 from benchmarks.workload import (
     BATCH,
     FRAMES,
@@ -24,7 +23,7 @@ from benchmarks.workload import (
     unpadded_dataset,
 )
 from fastpipe import GPUPrefetcher, PreloadedLoader, ZarrChunkLoader
-from fastpipe.cli.timing.naive import NaiveDataset
+from fastpipe.cli.timing.naive import NaiveDataset, best_worker_count, loader_with_workers
 from fastpipe.device import move_blocking, resolve_device
 
 LABELS = {
@@ -43,7 +42,7 @@ def store(store_folder, full_size):
 
 @pytest.fixture(scope="module")
 def workers(store):
-    return best_worker_count(NaiveDataset(store, unpadded_dataset(store)), BATCH, shuffle=True)
+    return best_worker_count(NaiveDataset(unpadded_dataset(store)), BATCH, shuffle=True)
 
 
 @pytest.mark.parametrize("kind", LABELS)
@@ -52,7 +51,7 @@ def test_waiting(benchmark, request, store, full_size, rate, kind):
     dataset = unpadded_dataset(store)
     if kind in ("naive", "tuned"):
         count = request.getfixturevalue("workers") if kind == "tuned" else 0
-        loader = loader_with_workers(NaiveDataset(store, dataset), BATCH, True, count)
+        loader = loader_with_workers(NaiveDataset(dataset), BATCH, True, count)
     elif kind == "preload":
         loader = PreloadedLoader(dataset, BATCH, shuffle=True)
     else:

@@ -34,6 +34,12 @@ def outside_data():
     return OUTSIDE_DATA
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, torch's threads wait for each other far longer than a tiny step takes."""
+    torch.set_num_threads(1)
+
+
 @pytest.fixture
 def decoded(monkeypatch):
     """Counts each decoding, by (array, band)."""

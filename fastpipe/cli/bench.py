@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 from fastpipe.cli.timing.measure import Result, measure
-from fastpipe.cli.timing.naive import NaiveDataset, library_of, naive_loader, worker_counts
+from fastpipe.cli.timing.naive import NaiveDataset, library_of, loader_with_workers, worker_counts
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.device import leaves_with_paths, path_name
 from fastpipe.diagnosis.wording import rate
@@ -74,7 +74,7 @@ def _compare(store: str, arguments: argparse.Namespace, console: Console) -> int
     loader = ours()
     console.print(repr(loader), soft_wrap=True)
     console.print(f"Decoding path: {decoding_path()}")
-    baseline, label = _baseline(store, dataset, console)
+    baseline, label = _baseline(dataset, console)
     with loader:
         difference = _first_difference(loader, baseline)
     if difference:
@@ -92,7 +92,9 @@ def _compare(store: str, arguments: argparse.Namespace, console: Console) -> int
         # Ours have been given above, and more workers than cores are tried on purpose.
         warnings.simplefilter("ignore", UserWarning)
         for workers in worker_counts():
-            make = partial(naive_loader, baseline, loader.batch_size, workers)
+            make = partial(
+                loader_with_workers, baseline, loader.batch_size, True, workers, pins=False
+            )
             run_one(f"{label}, {workers} workers", make, "one" if baseline is dataset else "all")
         run_one(_FIRST, ours, "first")
         if results[_FIRST].epochs >= 1:
@@ -101,15 +103,15 @@ def _compare(store: str, arguments: argparse.Namespace, console: Console) -> int
     return 0
 
 
-def _baseline(store: str, dataset: ZarrDataset, console: Console) -> tuple[Any, str]:
+def _baseline(dataset: ZarrDataset, console: Console) -> tuple[Any, str]:
     reason = "No general library reads this format"
     if (library := library_of(dataset)) is not None:
         try:
-            NaiveDataset(store, dataset)[0]  # a copy, so that workers inherit no open file
+            NaiveDataset(dataset)[0]  # a copy, so that workers inherit no open file
         except Exception as error:  # libraries refuse many real stores, in many ways
             reason = f"{library} cannot serve as the baseline ({type(error).__name__}: {error})"
         else:
-            return NaiveDataset(store, dataset), "Naive DataLoader"
+            return NaiveDataset(dataset), "Naive DataLoader"
     console.print(
         f"{reason}, so the baseline is fastpipe's own ChunkDataset in a DataLoader.", soft_wrap=True
     )

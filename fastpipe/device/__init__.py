@@ -12,7 +12,7 @@ from fastpipe.device.nested import (
     path_name,
     replace_leaves,
 )
-from fastpipe.device.streams import pinned_allocator
+from fastpipe.device.streams import pinned_allocator, synchronize
 from fastpipe.device.tensors import as_tensor, move_blocking, tensors_in
 
 __all__ = [
@@ -30,5 +30,6 @@ __all__ = [
     "pinned_allocator",
     "replace_leaves",
     "resolve_device",
+    "synchronize",
     "tensors_in",
 ]

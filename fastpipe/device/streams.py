@@ -87,6 +87,14 @@ def streams_for(device: torch.device) -> Streams | None:
     return Streams(device) if device.type == "cuda" else None
 
 
+def synchronize(device: torch.device) -> None:
+    """Wait until the device has finished its work."""
+    if device.type == "mps":
+        torch.mps.synchronize()
+    elif device.type != "cpu":
+        getattr(torch, device.type).synchronize(device)
+
+
 def pinned_allocator() -> Allocate | None:
     """Makes pinned tensors on any thread, for the caller's device. None where pinning is no use."""
     streams = streams_for(resolve_device())

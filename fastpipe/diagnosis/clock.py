@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from fastpipe.device import resolve_device
+from fastpipe.device import resolve_device, synchronize
 from fastpipe.diagnosis.wording import Log
 from fastpipe.loaders.dropin import has_process_group
 
@@ -36,14 +36,6 @@ class Block(NamedTuple):
 
 
 Run = Callable[[int], Chunk]
-
-
-def synchronize(device: torch.device) -> None:
-    """Wait until the device has finished its work."""
-    if device.type == "mps":
-        torch.mps.synchronize()
-    elif device.type != "cpu":
-        getattr(torch, device.type).synchronize(device)
 
 
 def without_hiccups(blocks: list[Block]) -> list[Block]:

@@ -27,7 +27,7 @@ from fastpipe.diagnosis.loaders import (
 from fastpipe.diagnosis.measurements import SampleFacts
 from fastpipe.diagnosis.replay import contents, describe
 from fastpipe.formats.cache import DEFAULT_BYTES
-from fastpipe.loaders.per_sample.generators import Generators, _state_of
+from fastpipe.loaders.per_sample.generators import Generators
 from fastpipe.loaders.per_sample.probe import (
     ArrayUse,
     RawRead,
@@ -38,11 +38,6 @@ from fastpipe.loaders.per_sample.probe import (
 from fastpipe.loaders.preloaded.loader import PreloadedLoader
 
 _MOST_PARTS = 32  # of a ConcatDataset, that are read
-
-
-class _WatchedGenerators(Generators):
-    def states(self) -> list[bytes]:
-        return contents([*map(_state_of, self._all)])
 
 
 class _Reading(NamedTuple):
@@ -85,7 +80,7 @@ def decoded_per_used(loader: LoaderFacts, samples: SampleFacts | None) -> float 
 
 def _study(dataset: Any, seconds: float, batch_size: int) -> SampleFacts:
     dataset, end = private_copy(dataset), perf_counter() + seconds
-    generators, indices = _WatchedGenerators(dataset), list[int]()
+    generators, indices = Generators(dataset), list[int]()
     raw, callers = list[RawRead](), set[str]()
     cold, warm, varies = list[_Reading](), list[float](), follows_epochs(dataset)
     layouts = set[str]()
@@ -96,11 +91,11 @@ def _study(dataset: Any, seconds: float, batch_size: int) -> SampleFacts:
 
     def read(index: int, seed: int) -> _Reading:
         generators.seed(seed)
-        before, began = generators.states(), perf_counter()
+        before, began = contents(generators.states()), perf_counter()
         (sample,) = read_samples(dataset, [index])
         took = perf_counter() - began
         layouts.add(_layout(sample))
-        return _Reading(sample, took, generators.states() != before)
+        return _Reading(sample, took, contents(generators.states()) != before)
 
     with generators.put_back():
         for index in _places(dataset):

@@ -4,7 +4,6 @@ import warnings
 
 import numpy as np
 import pytest
-import torch
 
 from tests.datasets.stores import write_store
 from tests.loaders.stages import STAGES, make_stage
@@ -29,11 +28,7 @@ def make(request, stores):
     def make(rows=150, chunk=4, batch_size=8, shuffle=True, **arguments):
         return make_stage(request.param, stores(rows, chunk), batch_size, shuffle, **arguments)
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", ".*(too few to mix well|dataset jumps)"
-        )  # so little memory
+        # The stages are given very little memory.
+        warnings.filterwarnings("ignore", ".*(too few to mix well|dataset jumps)")
         yield make
-    torch.set_num_threads(threads)

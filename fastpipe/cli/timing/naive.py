@@ -1,6 +1,7 @@
 """The Dataset that people write by hand: `array[i]` for each key, through the format's library."""
 
 import os
+import warnings
 from bisect import bisect_right
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from fastpipe.cli.timing.measure import measure
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.formats.npy import NpySource
 from fastpipe.formats.zarr.source import ZarrSource
@@ -29,7 +31,7 @@ def library_of(dataset: ZarrDataset) -> str | None:
 class NaiveDataset(Dataset[Any]):
     """The samples of `like`, whose sources are local and whose windows are unpadded ranges."""
 
-    def __init__(self, path: object, like: ZarrDataset) -> None:
+    def __init__(self, like: ZarrDataset) -> None:
         self._like, self._library = like, library_of(like)
         self._columns = [(f.column, f.window.offsets) for f in like.fields if f.column is not None]
         self._first_rows = self._columns[0][0].grid.row_offsets.tolist()
@@ -80,7 +82,29 @@ def worker_counts() -> list[int]:
     return sorted({0, cores, min(2 * cores, 16)})
 
 
-def naive_loader(dataset: Dataset[Any], batch_size: int, workers: int, shuffle: bool = True) -> Any:
-    return DataLoader(
-        dataset, batch_size, shuffle, num_workers=workers, persistent_workers=workers > 0
-    )
+def loader_with_workers(
+    dataset: Any, batch_size: int, shuffle: bool, workers: int, *, pins: bool = True
+) -> Any:
+    """Persistent workers. Pinning speeds a copy to a GPU, and only slows loading by itself."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        return DataLoader(
+            dataset,
+            batch_size,
+            shuffle,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            pin_memory=pins and torch.cuda.is_available(),
+        )
+
+
+def best_worker_count(dataset: Any, batch_size: int, shuffle: bool, seconds: float = 1) -> int:
+    """By trials of `seconds`. Never none: beside a step, a worker also overlaps loading with it."""
+
+    def rate(workers: int) -> float:
+        def make() -> Any:
+            return loader_with_workers(dataset, batch_size, shuffle, workers)
+
+        return measure(make, seconds, lambda _: None).samples_per_second
+
+    return max(filter(None, worker_counts()), key=rate)

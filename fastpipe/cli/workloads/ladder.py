@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from fastpipe.cameras import MultiCameraPipeline
-from fastpipe.cli.timing.naive import NaiveDataset
-from fastpipe.cli.workloads import TimedRound, best_worker_count, loader_with_workers
+from fastpipe.cli.timing.naive import NaiveDataset, best_worker_count, loader_with_workers
+from fastpipe.cli.workloads import TimedRound
 from fastpipe.convert import to_zarr
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.device import move_blocking
@@ -115,7 +115,7 @@ def _loader(rung: Rung, store: Path, dataset: ZarrDataset, device: torch.device)
     elif rung.loader == "preloaded":
         loader = PreloadedLoader(dataset, rung.batch_size, drop_last=True, device=device)
     else:
-        naive = NaiveDataset(store, dataset)
+        naive = NaiveDataset(dataset)
         workers = 8 if rung.loader == "naive" else best_worker_count(naive, rung.batch_size, False)
         loader = loader_with_workers(naive, rung.batch_size, False, workers)
     if rung.prefetch:

@@ -8,7 +8,9 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from fastpipe.cli.workloads import TimedRound, loader_with_workers, synchronize
+from fastpipe.cli.timing.naive import loader_with_workers
+from fastpipe.cli.workloads import TimedRound
+from fastpipe.device import synchronize
 from fastpipe.loaders.preloaded import PreloadedLoader
 from fastpipe.support.cpus import usable_cores
 

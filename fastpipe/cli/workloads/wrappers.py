@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from fastpipe.cameras import MultiCameraPipeline
-from fastpipe.cli.workloads import TimedRound, hold_back, synchronize
-from fastpipe.device import move_blocking
+from fastpipe.cli.workloads import TimedRound, hold_back
+from fastpipe.device import move_blocking, synchronize
 from fastpipe.loaders.wrappers.prefetch import GPUPrefetcher
 from fastpipe.reference import IMAGENET_MEAN, IMAGENET_STD
 from fastpipe.reference.scene import CAMERAS

@@ -34,9 +34,12 @@ class Generators:
             else:
                 generator.seed(own)
 
+    def states(self) -> list[Any]:
+        return [*map(_state_of, self._all)]
+
     @contextmanager
     def put_back(self) -> Iterator[None]:
-        states = [*map(_state_of, self._all)]
+        states = self.states()
         try:
             yield
         finally:
