@@ -68,6 +68,8 @@ def test_a_pages_code_runs(page):
         make_robot_store("robot.zarr", 150, image_size=16)
     namespace = {"__name__": "__main__", "train_step": lambda *values: None}
     for block in blocks_of(page):
+        if "import lightning" in block:
+            pytest.importorskip("lightning")
         exec(compile(block, str(page), "exec"), namespace)
 
 
