@@ -157,6 +157,18 @@ def test_both_paths_make_the_same_of_damage(tmp_path_factory, made, page_rows, m
         assert natively == outcome(source, path, page_rows)
 
 
+@needs_core
+def test_both_paths_heed_every_bit_of_an_uncompressed_blosc_header(tmp_path):
+    write_v2(tmp_path, values((2, 1)), (1, 1), numcodecs.Blosc())
+    file = tmp_path / "1.0"  # the second, by when Python expects such a chunk
+    sound = file.read_bytes()
+    for at, bit in np.ndindex(16, 8):
+        file.write_bytes(sound[:at] + bytes([sound[at] ^ 1 << bit]) + sound[at + 1 :])
+        natively = outcome(tmp_path, "", 1)
+        with patch.object(native, "core", None):
+            assert natively == outcome(tmp_path, "", 1), (at, bit)
+
+
 @settings(max_examples=60)
 @given(st.sampled_from([1, 3, 4, 8, 1030, 70_001]), st.integers(1, 40), st.integers(0, 99))
 def test_a_take_copies_leaves_and_clears(width, count, seed):

@@ -8,20 +8,21 @@ from fastpipe.errors import StoreError
 from fastpipe.formats.codecs import libraries
 from fastpipe.formats.codecs.step import Size
 
-HEADER = struct.Struct("<BxBxI4xI")  # version, flags, decoded size, stored size
-_STORED_AS_IS = 0x2
+HEADER = struct.Struct("<BxBBIII")  # version, flags; the sizes of an item, all, a block, this
+_STORED_AS_IS, _RESERVED = 0x2, 0x8
 
 
 def is_stored_as_is(header: memoryview, size: int) -> bool:
     """Whether exactly `size` plain bytes follow, as they do where compression did not pay."""
-    version, flags, decoded, stored = HEADER.unpack_from(header)
-    return bool(flags & _STORED_AS_IS and version == 2 and decoded == size == stored - HEADER.size)
+    version, flags, item, decoded, block, stored = HEADER.unpack_from(header)
+    is_sound = version == 2 and not flags & _RESERVED and item and 0 < block <= size  # for Blosc
+    return bool(is_sound and flags & _STORED_AS_IS and decoded == size == stored - HEADER.size)
 
 
 def decode(data: memoryview, size: Size, out: memoryview | None) -> memoryview:
     if len(data) <= HEADER.size:
         raise StoreError(f"it is truncated: {len(data)} bytes cannot hold Blosc data")
-    _, _, decoded, stored = HEADER.unpack_from(data)
+    _, _, _, decoded, _, stored = HEADER.unpack_from(data)
     if stored != len(data):
         fault = "truncated" if stored > len(data) else "too long"
         raise StoreError(f"it is {fault}: {len(data):,} bytes, but Blosc's header says {stored:,}")
