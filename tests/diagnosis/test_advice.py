@@ -298,9 +298,8 @@ def test_cached_features_keep_their_windows():
 
 
 def test_decoded_dir_gives_the_same_batches(tmp_path):
-    zarr.open("r.zarr", mode="w", shape=(512, 64), chunks=(8, 64), dtype="f4")[:] = np.indices(
-        (512, 64)
-    )[0]
+    rows = np.indices((512, 64), "f4")[0]
+    zarr.open("r.zarr", mode="w", shape=rows.shape, chunks=(8, 64), dtype="f4")[:] = rows
     arguments = "'r.zarr', 64, memory='64KiB'"
     loader = pasted(f"loader = fastpipe.ChunkLoader({arguments})").loader
     ours = pasted("loader = " + advice(loader)["decoded-dir"].replace("...", arguments)).loader

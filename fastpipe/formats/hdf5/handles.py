@@ -26,13 +26,14 @@ from fastpipe.stores.stored_file import StoredFile
 _MOST_HANDLES = 16  # each takes about a megabyte
 # HDF5 reads its metadata in pieces of a few hundred bytes, which are served from blocks.
 _LOCAL_BLOCK_BYTES, _REMOTE_BLOCK_BYTES, _MOST_BLOCKS = 2**13, 2**16, 1024
+_NAME = b"file object"
+_EXIT_SECONDS = 30
 _H5PY_ERRORS = (OSError, KeyError, RuntimeError, TypeError, ValueError)
 
 _lock = threading.RLock()
 _handles: OrderedDict[StoredFile, tuple[Any, "_BytesForH5py"]] = OrderedDict()
+_exiting = threading.Event()
 
-# HDF5 would otherwise close them after Python has gone, and call into it.
-atexit.register(_handles.clear)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
@@ -78,6 +79,8 @@ def borrowed(file: StoredFile, size: int) -> Iterator[Any]:
     if file.store.is_remote:
         _BytesForH5py(file, size).block(0)  # before the lock, so that many files wait together
     with _lock, _without_collection(file.store.is_remote):
+        if _exiting.is_set() and threading.current_thread() is not threading.main_thread():
+            raise RuntimeError("Python is exiting, so only the main thread may open HDF5 files")
         handle, source = _handles.pop(file, None) or (None, _BytesForH5py(file, size))
         try:
             with _explained():
@@ -85,18 +88,37 @@ def borrowed(file: StoredFile, size: int) -> Iterator[Any]:
                     handle = _open(Seekable(size, source))
                 yield handle
         finally:
+            # HDF5 holds `source`, whose failure holds this frame: the collector cannot see that.
+            if handle is not None and (source.failure is not None or _exiting.is_set()):
+                handle.close()
             if source.failure is not None:
                 raise source.failure from None
-        _handles[file] = handle, source
+        if handle:  # unless it is closed
+            _handles[file] = handle, source
         if len(_handles) > _MOST_HANDLES:
             _handles.popitem(last=False)
+
+
+@atexit.register
+def _close_all() -> None:
+    """HDF5 would otherwise close them after Python has gone, and crash calling into it."""
+    _exiting.set()
+    if _lock.acquire(timeout=_EXIT_SECONDS):
+        try:
+            _handles.clear()
+            kinds = h5py.h5f.OBJ_ALL & ~h5py.h5f.OBJ_DATATYPE  # a type may belong to no file
+            for held in h5py.h5f.get_obj_ids(types=kinds):  # by a traceback, for instance
+                while held.valid and h5py.h5f.get_name(held) == _NAME:
+                    h5py.h5i.dec_ref(held)
+        finally:
+            _lock.release()
 
 
 def _open(file: Seekable) -> Any:
     """As `h5py.File(file, "r")`, in half the time."""
     access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
     access.set_fileobj_driver(h5py.h5fd.fileobj_driver, file)
-    return h5py.File(h5py.h5f.open(b"file object", h5py.h5f.ACC_RDONLY, access))
+    return h5py.File(h5py.h5f.open(_NAME, h5py.h5f.ACC_RDONLY, access))
 
 
 @contextmanager
