@@ -10,6 +10,7 @@ import sys
 import threading
 import traceback
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, islice
 from pathlib import Path
 
@@ -412,3 +413,14 @@ def test_ranks_whose_probes_would_differ_lose_no_sample(tmp_path):
         with pytest.warns(FastpipeWarning, match="ranks cannot agree"):
             seen += loader.sampler
     assert sorted(seen) == list(range(3000))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="torch's OpenMP may be hidden elsewhere")
+def test_reading_threads_start_no_teams_and_leave_the_users_threads_theirs():
+    def count(_):
+        return torch.get_num_threads()
+
+    torch.set_num_threads(3)
+    assert set(fastpipe.DataLoader(range(8), 2, collate_fn=count, threads=2)) == {1}
+    with ThreadPoolExecutor(1) as later:
+        assert later.submit(count, None).result() == torch.get_num_threads() == 3

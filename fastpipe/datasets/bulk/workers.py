@@ -1,6 +1,7 @@
 """Runs reads of a user's dataset, in order: in torch's worker processes, or in threads."""
 
 import copy
+import ctypes
 import multiprocessing
 import sys
 import threading
@@ -11,7 +12,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, get_worker_info
+
+from fastpipe.formats.codecs.libraries import entry_point
 
 Read = Callable[[Any, Any], Any]  # (dataset, task) -> result
 
@@ -133,7 +137,7 @@ def in_threads(
             own.dataset = private_copy(dataset)
         return read(own.dataset, task)
 
-    pool = ThreadPoolExecutor(count, thread_name_prefix="fastpipe-read")
+    pool = ThreadPoolExecutor(count, "fastpipe-read", _keep_torch_on_this_thread)
     pending: deque[Future[Any]] = deque()
     try:
         for task in tasks:
@@ -144,6 +148,16 @@ def in_threads(
             yield pending.popleft().result(timeout)
     finally:
         pool.shutdown(wait=timeout is None, cancel_futures=True)  # else a read may be stuck
+
+
+def _keep_torch_on_this_thread() -> None:
+    """As in a worker process. Else each reader would stack batches on a team of its own.
+
+    `torch.set_num_threads` would also change it for every thread that the user starts later.
+    """
+    torch.get_num_threads()  # a thread's first use of torch sets its count
+    if address := entry_point("torch._C", "omp_set_num_threads"):
+        ctypes.CFUNCTYPE(None, ctypes.c_int)(address)(1)
 
 
 def private_copy(dataset: Any) -> Any:
