@@ -1,6 +1,6 @@
 """Other cases on Zarr.
 
-These use the four-camera store above, in its LZ4 layout.
+These use the four-camera store of the first section, in its LZ4 layout.
 """
 
 import json
