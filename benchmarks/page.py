@@ -47,6 +47,7 @@ def main(files):
     parts = [head + MARKER, machine]
     for file, (heading, method) in introductions().items():
         if own := [table for table in tables if file_of.get(table.title) == file]:
+            own.sort(key=lambda table: not table.rows[0].is_timed)  # speeds first
             kept[heading] = f"{method}\n\n{markdown(own).partition(machine)[2].strip()}"
         if heading in kept:
             parts.append(f"## {heading}\n\n{kept[heading].strip()}")

@@ -218,6 +218,7 @@ def loader_over(folder, batch_size, memory):
 
 def compare(benchmark, label, batches, samples, baselines, **floors):
     """Our rate over each rival's, in alternate rounds. The best baseline is found by trial."""
+    drain(batches)  # first, or the earliest trial would fill the page cache for the others
     best = max(baselines, key=lambda name: baselines[name]())
     rivals = {"h5py": baselines[best], **floors}
     own, others = [], {name: [] for name in rivals}
@@ -226,7 +227,6 @@ def compare(benchmark, label, batches, samples, baselines, **floors):
         for name, rate in rivals.items():
             others[name].append(rate())
 
-    drain(batches)
     benchmark.pedantic(
         lambda: own.append(samples / seconds(partial(drain, batches))),
         setup=run_rivals,
