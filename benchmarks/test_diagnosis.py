@@ -63,7 +63,6 @@ def test_planted_bottleneck(benchmark, plant, tmp_path, full_size, tally):
     benchmark.group = f"diagnose(seconds={seconds}) on planted bottlenecks"
     benchmark.pedantic(diagnose, teardown=measure_gain, rounds=rounds)
     predicted = [report.parts["loader"].gain for report in reports]
-    errors = [abs(guess / gain - 1) for guess, gain in zip(predicted, measured, strict=True)]
     verdicts = [report.verdict for report in reports]
     tally += [verdict == VERDICTS[plant] for verdict in verdicts]
     benchmark.extra_info["timed"] = False
@@ -73,7 +72,6 @@ def test_planted_bottleneck(benchmark, plant, tmp_path, full_size, tally):
         "Verdicts": " ".join(verdicts),
         "Predicted gain": " ".join(f"{gain:.2f}" for gain in predicted),
         "Measured gain": " ".join(f"{gain:.2f}" for gain in measured),
-        "Within 20%": f"{sum(error <= 0.2 for error in errors)} of {rounds}",
     }
     assert median(predicted) == pytest.approx(median(measured), rel=0.2)
 
