@@ -30,7 +30,7 @@ _DECOMPRESSORS: dict[int, Callable[[], Any]] = {
 _Piece = bytes | memoryview
 
 
-class _Located(NamedTuple):
+class _CheckedEntry(NamedTuple):
     start: int  # of an entry's data
     written: str | int | None  # the zip's stamp, or else its size, when that was found
 
@@ -45,7 +45,7 @@ class ZipStore(Store):
         self._directory = directory
         self._extra = 0  # a guess at the next header's extra field, which one writer seldom varies
         self._summed: set[str] = set()  # the entries whose checksum has passed in `read_into`
-        self._checked: dict[str, _Located] = {}  # those that may be read in parts
+        self._checked: dict[str, _CheckedEntry] = {}  # those that may be read in parts
         self._is_intact = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -151,11 +151,13 @@ class ZipStore(Store):
             "directory says"
         )
 
-    async def _locate(self, entry: Entry) -> _Located:
+    async def _locate(self, entry: Entry) -> _CheckedEntry:
         reply = await self._reply(entry.offset, _HEADER.size + len(entry.name))
-        return _Located(entry.offset + self._header(entry, reply.data), reply.stamp or reply.size)
+        return _CheckedEntry(
+            entry.offset + self._header(entry, reply.data), reply.stamp or reply.size
+        )
 
-    async def _check(self, key: str, entry: Entry) -> _Located:
+    async def _check(self, key: str, entry: Entry) -> _CheckedEntry:
         """Where a stored entry's data starts.
 
         Its checksum covers all of it, so on a disk all of it is read once. Across a network that
