@@ -10,6 +10,7 @@ from fastpipe.convert import to_zarr
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.device import tensors_in
 from fastpipe.loaders.dropin import has_process_group
+from fastpipe.loaders.rows import rows_to_copy
 from fastpipe.reference.policy import DiTPolicy
 
 _HASHED_ROWS = 8
@@ -27,8 +28,8 @@ def cached_features(
         distributed.barrier()
     sampling = {name: dataset.sampling[name] for name in ("windows", "pad", "pad_mode", "masks")}
     cached = ZarrDataset(path, missing="raise", **sampling)
-    # With windows, the store also has the rows that a selection passes over.
-    chosen = dataset.index.chosen if dataset.has_windows else None
+    # With windows, the store also has the other rows of the episodes that a selection meets.
+    chosen = rows_to_copy(dataset)[0].index.chosen if dataset.has_windows else None
     return cached if chosen is None else cached.select(chosen)
 
 

@@ -84,13 +84,18 @@ def test_cached_features_train_as_the_frozen_encoder_does(tmp_path, dataset):
 
 
 @pytest.mark.filterwarnings("ignore:Windows need the rows")
-def test_cached_features_keep_a_selection_of_samples(tmp_path, store):
+@pytest.mark.parametrize("episode", [0, 1])
+def test_cached_features_keep_a_selection_of_samples(tmp_path, store, episode):
     whole = ZarrDataset(store, windows={"action": range(50)}, pad=True, masks=False)
-    chosen, policy = whole.select([3, 4, 30]), small_policy(freeze_encoder=True)
+    first = int([0, *whole.episode_ends][episode])  # an episode that is passed over is not stored
+    chosen, policy = (
+        whole.select([first + 3, first + 4, 34]),
+        small_policy(freeze_encoder=True),
+    )
     for _ in ("written", "found"):
         cached = cached_features(policy, chosen, tmp_path, torch.device("cpu"))
         assert len(cached) == 3 and set(cached[2]) == {"features", "state", "action"}
-        assert torch.equal(cached[2]["action"], whole[30]["action"])
+        assert torch.equal(cached[2]["action"], whole[34]["action"])
 
 
 def test_other_weights_or_data_never_get_old_features(tmp_path, dataset):
