@@ -2,6 +2,7 @@
 
 import os
 import warnings
+import zipfile
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -167,6 +168,20 @@ def test_both_paths_heed_every_bit_of_an_uncompressed_blosc_header(tmp_path):
         natively = outcome(tmp_path, "", 1)
         with patch.object(native, "core", None):
             assert natively == outcome(tmp_path, "", 1), (at, bit)
+
+
+@needs_core
+def test_both_paths_heed_every_byte_of_a_zip_entrys_header(tmp_path):
+    write_v2(tmp_path / "x", values((1, 4)), (1, 4))
+    file = zip_folder(tmp_path / "x", tmp_path / "x.zip")
+    sound = file.read_bytes()
+    with zipfile.ZipFile(file) as archive:
+        start = archive.getinfo("0.0").header_offset
+    for at in range(start, start + 30):
+        file.write_bytes(sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :])
+        natively = outcome(file, "", 1)
+        with patch.object(native, "core", None):
+            assert natively == outcome(file, "", 1), at - start
 
 
 @settings(max_examples=60)

@@ -11,7 +11,7 @@
 #define st_mtim st_mtimespec
 #endif
 
-enum { ZIP_HEADER = 30, INDEX_ENTRY = 16, CHECKSUM = 4 };
+enum { ZIP_HEADER = 30, ZIP_CRC_FOLLOWS = 0x8, INDEX_ENTRY = 16, CHECKSUM = 4 };
 
 uint8_t *room_in(Buffer *buffer, size_t size) {
     if (buffer->size < size || !buffer->bytes) {
@@ -80,6 +80,8 @@ static bool locate_in_zip(Scratch *scratch, int64_t *entry, Extent *extent) {
         uint8_t header[ZIP_HEADER];
         if (!read_at(scratch, header, ZIP_HEADER, entry[0]) || memcmp(header, "PK\3\4", 4))
             return false;
+        uint32_t own = (uint32_t)little_endian(header + 14, 4); /* the header's copy of the CRC */
+        if (own && own != (uint32_t)check && !(header[6] & ZIP_CRC_FOLLOWS)) return false;
         size_t name = little_endian(header + 26, 2), skip = name + little_endian(header + 28, 2);
         uint8_t *rest = room_in(&scratch->buffers[0], skip + (size_t)entry[1]);
         if (!rest || !read_at(scratch, rest, skip + (size_t)entry[1], entry[0] + ZIP_HEADER) ||
