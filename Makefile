@@ -78,7 +78,7 @@ lerobot: .tools/lerobot/stamp
 	mkdir -p $(@D)
 	git archive $(RELEASE) fastpipe | tar -x -C $(@D)
 
-$(VENV)/core.stamp: pyproject.toml setup.py requirements/constraints.txt $(wildcard fastpipe/*/*.c fastpipe/engine/core/*)
+$(VENV)/core.stamp: pyproject.toml setup.py requirements/constraints.txt $(wildcard fastpipe/*/*.c fastpipe/native/core/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@echo "Installing fastpipe and torch into $(VENV). The first time, this takes some minutes."
 	$(INSTALL) --editable .

@@ -18,8 +18,8 @@ extensions = [
         optional=not strict,
     )
     for name, stem in [
-        ("fastpipe.engine._core", "fastpipe/engine/core/*"),
-        ("fastpipe.cameras._pixels", "fastpipe/cameras/pixels"),
+        ("fastpipe.native._core", "fastpipe/native/core/*"),
+        ("fastpipe.native._pixels", "fastpipe/native/pixels"),
     ]
 ]
 setup(ext_modules=extensions if os.name == "posix" else [])

@@ -16,7 +16,7 @@ from fastpipe import ZarrDataset
 from fastpipe.engine import native
 from fastpipe.engine.caches import load_table
 from fastpipe.engine.groups import one_group_per_column
-from fastpipe.stores.scratch import aligned_empty
+from fastpipe.support.allocation import aligned_empty
 from fastpipe.support.cpus import usable_cores
 
 CAMERAS = ["cam0", "cam1", "cam2", "cam3"]

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from fastpipe.cli.workloads.planted import (
+from fastpipe.selfcheck.workloads.planted import (
     PLANTED,
     CostlySamples,
     PlantedLoop,

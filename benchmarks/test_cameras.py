@@ -26,11 +26,11 @@ from torch.utils.data import Dataset
 
 import fastpipe
 from benchmarks.workload import drain, in_alternate_rounds, record, seconds
-from fastpipe.cli.timing.naive import loader_with_workers
-from fastpipe.cli.workloads import wrappers
-from fastpipe.cli.workloads.wrappers import BATCH, CROP, FRAME_KINDS, JITTER, SIDE, in_batches
 from fastpipe.reference import IMAGENET_MEAN, IMAGENET_STD
 from fastpipe.reference.scene import CAMERAS
+from fastpipe.selfcheck.timing.naive import loader_with_workers
+from fastpipe.selfcheck.workloads import wrappers
+from fastpipe.selfcheck.workloads.wrappers import BATCH, CROP, FRAME_KINDS, JITTER, SIDE, in_batches
 from fastpipe.support.cpus import usable_cores
 
 MEAN, STD = np.float32(IMAGENET_MEAN), np.float32(IMAGENET_STD)

@@ -14,10 +14,15 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.workload import drain, record
 from fastpipe import GPUPrefetcher, PreloadedDataset, PreloadedLoader
-from fastpipe.cli.timing.naive import loader_with_workers
-from fastpipe.cli.workloads.small_images import SMALL_IMAGE_LOADERS, Digits, convnet_epochs, epoch
-from fastpipe.cli.workloads.wrappers import overlap
 from fastpipe.device import resolve_device, synchronize
+from fastpipe.selfcheck.timing.naive import loader_with_workers
+from fastpipe.selfcheck.workloads.small_images import (
+    SMALL_IMAGE_LOADERS,
+    Digits,
+    convnet_epochs,
+    epoch,
+)
+from fastpipe.selfcheck.workloads.wrappers import overlap
 from fastpipe.support.cpus import usable_cores
 
 IMAGES = 60_000

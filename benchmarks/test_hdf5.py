@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.workload import drain, record, seconds
 from fastpipe import ChunkDataset, ChunkLoader, MultiCameraPipeline
-from fastpipe.cli.timing.naive import worker_counts
+from fastpipe.selfcheck.timing.naive import worker_counts
 from fastpipe.support.cpus import usable_cores
 from tests.conftest import OUTSIDE_DATA
 

@@ -12,8 +12,8 @@ from torch.utils.data import Dataset, default_collate
 
 from benchmarks.workload import drain
 from fastpipe import PreloadedLoader, ZarrChunkLoader, ZarrDataset, to_zarr
-from fastpipe.cli.timing.naive import best_worker_count, loader_with_workers
 from fastpipe.reference.scene import Scene
+from fastpipe.selfcheck.timing.naive import best_worker_count, loader_with_workers
 
 SIDE, BATCH, CLASSES = 96, 64, 10
 FILES, FULL_FILES = 5000, 200_000

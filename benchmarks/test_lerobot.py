@@ -244,7 +244,7 @@ def test_opening(benchmark, lerobot, footage):
 WATCHED_EPOCH = """
 import sys, av, pyarrow.compute, pyarrow.parquet
 from fastpipe import ChunkLoader, LeRobotDataset
-from fastpipe.cli.timing.measure import MemoryWatch
+from fastpipe.selfcheck.timing.measure import MemoryWatch
 with MemoryWatch() as watch:
     dataset = LeRobotDataset("g1", sys.argv[1], return_uint8=True)
     for batch in ChunkLoader(dataset, 32, shuffle=True, memory=int(sys.argv[2])):

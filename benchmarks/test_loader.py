@@ -39,8 +39,8 @@ from benchmarks.workload import (
     unpadded_dataset,
 )
 from fastpipe import ZarrChunkLoader, ZarrDataset, cycle
-from fastpipe.cli.timing.naive import NaiveDataset, loader_with_workers, worker_counts
 from fastpipe.engine import native
+from fastpipe.selfcheck.timing.naive import NaiveDataset, loader_with_workers, worker_counts
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 OURS, FIRST, FLOOR = (

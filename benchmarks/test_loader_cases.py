@@ -28,8 +28,8 @@ from benchmarks.workload import (
     unpadded_dataset,
 )
 from fastpipe import ZarrChunkLoader, cycle
-from fastpipe.cli.timing.measure import MemoryWatch
-from fastpipe.cli.timing.naive import NaiveDataset, loader_with_workers
+from fastpipe.selfcheck.timing.measure import MemoryWatch
+from fastpipe.selfcheck.timing.naive import NaiveDataset, loader_with_workers
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -112,7 +112,7 @@ def test_ten_times_the_data(benchmark, store, copies):
 FIRST_BATCH = """
 import json, sys, time, warnings
 from fastpipe import ZarrChunkLoader
-from fastpipe.cli.timing.measure import MemoryWatch
+from fastpipe.selfcheck.timing.measure import MemoryWatch
 warnings.simplefilter("ignore")
 with MemoryWatch() as memory:
     began = time.perf_counter()

@@ -18,9 +18,9 @@ from torch.utils.data import Dataset, TensorDataset, default_collate, get_worker
 
 import fastpipe
 from benchmarks.workload import BATCH, FRAMES, drain, record, robot_store, seconds
-from fastpipe.cli.timing.naive import loader_with_workers, worker_counts
 from fastpipe.formats.cache import CACHE
 from fastpipe.reference.scene import Scene
+from fastpipe.selfcheck.timing.naive import loader_with_workers, worker_counts
 from fastpipe.support.cpus import usable_cores
 
 GROUP = "Your own Dataset"

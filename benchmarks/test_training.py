@@ -10,8 +10,8 @@ from operator import attrgetter
 import pytest
 
 from benchmarks.workload import FULL_FRAMES, record, robot_store
-from fastpipe.cli.workloads.ladder import ladder, ladder_at_the_first_batch_size, training
 from fastpipe.device import resolve_device
+from fastpipe.selfcheck.workloads.ladder import ladder, ladder_at_the_first_batch_size, training
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

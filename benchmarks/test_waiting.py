@@ -23,8 +23,9 @@ from benchmarks.workload import (
     unpadded_dataset,
 )
 from fastpipe import GPUPrefetcher, PreloadedLoader, ZarrChunkLoader
-from fastpipe.cli.timing.naive import NaiveDataset, best_worker_count, loader_with_workers
-from fastpipe.device import move_blocking, resolve_device
+from fastpipe.batches.tensors import move_blocking
+from fastpipe.device import resolve_device
+from fastpipe.selfcheck.timing.naive import NaiveDataset, best_worker_count, loader_with_workers
 
 LABELS = {
     "naive": "DataLoader, no workers",

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fastpipe.device import map_with_paths
+from fastpipe.batches.nested import map_with_paths
 from fastpipe.errors import warn
 from fastpipe.support.arguments import list_choices, one_of
 from fastpipe.support.files import replacing

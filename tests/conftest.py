@@ -11,7 +11,8 @@ from hypothesis import HealthCheck, settings
 from fastpipe.engine import gather, native, workers
 from fastpipe.formats import StoredArray
 from fastpipe.formats.cache import CACHE
-from fastpipe.stores import remote, scratch
+from fastpipe.stores.remote import store as remote
+from fastpipe.support import allocation as scratch
 from tests.stores.server import Server
 
 settings.register_profile(

@@ -6,13 +6,19 @@ from typing import Any
 
 import torch
 
-from fastpipe.cameras.followers import follow
-from fastpipe.cameras.frames import Frames
-from fastpipe.cameras.jobs import Backend, CameraJob, plan_job
-from fastpipe.cameras.layouts import as_tensor_or_bytes, holds_bytes, infer_layout, read_frames
-from fastpipe.cameras.names import mask_path, name_of, put_stack, select_with_followers
-from fastpipe.cameras.settings import Settings, SettingsTable
-from fastpipe.device import Allocate, Path, leaves_with_paths, replace_leaves
+from fastpipe.batches.nested import Path, leaves_with_paths, replace_leaves
+from fastpipe.cameras.backends.followers import follow
+from fastpipe.cameras.input.frames import Frames
+from fastpipe.cameras.input.layouts import (
+    as_tensor_or_bytes,
+    holds_bytes,
+    infer_layout,
+    read_frames,
+)
+from fastpipe.cameras.input.names import mask_path, name_of, put_stack, select_with_followers
+from fastpipe.cameras.plan.jobs import Backend, CameraJob, plan_job
+from fastpipe.cameras.plan.settings import Settings, SettingsTable
+from fastpipe.device import Allocate
 from fastpipe.device.transfer import Transfer
 from fastpipe.errors import warn
 from fastpipe.loaders.stage import Mark

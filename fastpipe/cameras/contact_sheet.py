@@ -13,13 +13,19 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, IterableDataset
 
-from fastpipe.cameras.decoding import decode_into
-from fastpipe.cameras.headers import JPEG_MAGIC, PNG_MAGIC
-from fastpipe.cameras.layouts import as_tensor_or_bytes, holds_bytes, infer_layout, read_frames
-from fastpipe.cameras.names import mask_path, name_of, parse_cameras, select
+from fastpipe.batches.nested import leaves_with_paths
+from fastpipe.batches.tensors import as_tensor
+from fastpipe.cameras.backends.decoding import decode_into
+from fastpipe.cameras.input.headers import JPEG_MAGIC, PNG_MAGIC
+from fastpipe.cameras.input.layouts import (
+    as_tensor_or_bytes,
+    holds_bytes,
+    infer_layout,
+    read_frames,
+)
+from fastpipe.cameras.input.names import mask_path, name_of, parse_cameras, select
 from fastpipe.cameras.pipeline import MultiCameraPipeline, PerCamera, preview
-from fastpipe.cameras.settings import Settings, SettingsTable
-from fastpipe.device import as_tensor, leaves_with_paths
+from fastpipe.cameras.plan.settings import Settings, SettingsTable
 from fastpipe.loaders.stage import Mark, Stage
 from fastpipe.loaders.wrappers.wrapper import Wrapper, layers_of
 from fastpipe.support.arguments import whole_number

@@ -8,15 +8,16 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch.utils.data import default_collate
 
-from fastpipe.cameras import state as saved
+from fastpipe.batches.nested import Path
+from fastpipe.cameras.backends.dali_backend import DaliBackend, KeptGraphs
+from fastpipe.cameras.backends.dali_graph import import_dali
+from fastpipe.cameras.backends.torch_backend import AcceleratorBackend, HostBackend
 from fastpipe.cameras.batches import BatchWork, CameraPlan
-from fastpipe.cameras.dali_backend import DaliBackend, KeptGraphs
-from fastpipe.cameras.dali_graph import import_dali
-from fastpipe.cameras.jobs import Backend
-from fastpipe.cameras.names import parse_cameras, parse_follow
-from fastpipe.cameras.settings import Settings, SettingsTable
-from fastpipe.cameras.torch_backend import AcceleratorBackend, HostBackend
-from fastpipe.device import Allocate, DeviceLike, Path
+from fastpipe.cameras.input.names import parse_cameras, parse_follow
+from fastpipe.cameras.plan import state as saved
+from fastpipe.cameras.plan.jobs import Backend
+from fastpipe.cameras.plan.settings import Settings, SettingsTable
+from fastpipe.device import Allocate, DeviceLike
 from fastpipe.device.buffers import BufferPool
 from fastpipe.device.streams import streams_for
 from fastpipe.device.transfer import Transfer

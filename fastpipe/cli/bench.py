@@ -14,18 +14,23 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from fastpipe.cli.timing.measure import Result, measure
-from fastpipe.cli.timing.naive import NaiveDataset, library_of, loader_with_workers, worker_counts
+from fastpipe.batches.nested import leaves_with_paths, path_name
 from fastpipe.datasets.chunked import ZarrDataset
-from fastpipe.device import leaves_with_paths, path_name
-from fastpipe.diagnosis.wording import rate
 from fastpipe.engine.budget import DEFAULT_MEMORY
 from fastpipe.engine.native import decoding_path
 from fastpipe.formats.cache import CACHE
 from fastpipe.loaders.chunked import ZarrChunkLoader
+from fastpipe.selfcheck.timing.measure import Result, measure
+from fastpipe.selfcheck.timing.naive import (
+    NaiveDataset,
+    library_of,
+    loader_with_workers,
+    worker_counts,
+)
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
 from fastpipe.support.sizes import format_size
+from fastpipe.support.wording import rate
 
 _SYNTHETIC_FRAMES = 5000
 _SYNTHETIC_MEMORY = "384MiB"  # under half the data, so that the loader has to stream

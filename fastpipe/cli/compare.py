@@ -2,8 +2,8 @@
 
 import argparse
 
-from fastpipe.diagnosis.comparison import compare
-from fastpipe.diagnosis.report import Report
+from fastpipe.diagnosis.report.comparison import compare
+from fastpipe.diagnosis.report.report import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,6 @@ import numpy as np
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.datasets.discovery import find_array
 from fastpipe.datasets.fields import Column
-from fastpipe.diagnosis.wording import duration
 from fastpipe.engine.budget import (
     DEFAULT_MEMORY,
     memory_for_exact_shuffle,
@@ -31,6 +30,7 @@ from fastpipe.formats.zarr.written import ATTRIBUTE
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
 from fastpipe.support.sizes import format_size, parse_size, size_argument
+from fastpipe.support.wording import duration
 
 _MOST_LISTED = 40
 _REMOTE_THREADS = 32

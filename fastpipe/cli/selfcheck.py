@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 
-from fastpipe.cli.checks import Observed, Skipped, cameras, compiled, cuda, portable, results
-from fastpipe.cli.checks.isolation import Isolated
-from fastpipe.cli.checks.results import Json
-from fastpipe.cli.checks.trials import Trial, trials
+from fastpipe.selfcheck.checks import Observed, Skipped, cameras, compiled, cuda, portable, results
+from fastpipe.selfcheck.checks.isolation import Isolated
+from fastpipe.selfcheck.checks.results import Json
+from fastpipe.selfcheck.checks.trials import Trial, trials
 
 CHECKS: list[tuple[str, Callable[[torch.device], str]]] = [
     ("nested batches", portable.nested_batches),

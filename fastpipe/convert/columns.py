@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastpipe.device import Path, as_tensor, leaves_with_paths, map_with_paths, path_name
+from fastpipe.batches.nested import Path, leaves_with_paths, map_with_paths, path_name
+from fastpipe.batches.tensors import as_tensor
 
 RowBlock = list[NDArray[Any]]  # consecutive rows of every column
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastpipe.batches.nested import Transform
 from fastpipe.convert import target as checks
 from fastpipe.convert.columns import Columns, RowBlock, chunk_rows, same_values
 from fastpipe.convert.draft import Draft
@@ -15,7 +16,7 @@ from fastpipe.convert.writer import Writer
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.datasets.discovery import is_from_a_format
 from fastpipe.datasets.keys import array_called, leaves_of, parse_keys
-from fastpipe.device import DeviceLike, Transform, resolve_device
+from fastpipe.device import DeviceLike, resolve_device
 from fastpipe.errors import StoreError, warn
 from fastpipe.formats import open_sources
 from fastpipe.formats.episode_ends import checked_ends, episodes_in_column

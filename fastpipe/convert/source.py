@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastpipe.batches.nested import Transform
+from fastpipe.batches.stacking import with_lists_joined
+from fastpipe.batches.tensors import move_blocking
 from fastpipe.datasets.bulk import SampleReader
-from fastpipe.datasets.bulk.stacking import with_lists_joined
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.datasets.discovery import is_from_a_format
-from fastpipe.device import Transform, move_blocking
 from fastpipe.errors import warn
 from fastpipe.loaders.rows import has_plain_samples, read_in_order, rows_to_copy
 from fastpipe.loaders.transforms import checked_transform

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from fastpipe.batches.nested import Path, leaves_with_paths, path_name
 from fastpipe.convert.columns import Columns, RowBlock
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.datasets.fields import Field
 from fastpipe.datasets.keys import MASK_SUFFIX, Leaf, leaves_of, parse_keys, resolve_windows
-from fastpipe.device import Path, leaves_with_paths, path_name
 from fastpipe.errors import warn
 from fastpipe.formats.zarr.conventions import without_data
 

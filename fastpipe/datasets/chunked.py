@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from fastpipe.batches.nested import Path, Transform
 from fastpipe.datasets import episodes as episode_choice
 from fastpipe.datasets import keys as sample_keys
 from fastpipe.datasets import statistics
@@ -16,7 +17,6 @@ from fastpipe.datasets.describe import describe
 from fastpipe.datasets.fields import Field
 from fastpipe.datasets.indexing import read_rows, read_values
 from fastpipe.datasets.table import Table
-from fastpipe.device import Path, Transform
 from fastpipe.errors import warn
 from fastpipe.formats import open_sources
 from fastpipe.formats.lerobot import with_resized_cameras

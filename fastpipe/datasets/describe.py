@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
+from fastpipe.batches.nested import Path
 from fastpipe.datasets.fields import Field
 from fastpipe.datasets.table import Table
-from fastpipe.device import Path
 from fastpipe.plan.samples import SampleIndex
 from fastpipe.support.sizes import format_size
 

@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any, NamedTuple
 
+from fastpipe.batches.nested import Path
 from fastpipe.datasets.fields import Column, Field
-from fastpipe.device import Path
 from fastpipe.plan.windows import FARTHEST_OFFSET, LONGEST_WINDOW, PAD_MODES, Window
 from fastpipe.support.arguments import list_choices, one_of, whole_number
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastpipe.batches.nested import Transform
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.datasets.fields import Field
-from fastpipe.device import Transform
 from fastpipe.formats import open_sources
 from fastpipe.formats.lerobot.metadata import (
     INFO,

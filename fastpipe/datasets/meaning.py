@@ -10,7 +10,7 @@ from fastpipe.errors import StoreError, warn
 from fastpipe.formats import Source, StoredArray
 from fastpipe.formats.cf import encoding_of
 from fastpipe.formats.protocol import ask_each
-from fastpipe.stores.concurrent import map_concurrently
+from fastpipe.support.parallel import map_concurrently
 
 _SOURCES_COMPARED = 8  # for what must be read from each
 _LONGEST_COORDINATE = 2**20

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fastpipe.batches.nested import Path, leaves_with_paths
+from fastpipe.batches.tensors import as_tensor
 from fastpipe.datasets.bulk.workers import in_threads
 from fastpipe.datasets.fields import Column, Field
 from fastpipe.datasets.indexing import read_rows, read_values
-from fastpipe.device import Path, as_tensor, leaves_with_paths
 from fastpipe.plan.hashing import mix
 from fastpipe.plan.samples import Anchors, SampleIndex
 from fastpipe.support.arguments import list_choices

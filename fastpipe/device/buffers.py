@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastpipe.stores.scratch import lasting_empty
+from fastpipe.support.allocation import lasting_empty
 
 # Makes an uninitialised host tensor, for instance a pinned one. Called from any thread.
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]

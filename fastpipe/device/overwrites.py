@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fastpipe.device.tensors import tensors_in
+from fastpipe.batches.tensors import tensors_in
 
 _VERSION = attrgetter("_version")
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from fastpipe.batches.tensors import copy_on_this_thread
 from fastpipe.device import Allocate
 from fastpipe.device.choice import resolve_device
-from fastpipe.device.tensors import copy_on_this_thread
 
 Stream = Any
 DeviceEvent = Any

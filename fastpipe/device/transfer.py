@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from fastpipe.device.nested import map_leaves
+from fastpipe.batches.nested import map_leaves
+from fastpipe.batches.tensors import as_tensor, move_blocking, move_leaf, tensors_in
 from fastpipe.device.streams import DeviceEvent, Stream, Streams
-from fastpipe.device.tensors import as_tensor, move_blocking, move_leaf, tensors_in
 
 _HOST = torch.device("cpu")
 # Torch has only 32 streams to give, and caches memory for each. So every device's side streams

@@ -10,19 +10,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastpipe.device import DeviceLike, resolve_device, tensors_in
+from fastpipe.batches.tensors import tensors_in
+from fastpipe.device import DeviceLike, resolve_device
 from fastpipe.device.memory import free_memory
-from fastpipe.diagnosis import lightning, surroundings
-from fastpipe.diagnosis.clock import Clock
-from fastpipe.diagnosis.experiments import Experiments
-from fastpipe.diagnosis.loaders import LoaderFacts, inspect_loader, left_as_found
-from fastpipe.diagnosis.probes import probe
-from fastpipe.diagnosis.replay import Step, batch_size_of, describe
-from fastpipe.diagnosis.report import Report, report_on
-from fastpipe.diagnosis.samples import decoded_per_used, study_samples
-from fastpipe.diagnosis.snapshot import restoring
-from fastpipe.diagnosis.stream import BatchStream
-from fastpipe.diagnosis.wording import Log, check_log, to_stderr
+from fastpipe.diagnosis.measure import lightning, surroundings
+from fastpipe.diagnosis.measure.clock import Clock
+from fastpipe.diagnosis.measure.experiments import Experiments
+from fastpipe.diagnosis.measure.loaders import LoaderFacts, inspect_loader, left_as_found
+from fastpipe.diagnosis.measure.probes import probe
+from fastpipe.diagnosis.measure.replay import Step, batch_size_of, describe
+from fastpipe.diagnosis.measure.samples import decoded_per_used, study_samples
+from fastpipe.diagnosis.measure.snapshot import restoring
+from fastpipe.diagnosis.measure.stream import BatchStream
+from fastpipe.diagnosis.report.report import Report, report_on
+from fastpipe.support.wording import Log, check_log, to_stderr
 
 _STUDY = 0.05  # of the budget
 

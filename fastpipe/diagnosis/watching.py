@@ -6,11 +6,11 @@ from time import perf_counter
 from typing import Any
 
 from fastpipe.device import Allocate
-from fastpipe.diagnosis.wording import Log, check_log, duration, to_stderr
 from fastpipe.loaders.stage import Mark, Pass
 from fastpipe.loaders.wrappers.ahead import seconds_behind_device
 from fastpipe.loaders.wrappers.wrapper import Wrapper
 from fastpipe.support.arguments import whole_number
+from fastpipe.support.wording import Log, check_log, duration, to_stderr
 
 _NOTABLE_SHARE = 0.1
 

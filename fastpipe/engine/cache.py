@@ -9,7 +9,7 @@ import numpy as np
 from fastpipe.engine.groups import Group
 from fastpipe.engine.pieces import Piece
 from fastpipe.plan import Integers
-from fastpipe.stores.scratch import lasting_empty
+from fastpipe.support.allocation import lasting_empty
 
 NOTHING = np.zeros(0, np.int64)
 

@@ -43,7 +43,7 @@ _CODECS = (
 
 def _import_core() -> Any:
     try:
-        return None if os.environ.get(SWITCH) == "0" else import_module("fastpipe.engine._core")
+        return None if os.environ.get(SWITCH) == "0" else import_module("fastpipe.native._core")
     except ImportError:
         return None
 

@@ -12,7 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fastpipe.formats.protocol import StoredArray
-from fastpipe.stores.disk_cache import DiskCache
+from fastpipe.stores.cache.disk_cache import DiskCache
 
 FOLDER = "fastpipe-decoded-v1"
 # Under a shuffle, evicting what is in use would only replace one band by another no more useful.

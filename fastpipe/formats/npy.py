@@ -16,11 +16,11 @@ from fastpipe.formats.abilities import Storage
 from fastpipe.formats.contiguous import ContiguousArray
 from fastpipe.formats.protocol import Format, Source
 from fastpipe.stores.base import ByteRange, Store, join
-from fastpipe.stores.concurrent import then
 from fastpipe.stores.failures import located
+from fastpipe.stores.foreign_files import refuse_pointer
 from fastpipe.stores.globs import natural_order
-from fastpipe.stores.signatures import refuse_pointer
 from fastpipe.stores.stored_file import StoredFile
+from fastpipe.support.parallel import then
 
 _MAGIC = b"\x93NUMPY"
 # In Fortran order a band is a short run from every column. Orders depend on both figures.

@@ -14,11 +14,11 @@ from fastpipe.formats.protocol import Source
 from fastpipe.formats.recognition import Recogniser, folder_or_file, is_zip_name
 from fastpipe.stores.access import LIBRARIES, Access
 from fastpipe.stores.base import Store
-from fastpipe.stores.concurrent import map_concurrently
-from fastpipe.stores.folder import FolderStore
 from fastpipe.stores.globs import is_pattern, match_files
-from fastpipe.stores.http import quoted
-from fastpipe.stores.redaction import without_credentials
+from fastpipe.stores.local.folder import FolderStore
+from fastpipe.stores.remote.http import quoted
+from fastpipe.stores.remote.redaction import without_credentials
+from fastpipe.support.parallel import map_concurrently
 
 _URL = re.compile(r"(?:\w+::)*([a-zA-Z][\w+.-]+)://")
 _FIRST_NAME = 3  # of a URL's parts: after "s3:", "" and the bucket

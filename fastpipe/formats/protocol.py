@@ -15,9 +15,9 @@ from fastpipe.formats.chunk_map import ChunkMap
 from fastpipe.plan import Integers
 from fastpipe.stores.access import Access
 from fastpipe.stores.base import Store
-from fastpipe.stores.concurrent import map_concurrently
-from fastpipe.stores.scratch import aligned_empty
 from fastpipe.stores.stored_file import StoredFile
+from fastpipe.support.allocation import aligned_empty
+from fastpipe.support.parallel import map_concurrently
 
 Position = tuple[int, ...]  # of a chunk, in its array's grid of chunks
 Shapes = dict[str, tuple[int, ...]]

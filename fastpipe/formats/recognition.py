@@ -15,13 +15,13 @@ from fastpipe.formats.lerobot import LeRobotFormat
 from fastpipe.formats.npy import NpyFormat
 from fastpipe.formats.protocol import Format, Source
 from fastpipe.formats.zarr.source import ZarrFormat
-from fastpipe.stores import signatures
+from fastpipe.stores import foreign_files as signatures
 from fastpipe.stores.access import Access
 from fastpipe.stores.base import Store, join
-from fastpipe.stores.concurrent import map_concurrently
 from fastpipe.stores.failures import located
 from fastpipe.stores.globs import is_pattern, match_keys, natural_order
 from fastpipe.stores.stored_file import StoredFile
+from fastpipe.support.parallel import map_concurrently
 
 # Asked in this order. Those that need a folder listed come last.
 FORMATS: tuple[type[Format], ...] = (

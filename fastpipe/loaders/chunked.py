@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, Subset
 
+from fastpipe.batches.nested import Transform
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.datasets.discovery import is_from_a_format
 from fastpipe.datasets.fingerprint import fingerprint
-from fastpipe.device import Allocate, Transform, pinned_allocator
+from fastpipe.device import Allocate, pinned_allocator
 from fastpipe.engine.budget import DEFAULT_MEMORY, memory_to_mix_well, mixes_poorly, plan_budget
 from fastpipe.engine.reader import DEFAULT_REQUESTS, Engine, default_threads
 from fastpipe.errors import warn

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from fastpipe.device import Allocate, Transform
+from fastpipe.batches.nested import Transform
+from fastpipe.device import Allocate
 from fastpipe.errors import warn
 from fastpipe.loaders.cursor import Cursor
 from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, OrderSettings, has_process_group

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from fastpipe.batches.nested import Transform
 from fastpipe.datasets.bulk.arrays import Arrays
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.datasets.discovery import is_from_a_format
-from fastpipe.device import Transform
 from fastpipe.engine.budget import least_memory
 from fastpipe.formats import open_sources
 from fastpipe.loaders.chunked import ZarrChunkLoader

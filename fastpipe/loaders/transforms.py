@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
+from fastpipe.batches.nested import Transform, leaves
 from fastpipe.datasets.bulk.workers import add_note
-from fastpipe.device import Transform, leaves
 from fastpipe.errors import warn
 
 _SPATIAL = re.compile("Flip|Crop|Resize|Rotation|Affine|Perspective|Pad|Blur|Erasing|Elastic|Zoom")

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import distributed
 
+from fastpipe.batches.tensors import tensors_in
 from fastpipe.convert import to_zarr
 from fastpipe.datasets.chunked import ZarrDataset
-from fastpipe.device import tensors_in
 from fastpipe.loaders.dropin import has_process_group
 from fastpipe.loaders.rows import rows_to_copy
 from fastpipe.reference.policy import DiTPolicy

@@ -7,12 +7,12 @@ from typing import Any
 from fastpipe.errors import StoreError
 from fastpipe.stores.base import Store
 from fastpipe.stores.failures import located
-from fastpipe.stores.folder import FolderStore
-from fastpipe.stores.redaction import scrub, without_credentials
-from fastpipe.stores.remote import Connection, RemoteStore, split_options
-from fastpipe.stores.spill import Spill
-from fastpipe.stores.zip import ZipStore
-from fastpipe.stores.zip_directory import Directory
+from fastpipe.stores.local.folder import FolderStore
+from fastpipe.stores.remote.redaction import scrub, without_credentials
+from fastpipe.stores.remote.store import Connection, RemoteStore, split_options
+from fastpipe.stores.zip.directory import Directory
+from fastpipe.stores.zip.spill import Spill
+from fastpipe.stores.zip.store import ZipStore
 from fastpipe.support.extras import require
 
 LIBRARIES = {"http": "aiohttp", "https": "aiohttp", "s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}

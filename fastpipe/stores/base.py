@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fastpipe.errors import StoreError
 from fastpipe.stores import network
-from fastpipe.stores.concurrent import Item, Result, map_concurrently, settle
+from fastpipe.support.parallel import Item, Result, map_concurrently, settle
 
 ByteRange = tuple[int, int]  # start and length
 

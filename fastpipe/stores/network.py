@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from typing import Any
 from weakref import WeakValueDictionary
 
-from fastpipe.stores.concurrent import Item, Result, settle
+from fastpipe.support.parallel import Item, Result, settle
 
 _MOST_TOGETHER = 64  # for one caller
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from fastpipe.errors import StoreError
 from fastpipe.stores.base import ABOUT, NO_BYTES, ByteRange, Reply, Store, Wanted, join
-from fastpipe.stores.cached import CachedStore
-from fastpipe.stores.disk_cache import DiskCache
-from fastpipe.stores.files import READ_FLAGS, scatter
-from fastpipe.stores.folder import FolderStore
+from fastpipe.stores.cache.disk_cache import DiskCache
+from fastpipe.stores.cache.store import CachedStore
+from fastpipe.stores.local.files import READ_FLAGS, scatter
+from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.seekable import Seekable
 
 _HEAD_BYTES = 4096

@@ -7,9 +7,9 @@ import torch
 from PIL import Image, ImageEnhance, ImageOps
 
 from fastpipe import MultiCameraPipeline
-from fastpipe.cameras.draws import draw
-from fastpipe.cameras.frames import Frames
-from fastpipe.cameras.settings import SettingsTable
+from fastpipe.cameras.input.frames import Frames
+from fastpipe.cameras.plan.draws import draw
+from fastpipe.cameras.plan.settings import SettingsTable
 from fastpipe.loaders.stage import Mark
 
 

@@ -6,18 +6,18 @@ import pytest
 import torch
 
 from fastpipe import GPUPrefetcher, MultiCameraPipeline
-from fastpipe.cameras import accelerator, dali_graph, torch_backend
-from fastpipe.cameras.check import check_backend
-from fastpipe.cameras.dali_backend import DaliBackend, KeptGraphs
-from fastpipe.cameras.dali_graph import Branch, define_pipeline
-from fastpipe.cameras.followers import follow
-from fastpipe.cameras.jobs import plan_job
-from fastpipe.cameras.layouts import read_frames
-from fastpipe.cameras.settings import SettingsTable
-from fastpipe.cameras.torch_backend import AcceleratorBackend, HostBackend
-from fastpipe.device import move_blocking
+from fastpipe.batches.tensors import move_blocking
+from fastpipe.cameras.backends import accelerator, dali_graph, torch_backend
+from fastpipe.cameras.backends.dali_backend import DaliBackend, KeptGraphs
+from fastpipe.cameras.backends.dali_graph import Branch, define_pipeline
+from fastpipe.cameras.backends.followers import follow
+from fastpipe.cameras.backends.torch_backend import AcceleratorBackend, HostBackend
+from fastpipe.cameras.input.layouts import read_frames
+from fastpipe.cameras.plan.jobs import plan_job
+from fastpipe.cameras.plan.settings import SettingsTable
 from fastpipe.device.transfer import Transfer
 from fastpipe.loaders.stage import Mark
+from fastpipe.selfcheck.camera_backend import check_backend
 from tests.cameras.pictures import encode, gap, levels, pictures
 
 EVERYTHING = {"resize": 22, "padding": 1, "crop": 18, "flip": True, "jitter": (0.3, 0.3, 0.3, 0.1)}

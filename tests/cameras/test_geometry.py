@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 
 from fastpipe import MultiCameraPipeline
-from fastpipe.cameras.draws import draw_pose
-from fastpipe.cameras.frames import Frames
-from fastpipe.cameras.settings import SettingsTable
+from fastpipe.cameras.input.frames import Frames
+from fastpipe.cameras.plan.draws import draw_pose
+from fastpipe.cameras.plan.settings import SettingsTable
 from fastpipe.loaders.stage import Mark
 from tests.cameras.pictures import encode, gap, levels, pictures, run
 

@@ -14,6 +14,7 @@ import torch
 
 import fastpipe
 from fastpipe import FastpipeWarning, GPUPrefetcher, MultiCameraPipeline
+from fastpipe.batches.nested import map_leaves
 from tests.cameras.pictures import encode, pictures, run
 from tests.device.simulator import SimulatedDevice
 from tests.device.support import installed
@@ -109,7 +110,7 @@ def test_stack_holds_the_cameras_in_the_order_given(backend):
 def test_where_the_stack_goes(shape, cameras, wanted):
     result = run(shape(pictures(3)), cameras, stack="images")
     is_stack = lambda leaf: getattr(leaf, "shape", None) == (3, 2, 3, 24, 32)  # noqa: E731
-    assert fastpipe.device.map_leaves(lambda x: 0 if is_stack(x) else x, result) == wanted
+    assert map_leaves(lambda x: 0 if is_stack(x) else x, result) == wanted
 
 
 def test_a_namedtuple_keeps_its_type_around_a_stack():

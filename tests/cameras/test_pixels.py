@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fastpipe import MultiCameraPipeline, ZarrChunkLoader
-from fastpipe.cameras import decoding, host, torch_backend
+from fastpipe.cameras.backends import decoding, host, torch_backend
 from tests.cameras.pictures import by_pillow, draws_for, encode, gap, levels, pictures, run
 
 EXACT = 1e-3

@@ -5,8 +5,8 @@ import pytest
 
 from fastpipe import to_zarr
 from fastpipe.cli.main import main
-from fastpipe.cli.timing.measure import measure
-from fastpipe.cli.timing.naive import NaiveDataset, worker_counts
+from fastpipe.selfcheck.timing.measure import measure
+from fastpipe.selfcheck.timing.naive import NaiveDataset, worker_counts
 from tests.datasets.stores import numbered, write_store
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")

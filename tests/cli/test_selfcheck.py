@@ -11,16 +11,17 @@ import psutil
 import pytest
 import torch
 
+from fastpipe.batches.nested import map_leaves
 from fastpipe.cli import selfcheck
-from fastpipe.cli.checks import Skipped, compiled, cuda, results, trials
-from fastpipe.cli.checks.trials import Trial
 from fastpipe.cli.main import main
-from fastpipe.cli.workloads import planted
-from fastpipe.device import map_leaves, resolve_device
+from fastpipe.device import resolve_device
 from fastpipe.device.streams import Streams
 from fastpipe.device.transfer import StreamTransfer
 from fastpipe.engine.native import decoding_path
 from fastpipe.loaders.wrappers import prefetch
+from fastpipe.selfcheck.checks import Skipped, compiled, cuda, results, trials
+from fastpipe.selfcheck.checks.trials import Trial
+from fastpipe.selfcheck.workloads import planted
 
 CPU = torch.device("cpu")
 REPORT = Path(__file__).parent / "fixtures" / "selfcheck_v1.json"

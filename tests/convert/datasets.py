@@ -2,7 +2,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
-from fastpipe.device import leaves_with_paths
+from fastpipe.batches.nested import leaves_with_paths
 
 
 class Pictures(Dataset):

@@ -7,16 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from fastpipe.device import (
-    as_tensor,
-    leaves,
-    leaves_with_paths,
-    map_leaves,
-    path_name,
-    replace_leaves,
-    resolve_device,
-    tensors_in,
-)
+from fastpipe.batches.nested import leaves, leaves_with_paths, map_leaves, path_name, replace_leaves
+from fastpipe.batches.tensors import as_tensor, tensors_in
+from fastpipe.device import resolve_device
 
 Point = namedtuple("Point", "x y")
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from fastpipe import GPUPrefetcher, watch
-from fastpipe.device import pinned_allocator, tensors_in, transfer
+from fastpipe.batches.tensors import tensors_in
+from fastpipe.device import pinned_allocator, transfer
 from fastpipe.device.streams import Streams
 from fastpipe.device.transfer import StreamTransfer
 from tests.device.simulator import ORDERS, SimulatedDevice

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fastpipe import FastpipeWarning, GPUPrefetcher
-from fastpipe.device import tensors
+from fastpipe.batches import tensors
 from fastpipe.device.streams import Streams
 
 FORMS = {

@@ -1,6 +1,6 @@
 import pytest
 
-from fastpipe.diagnosis.clock import Clock
+from fastpipe.diagnosis.measure.clock import Clock
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Measurements made up for a test, in milliseconds."""
 
-from fastpipe.diagnosis.measurements import BatchValue, Measurements, Setup, Timing, Trace
+from fastpipe.diagnosis.measure.measurements import BatchValue, Measurements, Setup, Timing, Trace
 
 
 def ms(value, noise=0.0, steps=100):

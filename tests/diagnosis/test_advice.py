@@ -21,12 +21,13 @@ from torch.utils.data import (
 )
 
 import fastpipe
-from fastpipe.device import leaves
-from fastpipe.diagnosis import samples, step_findings
-from fastpipe.diagnosis.loaders import inspect_loader
-from fastpipe.diagnosis.measurements import Synchronisation
-from fastpipe.diagnosis.replay import describe
-from fastpipe.diagnosis.report import report_on
+from fastpipe.batches.nested import leaves
+from fastpipe.diagnosis.advise import step_findings
+from fastpipe.diagnosis.measure import samples
+from fastpipe.diagnosis.measure.loaders import inspect_loader
+from fastpipe.diagnosis.measure.measurements import Synchronisation
+from fastpipe.diagnosis.measure.replay import describe
+from fastpipe.diagnosis.report.report import report_on
 from tests.diagnosis.given import given
 from tests.diagnosis.test_findings import CASES, encoder, launch_bound
 
@@ -175,7 +176,7 @@ def test_our_readers_under_torchs_shuffle(kind, monkeypatch):
 @pytest.mark.parametrize("order", [order for order in ORDERS if order != "collate_fn"])
 @pytest.mark.parametrize(("name", "free_memory"), [("preload", 2**30), ("slow-loader", 0)])
 def test_repeatable_samples_are_preloaded_or_stored(name, free_memory, order, monkeypatch):
-    monkeypatch.setattr("fastpipe.diagnosis.loader_findings._too_few_workers", lambda *_: ())
+    monkeypatch.setattr("fastpipe.diagnosis.advise.loader_findings._too_few_workers", lambda *_: ())
     loader = DataLoader(InMemory(), **ORDERS[order](InMemory()))
     found = advice(loader, free_memory=free_memory)
     if name == "preload" and order not in ("shuffled", "drop_last", "workers"):
@@ -208,7 +209,7 @@ class Noisy:
     ids=["patches", "seldom", "fresh generator", "held generator", "held and seldom"],
 )
 def test_random_samples_are_not_frozen(change, monkeypatch):
-    monkeypatch.setattr("fastpipe.diagnosis.loader_findings._too_few_workers", lambda *_: ())
+    monkeypatch.setattr("fastpipe.diagnosis.advise.loader_findings._too_few_workers", lambda *_: ())
     found = advice(DataLoader(InMemory(change), 2), free_memory=2**30, modules=encoder(True))
     assert set(found) >= {"slow-loader", "frozen-module"}
     assert not [line for line in found.values() if "fastpipe" in line.partition("#")[0]]

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 import fastpipe
-from fastpipe.diagnosis import clock, experiments, stream
+from fastpipe.diagnosis.measure import clock, experiments, stream
 from tests.diagnosis.given import images
 from tests.diagnosis.loops import Training, batches, diagnose
 

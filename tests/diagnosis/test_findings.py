@@ -2,8 +2,13 @@ import re
 
 import pytest
 
-from fastpipe.diagnosis.measurements import LargerBatch, ModuleTime, SampleFacts, Synchronisation
-from fastpipe.diagnosis.report import report_on
+from fastpipe.diagnosis.measure.measurements import (
+    LargerBatch,
+    ModuleTime,
+    SampleFacts,
+    Synchronisation,
+)
+from fastpipe.diagnosis.report.report import report_on
 from tests.diagnosis.given import given, images, ms
 
 ADAMW = {"optimizer": "AdamW", "optimizer_operations": 400, "optimizer_seconds": 0.008}

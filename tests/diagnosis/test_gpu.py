@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from fastpipe.diagnosis.measurements import UPLOAD
+from fastpipe.diagnosis.measure.measurements import UPLOAD
 from tests.diagnosis.loops import Training, batches, diagnose
 
 pytestmark = pytest.mark.gpu

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fastpipe
-from fastpipe.diagnosis.lightning import training_step
+from fastpipe.diagnosis.measure.lightning import training_step
 from tests.diagnosis.loops import batches, diagnose
 
 lightning = pytest.importorskip("lightning")

@@ -11,11 +11,11 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, Subset
 
 import fastpipe
-from fastpipe.diagnosis import modules, samples
-from fastpipe.diagnosis.clock import Clock
-from fastpipe.diagnosis.loaders import inspect_loader
-from fastpipe.diagnosis.surroundings import CpuMeter, count_others
-from fastpipe.diagnosis.tracing import Event, summarise
+from fastpipe.diagnosis.measure import modules, samples
+from fastpipe.diagnosis.measure.clock import Clock
+from fastpipe.diagnosis.measure.loaders import inspect_loader
+from fastpipe.diagnosis.measure.surroundings import CpuMeter, count_others
+from fastpipe.diagnosis.measure.tracing import Event, summarise
 from tests.diagnosis.loops import Training, batches, diagnose
 
 

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given as generated
 from hypothesis import strategies as st
 
-from fastpipe.diagnosis.measurements import Timing
-from fastpipe.diagnosis.report import report_on
-from fastpipe.diagnosis.verdict import judge
+from fastpipe.diagnosis.advise.verdict import judge
+from fastpipe.diagnosis.measure.measurements import Timing
+from fastpipe.diagnosis.report.report import report_on
 from tests.diagnosis.given import given, ms
 
 CLEAR = {

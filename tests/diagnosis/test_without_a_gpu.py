@@ -9,13 +9,13 @@ from torch import nn
 from torch.autograd import DeviceType
 from torch.overrides import TorchFunctionMode
 
-from fastpipe.diagnosis import clock, stream
-from fastpipe.diagnosis.measurements import UPLOAD
-from fastpipe.diagnosis.probes import lingering_profiler
-from fastpipe.diagnosis.report import report_on
-from fastpipe.diagnosis.snapshot import restoring
-from fastpipe.diagnosis.synchronisations import find_synchronisations
-from fastpipe.diagnosis.tracing import events_of, summarise
+from fastpipe.diagnosis.measure import clock, stream
+from fastpipe.diagnosis.measure.measurements import UPLOAD
+from fastpipe.diagnosis.measure.probes import lingering_profiler
+from fastpipe.diagnosis.measure.snapshot import restoring
+from fastpipe.diagnosis.measure.synchronisations import find_synchronisations
+from fastpipe.diagnosis.measure.tracing import events_of, summarise
+from fastpipe.diagnosis.report.report import report_on
 from tests.diagnosis.given import given
 from tests.diagnosis.loops import batches, diagnose
 

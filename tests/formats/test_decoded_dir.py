@@ -15,7 +15,7 @@ from fastpipe import ChunkLoader, FastpipeWarning, StoreError
 from fastpipe.formats import StoredArray
 from fastpipe.formats.decoded_dir import FOLDER, DecodedDir
 from fastpipe.formats.zarr.array import ZarrArray
-from fastpipe.stores import disk_cache
+from fastpipe.stores.cache import disk_cache
 from tests.formats.helpers import BYTES, ZSTD, sharding, values, write_v2, write_v3, zip_folder
 
 DATA = values((64, 500))

@@ -15,8 +15,8 @@ from fastpipe import FastpipeWarning
 from fastpipe.formats import open_sources
 from fastpipe.formats.codecs import libraries
 from fastpipe.formats.zarr import shards
-from fastpipe.stores import files, folder
 from fastpipe.stores.base import END
+from fastpipe.stores.local import files, folder
 from tests.formats.helpers import (
     BIG,
     BYTES,

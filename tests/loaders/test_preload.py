@@ -294,7 +294,7 @@ def test_a_wrong_loader_argument_is_refused_before_the_load():
 
 
 def test_doubles_are_preloaded_as_singles_where_the_device_has_none(monkeypatch):
-    monkeypatch.setattr("fastpipe.device.tensors._WITHOUT_DOUBLES", {"meta"})
+    monkeypatch.setattr("fastpipe.batches.tensors._WITHOUT_DOUBLES", {"meta"})
     for source in (np.ones(4), PreloadedDataset(np.ones(4), "cpu")):
         assert PreloadedDataset(source, "meta")[0].dtype == torch.float32
 

@@ -10,7 +10,7 @@ from fastpipe import (
     ZarrDataset,
     to_zarr,
 )
-from fastpipe.device import tensors_in
+from fastpipe.batches.tensors import tensors_in
 from fastpipe.loaders.preloaded import table
 from tests.device.simulator import SimulatedDevice
 from tests.device.support import assert_same, installed

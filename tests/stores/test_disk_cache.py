@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fastpipe import FastpipeWarning, StoreError, ZarrChunkLoader
-from fastpipe.stores.disk_cache import FOLDER, DiskCache
+from fastpipe.stores.cache.disk_cache import FOLDER, DiskCache
 from tests.formats.helpers import (
     BYTES,
     assert_same,

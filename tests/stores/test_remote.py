@@ -19,7 +19,7 @@ import torch
 
 from fastpipe import FastpipeWarning, StoreError, ZarrChunkLoader, ZarrDataset
 from fastpipe.formats import open_sources
-from fastpipe.stores import remote
+from fastpipe.stores.remote import store as remote
 from tests.formats.helpers import (
     assert_same,
     edit_json,

@@ -14,7 +14,9 @@ import zarr
 
 from fastpipe import StoreError, open_arrays
 from fastpipe.formats import open_sources
-from fastpipe.stores import network, s3, signing
+from fastpipe.stores import network
+from fastpipe.stores.remote import s3
+from fastpipe.stores.remote import sigv4 as signing
 from tests.formats.helpers import (
     assert_same,
     needs_zarr_3,

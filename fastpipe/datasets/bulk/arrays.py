@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from fastpipe.datasets.bulk.stacking import Stack, assemble
-from fastpipe.device import as_tensor, leaves_with_paths, path_name
+from fastpipe.batches.nested import leaves_with_paths, path_name
+from fastpipe.batches.stacking import Stack, assemble
+from fastpipe.batches.tensors import as_tensor
 
 
 class Arrays:

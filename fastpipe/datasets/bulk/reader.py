@@ -8,10 +8,10 @@ from typing import Any, cast
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from fastpipe.batches.nested import path_name
+from fastpipe.batches.stacking import Stack, Stacker, assemble
 from fastpipe.datasets.bulk import workers
 from fastpipe.datasets.bulk.arrays import Arrays
-from fastpipe.datasets.bulk.stacking import Stack, Stacker, assemble
-from fastpipe.device import path_name
 from fastpipe.errors import warn
 from fastpipe.support.arguments import whole_number
 

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from fastpipe.formats.arrays.selection import AxisPart, Places, apply_rest, parts_of, split_index
 from fastpipe.formats.cache import CACHE, ON_READ
 from fastpipe.formats.protocol import Position, Source, StoredArray
-from fastpipe.stores.concurrent import map_concurrently
+from fastpipe.support.parallel import map_concurrently
 
 _NodeT = TypeVar("_NodeT", bound="ReadOnlyNode")
 _CHUNKS_KEPT = 8  # outside a loader: enough to read four cameras in order

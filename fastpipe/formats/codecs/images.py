@@ -7,7 +7,7 @@ from typing import Any
 from fastpipe.errors import StoreError
 from fastpipe.formats.codecs.step import Decoder, Size, as_bytes
 from fastpipe.stores.failures import brief
-from fastpipe.stores.scratch import new_buffer
+from fastpipe.support.allocation import new_buffer
 from fastpipe.support.extras import require
 
 # Called directly, with the only settings that bear on decoding. Robot projects carry their own

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastpipe.errors import StoreError
 from fastpipe.stores import limits
-from fastpipe.stores.scratch import new_buffer
+from fastpipe.support.allocation import new_buffer
 
 
 class Size(NamedTuple):

@@ -8,7 +8,7 @@ from numcodecs import zstd
 from fastpipe.errors import StoreError
 from fastpipe.formats.codecs import libraries
 from fastpipe.formats.codecs.step import Size
-from fastpipe.stores.scratch import new_buffer
+from fastpipe.support.allocation import new_buffer
 
 _MAGIC = b"\x28\xb5\x2f\xfd"
 _HAS_CHECKSUM = 0x04

@@ -13,8 +13,8 @@ from fastpipe.formats.hdf5.signature import SUFFIXES, find_superblock, require_s
 from fastpipe.formats.protocol import Format, Source
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.failures import located
-from fastpipe.stores.folder import FolderStore
 from fastpipe.stores.globs import natural_order
+from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.stored_file import StoredFile
 from fastpipe.support.extras import require
 

@@ -24,9 +24,9 @@ from fastpipe.formats.protocol import Position
 from fastpipe.plan import Integers
 from fastpipe.stores import limits
 from fastpipe.stores.base import ByteRange
-from fastpipe.stores.concurrent import settle, then
 from fastpipe.stores.failures import located
-from fastpipe.stores.scratch import DECODED
+from fastpipe.support.allocation import DECODED
+from fastpipe.support.parallel import settle, then
 
 _MOST_CHUNKS = 2**26  # their table then takes 1.5 GiB
 _REQUEST_BYTES = 4 * 2**20

@@ -14,7 +14,7 @@ from fastpipe.formats.codecs import libraries
 from fastpipe.formats.codecs.compressors import compressor
 from fastpipe.formats.codecs.step import CodecStep, Size, as_bytes
 from fastpipe.formats.hdf5.nodes import Filter
-from fastpipe.stores.scratch import new_buffer
+from fastpipe.support.allocation import new_buffer
 
 # By their numbers in HDF5's register, to their names in a ChunkMap.
 _OURS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32000: "lzf", 32001: "blosc", 32015: "zstd"}

@@ -19,9 +19,9 @@ from typing import Any
 import h5py
 
 from fastpipe.errors import StoreError
-from fastpipe.stores.scratch import new_buffer
 from fastpipe.stores.seekable import Seekable
 from fastpipe.stores.stored_file import StoredFile
+from fastpipe.support.allocation import new_buffer
 
 _MOST_HANDLES = 16  # each takes about a megabyte
 # HDF5 reads its metadata in pieces of a few hundred bytes, which are served from blocks.

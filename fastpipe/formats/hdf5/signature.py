@@ -3,7 +3,7 @@
 import os
 
 from fastpipe.errors import StoreError
-from fastpipe.stores.signatures import refuse_other_format
+from fastpipe.stores.foreign_files import refuse_other_format
 from fastpipe.stores.stored_file import StoredFile
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"

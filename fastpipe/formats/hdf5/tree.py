@@ -21,7 +21,7 @@ from fastpipe.formats.hdf5.nodes import (
 from fastpipe.formats.hdf5.signature import require_superblock
 from fastpipe.stores.base import join
 from fastpipe.stores.failures import located
-from fastpipe.stores.folder import FolderStore
+from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.stored_file import StoredFile
 
 _MOST_LINKS = 16  # on the way to one node, as in HDF5

@@ -15,8 +15,8 @@ from fastpipe.errors import StoreError
 from fastpipe.plan import Integers, offsets_of
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.failures import brief, located
+from fastpipe.stores.foreign_files import refuse_pointer
 from fastpipe.stores.globs import natural_order
-from fastpipe.stores.signatures import refuse_pointer
 from fastpipe.stores.stored_file import StoredFile, written_at
 from fastpipe.support.extras import require
 

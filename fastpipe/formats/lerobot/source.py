@@ -17,7 +17,7 @@ from fastpipe.formats.lerobot.tables import FrameTables
 from fastpipe.formats.protocol import Format, Source, StoredEpisodes
 from fastpipe.plan import Integers
 from fastpipe.stores.base import Store, join
-from fastpipe.stores.folder import FolderStore
+from fastpipe.stores.local.folder import FolderStore
 from fastpipe.support.arguments import whole_number
 
 _MOST_FILES_NAMED = 10

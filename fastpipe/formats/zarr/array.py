@@ -21,12 +21,12 @@ from fastpipe.formats.zarr.mapping import identify_band, map_chunks
 from fastpipe.formats.zarr.metadata import ArrayMetadata, Named
 from fastpipe.stores import limits
 from fastpipe.stores.base import Store, join
-from fastpipe.stores.cached import CachedStore
-from fastpipe.stores.disk_cache import DiskCache
-from fastpipe.stores.folder import FolderStore
-from fastpipe.stores.scratch import DECODED
-from fastpipe.stores.signatures import SELF_SIZED_BYTES, refuse_pointer
-from fastpipe.stores.zip import ZipStore
+from fastpipe.stores.cache.disk_cache import DiskCache
+from fastpipe.stores.cache.store import CachedStore
+from fastpipe.stores.foreign_files import SELF_SIZED_BYTES, refuse_pointer
+from fastpipe.stores.local.folder import FolderStore
+from fastpipe.stores.zip.store import ZipStore
+from fastpipe.support.allocation import DECODED
 
 
 class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):

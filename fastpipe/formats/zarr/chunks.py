@@ -13,7 +13,7 @@ from fastpipe.formats.zarr.metadata import ArrayMetadata
 from fastpipe.formats.zarr.shards import Shards
 from fastpipe.stores.base import ByteRange, Reply, Store, Wanted, join, too_long
 from fastpipe.stores.failures import located
-from fastpipe.stores.signatures import POINTER_BYTES, refuse_pointer
+from fastpipe.stores.foreign_files import POINTER_BYTES, refuse_pointer
 
 Fetched = dict[Position, memoryview]  # chunks, less the absent ones
 

@@ -4,7 +4,7 @@ from fastpipe.errors import StoreError
 from fastpipe.formats.codecs import blosc, libraries
 from fastpipe.formats.zarr.decoder import ChunkDecoder
 from fastpipe.stores.base import ByteRange, Store
-from fastpipe.stores.scratch import MOST_KEPT, STORED, copy_bytes
+from fastpipe.support.allocation import MOST_KEPT, STORED, copy_bytes
 
 _SPARE = memoryview(bytearray(1))  # catches the byte after the last; nobody reads it
 

@@ -13,10 +13,10 @@ from fastpipe.formats.zarr.chunks import Chunks
 from fastpipe.formats.zarr.metadata import ArrayMetadata, Named
 from fastpipe.formats.zarr.registry import short_name
 from fastpipe.stores.base import Store, join
-from fastpipe.stores.folder import FolderStore
-from fastpipe.stores.signatures import SELF_SIZED_BYTES
+from fastpipe.stores.foreign_files import SELF_SIZED_BYTES
+from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.stored_file import Stamp, written_at
-from fastpipe.stores.zip import ZipStore
+from fastpipe.stores.zip.store import ZipStore
 
 
 def map_chunks(store: Store, path: str, metadata: ArrayMetadata, chunks: Chunks) -> ChunkMap | None:

@@ -13,7 +13,7 @@ from fastpipe.errors import StoreError
 from fastpipe.formats.zarr import dtypes
 from fastpipe.stores import limits
 from fastpipe.stores.failures import brief
-from fastpipe.stores.signatures import refuse_pointer
+from fastpipe.stores.foreign_files import refuse_pointer
 
 Document = dict[str, Any]
 

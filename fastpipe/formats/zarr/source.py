@@ -20,10 +20,10 @@ from fastpipe.stores import limits
 from fastpipe.stores.access import Access
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.failures import located
-from fastpipe.stores.folder import FolderStore
 from fastpipe.stores.globs import natural_order
+from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.stored_file import StoredFile
-from fastpipe.stores.zip import ZipStore
+from fastpipe.stores.zip.store import ZipStore
 
 _CHUNK_OR_METADATA = re.compile(r"c|\d+(\.\d+)*|zarr\.json|\.zarray|\.zgroup")
 _NAMES_TRIED = 8

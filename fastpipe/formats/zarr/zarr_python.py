@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError
 from fastpipe.stores.base import END, Reply, Store, Wanted
-from fastpipe.stores.forks import is_obstore, refuse_after_fork
-from fastpipe.stores.redaction import without_credentials
+from fastpipe.stores.remote.forks import is_obstore, refuse_after_fork
+from fastpipe.stores.remote.redaction import without_credentials
 
 _V2_METADATA = (".zarray", ".zgroup", ".zattrs")
 

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fastpipe.batches.nested import map_leaves
 from fastpipe.datasets.bulk.workers import add_note, read_at_once, read_each, reads_at_once
-from fastpipe.device import map_leaves
 from fastpipe.errors import warn
 from fastpipe.formats.cache import CACHE
 from fastpipe.loaders.per_sample.generators import Generators

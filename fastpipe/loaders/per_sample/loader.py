@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset, default_collate, default_convert
 
+from fastpipe.batches.nested import Transform
 from fastpipe.datasets.bulk.workers import WorkerProcesses, in_threads
-from fastpipe.device import Allocate, Transform, pinned_allocator
+from fastpipe.device import Allocate, pinned_allocator
 from fastpipe.engine.budget import DEFAULT_MEMORY
 from fastpipe.errors import warn
 from fastpipe.formats.cache import CACHE

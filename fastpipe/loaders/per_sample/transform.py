@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from fastpipe.batches.nested import Transform, leaves_with_paths, path_name, replace_leaves
 from fastpipe.datasets.bulk.workers import add_note
-from fastpipe.device import Transform, leaves_with_paths, path_name, replace_leaves
 
 
 def per_sample(function: Callable[[Any], Any]) -> Transform:

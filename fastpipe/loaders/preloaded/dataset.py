@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, get_worker_info
 
+from fastpipe.batches.nested import Transform, leaves, replace_leaves
 from fastpipe.datasets.bulk import SampleReader
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.datasets.fields import Field
-from fastpipe.device import DeviceLike, Transform, leaves, replace_leaves, resolve_device
+from fastpipe.device import DeviceLike, resolve_device
 from fastpipe.loaders.preloaded.filling import fill, moved, rows_per_batch, size_of
 from fastpipe.loaders.preloaded.from_rows import preload_rows
 from fastpipe.loaders.preloaded.table import Resident

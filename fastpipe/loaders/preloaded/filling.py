@@ -7,17 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastpipe.device import (
-    Path,
-    Transform,
-    as_tensor,
-    leaves_with_paths,
-    move_blocking,
-    path_name,
-    replace_leaves,
-)
+from fastpipe.batches.nested import Path, Transform, leaves_with_paths, path_name, replace_leaves
+from fastpipe.batches.tensors import as_tensor, move_blocking, move_leaf
 from fastpipe.device.memory import free_memory
-from fastpipe.device.tensors import move_leaf
 from fastpipe.support.progress import progress_bar
 from fastpipe.support.sizes import format_size
 

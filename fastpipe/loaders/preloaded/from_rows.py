@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from fastpipe.batches.nested import Path, Transform, replace_leaves
 from fastpipe.datasets import keys
 from fastpipe.datasets.chunked import ZarrDataset
 from fastpipe.datasets.fields import Field
-from fastpipe.device import Path, Transform, replace_leaves
 from fastpipe.loaders.preloaded.filling import Held, fill, rows_per_batch
 from fastpipe.loaders.preloaded.table import Resident
 from fastpipe.loaders.rows import read_in_order, rows_to_copy

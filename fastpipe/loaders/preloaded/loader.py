@@ -6,9 +6,10 @@ from typing import Any, cast
 import torch
 from torch.utils.data import Subset
 
+from fastpipe.batches.nested import Transform
 from fastpipe.datasets.bulk import SampleReader
 from fastpipe.datasets.chunked import ZarrDataset
-from fastpipe.device import Allocate, DeviceLike, Transform, resolve_device
+from fastpipe.device import Allocate, DeviceLike, resolve_device
 from fastpipe.loaders.chunked import DATASET_ARGUMENTS
 from fastpipe.loaders.dropin import DEFAULT_SEED, OrderSettings
 from fastpipe.loaders.planned import PlannedLoader

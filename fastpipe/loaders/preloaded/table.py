@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastpipe.batches.nested import leaves_with_paths, replace_leaves
+from fastpipe.batches.tensors import move_leaf
 from fastpipe.datasets.fields import Field
-from fastpipe.device import Allocate, leaves_with_paths, replace_leaves
+from fastpipe.device import Allocate
 from fastpipe.device import streams as seam
 from fastpipe.device.buffers import BufferPool
-from fastpipe.device.tensors import move_leaf
 from fastpipe.loaders.preloaded.filling import Held
 from fastpipe.plan import Integers
 from fastpipe.plan.samples import SampleIndex

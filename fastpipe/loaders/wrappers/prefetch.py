@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from fastpipe.device import Allocate, DeviceLike, Transform
+from fastpipe.batches.nested import Transform
+from fastpipe.device import Allocate, DeviceLike
 from fastpipe.device.transfer import Transfer
 from fastpipe.loaders.stage import Mark, Pass
 from fastpipe.loaders.transforms import checked_transform

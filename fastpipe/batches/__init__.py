@@ -1,0 +1,1 @@
+"""Nested values: walking them, and stacking samples into batches."""

@@ -1,0 +1,195 @@
+"""Stacks samples into columns, and refuses those that do not fit the first one."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastpipe.batches.nested import Path, leaves_with_paths, map_children, path_name, replace_leaves
+from fastpipe.batches.tensors import as_tensor
+from fastpipe.errors import warn
+
+Stack = torch.Tensor | list[Any]  # one value of many samples; text stays a list
+_PYTHON_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_LONGEST_UNPACKED = 8  # a sample that is itself a short list is an (x, y) to be unpacked
+# Pillow's modes whose channels would be taken for grey, RGB or RGBA, and are not.
+_READABLE_MODES = {"1": "L", "La": "LA", "RGBa": "RGBA"} | dict.fromkeys(
+    ("CMYK", "YCbCr", "HSV", "LAB", "RGBX"), "RGB"
+)
+
+
+class Stacker:
+    """Every sample must look like the first."""
+
+    def __init__(self, first: Any, joins_lists: bool) -> None:
+        joined = with_lists_joined(first, batched=False) if joins_lists else first
+        self._joins_lists = [path for path, _ in _leaves(joined)] != list(dict(_leaves(first)))
+        first = joined
+        self._forms = {path: _form(_plain(leaf, path, 0)) for path, leaf in _leaves(first)}
+        if not self._forms:
+            raise ValueError(f"sample 0 holds no values: {first!r}")
+        self.paths, blanks = list(self._forms), [None] * len(self._forms)
+        self.template = (
+            type(first)(blanks) if _is_all_text(first) else replace_leaves(first, blanks)
+        )
+
+    def stack(self, indices: Sequence[int], samples: Iterable[Any]) -> list[Stack]:
+        """Each sample is copied before the next is read, since a dataset may reuse its buffer."""
+        columns: list[Any] = [
+            [None] * len(indices)
+            if dtype is None
+            else torch.empty((len(indices), *shape), dtype=dtype, device="cpu")
+            for shape, dtype in self._forms.values()
+        ]
+        for row, (index, sample) in enumerate(zip(indices, samples, strict=True)):
+            if self._joins_lists:
+                sample = with_lists_joined(sample, batched=False)
+            values = dict(_leaves(sample))
+            if values.keys() != self._forms.keys():
+                raise _other_structure(index, list(values), self.paths)
+            for (path, form), column in zip(self._forms.items(), columns, strict=True):
+                value = _plain(values[path], path, index)
+                if (found := _form(value)) != form:
+                    # Python's whole numbers may stand among its floats.
+                    widens = found[1] == torch.int64 and form == (found[0], torch.float64)
+                    if not (widens and (type(value) is int or self._joins_lists)):
+                        raise _other_form(index, path, found, form)
+                column[row] = value
+        return columns
+
+
+def assemble(template: Any, paths: Sequence[Path], columns: Iterable[Stack]) -> Any:
+    """A batch, unless its lists of text would be taken for other values than they are."""
+    batch = replace_leaves(template, columns)
+    found = [path for path, _ in leaves_with_paths(batch)]
+    if found != list(paths):
+        odd = next(path for path in paths if path not in found)
+        raise TypeError(
+            f"{path_name(odd, 'sample')} cannot be batched: it is text in a nested tuple, or a "
+            "list of text that is empty or stands alone. Give each string a dict key of its own."
+        )
+    return batch
+
+
+def with_lists_joined(node: Any, *, batched: bool, is_top: bool = True) -> Any:
+    """With each list of numbers as one tensor. DataLoader makes a value of every number.
+
+    In a batch, such a list is one of tensors with a single axis. It stays a list if a narrow
+    float among them would round the others.
+    """
+    is_row = type(node) is list and len(node) > (_LONGEST_UNPACKED if is_top else 0)
+    if is_row and not batched and _holds_numbers(node):
+        with suppress(ValueError):  # lists of unlike lengths
+            return np.array(node)
+    if is_row and batched and (joined := _joined_tensors(node)) is not None:
+        return joined
+    join = partial(with_lists_joined, batched=batched, is_top=False)
+    return map_children(join, node)
+
+
+def _holds_numbers(items: list[Any]) -> bool:
+    kinds = set(map(type, items))
+    if kinds == {list}:
+        return all(map(_holds_numbers, items))
+    return bool(kinds) and all(issubclass(k, int | float | np.number | np.bool_) for k in kinds)
+
+
+def _joined_tensors(items: Any) -> torch.Tensor | None:
+    if type(items) is not list or not items:
+        return items if torch.is_tensor(items) and items.ndim == 1 else None
+    parts = [part for part in map(_joined_tensors, items) if part is not None]
+    is_regular = len(parts) == len(items) and len({part.shape for part in parts}) == 1
+    kinds = {part.dtype for part in parts}
+    rounds = (
+        len(kinds) > 1 and torch.float64 not in kinds and any(map(torch.is_floating_point, parts))
+    )
+    return torch.stack(parts, 1) if is_regular and not rounds else None
+
+
+def _is_all_text(sample: Any) -> bool:
+    """In a batch that would be one column. As a whole sample, it is several values."""
+    is_row = type(sample) in (tuple, list) and len(sample) > 0
+    return is_row and all(type(value) in (str, bytes) for value in sample)
+
+
+def _leaves(sample: Any) -> list[tuple[Path, Any]]:
+    if _is_all_text(sample):
+        return [((position,), value) for position, value in enumerate(sample)]
+    return leaves_with_paths(sample)
+
+
+def _plain(leaf: Any, path: Path, index: int) -> Any:
+    """A dense tensor, a Python number, or text."""
+    if type(leaf) in _PYTHON_DTYPES or type(leaf) in (str, bytes):
+        return leaf
+    pillow = sys.modules.get("PIL.Image")
+    if pillow is not None and isinstance(leaf, pillow.Image):
+        leaf = _pixels(leaf, path)
+    if isinstance(leaf, np.generic | np.ndarray):
+        leaf = leaf.tolist() if leaf.dtype.kind in "SUT" else as_tensor(np.asarray(leaf))
+    if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and not leaf.is_nested:
+        return leaf.detach() if leaf.requires_grad else leaf
+    if isinstance(leaf, os.PathLike):
+        return str(leaf) if "://" in str(leaf) else os.fspath(leaf)  # which might download it
+    if isinstance(leaf, str | bytes):  # perhaps an enum, whose str() would be its name
+        return str.__str__(leaf) if isinstance(leaf, str) else bytes(leaf)
+    if isinstance(leaf, list | tuple) and all(isinstance(item, str | bytes) for item in leaf):
+        return list(leaf)
+    if isinstance(leaf, int | float):  # an IntEnum, say
+        return int(leaf) if isinstance(leaf, int) else float(leaf)
+    if isinstance(leaf, torch.Size):
+        return torch.tensor(leaf)
+    raise TypeError(
+        f"{path_name(path, f'dataset[{index}]')} is a {type(leaf).__name__}, which cannot be "
+        "stacked. Samples may hold dense tensors, numeric arrays, numbers, PIL images, strings "
+        "and bytes, in dicts, tuples, lists and dataclasses."
+    )
+
+
+def _pixels(image: Any, path: Path) -> Any:
+    if image.mode in ("P", "PA"):
+        # It may be a photograph or a mask of class numbers, and nothing tells which.
+        colours = np.reshape(image.getpalette() or (), (-1, 3))
+        if (colours != np.arange(len(colours))[:, None]).any():
+            warn(
+                f"{path_name(path, 'sample')} is a palette image, and is read as its colour "
+                'numbers. Have the dataset return image.convert("RGB") for a picture, or '
+                "np.array(image) for a mask."
+            )
+    mode = _READABLE_MODES.get(image.mode)
+    return np.array(image.convert(mode) if mode else image)
+
+
+def _form(value: Any) -> tuple[tuple[int, ...], torch.dtype | None]:
+    """Its shape and type. Text has no type."""
+    if isinstance(value, torch.Tensor):
+        return tuple(value.shape), value.dtype
+    return (), _PYTHON_DTYPES.get(type(value))
+
+
+def _other_form(index: int, path: Path, found: Any, expected: Any) -> ValueError:
+    here, first = (path_name(path, f"dataset[{i}]") for i in (index, 0))
+    if found[0] != expected[0]:
+        return ValueError(
+            f"samples differ in shape: {here} has shape {found[0]}, and {first} has {expected[0]}. "
+            "Resize, crop or pad them to one shape in the dataset."
+        )
+    return ValueError(
+        f"samples differ in type: {here} is {found[1] or 'text'}, and {first} is "
+        f"{expected[1] or 'text'}. Convert them to one type in the dataset."
+    )
+
+
+def _other_structure(index: int, found: list[Path], expected: list[Path]) -> ValueError:
+    odd = next(path for path in found + expected if (path in found) != (path in expected))
+    has, lacks = (index, 0) if odd in found else (0, index)
+    return ValueError(
+        f"samples differ in structure: there is a value {path_name(odd, f'dataset[{has}]')}, and "
+        f"no such value in dataset[{lacks}] ({len(found)} values in sample {index}, "
+        f"{len(expected)} in sample 0). Give every sample the same keys and lengths."
+    )

@@ -1,0 +1,1 @@
+"""Carries a plan out, with DALI or with torch."""

@@ -1,0 +1,172 @@
+"""The backend that runs DALI: usually one run of one pipeline for all the cameras of a batch."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastpipe.cameras.backends.dali_graph import Branch, decoder, define_pipeline, import_dali
+from fastpipe.cameras.plan.jobs import CameraJob
+from fastpipe.device.transfer import Transfer
+
+Graphs = dict[tuple[Branch, ...], Any]
+
+
+class KeptGraphs:
+    """Built pipelines, kept from batch to batch and from pass to pass. A pickle holds none."""
+
+    def __init__(self) -> None:
+        # By process too: a forked child would hang in its parent's pipelines.
+        self.idle: dict[tuple[int, torch.device], Graphs] = {}
+        self.has_seen_blanks = False
+
+    def release(self) -> None:
+        """End this process's pipelines, and their threads."""
+        self.idle = {key: graphs for key, graphs in self.idle.items() if key[0] != os.getpid()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KeptGraphs, ()
+
+
+@dataclass
+class _Lane:
+    """The frames that go down one branch: a camera's, or those of several that share a decoder."""
+
+    branch: Branch
+    frames: Any
+    work: list[tuple[CameraJob, torch.Tensor]] = field(default_factory=list)
+
+    def inputs(self, number: int) -> dict[str, Any]:
+        inputs = {f"frames{number}": self.frames}
+        for name in self.branch.parameters:
+            values = np.concatenate([_parameter(job, name) for job, _ in self.work])
+            inputs[f"{name}{number}"] = np.ascontiguousarray(values)
+        return inputs
+
+
+class DaliBackend:
+    """See `Backend`. Uses DALI's GPU operators on a CUDA device, and its CPU operators elsewhere.
+
+    DALI has streams and memory of its own, which `record_stream` cannot protect. So this thread
+    waits at both borders, and the user only ever sees memory that torch owns.
+    """
+
+    def __init__(self, transfer: Transfer, threads: int, kept: KeptGraphs) -> None:
+        self._transfer = transfer
+        self._device = transfer.device
+        self._threads = threads
+        self._kept = kept
+
+    def run(self, jobs: list[CameraJob], outputs: list[torch.Tensor]) -> None:
+        by_length: dict[int, list[_Lane]] = {}  # a pipeline's inputs must all have one length
+        for lane in self._lanes(jobs, outputs):
+            by_length.setdefault(len(lane.frames), []).append(lane)
+        # Taken out while in use, so that two passes never share one, and a failed one is dropped.
+        owner, used = (os.getpid(), self._device), {}
+        graphs = self._kept.idle.pop(owner, {})
+        self._transfer.drain()  # frames on the GPU may still be on their way
+        for length, lanes in by_length.items():
+            branches = tuple(lane.branch for lane in lanes)
+            if branches not in graphs or length > graphs[branches].max_batch_size:
+                on_gpu = self._device.type == "cuda"
+                device_id = self._device.index if on_gpu else None
+                graphs[branches] = define_pipeline(
+                    branches, length, self._threads, on_gpu, device_id
+                )
+            used[branches] = graphs[branches]
+            self._run_lanes(graphs[branches], lanes)
+        self._kept.idle[owner] = used
+
+    def _run_lanes(self, pipeline: Any, lanes: list[_Lane]) -> None:
+        inputs = {k: v for number, lane in enumerate(lanes) for k, v in lane.inputs(number).items()}
+        try:
+            results = pipeline.run(**inputs)  # given no stream, it returns once they are complete
+        except RuntimeError as error:
+            _raise_for_damaged_frame([job for lane in lanes for job, _ in lane.work], error)
+            raise
+        for lane, result in zip(lanes, results, strict=True):
+            parts = self._as_torch(result).split([len(job.frames.sizes) for job, _ in lane.work])
+            for (job, output), part in zip(lane.work, parts, strict=True):
+                _copy_clipped(job, part.view(output.shape), output)
+        self._transfer.drain()  # DALI takes its buffers back as soon as we drop them
+
+    def _as_torch(self, result: Any) -> torch.Tensor:
+        """By the array interfaces.
+
+        When a DLPack tensor of DALI's is dropped, a thread synchronises the whole device, which
+        breaks the capture of a CUDA graph.
+        """
+        if self._device.type == "cuda":
+            return torch.as_tensor(result.as_tensor(), device=self._device)
+        return torch.from_numpy(np.asarray(result.as_tensor()))
+
+    def _lanes(self, jobs: list[CameraJob], outputs: list[torch.Tensor]) -> list[_Lane]:
+        self._kept.has_seen_blanks |= any(job.frames.blank for job in jobs)
+        lanes: dict[Branch | int, _Lane] = {}
+        for number, (job, output) in enumerate(zip(jobs, outputs, strict=True)):
+            pixels, source = self._raw_frames(job)
+            branch = Branch.of(job, pixels, source)
+            if self._kept.has_seen_blanks:  # for good, or the graph would change to and fro
+                branch = branch._replace(mixes=True)
+            if pixels is None:
+                # Each decoder has threads and buffers of its own, so cameras share one if they can.
+                lane = lanes.setdefault(
+                    branch._replace(resize=job.geometry.size), _Lane(branch, [])
+                )
+                lane.frames += [np.frombuffer(data, np.uint8) for data in job.frames.encoded]
+            else:
+                # Given any torch tensor, DALI asks torch for its CUDA stream, which needs a GPU.
+                lane = lanes[number] = _Lane(branch, pixels.numpy() if pixels.is_cpu else pixels)
+            lane.work.append((job, output))
+        return list(lanes.values())
+
+    def _raw_frames(self, job: CameraJob) -> tuple[torch.Tensor | None, str]:
+        pixels = job.frames.pixels
+        if pixels is None:
+            return None, "encoded"
+        source = "CHW" if pixels.stride(3) > pixels.stride(2) else "HWC"
+        if source == "CHW":
+            pixels = pixels.permute(0, 3, 1, 2)
+        # DALI would copy host frames as if they were pageable, not knowing that torch pinned them.
+        pixels = self._transfer.move(pixels) if self._device.type == "cuda" else pixels.cpu()
+        return (pixels if pixels.dtype == torch.uint8 else pixels.float()).contiguous(), source
+
+
+def _parameter(job: CameraJob, name: str) -> Any:
+    """One of `Branch.parameters`, for each frame."""
+    if name == "flip":
+        return job.geometry.flip.astype(np.int32)
+    if name == "corner":
+        return (job.geometry.corner - job.settings.padding).astype(np.int32)
+    if name == "warp":
+        return job.geometry.matrix.astype(np.float32)
+    return job.matrix if name == "matrix" else np.repeat(job.pivot[:, None], job.channels, axis=1)
+
+
+def _copy_clipped(job: CameraJob, source: torch.Tensor, place: torch.Tensor) -> None:
+    """Clipping costs nothing during this copy. In DALI's CPU operators it adds a fifth."""
+    if not job.jittered:
+        place.copy_(source)
+        return
+    target = place if place.dtype == source.dtype else source
+    bounds = np.hstack([job.normalised.black, job.normalised.white]).tolist()
+    for channel, (black, white) in enumerate(bounds):
+        torch.clamp(source[:, :, channel], black, white, out=target[:, :, channel])
+    if target is not place:
+        place.copy_(source)
+
+
+def _raise_for_damaged_frame(jobs: list[CameraJob], error: RuntimeError) -> None:
+    """DALI does not say which input failed, so decode the frames again, one by one."""
+    dali = import_dali()
+    probe = dali.Pipeline(batch_size=1, num_threads=1, device_id=None, prefetch_queue_depth=1)
+    with probe:
+        probe.set_outputs(decoder(dali, dali.fn.external_source(name="frame"), on_gpu=False))
+    for job in jobs:
+        for index, data in enumerate(job.frames.encoded):
+            try:
+                probe.run(frame=[np.frombuffer(data, np.uint8)])
+            except RuntimeError:
+                raise job.frames.undecodable(index, "it is damaged or cut short") from error

@@ -1,0 +1,1 @@
+"""Finds the cameras in a batch, and brings their frames into one form."""

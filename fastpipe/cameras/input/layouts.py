@@ -1,0 +1,159 @@
+"""From a camera's value, as the user's loader gives it, to `Frames`."""
+
+import math
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastpipe.batches.tensors import as_tensor
+from fastpipe.cameras.input.frames import Frames
+from fastpipe.cameras.input.headers import JPEG_MAGIC, PNG_MAGIC, lacks_its_end, read_header
+from fastpipe.loaders.stage import Mark
+
+_FRAME_AXES = {"HWC": 3, "CHW": 3, "HW": 2, "encoded": 1}
+_FORMS = (
+    "A camera is (B, [T,] H, W, C), (B, [T,] C, H, W) or (B, [T,] H, W) with 1, 3 or 4 channels, "
+    "or JPEG or PNG data as lists of bytes or as zero-padded uint8 rows (B, [T,] length)."
+)
+
+
+def holds_bytes(value: Any) -> bool:
+    """Whether `value` is a list of byte strings, or a list of such lists."""
+    for _ in range(2):
+        if not (isinstance(value, list | tuple) and value):
+            return False
+        value = value[0]
+        if isinstance(value, bytes):
+            return True
+    return False
+
+
+def as_tensor_or_bytes(camera: str, value: Any) -> Any:
+    """`value` as a tensor, or as lists of bytes."""
+    value = as_tensor(value)
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    listed = value.tolist() if isinstance(value, np.ndarray) else value
+    if not holds_bytes(listed):
+        raise TypeError(
+            f"Camera {camera!r} holds no images (it is a {type(value).__name__}). {_FORMS}"
+        )
+    return listed
+
+
+def infer_layout(camera: str, value: Any, is_pad: Any = None) -> str:
+    """The only layout that `value` can sensibly have. A mask shows that there is a time axis."""
+    if not isinstance(value, torch.Tensor):
+        return "encoded"
+    shape, readings = value.shape, []
+    windowed = tuple(np.shape(is_pad)) == shape[:2]
+    rows = value.ndim == 2 or (value.ndim == 3 and windowed)
+    if value.dtype == torch.uint8 and (rows or _mostly_encoded(value)):
+        return "encoded"
+    if value.ndim == 4 and shape[-1] > 4 and windowed:
+        return "HW"
+    if value.ndim in (4, 5):
+        if shape[-1] in (1, 3, 4):
+            readings.append("HWC")
+        if shape[-3] in (1, 3) or (shape[-3] == 4 and not readings):
+            readings.append("CHW")
+    # Four planes are as likely a stack of grey frames as one RGBA frame.
+    if value.ndim in (3, 4) and shape[-1] > 4 and (not readings or shape[-3] == 4):
+        readings.append("HW")
+    if not readings:
+        raise ValueError(
+            f"Camera {camera!r} has shape {tuple(shape)}, which is not a batch of images. {_FORMS}"
+        )
+    if len(readings) > 1:
+        choices = " or ".join(f"layout={reading!r}" for reading in readings)
+        raise ValueError(
+            f"Camera {camera!r} has shape {tuple(shape)}, which is ambiguous. Give the axes of "
+            f"one frame with {choices}."
+        )
+    return readings[0]
+
+
+def _mostly_encoded(value: torch.Tensor) -> bool:
+    """Grey frames and windows of encoded rows both have three axes. One row may be damaged."""
+    if value.ndim != 3:
+        return False
+    starts = [bytes(row) for row in value[..., :8].flatten(0, 1).tolist() if any(row)]
+    encoded = sum(start.startswith((JPEG_MAGIC, PNG_MAGIC)) for start in starts)
+    return encoded > 0 and 2 * encoded >= len(starts)
+
+
+def read_frames(camera: str, value: Any, layout: str, mark: Mark, is_pad: Any = None) -> Frames:
+    """`is_pad` is the camera's mask, if it has one: only padding may be an empty byte string."""
+    if not isinstance(value, torch.Tensor):
+        if layout != "encoded":
+            raise ValueError(f"Camera {camera!r} holds byte strings; layout={layout!r} is wrong")
+        lead, encoded = _flatten_bytes(camera, value)
+        return _encoded_frames(Frames(camera, mark, lead, [], encoded=encoded), is_pad)
+
+    lead = tuple(value.shape[: -_FRAME_AXES[layout]])
+    if len(lead) not in (1, 2) or 0 in value.shape:
+        raise _misfit(camera, value, layout)
+    flat = value.reshape(math.prod(lead), *value.shape[len(lead) :])
+    if layout == "encoded":
+        if value.dtype != torch.uint8:
+            raise _misfit(camera, value, layout)
+        encoded = [row.tobytes() for row in flat.cpu().numpy()]
+        return _encoded_frames(Frames(camera, mark, lead, [], encoded=encoded), is_pad)
+    if layout != "HWC":
+        flat = flat.unsqueeze(3) if layout == "HW" else flat.permute(0, 2, 3, 1)
+    count, height, width, channels = flat.shape
+    if channels not in (1, 3, 4):
+        raise _misfit(camera, value, layout)
+    return Frames(camera, mark, lead, [(height, width)] * count, pixels=flat[..., :3])
+
+
+def _misfit(camera: str, value: torch.Tensor, layout: str) -> ValueError:
+    return ValueError(
+        f"Camera {camera!r} is {value.dtype} of shape {tuple(value.shape)}, which does not fit "
+        f"layout={layout!r}. {_FORMS}"
+    )
+
+
+def _flatten_bytes(camera: str, value: Any) -> tuple[tuple[int, ...], list[bytes]]:
+    if isinstance(value[0], bytes):
+        return (len(value),), list(value)
+    steps = sorted(set(map(len, value)))
+    if len(steps) > 1:
+        raise ValueError(
+            f"Camera {camera!r} has samples of {steps[0]} to {steps[-1]} frames; "
+            "every sample in a batch needs the same number"
+        )
+    return (len(value), steps[0]), list(chain.from_iterable(value))
+
+
+def _encoded_frames(frames: Frames, is_pad: Any) -> Frames:
+    encoded = frames.encoded
+    if tuple(np.shape(is_pad)) == frames.lead:
+        padding = torch.as_tensor(is_pad).flatten().nonzero().flatten().tolist()
+        blank = {index for index in padding if not encoded[index].strip(b"\0")}
+        frames.blank = sorted(blank)
+        stand_in = next((data for index, data in enumerate(encoded) if index not in blank), None)
+        if stand_in is None:
+            black = torch.zeros(len(blank), 1, 1, 3, dtype=torch.uint8, device="cpu")
+            return replace(frames, sizes=[(1, 1)] * len(blank), pixels=black, encoded=[])
+        for index in blank:
+            encoded[index] = stand_in
+
+    header = None
+    for index, data in enumerate(encoded):
+        # A camera's frames nearly always share one header, so most are never parsed.
+        if header is None or not data.startswith(header.stored):
+            try:
+                header = read_header(data)
+            except ValueError as error:
+                reason = error if data.strip(b"\0") else "it is empty, and not marked as padding"
+                raise frames.undecodable(index, reason) from None
+        if lacks_its_end(data, header.stored):
+            raise frames.undecodable(index, "it is cut short")
+        if len(header.tidy) < len(header.stored):  # DALI would refuse it
+            encoded[index] = header.tidy + data[len(header.stored) :]
+        frames.sizes.append(header.size)
+    return frames

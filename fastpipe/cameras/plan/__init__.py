@@ -1,0 +1,1 @@
+"""What is to be done to each frame: settings, random draws, geometry and colour."""

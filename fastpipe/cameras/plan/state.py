@@ -1,0 +1,55 @@
+"""The pipeline's part of a checkpoint: no position, only what its draws depend on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastpipe.cameras.plan.settings import SettingsTable
+from fastpipe.support.arguments import whole_number
+
+_KEY = "augmentation"  # holds a list, outermost last, since pipelines may wrap one another
+_VERSION = 1
+_AUGMENTING = (
+    *("resize", "padding", "crop", "resized_crop", "flip", "vflip", "rot90", "rotate"),
+    *("jitter", "per_frame"),
+)
+
+
+def entry(settings: SettingsTable, seed: int | None, train: bool) -> dict[str, Any]:
+    """What must stay the same for a resumed run to repeat the augmentation."""
+    return {"version": _VERSION, "seed": seed, "train": train, **settings.as_json(_AUGMENTING)}
+
+
+def with_entry(state: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """The wrapped loader's state, with this pipeline's entry."""
+    return {**state, _KEY: [*state.get(_KEY, []), own]}
+
+
+def without_entry(
+    state: dict[str, Any], own: dict[str, Any], *, strict: bool
+) -> tuple[dict[str, Any], int | None]:
+    """The wrapped loader's state, and the seed to go on with: the saved one, if `own` has none."""
+    if not isinstance(state, Mapping) or _KEY not in state:
+        return state, own["seed"]  # saved by the loader alone, or for the loader to refuse
+    entries = state[_KEY]
+    if not (isinstance(entries, list) and entries and isinstance(entries[-1], Mapping)):
+        raise ValueError(f"this state is damaged: its {_KEY!r} is {entries!r}")
+    *inner, saved = entries
+    if whole_number(saved.get("version"), "the augmentation's version") > _VERSION:
+        raise ValueError(
+            f"this state's augmentation has version {saved['version']}, and this fastpipe reads "
+            f"up to {_VERSION}: upgrade fastpipe"
+        )
+    if own["seed"] is None:
+        own = {**own, "seed": whole_number(saved.get("seed"), "the augmentation's seed", None)}
+    differences = [
+        f"{name} was {saved.get(name)!r} and is {own.get(name)!r}"
+        for name in ("seed", "train", *_AUGMENTING)
+        if saved.get(name) != own.get(name)
+    ]
+    if strict and differences:
+        raise ValueError(
+            f"this state was saved with other augmentation: {'; '.join(differences)}. Restore "
+            "those arguments, or pass strict=False to resume with the new ones."
+        )
+    rest = {key: value for key, value in state.items() if key != _KEY}
+    return {**rest, _KEY: inner} if inner else rest, own["seed"]

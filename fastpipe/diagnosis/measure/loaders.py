@@ -1,0 +1,154 @@
+"""What can be told of a loader by looking at it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
+
+from fastpipe.diagnosis.measure.measurements import Setting
+from fastpipe.loaders.per_sample import DataLoader as OurDataLoader
+from fastpipe.loaders.stage import Stage
+from fastpipe.loaders.wrappers.wrapper import Wrapper, layers_of
+
+_ASSUMED_QUEUE = 4
+_DATALOADER_SETTINGS = ("num_workers", "prefetch_factor", "persistent_workers")
+_SETTINGS = ("batch_size", "shuffle", "drop_last", "threads", "memory", "depth", "pin_memory")
+
+
+@dataclass(frozen=True)
+class LoaderFacts:
+    source: Any  # the innermost loader
+    one_pass: bool
+    batches: int | None
+    workers: int
+    queue: int  # about how many batches it makes ahead
+    settings: dict[str, Setting]
+
+
+def inspect_loader(loader: Any) -> LoaderFacts:
+    chain = layers_of(loader)
+    source = chain[-1]
+    settings: dict[str, Setting] = {"kind": " around ".join(map(_kind, chain))}
+    for stage in chain:
+        settings |= _plain_attributes(stage, _SETTINGS)
+        if isinstance(stage, Stage):
+            settings |= _present(stage, "transform")
+    settings |= _present(source, "_decoded_dir")
+    workers, queue = 0, 0 if isinstance(source, list | tuple) else _ASSUMED_QUEUE
+    if isinstance(source, DataLoader):
+        settings |= _order_of(source) | _present(source, "multiprocessing_context")
+    if isinstance(source, DataLoader | OurDataLoader):
+        collate = source.collate_fn
+        settings["collate_fn"] = str(getattr(collate, "__name__", type(collate).__name__))
+        settings |= _present(source, "worker_init_fn")
+        if getattr(source, "threads", None) is None:
+            settings |= _plain_attributes(source, _DATALOADER_SETTINGS)
+            workers = source.num_workers
+            queue = workers * (source.prefetch_factor or 0)
+    if (dataset := getattr(source, "dataset", None)) is not None:
+        settings["dataset"] = type(dataset).__name__
+        settings |= _present(dataset, "image_transforms")
+        if follows_epochs(dataset):
+            settings["set_epoch"] = True
+        if not isinstance(dataset, IterableDataset):
+            settings["samples"] = _length(dataset)
+    settings["batches"] = batches = _length(loader)
+    queue += _ASSUMED_QUEUE * (len(chain) - 1)
+    return LoaderFacts(source, isinstance(source, Iterator), batches, workers, queue, settings)
+
+
+@contextmanager
+def left_as_found(loader: Any, facts: LoaderFacts) -> Iterator[None]:
+    """Passes made inside leave the loader's position, and any pass under way, alone."""
+    source = facts.source
+    with Wrapper(loader).keeping_position():
+        if not isinstance(source, DataLoader):
+            yield
+            return
+        # Persistent workers serve one iterator, which `iter()` rewinds. Ours get their own.
+        theirs, source._iterator = getattr(source, "_iterator", None), None
+        try:
+            yield
+        finally:
+            source._iterator = theirs
+
+
+def end_workers(facts: LoaderFacts) -> None:
+    """Inside `left_as_found`, once the pass is closed: persistent workers would go on loading."""
+    if isinstance(facts.source, DataLoader):
+        facts.source._iterator = None
+
+
+def layers_of_dataset(dataset: Any) -> list[Any]:
+    """It and all that it wraps or joins, in the manner of Subset and ConcatDataset."""
+    found, seen = [dataset], {id(dataset)}
+    for layer in found:
+        held = getattr(layer, "__dict__", {})
+        joined = held["datasets"] if isinstance(held.get("datasets"), list | tuple) else ()
+        for inner in (held.get("dataset"), *joined):
+            if inner is not None and id(inner) not in seen:
+                seen.add(id(inner))
+                found.append(inner)
+    return found
+
+
+def follows_epochs(dataset: Any) -> bool:
+    layers = layers_of_dataset(dataset)
+    return any(hasattr(layer, "set_epoch") or hasattr(layer, "epoch") for layer in layers)
+
+
+def worker_options(source: Any) -> dict[str, Any]:
+    """How torch's DataLoader, or ours, starts its workers."""
+    is_ours = isinstance(source, OurDataLoader)
+    return {
+        "worker_init_fn": source.worker_init_fn,
+        "multiprocessing_context": source._context if is_ours else source.multiprocessing_context,
+        "timeout": source.timeout,
+    }
+
+
+def _kind(layer: Any) -> str:
+    """Only torch's own is "DataLoader": advice for that need not suit a namesake."""
+    kind = type(layer)
+    is_namesake = kind.__name__ == "DataLoader" and kind is not DataLoader
+    return f"{kind.__module__.partition('.')[0]}.DataLoader" if is_namesake else kind.__name__
+
+
+def _order_of(loader: DataLoader[Any]) -> dict[str, Setting]:
+    sampler: Any = loader.batch_sampler
+    settings: dict[str, Setting] = {"own_batch_sampler": True}
+    if sampler is None:
+        sampler, settings = loader.sampler, {"batched": False}
+    elif type(sampler) is BatchSampler:
+        sampler, settings = sampler.sampler, _plain_attributes(sampler, _SETTINGS)
+    name = type(sampler).__name__
+    if type(sampler) in (RandomSampler, SequentialSampler):
+        if getattr(sampler, "replacement", False) or len(sampler) != _length(loader.dataset):
+            name += " of some samples"
+    elif getattr(sampler, "shuffle", None) is False:
+        name = f"unshuffled {name}"
+    return settings | {"sampler": name}
+
+
+def _present(holder: Any, name: str) -> dict[str, Setting]:
+    return {} if getattr(holder, name, None) is None else {name.lstrip("_"): True}
+
+
+def _plain_attributes(holder: Any, names: tuple[str, ...]) -> dict[str, Setting]:
+    values = {name: getattr(holder, name, None) for name in names}
+    return {name: value for name, value in values.items() if type(value) in (bool, int)}
+
+
+def _length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError, OverflowError):
+        return None

@@ -1,0 +1,1 @@
+"""The checks and timed workloads behind `fastpipe selfcheck` and `fastpipe bench`."""

@@ -1,0 +1,127 @@
+"""The reference policy's real step, up a ladder of changes. Each rung keeps those below it."""
+
+import math
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastpipe.batches.tensors import move_blocking
+from fastpipe.cameras import MultiCameraPipeline
+from fastpipe.convert import to_zarr
+from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.loaders.chunked import ZarrChunkLoader
+from fastpipe.loaders.preloaded import PreloadedLoader
+from fastpipe.loaders.wrappers.cycling import cycle
+from fastpipe.loaders.wrappers.prefetch import GPUPrefetcher
+from fastpipe.reference import IMAGENET_MEAN, IMAGENET_STD, DiTPolicy, TrainingStep
+from fastpipe.selfcheck.timing.naive import NaiveDataset, best_worker_count, loader_with_workers
+from fastpipe.selfcheck.workloads import TimedRound
+
+FIRST_BATCH = 2
+
+
+@dataclass(frozen=True)
+class Rung:
+    label: str = "DataLoader, batch 2, 8 workers"
+    loader: str = "naive"
+    prefetch: bool = False
+    camera_pipeline: bool = False
+    batch_size: int = FIRST_BATCH
+    fused: bool = False
+    frozen: bool = False
+    cached: bool = False
+    compile: bool = False
+
+    @property
+    def changes_learning(self) -> str:
+        changes = {"batch size": self.batch_size != FIRST_BATCH, "frozen encoder": self.frozen}
+        return ", ".join(name for name, applies in changes.items() if applies) or "no"
+
+
+def ladder(larger_batch: int) -> list[Rung]:
+    """Compiling comes last, since it takes minutes for each rung that has it."""
+    return _climb(
+        {"label": "DataLoader, best worker count", "loader": "tuned"},
+        {"label": "ZarrChunkLoader", "loader": "chunks"},
+        {"label": "+ GPUPrefetcher", "prefetch": True},
+        {"label": "PreloadedLoader in their place", "loader": "preloaded", "prefetch": False},
+        {"label": "+ MultiCameraPipeline", "camera_pipeline": True},
+        {"label": f"+ batch {larger_batch}", "batch_size": larger_batch},
+        {"label": "+ fused AdamW", "fused": True},
+        *_LAST_CHANGES,
+    )
+
+
+def ladder_at_the_first_batch_size() -> list[Rung]:
+    label = "PreloadedLoader, MultiCameraPipeline, fused AdamW"
+    change = {"label": label, "loader": "preloaded", "camera_pipeline": True, "fused": True}
+    return _climb(change, *_LAST_CHANGES)
+
+
+_LAST_CHANGES: list[dict[str, Any]] = [
+    {"label": "+ frozen encoder", "frozen": True},
+    {"label": "+ cached features", "cached": True, "camera_pipeline": False},
+    {"label": "+ torch.compile", "compile": True},
+]
+
+
+def _climb(*changes: dict[str, Any]) -> list[Rung]:
+    rungs = [Rung()]
+    for change in changes:
+        rungs.append(replace(rungs[-1], **change))
+    return rungs
+
+
+@contextmanager
+def training(
+    rung: Rung, store: Path, device: torch.device, steps: int, **policy_sizes: Any
+) -> Iterator[TimedRound]:
+    """Rounds of `steps` steps on a store from `make_robot_store`."""
+    torch.manual_seed(0)
+    if rung.compile:
+        torch.compiler.reset()  # or a second batch size would compile to dynamic shapes
+    policy = DiTPolicy(freeze_encoder=rung.frozen, **policy_sizes).to(device)
+    step = TrainingStep(policy, fused=rung.fused, compile=rung.compile)
+    dataset = ZarrDataset(store, windows={"action": range(policy.horizon)})
+    with tempfile.TemporaryDirectory(prefix="features-", dir=store.parent) as folder:
+        if rung.cached:
+            path = Path(folder, "features.zarr")
+            dataset = to_zarr(dataset, path, transform=policy.cache_features, device=device)
+        with closing(cycle(_loader(rung, store, dataset, device))) as batches:
+
+            def take_steps() -> int:
+                samples = 0
+                for batch in islice(batches, steps):
+                    loss = step(move_blocking(batch, device))
+                    samples += len(batch["state"])
+                if not math.isfinite(loss.item()):  # waits for the device
+                    raise FloatingPointError("the loss is not finite")
+                return samples
+
+            yield take_steps
+
+
+def _loader(rung: Rung, store: Path, dataset: ZarrDataset, device: torch.device) -> Iterable[Any]:
+    """Unshuffled on every rung, as at the start."""
+    loader: Iterable[Any]
+    if rung.loader == "chunks":
+        loader = ZarrChunkLoader(dataset, rung.batch_size, drop_last=True)
+    elif rung.loader == "preloaded":
+        loader = PreloadedLoader(dataset, rung.batch_size, drop_last=True, device=device)
+    else:
+        naive = NaiveDataset(dataset)
+        workers = 8 if rung.loader == "naive" else best_worker_count(naive, rung.batch_size, False)
+        loader = loader_with_workers(naive, rung.batch_size, False, workers)
+    if rung.prefetch:
+        loader = GPUPrefetcher(loader, device)
+    if rung.camera_pipeline:  # with no augmentation: the work that the policy did, and no more
+        loader = MultiCameraPipeline(
+            loader, "cam*", mean=IMAGENET_MEAN, std=IMAGENET_STD, stack="images", device=device
+        )
+    return loader

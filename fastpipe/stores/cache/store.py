@@ -1,0 +1,126 @@
+"""A remote store behind a disk cache."""
+
+import asyncio
+import hashlib
+import struct
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+from fastpipe.stores.base import END, NO_BYTES, ByteRange, Reply, Store, Wanted
+from fastpipe.stores.cache.disk_cache import DiskCache
+
+_HEADER = struct.Struct("<dqH")  # when it was fetched, the value's size, and its stamp's length
+_UNKNOWN, _ABSENT = -1, -2  # in place of a size
+
+_Part = ByteRange | str | None  # None is the whole value, and "now" its stamp or absence alone
+_Some = TypeVar("_Some", bound=_Part)
+_Replies = list[Reply | None]
+
+
+class _Kept(NamedTuple):
+    fetched: float
+    reply: Reply | None  # None where the value was absent
+
+
+class CachedStore(Store):
+    """Keeps each range by itself, since the next epoch will merge them in other ways.
+
+    An entry holds its value's stamp. What an earlier run fetched is used once the server has been
+    seen, in this run, to give the same stamp. An absence is believed for this run alone.
+    """
+
+    is_remote = True
+
+    def __init__(self, inner: Store, cache: DiskCache, identity: str, is_one_file: bool) -> None:
+        """If it `is_one_file`, `identity` holds that file's stamp, and vouches for every entry."""
+        self._inner, self._cache, self._identity, self.name = inner, cache, identity, inner.name
+        self._is_one_file, self._started = is_one_file, time.time()
+
+    async def get(self, key: str, wanted: Wanted) -> Reply | None:
+        async def fetch(_: Sequence[_Part]) -> list[Reply | None]:
+            return [await self._inner.get(key, wanted)]
+
+        part = None if wanted.start is None else (wanted.start, wanted.length)
+        return (await self._get_parts(key, [part], fetch))[0]
+
+    async def get_ranges(self, key: str, spans: Sequence[ByteRange]) -> list[Reply | None]:
+        return await self._get_parts(key, spans, lambda some: self._inner.get_ranges(key, some))
+
+    def children(self, path: str) -> Iterable[str]:
+        return self._inner.children(path)
+
+    def forget(self, key: str, span: ByteRange | None) -> None:
+        for name in (self._name(key, span), self._unstamped_name(key, span)):
+            self._cache.discard(name)
+
+    async def _get_parts(
+        self, key: str, parts: Sequence[_Some], fetch: Callable[[list[_Some]], Awaitable[_Replies]]
+    ) -> _Replies:
+        kept = await asyncio.to_thread(lambda: [self._load(key, part) for part in parts])
+        found: dict[_Part, Reply | None] = {}
+        older = {}
+        for part, entry in zip(parts, kept, strict=True):
+            if entry and (entry.fetched >= self._started or (self._is_one_file and entry.reply)):
+                found[part] = entry.reply
+            elif entry and entry.reply:
+                older[part] = entry.reply
+        if older and (stamp := await self._stamp_now(key)):
+            for part, reply in older.items():
+                if reply.stamp == stamp or (reply.stamp is None and _is_digest(stamp, reply.data)):
+                    found[part] = reply._replace(stamp=stamp)
+        if lacking := [part for part in parts if part not in found]:
+            for part, fresh in zip(lacking, await fetch(lacking), strict=True):
+                if fresh and fresh.stamp is None:
+                    fresh = fresh._replace(stamp=await self._stamp_now(key) or "")
+                found[part] = fresh
+            await asyncio.to_thread(self._save, key, {part: found[part] for part in lacking})
+        return [found[part] for part in parts]
+
+    async def _stamp_now(self, key: str) -> str | None:
+        """Asked once a run. It is kept on disk, since a store may have millions of keys."""
+        async with self.turn("stamp", key):
+            entry = await asyncio.to_thread(self._load, key, "now")
+            if entry and entry.fetched >= self._started:
+                return entry.reply.stamp if entry.reply else None
+            stamp = await self._inner.stamp(key)
+            reply = None if stamp is None else Reply(NO_BYTES, None, stamp)
+            await asyncio.to_thread(self._save, key, {"now": reply})
+            return stamp
+
+    def _load(self, key: str, part: _Part) -> _Kept | None:
+        if (entry := self._cache.get(self._name(key, part))) is None:
+            return self._load_unstamped(key, part)
+        fetched, size, length = _HEADER.unpack_from(entry)
+        stamp, data = entry[_HEADER.size :][:length], entry[_HEADER.size + length :]
+        reply = Reply(data, None if size < 0 else size, str(stamp, "utf-8", "surrogatepass"))
+        return _Kept(fetched, None if size == _ABSENT else reply)
+
+    def _load_unstamped(self, key: str, part: _Part) -> _Kept | None:
+        """An entry of the first layout, which is the bytes alone, if it could be vouched for."""
+        if not (self._is_one_file or part is None):
+            return None
+        if (data := self._cache.get(self._unstamped_name(key, part))) is None:
+            return None
+        is_end = isinstance(part, tuple) and part[0] == END  # these began with the value's size
+        return _Kept(
+            0, Reply(data[8:], int.from_bytes(data[:8], "little")) if is_end else Reply(data)
+        )
+
+    def _save(self, key: str, replies: dict[_Part, Reply | None]) -> None:
+        for part, reply in replies.items():
+            data, size, stamp = reply or (NO_BYTES, _ABSENT, "")
+            text = (stamp or "").encode("utf-8", "surrogatepass")
+            header = _HEADER.pack(time.time(), _UNKNOWN if size is None else size, len(text))
+            self._cache.put(self._name(key, part), header + text, data)
+
+    def _name(self, key: str, part: _Part) -> str:
+        return f"stamped\n{self._unstamped_name(key, part)}"
+
+    def _unstamped_name(self, key: str, part: _Part) -> str:
+        return f"{self._identity}\n{key}\n{part}"
+
+
+def _is_digest(stamp: str, data: memoryview) -> bool:
+    """The ETag of most objects in S3 and GCS is their MD5."""
+    return stamp.startswith(f'"{hashlib.md5(data, usedforsecurity=False).hexdigest()}"')

@@ -1,0 +1,1 @@
+"""Stores across a network: HTTP, S3 and any other of fsspec's file systems."""

@@ -1,0 +1,1 @@
+"""Zip files, local or remote."""

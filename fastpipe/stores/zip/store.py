@@ -1,0 +1,236 @@
+"""A zip, local or remote, read by position: threads share no lock and no file offset."""
+
+import bz2
+import struct
+import zipfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from zlib_ng import zlib_ng
+
+from fastpipe.errors import StoreError
+from fastpipe.stores import limits
+from fastpipe.stores.base import NO_BYTES, Reply, Store, Wanted, join, too_long
+from fastpipe.stores.zip.directory import Directory, Entry, read_directory
+from fastpipe.stores.zip.spill import Spill
+
+# The signature, flags and CRC-32, then the lengths of the name and the extra field.
+_HEADER = struct.Struct("<4s2xH6xI8xHH")
+_CRC_FOLLOWS = 0x8  # a flag: the header was written before the checksum was known
+_SIGNATURE = b"PK\x03\x04"
+_USUAL_EXTRA = 64
+_PIECE, _REMOTE_PIECE = 2**20, 4 * 2**20
+_DECOMPRESSORS: dict[int, Callable[[], Any]] = {
+    zipfile.ZIP_DEFLATED: partial(zlib_ng.decompressobj, -15),
+    zipfile.ZIP_BZIP2: bz2.BZ2Decompressor,
+}
+
+_Piece = bytes | memoryview
+
+
+class _CheckedEntry(NamedTuple):
+    start: int  # of an entry's data
+    written: str | int | None  # the zip's stamp, or else its size, when that was found
+
+
+class ZipStore(Store):
+    def __init__(
+        self, container: Store, key: str, spill: Spill, directory: Directory | None = None
+    ) -> None:
+        self._container, self._key, self._spill = container, key, spill
+        self.name, self.is_remote = join(container.name, key), container.is_remote
+        self.local_path = container.local_path and join(container.local_path, key)
+        self._directory = directory
+        self._extra = 0  # a guess at the next header's extra field, which one writer seldom varies
+        self._summed: set[str] = set()  # the entries whose checksum has passed in `read_into`
+        self._checked: dict[str, _CheckedEntry] = {}  # those that may be read in parts
+        self._is_intact = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ZipStore, (self._container, self._key, self._spill)
+
+    @property
+    def directory(self) -> Directory:
+        if self._directory is None:
+            self._directory = read_directory(self._container, self._key)
+        return self._directory
+
+    def read_into(self, key: str, buffers: Sequence[memoryview], start: int | None) -> int | None:
+        entry = self.directory.entries.get(key)
+        if entry is None or entry.method != zipfile.ZIP_STORED or self.is_remote:
+            return None
+        if start is not None:
+            if start + sum(map(len, buffers)) > entry.size:
+                return None
+            found = self._checked.get(key) or self.wait(self._check(key, entry))
+            count = self._container.read_into(self._key, buffers, found.start + start)
+            return count if self.wait(self._container.stamp(self._key)) == found.written else None
+        header = memoryview(bytearray(_HEADER.size + len(entry.name) + self._extra))
+        parts, left = [], entry.size
+        for buffer in buffers:
+            if left:
+                parts.append(buffer[:left])
+                left -= len(parts[-1])
+        count = self._container.read_into(self._key, (header, *parts), entry.offset)
+        if left or count != len(header) + entry.size or self._header(entry, header) != len(header):
+            return None
+        if key not in self._summed:
+            crc = 0
+            for part in parts:
+                crc = zlib_ng.crc32(part, crc)
+            if crc != entry.crc:
+                return None
+            self._summed.add(key)
+        return entry.size
+
+    async def get(self, key: str, wanted: Wanted) -> Reply | None:
+        if self._directory is None:
+            async with self.turn("directory"):
+                await self.aside(lambda: self.directory)
+        entry = self.directory.entries.get(key)
+        if entry is None:
+            return None
+        start, length = span = wanted.within(entry.size)
+        if wanted.start is None:
+            data = await self._whole(entry, wanted.length)
+        elif not length:
+            data = NO_BYTES
+        elif entry.method == zipfile.ZIP_STORED:
+            data = await self._part(key, entry, start, length)
+        else:
+            name, inflate = (self._container.address(self._key), key), partial(self._pieces, entry)
+            data = await self.aside(lambda: self._spill.read(name, entry.size, span, inflate))
+        return Reply(data, entry.size, "")
+
+    async def stamp(self, key: str) -> str:
+        return ""  # entries are read as the directory first listed them
+
+    def children(self, path: str) -> Iterable[str]:
+        return self.directory.children.get(path, ())
+
+    def check_intact(self, key: str) -> None:
+        # The directory has no checksum, and a damaged name there would pass for an absent chunk.
+        if not self._is_intact and not self.is_remote:
+            for entry in self.directory.every_entry:
+                self.wait(self._locate(entry))
+            self._is_intact = True
+
+    def identity(self, key: str) -> str:
+        return self._container.identity(self._key)
+
+    async def _reply(self, start: int, length: int) -> Reply:
+        reply = await self._container.get(self._key, Wanted(start, length))
+        if reply is None:
+            raise FileNotFoundError("the zip has been deleted, moved or unmounted")
+        return reply
+
+    async def _raw(self, start: int, length: int) -> memoryview:
+        return (await self._reply(start, length)).data
+
+    async def _part(self, key: str, entry: Entry, start: int, length: int) -> memoryview:
+        """A zip that has only grown still holds the entry, so a change means another check."""
+        found = await self._check(key, entry)
+        reply = await self._reply(found.start + start, length)
+        if (reply.stamp or reply.size) in (found.written, None):
+            return reply.data
+        self._checked.pop(key, None)
+        return await self._raw((await self._check(key, entry)).start + start, length)
+
+    def _header(self, entry: Entry, data: memoryview) -> int:
+        """The length of the entry's header, with which `data` starts."""
+        if data[_HEADER.size : _HEADER.size + len(entry.name)] == entry.name:
+            signature, flags, crc, name, extra = _HEADER.unpack_from(data)
+            is_same = crc in (0, entry.crc) or flags & _CRC_FOLLOWS
+            if signature == _SIGNATURE and name == len(entry.name) and is_same:
+                self._extra = extra
+                return int(_HEADER.size + name + extra)
+        raise StoreError(
+            f"the zip is damaged, or has changed: the entry {entry.name!r} is not where its "
+            "directory says"
+        )
+
+    async def _locate(self, entry: Entry) -> _CheckedEntry:
+        reply = await self._reply(entry.offset, _HEADER.size + len(entry.name))
+        return _CheckedEntry(
+            entry.offset + self._header(entry, reply.data), reply.stamp or reply.size
+        )
+
+    async def _check(self, key: str, entry: Entry) -> _CheckedEntry:
+        """Where a stored entry's data starts.
+
+        Its checksum covers all of it, so on a disk all of it is read once. Across a network that
+        would fetch a whole shard for the sake of one chunk.
+        """
+        if (found := self._checked.get(key)) is None:
+            async with self.turn("header", key):
+                found = self._checked.get(key) or await self._locate(entry)
+                if entry.size != entry.stored:
+                    raise _failed_checksum()
+                if not self.is_remote:
+                    deque(self._pieces(entry), maxlen=0)
+                self._checked[key] = found
+        return found
+
+    async def _whole(self, entry: Entry, limit: int) -> memoryview:
+        if entry.stored > limits.stored_bytes(limit):
+            raise too_long(limit)
+        length = _HEADER.size + len(entry.name) + _USUAL_EXTRA + entry.stored
+        data = await self._raw(entry.offset, length)
+        start = self._header(entry, data)
+        data = data[start : start + entry.stored]
+        if len(data) < entry.stored:
+            data = await self._raw(entry.offset + start, entry.stored)
+        if entry.method != zipfile.ZIP_STORED:
+            inflated = _inflate(entry, [data], entry.size + 1)
+            data = await self.aside(lambda: memoryview(b"".join(_verified(entry, inflated))))
+        elif len(data) != entry.size or zlib_ng.crc32(data) != entry.crc:
+            raise _failed_checksum()
+        return data
+
+    def _pieces(self, entry: Entry) -> Iterator[_Piece]:
+        """All of an entry, a little at a time. It blocks, and checks the CRC-32 at the end."""
+        start = self.wait(self._locate(entry)).start
+        step = _REMOTE_PIECE if self.is_remote else _PIECE
+        stored = (
+            self.wait(self._raw(start + done, min(step, entry.stored - done)))
+            for done in range(0, entry.stored, step)
+        )
+        is_stored = entry.method == zipfile.ZIP_STORED
+        return _verified(entry, stored if is_stored else _inflate(entry, stored, _PIECE))
+
+
+def _inflate(entry: Entry, stored: Iterable[_Piece], most: int) -> Iterator[_Piece]:
+    """Pieces of at most `most` bytes."""
+    if entry.method not in _DECOMPRESSORS:
+        method = zipfile.compressor_names.get(entry.method, entry.method)  # type: ignore[attr-defined]
+        raise StoreError(f"the zip's compression method ({method}) is not supported: unpack it")
+    stream = _DECOMPRESSORS[entry.method]()
+    for data in stored:
+        if not data or stream.eof:  # the directory gives a wrong length
+            return
+        while not stream.eof:
+            try:
+                piece = stream.decompress(data, most)
+            except Exception as error:  # each library has its own
+                raise StoreError(f"the zip is damaged ({error})") from error
+            yield piece
+            data = getattr(stream, "unconsumed_tail", b"")  # bzip2 keeps that itself
+            if len(piece) < most and not data:
+                break
+
+
+def _verified(entry: Entry, pieces: Iterable[_Piece]) -> Iterator[_Piece]:
+    size = crc = 0
+    for piece in pieces:
+        size, crc = size + len(piece), zlib_ng.crc32(piece, crc)
+        if size > entry.size or (not piece and entry.method == zipfile.ZIP_STORED):
+            raise _failed_checksum()
+        yield piece
+    if (size, crc) != (entry.size, entry.crc):
+        raise _failed_checksum()
+
+
+def _failed_checksum() -> StoreError:
+    return StoreError("the zip is damaged: the entry's CRC-32 checksum failed")
