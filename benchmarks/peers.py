@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.workload import seconds
-from fastpipe import ZarrDataset
-from fastpipe.engine import native
+from fastpipe import ZarrDataset, native
 from fastpipe.engine.caches import load_table
 from fastpipe.engine.groups import one_group_per_column
 from fastpipe.support.allocation import aligned_empty

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fastpipe.loaders.wrappers.prefetch import GPUPrefetcher
     from fastpipe.normalize import Normalize
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # DataLoader is left out, since `from fastpipe import *` would shadow torch's.
 __all__ = [

@@ -28,7 +28,7 @@ class Normalize:
     """Scales the named values of a batch, on whatever device they are.
 
     Args:
-        stats: As from `ZarrDataset.stats`. A name is a key in the batch, a path such as
+        stats: As from `ChunkDataset.stats`. A name is a key in the batch, a path such as
             "obs/state", or a position in a tuple.
         mode: "meanstd" for mean 0 and std 1; "minmax" maps min and max to -1 and 1; "quantile"
             does so for q01 and q99. Or a dict of these by name, with "meanstd" for the rest.

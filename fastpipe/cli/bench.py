@@ -15,11 +15,11 @@ from rich.console import Console
 from rich.table import Table
 
 from fastpipe.batches.nested import leaves_with_paths, path_name
-from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.engine.budget import DEFAULT_MEMORY
-from fastpipe.engine.native import decoding_path
 from fastpipe.formats.cache import CACHE
-from fastpipe.loaders.chunked import ZarrChunkLoader
+from fastpipe.loaders.chunked import ChunkLoader
+from fastpipe.native import decoding_path
 from fastpipe.selfcheck.timing.measure import Result, measure
 from fastpipe.selfcheck.timing.naive import (
     NaiveDataset,
@@ -73,9 +73,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _compare(store: str, arguments: argparse.Namespace, console: Console) -> int:
     windows = {name: range(rows) for name, rows in arguments.window or ()}
-    dataset = ZarrDataset(store, arguments.keys, windows=windows)
+    dataset = ChunkDataset(store, arguments.keys, windows=windows)
     memory = arguments.memory or DEFAULT_MEMORY
-    ours = partial(ZarrChunkLoader, dataset, arguments.batch_size, shuffle=True, memory=memory)
+    ours = partial(ChunkLoader, dataset, arguments.batch_size, shuffle=True, memory=memory)
     loader = ours()
     console.print(repr(loader), soft_wrap=True)
     console.print(f"Decoding path: {decoding_path()}")
@@ -108,7 +108,7 @@ def _compare(store: str, arguments: argparse.Namespace, console: Console) -> int
     return 0
 
 
-def _baseline(dataset: ZarrDataset, console: Console) -> tuple[Any, str]:
+def _baseline(dataset: ChunkDataset, console: Console) -> tuple[Any, str]:
     reason = "No general library reads this format"
     if (library := library_of(dataset)) is not None:
         try:
@@ -123,7 +123,7 @@ def _baseline(dataset: ZarrDataset, console: Console) -> tuple[Any, str]:
     return dataset, "DataLoader"
 
 
-def _first_difference(loader: ZarrChunkLoader, baseline: Any) -> str | None:
+def _first_difference(loader: ChunkLoader, baseline: Any) -> str | None:
     numbers = iter(list(islice(loader.sampler, _SAMPLES_COMPARED)))
     for batch in loader:
         values = _named_leaves(batch)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.discovery import find_array
 from fastpipe.datasets.fields import Column
 from fastpipe.engine.budget import (
@@ -20,13 +20,14 @@ from fastpipe.engine.budget import (
     memory_to_mix_well,
     smaller_chunks_advice,
 )
-from fastpipe.engine.native import decoding_path, is_native
+from fastpipe.engine.native import is_native
 from fastpipe.errors import FastpipeWarning
 from fastpipe.formats import Source, StoredArray, open_sources
 from fastpipe.formats.abilities import Describable, Storage
 from fastpipe.formats.contiguous import ContiguousArray
 from fastpipe.formats.survey import Cost, sample_cost, seconds_to_read_decoded, verify_bands
 from fastpipe.formats.zarr.written import ATTRIBUTE
+from fastpipe.native import decoding_path
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
 from fastpipe.support.sizes import format_size, parse_size, size_argument
@@ -56,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("store", nargs="+", help="a file, folder, URL or glob; several are joined")
     parser.add_argument("--verify", action="store_true", help="decode every chunk; list bad ones")
     parser.add_argument("--keys", nargs="+", metavar="ARRAY", help="the arrays of a sample")
-    parser.add_argument("--length-attribute", metavar="NAME", help="as ZarrDataset takes it")
+    parser.add_argument("--length-attribute", metavar="NAME", help="as ChunkDataset takes it")
     parser.add_argument(
         "--missing",
         choices=("fill", "raise"),
@@ -82,14 +83,14 @@ def run(arguments: argparse.Namespace) -> int:
         advice = [f"Cannot read {entry.error}" for entry in entries if entry.error]
         advice += _episode_groups(sources[0], list(holders))
         try:
-            dataset = ZarrDataset(
+            dataset = ChunkDataset(
                 arguments.store,
                 arguments.keys,
                 length_attribute=arguments.length_attribute,
                 storage_options=options,
             )
         except _READ_ERRORS as error:
-            advice.append(f"ZarrDataset does not open it as it is: {error}")
+            advice.append(f"ChunkDataset does not open it as it is: {error}")
         else:
             advice += _report_samples(dataset, entries)
         advice += dict.fromkeys(str(w.message) for w in caught if w.category is FastpipeWarning)
@@ -150,7 +151,7 @@ def _print_table(entries: list[_Listing]) -> None:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _report_samples(dataset: ZarrDataset, entries: list[_Listing]) -> list[str]:
+def _report_samples(dataset: ChunkDataset, entries: list[_Listing]) -> list[str]:
     """Prints the figures, and returns advice."""
     lengths = np.diff(dataset.episode_ends, prepend=0)
     print(

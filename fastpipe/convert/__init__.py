@@ -1,4 +1,4 @@
-"""Writes any dataset to a Zarr store that ZarrChunkLoader reads fast."""
+"""Writes any dataset to a Zarr store that ChunkLoader reads fast."""
 
 from fastpipe.convert.conversion import to_zarr
 

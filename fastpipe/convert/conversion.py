@@ -13,7 +13,7 @@ from fastpipe.convert.draft import Draft
 from fastpipe.convert.source import RowReader, parts_of, paths_read
 from fastpipe.convert.windows import array_names, carry_windows, warn_if_windowed
 from fastpipe.convert.writer import Writer
-from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.discovery import is_from_a_format
 from fastpipe.datasets.keys import array_called, leaves_of, parse_keys
 from fastpipe.device import DeviceLike, resolve_device
@@ -50,14 +50,14 @@ def to_zarr(
     overwrite: bool = False,
     device: DeviceLike = "cpu",
     episodes: Any = None,
-) -> ZarrDataset:
-    """Write a dataset to a Zarr store, and return a ZarrDataset with the same samples.
+) -> ChunkDataset:
+    """Write a dataset to a Zarr store, and return a ChunkDataset with the same samples.
 
     The store appears at `path` only when it is whole. After a failure, the same call carries on
     from the rows in `<path>.partial`, provided that some of them recompute to the same values.
 
     Args:
-        dataset: Any map-style dataset, or a tensor, tuple or dict of arrays. A ZarrDataset, or
+        dataset: Any map-style dataset, or a tensor, tuple or dict of arrays. A ChunkDataset, or
             the path of stored data, is written as rows with episodes; the result has its windows.
         transform: Maps a batch to a batch of as many rows. It runs once, without gradients.
         num_workers: Read the dataset in so many processes, or threads where those cannot serve.
@@ -68,7 +68,7 @@ def to_zarr(
     batch_size = whole_number(batch_size, "batch_size", least=1)
     num_workers = whole_number(num_workers, "num_workers")
     if is_source(dataset, transform) or (is_from_a_format(dataset) and hasattr(dataset, "store")):
-        dataset = ZarrDataset(dataset, episodes="auto" if episodes is None else episodes)
+        dataset = ChunkDataset(dataset, episodes="auto" if episodes is None else episodes)
         episodes = None
     source = RowReader(dataset, transform, batch_size, num_workers, resolve_device(device))
     chosen = _chosen_windows(source.chunked, episodes)
@@ -88,16 +88,18 @@ def to_zarr(
         _write(draft, source, columns, first, _episodes(episodes, source, columns))
         checks.check_replaceable(target, overwrite)  # hours may have passed
         draft.publish()
-    written = ZarrDataset(target, missing="raise", **sampling)
+    written = ChunkDataset(target, missing="raise", **sampling)
     return written if chosen is None else _at_anchors(written, chosen)
 
 
-def _chosen_windows(dataset: ZarrDataset | None, episodes: Any) -> SampleIndex | None:
+def _chosen_windows(dataset: ChunkDataset | None, episodes: Any) -> SampleIndex | None:
     """The samples of a selection whose windows need the other rows too, in the rows written."""
     if dataset is None or dataset.index.chosen is None or not dataset.has_windows:
         return None
     if episodes is not None:
-        raise ValueError("Other episodes would change the selection: give episodes= to ZarrDataset")
+        raise ValueError(
+            "Other episodes would change the selection: give episodes= to ChunkDataset"
+        )
     warn(
         "Windows need the rows that this selection passes over, so those are written too. Only the "
         "returned dataset keeps the selection. Write the whole dataset, and select after opening."
@@ -105,7 +107,7 @@ def _chosen_windows(dataset: ZarrDataset | None, episodes: Any) -> SampleIndex |
     return dataset.index.packed()
 
 
-def _at_anchors(written: ZarrDataset, chosen: SampleIndex) -> ZarrDataset:
+def _at_anchors(written: ChunkDataset, chosen: SampleIndex) -> ChunkDataset:
     """Not by the samples' numbers, which shift if the transform drops a value with a window."""
     anchors = chosen.anchors()
     renumbered = chosen.episodes.numbers.searchsorted(anchors.episodes)

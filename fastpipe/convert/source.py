@@ -14,7 +14,7 @@ from fastpipe.batches.nested import Transform
 from fastpipe.batches.stacking import with_lists_joined
 from fastpipe.batches.tensors import move_blocking
 from fastpipe.datasets.bulk import SampleReader
-from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.discovery import is_from_a_format
 from fastpipe.errors import warn
 from fastpipe.loaders.rows import has_plain_samples, read_in_order, rows_to_copy
@@ -30,7 +30,7 @@ _RANDOM_ADVICE = (
 
 
 class RowReader:
-    """Batches of consecutive rows. A ZarrDataset is read without its windows."""
+    """Batches of consecutive rows. A ChunkDataset is read without its windows."""
 
     def __init__(
         self,
@@ -42,8 +42,8 @@ class RowReader:
     ) -> None:
         self._given, self._transform = transform, checked_transform(transform, once=True)
         self.batch_size, self._device = batch_size, device
-        self.chunked: ZarrDataset | None = None
-        self._reader: ZarrDataset | SampleReader
+        self.chunked: ChunkDataset | None = None
+        self._reader: ChunkDataset | SampleReader
         if has_plain_samples(dataset):
             self.chunked, self._reader = rows_to_copy(dataset)
             if not len(dataset):
@@ -116,7 +116,7 @@ def paths_read(dataset: Any) -> Iterator[Path]:
     """The files and folders on this machine that the dataset refers to."""
     found: set[str] = set()
     for part in parts_of(dataset):
-        if isinstance(part, ZarrDataset):
+        if isinstance(part, ChunkDataset):
             found.update(source.local_path or "" for source in part.table.sources)
         elif isinstance(part, str | os.PathLike):
             if "://" not in str(part):  # cloudpathlib would download it
@@ -128,7 +128,7 @@ def paths_read(dataset: Any) -> Iterator[Path]:
 
 
 def _inside(part: Any) -> Iterator[Any]:
-    if isinstance(part, ZarrDataset | torch.nn.Module | type) or is_from_a_format(part):
+    if isinstance(part, ChunkDataset | torch.nn.Module | type) or is_from_a_format(part):
         return iter(())
     if isinstance(part, dict):
         return islice(part.values(), _SEARCH_WIDTH // 10)

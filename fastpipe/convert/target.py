@@ -53,7 +53,7 @@ def check_replaceable(target: Path, overwrite: bool) -> None:
         )
     if not overwrite:
         raise FileExistsError(
-            f"{target} exists. Open it with ZarrDataset, or pass overwrite=True to replace it."
+            f"{target} exists. Open it with ChunkDataset, or pass overwrite=True to replace it."
         )
     if stray := _stray_file(target):
         raise FileExistsError(

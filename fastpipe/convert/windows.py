@@ -7,14 +7,14 @@ import numpy as np
 
 from fastpipe.batches.nested import Path, leaves_with_paths, path_name
 from fastpipe.convert.columns import Columns, RowBlock
-from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.fields import Field
 from fastpipe.datasets.keys import MASK_SUFFIX, Leaf, leaves_of, parse_keys, resolve_windows
 from fastpipe.errors import warn
 from fastpipe.formats.zarr.conventions import without_data
 
 
-def array_names(source: ZarrDataset, batch: Any) -> dict[Path, str]:
+def array_names(source: ChunkDataset, batch: Any) -> dict[Path, str]:
     """In a tuple, or alone, a value is known by its array's name, so that name is kept."""
     fields = _row_fields(source)
     if fields.keys() != dict(leaves_with_paths(batch)).keys():
@@ -26,7 +26,7 @@ def array_names(source: ZarrDataset, batch: Any) -> dict[Path, str]:
     }
 
 
-def carry_windows(source: ZarrDataset, columns: Columns) -> dict[str, Any]:
+def carry_windows(source: ChunkDataset, columns: Columns) -> dict[str, Any]:
     """The arguments for windows that do for the new store what the source's did."""
     leaves = leaves_of(parse_keys(columns.keys, without_data))
     windows, pad_mode = source.sampling["windows"], source.sampling["pad_mode"]
@@ -46,7 +46,7 @@ def carry_windows(source: ZarrDataset, columns: Columns) -> dict[str, Any]:
             warn(
                 f"The transform's output has nothing called {', '.join(map(repr, lost))}, so the "
                 "returned dataset lacks those windows. To window the new values, open the store "
-                f"with ZarrDataset(path, windows=...), naming {[leaf.name for leaf in leaves]}."
+                f"with ChunkDataset(path, windows=...), naming {[leaf.name for leaf in leaves]}."
             )
         windows = {name: steps for name, steps in windows.items() if name not in lost}
         if isinstance(pad_mode, Mapping):
@@ -61,7 +61,7 @@ def warn_if_windowed(parts: Iterable[Any], columns: Columns, block: RowBlock) ->
     lengths = {
         repr(field.name): len(field.window.steps)
         for part in parts
-        if isinstance(part, ZarrDataset)
+        if isinstance(part, ChunkDataset)
         for field in part.fields
         if field.kind == "value" and len(field.window.steps) > 1
     } or {
@@ -74,7 +74,7 @@ def warn_if_windowed(parts: Iterable[Any], columns: Columns, block: RowBlock) ->
         warn(
             f"These samples are overlapping windows, so to_zarr writes each row of {listed}. "
             "Write single rows instead, with episodes= so that no window crosses an episode's "
-            "end, and open the store with windows=. A ZarrDataset passed directly, or its split() "
+            "end, and open the store with windows=. A ChunkDataset passed directly, or its split() "
             "or select_episodes(), is written that way for you."
         )
 
@@ -88,7 +88,7 @@ def _slides(values: Any) -> bool:
     return bool(np.mean(moved & varies) > 0.5)
 
 
-def _row_fields(source: ZarrDataset) -> dict[Path, Field]:
+def _row_fields(source: ChunkDataset) -> dict[Path, Field]:
     """The fields of a row, which are those of a sample without its masks, by place in a batch."""
     return {at: field for at, field in source.fields_by_place.items() if field.kind != "mask"}
 

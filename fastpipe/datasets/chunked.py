@@ -1,4 +1,4 @@
-"""ZarrDataset: what a sample is."""
+"""ChunkDataset: what a sample is."""
 
 import copy
 import os
@@ -26,7 +26,7 @@ from fastpipe.plan.windows import Window, anchor_margins
 from fastpipe.support.arguments import one_of, whole_number
 
 
-class ZarrDataset(Dataset[Any]):
+class ChunkDataset(Dataset[Any]):
     """Samples from stored arrays whose first axis is the row: a frame, an image, a time step.
 
     Args:
@@ -101,7 +101,7 @@ class ZarrDataset(Dataset[Any]):
         return self._read([sample])[0]
 
     def __getitems__(self, samples: Sequence[int]) -> list[Any]:
-        if type(self).__getitem__ is not ZarrDataset.__getitem__:  # DataLoader would skip it
+        if type(self).__getitem__ is not ChunkDataset.__getitem__:  # DataLoader would skip it
             return [self[sample] for sample in samples]
         return self._read(samples)
 
@@ -111,7 +111,7 @@ class ZarrDataset(Dataset[Any]):
             return []
         values = read_values(self.fields, self.index.locate(numbers))
         rows = [value if isinstance(value, list) else value.unbind() for value in values]
-        return [sample_keys.fill(self._structure, row, tuple) for row in zip(*rows, strict=True)]
+        return [sample_keys.fill(self.structure, row, tuple) for row in zip(*rows, strict=True)]
 
     def __repr__(self) -> str:
         return describe(type(self).__name__, self.table, self.fields_by_place, self.index)
@@ -129,7 +129,7 @@ class ZarrDataset(Dataset[Any]):
     @property
     def fields_by_place(self) -> dict[Path, Field]:
         """The fields, under the keys and positions that lead to each in a sample."""
-        return dict(zip(sample_keys.leaves_by_place(self._structure), self.fields, strict=True))
+        return dict(zip(sample_keys.leaves_by_place(self.structure), self.fields, strict=True))
 
     @property
     def has_windows(self) -> bool:
@@ -137,16 +137,16 @@ class ZarrDataset(Dataset[Any]):
         is_windowed = any(f.window.offsets is not None or f.window.shift for f in self.fields)
         return is_windowed or bool(self.index.lead or self.index.trail)
 
-    def select(self, samples: Any) -> "ZarrDataset":
+    def select(self, samples: Any) -> "ChunkDataset":
         """Only these samples, in ascending order: their numbers, or a bool for each sample."""
         wanted = np.asarray(samples if hasattr(samples, "shape") else list(samples))
         if wanted.dtype == np.bool_:
             wanted = np.flatnonzero(episode_choice.check_mask(wanted, "sample", len(self)))
         if not wanted.size:
             raise ValueError("select() was given no samples")
-        return self._take(np.sort(check_sample_numbers(wanted, len(self))))
+        return self.take(np.sort(check_sample_numbers(wanted, len(self))))
 
-    def where(self, row_mask: Any) -> "ZarrDataset":
+    def where(self, row_mask: Any) -> "ChunkDataset":
         """Only the samples anchored at these rows. Their windows still see the other rows.
 
         Give a bool for each row of the sources or of this dataset's own episodes, or the name of
@@ -163,9 +163,9 @@ class ZarrDataset(Dataset[Any]):
         kept = np.flatnonzero(flags[index.anchors().inside()])
         if not len(kept):
             raise ValueError("The mask is False at every sample's anchor, which leaves no sample")
-        return self._take(kept)
+        return self.take(kept)
 
-    def select_episodes(self, numbers: Any) -> "ZarrDataset":
+    def select_episodes(self, numbers: Any) -> "ChunkDataset":
         """Only these episodes, in ascending order.
 
         Give their numbers in the whole source, a bool for each of this dataset's, or the name of
@@ -174,9 +174,9 @@ class ZarrDataset(Dataset[Any]):
         table, episodes = self.table, self.index.episodes
         if isinstance(numbers, str):
             numbers = episode_choice.in_subset(table.sources, table.source_rows, episodes, numbers)
-        return self._derive(episode_choice.choose(episodes, numbers))
+        return self.in_episodes(episode_choice.choose(episodes, numbers))
 
-    def split(self, ratio: float, seed: int | None = None) -> tuple["ZarrDataset", "ZarrDataset"]:
+    def split(self, ratio: float, seed: int | None = None) -> tuple["ChunkDataset", "ChunkDataset"]:
         """Training and validation sets of whole episodes; without `seed`, the last are held out.
 
         A single episode is cut at a row, and no window crosses the cut. With a ratio of 0, the
@@ -186,11 +186,11 @@ class ZarrDataset(Dataset[Any]):
         if self.index.chosen is not None:  # else the validation set might get none of them
             episodes = episodes.select(np.flatnonzero(self.index.counts))
         train, validation = episode_choice.split(episodes, ratio, seed)
-        return self._derive(train), self._derive(validation)
+        return self.in_episodes(train), self.in_episodes(validation)
 
-    def unwindowed(self) -> "ZarrDataset":
+    def unwindowed(self) -> "ChunkDataset":
         """The same arrays and episodes, with a sample for each row, or each selected anchor."""
-        rows = self._every_row()
+        rows = self.every_row()
         if self.index.chosen is not None:
             anchors = self.index.anchors()
             rows.index = rows.index.at_anchors(anchors.inside(), anchors.episodes)
@@ -217,7 +217,7 @@ class ZarrDataset(Dataset[Any]):
             raise ValueError("This dataset has no samples, and so no statistics")
         names = [names] if isinstance(names, str) else list(names)
         if transform is not None:
-            self._check_stored()
+            self.check_stored()
             return statistics.of_samples(
                 names,
                 self.fields_by_place,
@@ -231,32 +231,35 @@ class ZarrDataset(Dataset[Any]):
 
     def build_batch(self, values: Sequence[Any]) -> Any:
         """A batch from one value per field. Tuples become lists, as in `default_collate`."""
-        return sample_keys.fill(self._structure, values, list)
+        return sample_keys.fill(self.structure, values, list)
 
-    def _check_stored(self) -> None:
+    def check_stored(self) -> None:
         """Raise now for the episodes in use that their source knows to be unreadable."""
         table, used = self.table, self.index.episodes.select(np.flatnonzero(self.index.counts))
         episode_choice.check_stored(table.sources, table.source_rows, used, list(table.columns))
 
-    def _with_cache_dir(self, cache_dir: str | os.PathLike[str], limit: int) -> "ZarrDataset":
+    def with_cache_dir(self, cache_dir: str | os.PathLike[str], limit: int) -> "ChunkDataset":
+        """The same samples, with remote chunks kept on disk up to `limit` bytes."""
         dataset = copy.copy(self)
         dataset.table = self.table.with_cache_dir(cache_dir, limit)
         dataset._lay_out(self.index.episodes)
         dataset.index = self.index
         return dataset
 
-    def _take(self, samples: Integers) -> "ZarrDataset":
+    def take(self, samples: Integers) -> "ChunkDataset":
+        """Only these samples, in this order. Unlike `select`, it checks nothing."""
         dataset = copy.copy(self)
         dataset.index = self.index.take(samples)
         return dataset
 
-    def _every_row(self) -> "ZarrDataset":
+    def every_row(self) -> "ChunkDataset":
+        """The same arrays and episodes, with no windows and no selection."""
         dataset = copy.copy(self)
         dataset.sampling = {**self.sampling, "windows": {}, "pad": False, "pad_mode": "edge"}
         dataset._lay_out(self.index.episodes)
         return dataset
 
-    def _derive(self, episodes: Episodes) -> "ZarrDataset":
+    def in_episodes(self, episodes: Episodes) -> "ChunkDataset":
         """The samples that lie in these episodes."""
         dataset = copy.copy(self)
         dataset._lay_out(episodes)
@@ -279,7 +282,7 @@ class ZarrDataset(Dataset[Any]):
         extras = [Field(name, kind, Window()) for name, kind in indexes.items()]
         for name, values in self.table.episode_values.items():
             extras.append(Field(name, "episode value", Window(), by_episode=values))
-        fields, self._structure = sample_keys.lay_out(
+        fields, self.structure = sample_keys.lay_out(
             tree,
             windows,
             self.table.columns,
@@ -315,4 +318,4 @@ class ZarrDataset(Dataset[Any]):
             )
 
 
-ChunkDataset = ZarrDataset  # it reads every format
+ZarrDataset = ChunkDataset

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from fastpipe.batches.nested import Transform
-from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.fields import Field
 from fastpipe.formats import open_sources
 from fastpipe.formats.lerobot.metadata import (
@@ -57,7 +57,7 @@ class LeRobotMetadata:
         return stored_statistics(self._catalogue)
 
 
-class LeRobotDataset(ZarrDataset):
+class LeRobotDataset(ChunkDataset):
     """A LeRobot dataset of v2.0, v2.1 or v3.0, with the samples that LeRobot gives.
 
     Args:

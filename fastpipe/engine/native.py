@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cache
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +16,9 @@ from fastpipe.formats import StoredArray
 from fastpipe.formats.chunk_map import FILTERS, InFiles, InRows, InShards
 from fastpipe.formats.codecs.libraries import entry_point
 from fastpipe.formats.decoded_dir import DecodedDir
+from fastpipe.native import core
 from fastpipe.plan import Integers
 
-SWITCH = "FASTPIPE_NATIVE"  # set to 0, it turns the core off
 LEFT_ROW = -1
 _UNASKED, _NOT_NATIVE = 0, 1
 
@@ -41,24 +40,7 @@ _CODECS = (
 )
 
 
-def _import_core() -> Any:
-    try:
-        return None if os.environ.get(SWITCH) == "0" else import_module("fastpipe.native._core")
-    except ImportError:
-        return None
-
-
-core = _import_core()
 _THREAD = threading.local()
-
-
-def decoding_path() -> str:
-    """Which of the two runs, for people to read."""
-    if core is not None:
-        return "native core"
-    if os.environ.get(SWITCH) == "0":
-        return f"Python, since {SWITCH}=0"
-    return "Python, since the native core was not built: install fastpipe again with a C compiler"
 
 
 def is_native(array: StoredArray) -> bool:

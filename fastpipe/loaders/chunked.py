@@ -1,4 +1,4 @@
-"""ZarrChunkLoader: batches from a ZarrDataset, with each chunk decoded about once an epoch."""
+"""ChunkLoader: batches from a ChunkDataset, with each chunk decoded about once an epoch."""
 
 import inspect
 import os
@@ -10,7 +10,7 @@ import numpy as np
 from torch.utils.data import Dataset, Subset
 
 from fastpipe.batches.nested import Transform
-from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.discovery import is_from_a_format
 from fastpipe.datasets.fingerprint import fingerprint
 from fastpipe.device import Allocate, pinned_allocator
@@ -30,15 +30,15 @@ from fastpipe.support.arguments import list_choices, whole_number
 from fastpipe.support.per_process import PerProcess
 from fastpipe.support.sizes import format_size, parse_size, size_argument
 
-DATASET_ARGUMENTS = tuple(inspect.signature(ZarrDataset.__init__).parameters)[2:]
+DATASET_ARGUMENTS = tuple(inspect.signature(ChunkDataset.__init__).parameters)[2:]
 _COSTLY_REREADS = 3
 
 
-class ZarrChunkLoader(PlannedLoader):
+class ChunkLoader(PlannedLoader):
     """A DataLoader's stand-in for Zarr, HDF5, LeRobot and .npy data.
 
     Args:
-        dataset: A ZarrDataset or a Subset of one; or any source, with a ZarrDataset's arguments.
+        dataset: A ChunkDataset or a Subset of one; or any source, with a ChunkDataset's arguments.
         seed: With the epoch, fixes the order. A number must be the same on every rank.
             `torch.manual_seed` has no effect unless this is None.
         memory: The cap on decoded data held, in bytes or as text such as "512MiB". Data that fits
@@ -58,7 +58,7 @@ class ZarrChunkLoader(PlannedLoader):
     DataLoader's other arguments are accepted too; `num_workers` has no effect.
     """
 
-    dataset: ZarrDataset | Subset[Any]
+    dataset: ChunkDataset | Subset[Any]
 
     def __init__(
         self,
@@ -107,11 +107,11 @@ class ZarrChunkLoader(PlannedLoader):
                 chosen = chosen[positions]
             elif (np.diff(chosen) < 0).any():
                 access = "sampled"
-            samples = samples._take(chosen)
+            samples = samples.take(chosen)
         self._samples, self._access = samples, access
         if not len(samples):
             return
-        samples._check_stored()
+        samples.check_stored()
         index, self._fields = samples.index, samples.fields
         _check_apart(samples, cache_dir=cache_dir, decoded_dir=decoded_dir)
         self._decoded_dir = None
@@ -119,7 +119,7 @@ class ZarrChunkLoader(PlannedLoader):
             self._decoded_dir = DecodedDir(decoded_dir, parse_size(cache_size, "cache_size"))
         if cache_dir is not None:
             limit = parse_size(cache_size, "cache_size")
-            self._fields = samples._with_cache_dir(cache_dir, limit).fields
+            self._fields = samples.with_cache_dir(cache_dir, limit).fields
         self._budget = plan_budget(self._fields, index, self.memory, self.batch_size, access)
         grids = {field.column.name: field.column.grid for field in self._fields if field.column}
         bounds = _weighted_bounds(samples, weights)
@@ -141,7 +141,7 @@ class ZarrChunkLoader(PlannedLoader):
 
     def __repr__(self) -> str:
         if not len(self._samples):
-            return f"ZarrChunkLoader(no batches) over {self._samples!r}"
+            return f"ChunkLoader(no batches) over {self._samples!r}"
         order = "in order" if self._settings.batches is None else "in a sampler's order"
         if self._recipe.kind == "exact":
             order = "shuffled exactly"
@@ -152,7 +152,7 @@ class ZarrChunkLoader(PlannedLoader):
             )
         held = "streamed through" if self._budget.streamed else "kept within"
         return (
-            f"ZarrChunkLoader(batches of {self.batch_size}, {order}, {held} "
+            f"ChunkLoader(batches of {self.batch_size}, {order}, {held} "
             f"{format_size(self.memory)}) over {self._samples!r}"
         )
 
@@ -207,10 +207,10 @@ class ZarrChunkLoader(PlannedLoader):
         return build
 
 
-ChunkLoader = ZarrChunkLoader  # it reads every format
+ZarrChunkLoader = ChunkLoader
 
 
-def _check_apart(dataset: ZarrDataset, **folders: str | os.PathLike[str] | None) -> None:
+def _check_apart(dataset: ChunkDataset, **folders: str | os.PathLike[str] | None) -> None:
     for argument, folder in folders.items():
         if folder is not None:
             path = Path(folder).expanduser().resolve()
@@ -223,7 +223,7 @@ def _check_apart(dataset: ZarrDataset, **folders: str | os.PathLike[str] | None)
                     )
 
 
-def _weighted_bounds(dataset: ZarrDataset, weights: Sequence[float] | None) -> list[int]:
+def _weighted_bounds(dataset: ChunkDataset, weights: Sequence[float] | None) -> list[int]:
     """Where the samples of each source begin, or those of each item in the list of sources."""
     if weights is None:
         return [0, len(dataset)]
@@ -240,36 +240,36 @@ def _weighted_bounds(dataset: ZarrDataset, weights: Sequence[float] | None) -> l
     return list(dataset.index.samples_before(edges).tolist())
 
 
-def _as_dataset(dataset: Any, arguments: dict[str, Any]) -> tuple[ZarrDataset, Integers | None]:
+def _as_dataset(dataset: Any, arguments: dict[str, Any]) -> tuple[ChunkDataset, Integers | None]:
     """The dataset to read, and the sample numbers that a Subset of it has chosen."""
     for name in arguments:
         if name not in DATASET_ARGUMENTS:
-            own = list(inspect.signature(ZarrChunkLoader.__init__).parameters)[2:-1]
+            own = list(inspect.signature(ChunkLoader.__init__).parameters)[2:-1]
             choices = list_choices(name, [*own, *DATASET_ARGUMENTS, *DATALOADER_ARGUMENTS])
-            raise TypeError(f"ZarrChunkLoader has no argument {name!r}. {choices}")
+            raise TypeError(f"ChunkLoader has no argument {name!r}. {choices}")
     if type(dataset) is Subset and isinstance(dataset.dataset, Dataset):
         whole, outer = _as_dataset(dataset.dataset, arguments)
         chosen = check_sample_numbers(dataset.indices, len(whole if outer is None else outer))
         return whole, chosen if outer is None else outer[chosen]
-    if isinstance(dataset, ZarrDataset):
+    if isinstance(dataset, ChunkDataset):
         for method in ("__getitem__", "__getitems__", "__len__"):
-            if getattr(type(dataset), method) is not getattr(ZarrDataset, method):
+            if getattr(type(dataset), method) is not getattr(ChunkDataset, method):
                 raise TypeError(
                     f"{type(dataset).__name__} overrides {method}, which this loader bypasses. "
                     "Give it to fastpipe.DataLoader, or move that work into transform=, which "
                     "maps a batch to a batch."
                 )
         if arguments:
-            raise TypeError(f"Give {', '.join(arguments)} to the ZarrDataset, not to its loader")
+            raise TypeError(f"Give {', '.join(arguments)} to the ChunkDataset, not to its loader")
         return dataset, None
     if isinstance(dataset, Dataset) or _indexes_samples(dataset):
         raise TypeError(
-            f"ZarrChunkLoader reads the arrays itself, so it cannot take a {type(dataset).__name__}"
+            f"ChunkLoader reads the arrays itself, so it cannot take a {type(dataset).__name__}"
             ". To keep that class, open its data with fastpipe.open_arrays and give it to "
             "fastpipe.DataLoader. Or pass the data's path; or write the dataset out once with "
             "fastpipe.to_zarr; or, if it is small, use fastpipe.PreloadedLoader."
         )
-    return ZarrDataset(dataset, **arguments), None
+    return ChunkDataset(dataset, **arguments), None
 
 
 def _indexes_samples(value: Any) -> bool:

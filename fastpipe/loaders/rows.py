@@ -1,4 +1,4 @@
-"""Copying a ZarrDataset, to a device or a store: as rows, whose windows are cut afterwards."""
+"""Copying a ChunkDataset, to a device or a store: as rows, whose windows are cut afterwards."""
 
 import os
 from collections.abc import Generator
@@ -9,11 +9,11 @@ import numpy as np
 
 from fastpipe.batches.nested import Transform
 from fastpipe.datasets.bulk.arrays import Arrays
-from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.discovery import is_from_a_format
 from fastpipe.engine.budget import least_memory
 from fastpipe.formats import open_sources
-from fastpipe.loaders.chunked import ZarrChunkLoader
+from fastpipe.loaders.chunked import ChunkLoader
 
 
 def is_source(value: Any, transform: Transform | None) -> bool:
@@ -45,25 +45,25 @@ def _source_count(value: Any) -> int:
 
 def has_plain_samples(dataset: Any) -> bool:
     """A subclass with its own __getitem__ has samples that only it can make."""
-    return getattr(type(dataset), "__getitem__", None) is ZarrDataset.__getitem__
+    return getattr(type(dataset), "__getitem__", None) is ChunkDataset.__getitem__
 
 
-def rows_to_copy(dataset: ZarrDataset) -> tuple[ZarrDataset, ZarrDataset]:
+def rows_to_copy(dataset: ChunkDataset) -> tuple[ChunkDataset, ChunkDataset]:
     """The same samples without the episodes that a selection passes over, and their rows."""
     if not dataset.has_windows:
         return dataset, dataset
     if dataset.index.chosen is not None:
-        dataset = dataset._derive(
+        dataset = dataset.in_episodes(
             dataset.index.episodes.select(np.flatnonzero(dataset.index.counts))
         )
-    return dataset, dataset._every_row()
+    return dataset, dataset.every_row()
 
 
 def read_in_order(
-    rows: ZarrDataset, wanted: range, batch_size: int, read_ahead: int
+    rows: ChunkDataset, wanted: range, batch_size: int, read_ahead: int
 ) -> Generator[Any, None, None]:
     """Batches of these rows, on every rank, with `read_ahead` bytes for what comes next."""
     memory = read_ahead + 2 * least_memory(rows.fields, rows.index)
-    part = rows if len(wanted) == len(rows) else rows._take(np.arange(wanted.start, wanted.stop))
-    with ZarrChunkLoader(part, batch_size, memory=memory, rank=0, world_size=1) as loader:
+    part = rows if len(wanted) == len(rows) else rows.take(np.arange(wanted.start, wanted.stop))
+    with ChunkLoader(part, batch_size, memory=memory, rank=0, world_size=1) as loader:
         yield from loader

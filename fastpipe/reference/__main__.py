@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.device import resolve_device
 from fastpipe.loaders.dropin import has_process_group
 from fastpipe.reference.policy import DiTPolicy
@@ -46,7 +46,7 @@ def _run(options: argparse.Namespace) -> None:
             # The other ranks wait while rank 0 caches the features.
             timeout=timedelta(days=1) if options.cache_dir else None,
         )
-    dataset = ZarrDataset(
+    dataset = ChunkDataset(
         options.store,
         [*options.cameras, "state", "action"],
         windows={"action": range(options.horizon)},

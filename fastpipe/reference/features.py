@@ -8,7 +8,7 @@ from torch import distributed
 
 from fastpipe.batches.tensors import tensors_in
 from fastpipe.convert import to_zarr
-from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.loaders.dropin import has_process_group
 from fastpipe.loaders.rows import rows_to_copy
 from fastpipe.reference.policy import DiTPolicy
@@ -17,8 +17,8 @@ _HASHED_ROWS = 8
 
 
 def cached_features(
-    policy: DiTPolicy, dataset: ZarrDataset, folder: Path, device: torch.device
-) -> ZarrDataset:
+    policy: DiTPolicy, dataset: ChunkDataset, folder: Path, device: torch.device
+) -> ChunkDataset:
     """The dataset with features in place of frames, from a store in `folder` that rank 0 writes."""
     path = folder / f"features-{_digest(policy, dataset)}.zarr"
     grouped = has_process_group()
@@ -27,13 +27,13 @@ def cached_features(
     if grouped:
         distributed.barrier()
     sampling = {name: dataset.sampling[name] for name in ("windows", "pad", "pad_mode", "masks")}
-    cached = ZarrDataset(path, missing="raise", **sampling)
+    cached = ChunkDataset(path, missing="raise", **sampling)
     # With windows, the store also has the other rows of the episodes that a selection meets.
     chosen = rows_to_copy(dataset)[0].index.chosen if dataset.has_windows else None
     return cached if chosen is None else cached.select(chosen)
 
 
-def _digest(policy: DiTPolicy, dataset: ZarrDataset) -> str:
+def _digest(policy: DiTPolicy, dataset: ChunkDataset) -> str:
     """Other weights or other data give another name. Of the frames, only a few are looked at."""
     rows = dataset.unwindowed()
     samples = [rows[len(rows) * part // _HASHED_ROWS] for part in range(_HASHED_ROWS)]

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.device import DeviceLike, resolve_device
-from fastpipe.loaders.chunked import ZarrChunkLoader
+from fastpipe.loaders.chunked import ChunkLoader
 from fastpipe.loaders.wrappers.cycling import cycle
 from fastpipe.loaders.wrappers.prefetch import GPUPrefetcher
 from fastpipe.normalize import Normalize
@@ -32,7 +32,7 @@ class Training(NamedTuple):
 
 def train(
     policy: DiTPolicy,
-    dataset: ZarrDataset,
+    dataset: ChunkDataset,
     *,
     steps: int,
     batch_size: int = 32,
@@ -72,7 +72,7 @@ def train(
     if cache_dir is not None:
         dataset = cached_features(policy, dataset, Path(cache_dir).expanduser(), device)
 
-    chunks = ZarrChunkLoader(dataset, batch_size, True, drop_last=True, seed=seed, memory=memory)
+    chunks = ChunkLoader(dataset, batch_size, True, drop_last=True, seed=seed, memory=memory)
     if not len(chunks):
         raise ValueError(f"{len(dataset)} samples do not fill batch_size={batch_size} on each rank")
     loader = GPUPrefetcher(chunks, device, transform=normalize)

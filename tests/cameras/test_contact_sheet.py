@@ -5,10 +5,10 @@ from PIL import Image
 from torch.utils.data import DataLoader, Subset
 
 from fastpipe import (
+    ChunkDataset,
+    ChunkLoader,
     GPUPrefetcher,
     MultiCameraPipeline,
-    ZarrChunkLoader,
-    ZarrDataset,
     save_contact_sheet,
     to_zarr,
 )
@@ -65,10 +65,10 @@ def test_a_raw_batch_is_shown_as_it_is_stored(tmp_path, form):
 def test_a_dataset_shows_spaced_samples_and_a_loader_its_next_batch(tmp_path):
     frames, file = pictures(9, size=(64, 64)), tmp_path / "sheet.png"
     to_zarr({"cam": frames, "label": torch.arange(9)}, tmp_path / "a.zarr")
-    dataset = ZarrDataset(tmp_path / "a.zarr")
+    dataset = ChunkDataset(tmp_path / "a.zarr")
     assert torch.equal(tiles(save_contact_sheet(dataset, file, samples=3))[0], frames[::4])
     assert torch.equal(tiles(save_contact_sheet(DataLoader(dataset, 2), file))[0], frames[:2])
-    loader = ZarrChunkLoader(dataset, 4, shuffle=True)
+    loader = ChunkLoader(dataset, 4, shuffle=True)
     assert torch.equal(tiles(save_contact_sheet(loader, file))[0], next(iter(loader))["cam"])
 
 

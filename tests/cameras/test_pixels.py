@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from fastpipe import MultiCameraPipeline, ZarrChunkLoader
+from fastpipe import ChunkLoader, MultiCameraPipeline
 from fastpipe.cameras.backends import decoding, host, torch_backend
 from tests.cameras.pictures import by_pillow, draws_for, encode, gap, levels, pictures, run
 
@@ -169,7 +169,7 @@ def test_the_three_stored_forms_of_jpeg(outside_data, backend, windows):
     stores = outside_data / "robot-stores"
     decoded = np.load(stores / "jpeg_bytes.decoded.npz")
     cameras = ["cam_vlen", "cam_fixed", "cam_padded"]
-    loader = ZarrChunkLoader(stores / "jpeg_bytes.zarr", 24, windows=windows, pad=True)
+    loader = ChunkLoader(stores / "jpeg_bytes.zarr", 24, windows=windows, pad=True)
     batches = list(MultiCameraPipeline(loader, "cam*", backend=backend, device="cpu"))
     assert [len(batch["action"]) for batch in batches] == [24, 24, 16]
     for camera in cameras:
@@ -184,6 +184,6 @@ def test_stored_jpeg_is_augmented_as_by_pillow(outside_data, backend, camera):
     stored = np.load(stores / "jpeg_bytes.expected.npz")[f"data/{camera}"]
     images = [Image.open(io.BytesIO(row.tobytes())) for row in stored]
     arguments = {"resize": (14, 18), "crop": (12, 15), "flip": True, "jitter": (0, 0.3, 0)}
-    loader = ZarrChunkLoader(stores / "jpeg_bytes.zarr", 64, keys={"cam": camera})
+    loader = ChunkLoader(stores / "jpeg_bytes.zarr", 64, keys={"cam": camera})
     (batch,) = MultiCameraPipeline(loader, "cam", backend=backend, device="cpu", **arguments)
     assert gap(levels(batch["cam"]), by_pillow(images, **arguments)) < 3

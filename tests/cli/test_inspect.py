@@ -9,6 +9,7 @@ from fastpipe.cli import inspect as command
 from fastpipe.cli.main import main
 from fastpipe.engine import native
 from fastpipe.formats.survey import Cost
+from fastpipe.native import decoding_path
 from tests.formats.helpers import (
     BYTES,
     edit_json,
@@ -49,7 +50,7 @@ def test_the_report(inspect, store):
         text,
     )
     assert re.search(r"data/\[b\]grip 12x4 uint8 12x2 v3 crc32 48 B ~56 B .* fallback", text)
-    assert f"Decoding path: {native.decoding_path()}" in text
+    assert f"Decoding path: {decoding_path()}" in text
     assert "Samples: 12 in 3 episode(s) of 2 to 7 rows (median 3)" in text
     assert re.search(r"Decoding: [\d.]+ .s a sample", text)
     assert 'Exact shuffle: memory="13KiB"' in text

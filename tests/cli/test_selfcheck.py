@@ -17,8 +17,8 @@ from fastpipe.cli.main import main
 from fastpipe.device import resolve_device
 from fastpipe.device.streams import Streams
 from fastpipe.device.transfer import StreamTransfer
-from fastpipe.engine.native import decoding_path
 from fastpipe.loaders.wrappers import prefetch
+from fastpipe.native import decoding_path
 from fastpipe.selfcheck.checks import Skipped, compiled, cuda, results, trials
 from fastpipe.selfcheck.checks.trials import Trial
 from fastpipe.selfcheck.workloads import planted

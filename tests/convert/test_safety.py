@@ -14,7 +14,7 @@ import torch
 import zarr
 from torch.utils.data import ConcatDataset, Subset
 
-from fastpipe import FastpipeWarning, StoreError, ZarrDataset, to_zarr
+from fastpipe import ChunkDataset, FastpipeWarning, StoreError, to_zarr
 from fastpipe.convert.draft import Draft
 from tests.convert.datasets import Pictures, assert_same_samples, snapshot
 
@@ -39,9 +39,9 @@ def test_a_failed_run_opens_nowhere_and_a_rerun_carries_on(tmp_path, out, error)
     fail(out, error=error)
     assert not out.exists()
     with pytest.raises((FileNotFoundError, StoreError)):
-        ZarrDataset(tmp_path / "out.zarr.partial")
+        ChunkDataset(tmp_path / "out.zarr.partial")
     with pytest.raises(StoreError, match="unfinished"):
-        ZarrDataset(tmp_path / "out.zarr.partial/store")
+        ChunkDataset(tmp_path / "out.zarr.partial/store")
 
     computed = []
 
@@ -61,7 +61,7 @@ def test_a_rerun_may_have_another_batch_size(out, batch_size):
 
 
 def test_a_zarr_dataset_with_text_resumes(tmp_path, out, robot):
-    source = ZarrDataset(robot, ["state"], with_index=True)
+    source = ChunkDataset(robot, ["state"], with_index=True)
 
     def name_rows(batch, stop=60):
         if batch["row_index"][-1] >= stop:
@@ -221,9 +221,9 @@ class OwnDataset:
 
 SOURCES = {
     "path": str,
-    "dataset": ZarrDataset,
-    "array": lambda path: ZarrDataset(path / "data/state"),
-    "wrapped": lambda path: ConcatDataset([Subset(ZarrDataset(path), [0])]),
+    "dataset": ChunkDataset,
+    "array": lambda path: ChunkDataset(path / "data/state"),
+    "wrapped": lambda path: ConcatDataset([Subset(ChunkDataset(path), [0])]),
     "zarr array": lambda path: zarr.open_group(str(path), mode="r")["data/state"],
     "holds a group": lambda path: OwnDataset({"root": zarr.open_group(str(path), mode="r")}),
     "holds a path": lambda path: OwnDataset(str(path)),

@@ -13,11 +13,11 @@ import zarr
 from torch.utils.data import Subset
 
 from fastpipe import (
+    ChunkDataset,
+    ChunkLoader,
     FastpipeWarning,
     PreloadedDataset,
     StoreError,
-    ZarrChunkLoader,
-    ZarrDataset,
     to_zarr,
 )
 from fastpipe.formats.zarr.written import ATTRIBUTE, stored_keys
@@ -47,7 +47,7 @@ STRUCTURES = {
 def test_samples_keep_their_structure_and_values(tmp_path, structure):
     samples = [STRUCTURES[structure](index) for index in range(9)]
     assert_same_samples(to_zarr(samples, tmp_path / "out.zarr", batch_size=4), samples)
-    assert_same_samples(ZarrDataset(tmp_path / "out.zarr"), samples)
+    assert_same_samples(ChunkDataset(tmp_path / "out.zarr"), samples)
     assert [path.name for path in tmp_path.iterdir()] == ["out.zarr"]
 
 
@@ -110,12 +110,12 @@ def test_damage_to_the_store_is_noticed(tmp_path):
     stored[len(stored) // 2] ^= 1
     chunk.write_bytes(stored)
     with pytest.raises(StoreError):
-        next(iter(ZarrChunkLoader(written)))
+        next(iter(ChunkLoader(written)))
     chunk.unlink()
     with pytest.raises((StoreError, FileNotFoundError)):
-        next(iter(ZarrChunkLoader(written)))
+        next(iter(ChunkLoader(written)))
     with pytest.warns(FastpipeWarning) as caught:  # it may also have been the only chunk
-        next(iter(ZarrChunkLoader(tmp_path / "out.zarr")))
+        next(iter(ChunkLoader(tmp_path / "out.zarr")))
     assert sum("lost a chunk" in str(warning.message) for warning in caught) == 1
 
 
@@ -130,7 +130,7 @@ def test_the_transform_runs_once_without_gradients(tmp_path):
     source = Pictures(20)
     written = to_zarr(source, tmp_path / "out.zarr", transform=transform, batch_size=8)
     assert seen == [(8, False), (8, False), (4, False)]
-    (batch,) = ZarrChunkLoader(written, 20)
+    (batch,) = ChunkLoader(written, 20)
     expected = layer(torch.from_numpy(source.images[:, 0, 0]).float())
     torch.testing.assert_close(batch["reused"], expected)
     assert batch["half"].equal(batch["reused"].bfloat16().float())
@@ -194,13 +194,13 @@ def test_freezing_randomness_is_warned_of(tmp_path):
     ids=str,
 )
 def test_a_zarr_dataset_is_written_as_rows_and_keeps_its_windows(tmp_path, robot, arguments):
-    source = ZarrDataset(robot, **arguments).select_episodes([0, 2, 3])
+    source = ChunkDataset(robot, **arguments).select_episodes([0, 2, 3])
     written = to_zarr(source, tmp_path / "out.zarr", batch_size=7)
     assert_same_samples(written, source)
     assert written.episode_ends.tolist() == source.episode_ends.tolist()
     arrays = zarr.open_group(str(tmp_path / "out.zarr"), mode="r")["data"].arrays()
     assert {array.shape[0] for _, array in arrays} == {source.episode_ends[-1]}
-    assert_same_samples(ZarrDataset(tmp_path / "out.zarr"), source.unwindowed())
+    assert_same_samples(ChunkDataset(tmp_path / "out.zarr"), source.unwindowed())
 
 
 def test_windows_follow_names_through_a_transform(tmp_path, robot):
@@ -208,14 +208,14 @@ def test_windows_follow_names_through_a_transform(tmp_path, robot):
         return {"cam0_mean": batch["cam0"].float().mean((-3, -2)), "action": batch["action"]}
 
     windows = {"cam*": [-1, 0], "action": range(4), "state": [0, 1]}
-    source = ZarrDataset(robot, windows=windows, pad_mode={"state": "zeros"})
+    source = ChunkDataset(robot, windows=windows, pad_mode={"state": "zeros"})
     with pytest.warns(FastpipeWarning, match="nothing called 'state'"):
         written = to_zarr(source, tmp_path / "out.zarr", transform=summarise)
     assert_same_samples(written, [summarise(source[index]) for index in range(len(source))])
 
 
 def test_windows_that_must_be_written_are_warned_of(tmp_path, robot):
-    windowed = ZarrDataset(robot, ["action"], windows={"action": range(5)})
+    windowed = ChunkDataset(robot, ["action"], windows={"action": range(5)})
     with pytest.warns(FastpipeWarning, match="'action' 5 times"):
         to_zarr(Subset(windowed, [9, 2, 20]), tmp_path / "a.zarr")
     with pytest.warns(FastpipeWarning, match=r"sample\['action'\] 5 times"):
@@ -223,7 +223,7 @@ def test_windows_that_must_be_written_are_warned_of(tmp_path, robot):
 
 
 def test_a_subclass_keeps_its_own_samples(tmp_path, robot):
-    class Doubled(ZarrDataset):
+    class Doubled(ChunkDataset):
         def __getitem__(self, index):
             return 2 * super().__getitem__(index)
 
@@ -233,7 +233,7 @@ def test_a_subclass_keeps_its_own_samples(tmp_path, robot):
 
 @pytest.mark.parametrize("store", ["version_1_zarr_2.zarr", "version_1_zarr_3.zarr"])
 def test_stores_of_earlier_releases_open(store):
-    dataset = ZarrDataset(FIXTURES / store, windows={"step": [0, 1]}, missing="raise")
+    dataset = ChunkDataset(FIXTURES / store, windows={"step": [0, 1]}, missing="raise")
     assert dataset.episode_ends.tolist() == [2, 5]
     assert len(dataset) == 3
     sample = dataset[1]
@@ -249,7 +249,7 @@ def test_a_newer_format_is_refused(tmp_path):
     attributes[ATTRIBUTE]["version"] = 2
     (store / ".zattrs").write_text(json.dumps(attributes))
     with pytest.raises(StoreError, match="newer fastpipe"):
-        ZarrDataset(store)
+        ChunkDataset(store)
 
 
 @pytest.mark.parametrize(

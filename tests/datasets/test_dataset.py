@@ -9,7 +9,7 @@ import torch
 import zarr
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from fastpipe import FastpipeWarning, StoreError, ZarrChunkLoader, ZarrDataset
+from fastpipe import ChunkDataset, ChunkLoader, FastpipeWarning, StoreError
 from tests.datasets.stores import numbered, write_array, write_group, write_store
 
 
@@ -45,9 +45,9 @@ def as_lists(value):
     ],
 )
 def test_the_sample_mirrors_keys_and_batches_equal_default_collate(store, keys, expected):
-    dataset = ZarrDataset(store, keys)
+    dataset = ChunkDataset(store, keys)
     assert as_lists(dataset[2]) == as_lists(dataset[-28]) == expected
-    batch = next(iter(ZarrChunkLoader(dataset, 4)))
+    batch = next(iter(ChunkLoader(dataset, 4)))
     assert as_lists(batch) == as_lists(default_collate([dataset[n] for n in range(4)]))
 
 
@@ -56,15 +56,15 @@ def test_an_array_is_one_tensor(store):
         store / "data" / "cam0",
         zarr.open_array(str(store / "data" / "cam0"), mode="r"),
     ):
-        assert ZarrDataset(source, windows={"*": [0, 2]})[1][:, 0].tolist() == [1, 3]
-        assert ZarrDataset(source, windows={"cam0": [0, 2]})[1][:, 0].tolist() == [1, 3]
+        assert ChunkDataset(source, windows={"*": [0, 2]})[1][:, 0].tolist() == [1, 3]
+        assert ChunkDataset(source, windows={"cam0": [0, 2]})[1][:, 0].tolist() == [1, 3]
 
 
 def test_one_array_may_have_two_windows_and_a_name_beats_a_glob(store):
     keys = {"obs": {"x": "action"}, "next": {"x": "action"}, "act": "action"}
     windows = {"*": [-1, 0], "next/x": [1], "act": range(3)}
     modes = {"act": "zeros"}
-    sample = ZarrDataset(store, keys, windows=windows, pad=True, pad_mode=modes)[13]
+    sample = ChunkDataset(store, keys, windows=windows, pad=True, pad_mode=modes)[13]
     assert as_lists(sample) == {
         "obs": {"x": [12, 13], "x_is_pad": [False, False]},
         "next": {"x": [13], "x_is_pad": [True]},
@@ -74,13 +74,15 @@ def test_one_array_may_have_two_windows_and_a_name_beats_a_glob(store):
 
 
 def test_stride_padding_stays_on_the_grid(store):
-    dataset = ZarrDataset(store, "action", windows={"action": [-3, 0]}, pad=True, pad_mode="stride")
+    dataset = ChunkDataset(
+        store, "action", windows={"action": [-3, 0]}, pad=True, pad_mode="stride"
+    )
     assert dataset[2].tolist() == [2, 2]
 
 
 def test_episodes_may_be_given_in_any_form(store):
     def samples(episodes):
-        return len(ZarrDataset(store, windows={"action": range(3)}, episodes=episodes))
+        return len(ChunkDataset(store, windows={"action": range(3)}, episodes=episodes))
 
     forms = [
         "auto",
@@ -94,7 +96,7 @@ def test_episodes_may_be_given_in_any_form(store):
 
 
 def test_chosen_episodes_keep_their_numbers_and_rows(store):
-    dataset = ZarrDataset(store, ["action"], with_index=True).select_episodes([2, 1])
+    dataset = ChunkDataset(store, ["action"], with_index=True).select_episodes([2, 1])
     assert as_lists(dataset[4]) == {"action": 14, "episode_index": 2, "row_index": 14}
     assert (dataset.episode_numbers.tolist(), dataset.episode_ends.tolist()) == ([1, 2], [4, 20])
     with pytest.raises(ValueError, match="no episode 0"):
@@ -103,14 +105,14 @@ def test_chosen_episodes_keep_their_numbers_and_rows(store):
 
 def test_split_takes_diffusion_policys_episodes(tmp_path):
     store = write_store(tmp_path / "s", {"x": numbered(412, 1)}, 100, np.arange(2, 413, 2))
-    train, validation = ZarrDataset(store).split(0.02, seed=42)
+    train, validation = ChunkDataset(store).split(0.02, seed=42)
     assert validation.episode_numbers.tolist() == [18, 90, 134, 157]
     assert (len(train), len(validation)) == (404, 8)
-    assert ZarrDataset(store).split(0.01)[1].episode_numbers.tolist() == [204, 205]
+    assert ChunkDataset(store).split(0.01)[1].episode_numbers.tolist() == [204, 205]
 
 
 def test_a_single_episode_is_cut_and_no_window_crosses(store):
-    dataset = ZarrDataset(store, "action", windows={"action": [0, 1]}, episodes=None, pad=True)
+    dataset = ChunkDataset(store, "action", windows={"action": [0, 1]}, episodes=None, pad=True)
     train, validation = dataset.split(0.2)
     assert (train[-1].tolist(), validation[0].tolist()) == ([23, 23], [24, 25])
 
@@ -118,7 +120,7 @@ def test_a_single_episode_is_cut_and_no_window_crosses(store):
 def test_short_episodes_and_odd_arrays_each_get_one_warning(store):
     write_array(store / "data" / "calibration", numbered(3), 3)
     with pytest.warns(FastpipeWarning) as caught:
-        dataset = ZarrDataset(store, windows={"action": range(12)})
+        dataset = ChunkDataset(store, windows={"action": range(12)})
     assert [str(warning.message)[:40] for warning in caught] == [
         "Left out, since they do not have one row",
         "2 of 3 episodes give no sample, being sh",
@@ -132,15 +134,15 @@ def test_short_episodes_and_odd_arrays_each_get_one_warning(store):
 def test_an_ambiguous_row_count_lists_the_arrays(tmp_path, rows):
     store = write_store(tmp_path / "s", {name: numbered(n) for name, n in rows.items()}, 500)
     with pytest.raises(StoreError, match="not clear how many rows") as caught:
-        ZarrDataset(store)
+        ChunkDataset(store)
     assert all(f"{name!r} ({n} rows)" in str(caught.value) for name, n in rows.items())
 
 
 def test_an_unreadable_array_stops_only_those_who_ask_for_it(store):
     (store / "data" / "cam1" / ".zarray").write_text("{")
-    assert len(ZarrDataset(store, ["cam0"])) == 30
+    assert len(ChunkDataset(store, ["cam0"])) == 30
     with pytest.raises(StoreError, match="cam1"):
-        ZarrDataset(store)
+        ChunkDataset(store)
 
 
 def test_length_attribute_hides_padding(tmp_path):
@@ -148,11 +150,11 @@ def test_length_attribute_hides_padding(tmp_path):
         write_store(tmp_path / f"e{rows}", {"x": numbered(10, 1)}, 4, attributes={"n": rows})
         for rows in (3, 10, 7)
     ]
-    loader = ZarrChunkLoader(tmp_path / "e*", 50, length_attribute="n")
+    loader = ChunkLoader(tmp_path / "e*", 50, length_attribute="n")
     assert next(iter(loader))["x"][:, 0].tolist() == [*range(3), *range(7), *range(10)]
     (stores[0] / ".zattrs").write_text('{"n": 11}')
     with pytest.raises(StoreError, match=r"11.*10"):
-        ZarrDataset(stores, length_attribute="n")
+        ChunkDataset(stores, length_attribute="n")
 
 
 @pytest.mark.parametrize(
@@ -166,7 +168,7 @@ def test_length_attribute_hides_padding(tmp_path):
 def test_joined_sources_must_agree(tmp_path, other, message):
     first = write_store(tmp_path / "a", {"x": numbered(8, 2), "y": numbered(8)}, 4)
     with pytest.raises(ValueError, match=message):
-        ZarrDataset([first, write_store(tmp_path / "b", other, 4)])
+        ChunkDataset([first, write_store(tmp_path / "b", other, 4)])
 
 
 @pytest.mark.parametrize(
@@ -214,34 +216,34 @@ def test_joined_sources_must_agree(tmp_path, other, message):
 )
 def test_wrong_arguments_raise_at_construction(store, arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        ZarrChunkLoader(store, **arguments)
+        ChunkLoader(store, **arguments)
 
 
 def test_other_datasets_are_pointed_elsewhere(store):
-    class Doubled(ZarrDataset):
+    class Doubled(ChunkDataset):
         def __getitem__(self, sample):
             return 2 * super().__getitem__(sample)
 
     with pytest.raises(TypeError, match=r"to_zarr.*PreloadedLoader"):
-        ZarrChunkLoader(TensorDataset(torch.zeros(3)))
+        ChunkLoader(TensorDataset(torch.zeros(3)))
     with pytest.raises(TypeError, match=r"fastpipe\.open_arrays.*fastpipe\.DataLoader"):
-        ZarrChunkLoader(Subset(TensorDataset(torch.zeros(3)), [0]))
+        ChunkLoader(Subset(TensorDataset(torch.zeros(3)), [0]))
     with pytest.raises(TypeError, match="overrides __getitem__"):
-        ZarrChunkLoader(Doubled(store, "action"))
+        ChunkLoader(Doubled(store, "action"))
     assert next(iter(DataLoader(Doubled(store, "action"), 3))).tolist() == [0, 2, 4]
-    with pytest.raises(TypeError, match="Give pad to the ZarrDataset"):
-        ZarrChunkLoader(ZarrDataset(store), pad=True)
+    with pytest.raises(TypeError, match="Give pad to the ChunkDataset"):
+        ChunkLoader(ChunkDataset(store), pad=True)
 
 
 @pytest.mark.parametrize("argument", ["cache_dir", "decoded_dir"])
 def test_a_cache_is_never_put_inside_a_source(store, argument):
     with pytest.raises(ValueError, match=f"{argument}=.* lies inside"):
-        ZarrChunkLoader(store, **{argument: store / "data" / "cache"})
+        ChunkLoader(store, **{argument: store / "data" / "cache"})
     assert not (store / "data" / "cache").exists()
 
 
 def test_a_bad_index_raises_what_python_expects(store):
-    dataset = ZarrDataset(store, "action")
+    dataset = ChunkDataset(store, "action")
     assert len(list(dataset)) == 30
     with pytest.raises(TypeError, match="must be integers"):
         dataset[1.0]
@@ -252,14 +254,14 @@ def test_a_bad_index_raises_what_python_expects(store):
 def test_a_zip_works_inside_a_plain_dataloader(store, tmp_path, method):
     if method not in multiprocessing.get_all_start_methods():
         pytest.skip(f"no {method} here")
-    dataset = ZarrDataset(shutil.make_archive(tmp_path / "z", "zip", store), "cam1")
+    dataset = ChunkDataset(shutil.make_archive(tmp_path / "z", "zip", store), "cam1")
     assert dataset[0][0] == 100  # opened in the parent first
     loader = DataLoader(dataset, 4, shuffle=True, num_workers=2, multiprocessing_context=method)
     assert sorted(torch.cat(list(loader))[:, 0].tolist()) == list(range(100, 130))
 
 
 def test_repr_shows_what_a_sample_holds(store):
-    text = repr(ZarrDataset(store, windows={"action": range(3)}, pad=True))
+    text = repr(ChunkDataset(store, windows={"action": range(3)}, pad=True))
     assert "30 samples, 3 episode(s)" in text
     assert "float32 (3,), 7 row(s) a chunk" in text
 
@@ -270,5 +272,5 @@ def test_episode_ends_that_lost_their_metadata_are_not_taken_for_one_episode(tmp
     write_array(write_group(root / "meta") / "episode_ends", np.array([10, 30]), 10)
     (root / "meta/episode_ends/.zarray").unlink()
     with pytest.raises(StoreError, match="episode_ends holds chunks, but no metadata"):
-        ZarrDataset(root, "x")
-    assert len(ZarrDataset(root, "x", episodes=None)) == 30
+        ChunkDataset(root, "x")
+    assert len(ChunkDataset(root, "x", episodes=None)) == 30

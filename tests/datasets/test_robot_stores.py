@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 
-from fastpipe import ZarrChunkLoader
+from fastpipe import ChunkLoader
 from fastpipe.engine.budget import least_memory
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastpipe.FastpipeWarning")
 
 
 def assert_loads_as(source, expected, **arguments):
-    dataset = ZarrChunkLoader(source, **arguments).dataset
+    dataset = ChunkLoader(source, **arguments).dataset
     for memory in ("1GiB", least_memory(dataset.fields, dataset.index)):
-        loader = ZarrChunkLoader(dataset, 5, shuffle=True, memory=memory)
+        loader = ChunkLoader(dataset, 5, shuffle=True, memory=memory)
         order, batches = list(loader.sampler), list(loader)
         assert set(batches[0]) == set(expected)
         for name, values in expected.items():
@@ -64,5 +64,5 @@ def test_byte_strings_under_a_window_are_batch_first(outside_data, name):
     stores = outside_data / "robot-stores"
     frames = np.load(stores / "jpeg_bytes.expected.npz")[f"data/{name}"].tolist()
     arguments = {"keys": name, "windows": {name: [-1, 0]}, "pad": True, "pad_mode": "zeros"}
-    batch = next(iter(ZarrChunkLoader(stores / "jpeg_bytes.zarr", 3, **arguments)))
+    batch = next(iter(ChunkLoader(stores / "jpeg_bytes.zarr", 3, **arguments)))
     assert batch == [[b"", frames[0]], frames[0:2], frames[1:3]]

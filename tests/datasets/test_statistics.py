@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastpipe import FastpipeWarning, Normalize, ZarrChunkLoader, ZarrDataset
+from fastpipe import ChunkDataset, ChunkLoader, FastpipeWarning, Normalize
 from fastpipe.datasets import statistics
 from tests.datasets.stores import write_store
 
@@ -25,7 +25,7 @@ ARRAYS = {
 @pytest.fixture(scope="module")
 def dataset(tmp_path_factory):
     store = write_store(tmp_path_factory.mktemp("stats") / "s", ARRAYS, 64, [300, 500, 900])
-    return ZarrDataset(store, {"obs": {"q": "state"}, "time": "time"}, windows={"q": range(9)})
+    return ChunkDataset(store, {"obs": {"q": "state"}, "time": "time"}, windows={"q": range(9)})
 
 
 @pytest.mark.parametrize(("name", "array"), [("q", "state"), *((n, n) for n in ARRAYS)])
@@ -55,7 +55,7 @@ def test_large_arrays_get_exact_moments_and_sampled_quantiles(dataset, monkeypat
 @pytest.mark.parametrize("mode", ["meanstd", "minmax", "quantile"])
 def test_normalize_scales_inverts_and_survives_saving(dataset, tmp_path, mode):
     normalize = Normalize(dataset.stats(["q", "time"]), mode)
-    (batch,) = ZarrChunkLoader(dataset.unwindowed(), 900)
+    (batch,) = ChunkLoader(dataset.unwindowed(), 900)
     scaled = normalize(batch)
     state = scaled["obs"]["q"]
     assert torch.equal(state[:, 2], torch.zeros(900))  # the constant dimension
@@ -139,7 +139,7 @@ def test_saved_statistics_of_version_2_keep_their_least_spread():
 
 def test_quantiles_of_integers_do_not_overflow(tmp_path):
     store = write_store(tmp_path / "s", {"x": np.array([-30000] + [30000] * 50, "i2")}, 10)
-    assert ZarrDataset(store).stats("x")["x"]["q01"] == 0
+    assert ChunkDataset(store).stats("x")["x"]["q01"] == 0
 
 
 def test_results_have_useful_types():

@@ -58,7 +58,7 @@ def policy(share):
 
 def streamed(seconds_per_byte, **settings):
     samples = SampleFacts(decoded_bytes=4 * GIB, seconds_per_byte=seconds_per_byte)
-    return slow_loader({"kind": "ZarrChunkLoader", "memory": GIB} | settings, samples=samples)
+    return slow_loader({"kind": "ChunkLoader", "memory": GIB} | settings, samples=samples)
 
 
 RAW, OURS = SampleFacts(reader="zarr"), SampleFacts(reader="ChunkDataset")

@@ -233,7 +233,7 @@ def test_waste_of_our_dataset_in_a_dataloader(tmp_path):
     def dataset(rows, **options):  # no chunk is written, so its size costs nothing
         path = str(tmp_path / f"{rows}.zarr")
         zarr.open(path, mode="w", shape=(rows, 1024), chunks=(100, 1024), dtype="u1")
-        return fastpipe.ZarrDataset(path, **options)
+        return fastpipe.ChunkDataset(path, **options)
 
     large = dataset(10**7)
     assert decoded_per_used(DataLoader(large, 8, shuffle=True)) == pytest.approx(100, rel=0.01)

@@ -168,7 +168,7 @@ def preloaded():
 def from_zarr():
     import zarr
 
-    return fastpipe.ZarrChunkLoader(zarr.array(np.arange(40), chunks=(8,)), 4, shuffle=True)
+    return fastpipe.ChunkLoader(zarr.array(np.arange(40), chunks=(8,)), 4, shuffle=True)
 
 
 @pytest.mark.parametrize(

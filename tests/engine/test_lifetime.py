@@ -17,7 +17,7 @@ import psutil
 import pytest
 import torch
 
-from fastpipe import GPUPrefetcher, StoreError, ZarrChunkLoader
+from fastpipe import ChunkLoader, GPUPrefetcher, StoreError
 from fastpipe.device.buffers import BufferPool
 from fastpipe.engine import native, planner, workers
 from fastpipe.engine.workers import Workers
@@ -33,7 +33,7 @@ def store(tmp_path):
 
 
 def streaming(store, shuffle=True, **arguments):
-    return ZarrChunkLoader(store, 8, shuffle, keys="x", memory=100 * 4 * WIDTH, **arguments)
+    return ChunkLoader(store, 8, shuffle, keys="x", memory=100 * 4 * WIDTH, **arguments)
 
 
 def assert_epoch_is_right(loader):
@@ -47,7 +47,7 @@ def test_a_bad_chunk_fails_its_own_batch_and_is_never_cached(store, threads, mem
     chunk = store / "x" / "25.0"
     whole = chunk.read_bytes()
     chunk.write_bytes(whole[:-9])
-    loader, delivered = ZarrChunkLoader(store, 8, keys="x", threads=threads, memory=memory), []
+    loader, delivered = ChunkLoader(store, 8, keys="x", threads=threads, memory=memory), []
     for _ in range(2):
         delivered.clear()
         with pytest.raises(StoreError, match=r"chunk 25\.0"):
@@ -87,7 +87,7 @@ def test_batches_are_gathered_into_the_memory_that_is_offered(store):
         offered.append(torch.empty(shape, dtype=dtype))
         return offered[-1]
 
-    loader = ZarrChunkLoader(store, 8, windows={"x": [0, 1]}, pad=True, with_index=True)
+    loader = ChunkLoader(store, 8, windows={"x": [0, 1]}, pad=True, with_index=True)
     _, batch = next(loader.open_pass(allocate))
     assert all(any(value is tensor for tensor in offered) for value in batch.values())
     assert batch["x"][:, :, 0].tolist() == [[row, row + 1] for row in range(8)]
@@ -167,8 +167,8 @@ def test_a_forked_child_can_use_a_loader_that_was_running(store):
 def test_a_process_that_exits_mid_epoch_says_nothing(store):
     program = (
         "import sys, fastpipe\n"
-        "batches = iter(fastpipe.ZarrChunkLoader(sys.argv[1], 8, True, threads=4))\n"
-        "ahead = iter(fastpipe.GPUPrefetcher(fastpipe.ZarrChunkLoader(sys.argv[1], 8, True)))\n"
+        "batches = iter(fastpipe.ChunkLoader(sys.argv[1], 8, True, threads=4))\n"
+        "ahead = iter(fastpipe.GPUPrefetcher(fastpipe.ChunkLoader(sys.argv[1], 8, True)))\n"
         "next(batches), next(ahead)\n"
     )
     ended = subprocess.run([sys.executable, "-c", program, store], capture_output=True, timeout=120)
@@ -241,7 +241,7 @@ def test_ctrl_c_while_threads_stop_spoils_no_pass(store, monkeypatch, request, i
 @pytest.mark.usefixtures("traceable")
 def test_long_windows_of_thin_rows_are_not_planned_far_ahead(tmp_path):
     store = write_store(tmp_path / "s", {"x": numbered(400_000, 1)}, 16384)
-    loader = ZarrChunkLoader(store, 256, True, memory="1MiB", threads=2, windows={"x": range(512)})
+    loader = ChunkLoader(store, 256, True, memory="1MiB", threads=2, windows={"x": range(512)})
     tracemalloc.start()
     try:
         assert sum(1 for _ in islice(loader, 12)) == 12
@@ -258,7 +258,7 @@ def test_a_closed_loaders_memory_goes_back_to_the_system(store):
 
     maps = Path("/proc/self/maps")
     np.empty(30 * 2**20, np.uint8)  # freeing this makes malloc keep blocks up to that size
-    loader = ZarrChunkLoader(store, 64, True, threads=0)
+    loader = ChunkLoader(store, 64, True, threads=0)
     batch = next(iter(loader))["x"]
     addresses = [batch.data_ptr(), loader._engine.get(None).caches.all[0].arenas[0].ctypes.data]
     assert all(map(is_mapped, addresses))
@@ -269,7 +269,7 @@ def test_a_closed_loaders_memory_goes_back_to_the_system(store):
 
 
 def test_a_forked_child_cannot_change_the_parents_batch(store):
-    batch = next(iter(ZarrChunkLoader(store, 64)))["x"].numpy()
+    batch = next(iter(ChunkLoader(store, 64)))["x"].numpy()
     child = multiprocessing.get_context("fork").Process(target=batch.fill, args=(7,))
     child.start()
     child.join()

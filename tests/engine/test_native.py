@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from fastpipe import StoreError
 from fastpipe.datasets.fields import Column
 from fastpipe.engine import native
+from fastpipe.native import decoding_path
 from tests.formats.helpers import (
     BIG,
     BYTES,
@@ -29,7 +30,7 @@ from tests.formats.helpers import (
     zip_folder,
 )
 
-needs_core = pytest.mark.skipif(native.core is None, reason=native.decoding_path())
+needs_core = pytest.mark.skipif(native.core is None, reason=decoding_path())
 EXAMPLES = int(os.environ.get("FASTPIPE_EXAMPLES", 150))
 BLOSC = {"name": "blosc", "configuration": {"cname": "lz4", "clevel": 5, "shuffle": 1}}
 AS_IS = {"name": "blosc", "configuration": {"cname": "lz4", "clevel": 0, "shuffle": 0}}
@@ -120,7 +121,7 @@ def outcome(source, path, page_rows):
 
 def test_the_core_is_built_where_that_is_required():
     assert native.core is not None or not os.environ.get("FASTPIPE_STRICT_BUILD")
-    assert (native.decoding_path() == "native core") == (native.core is not None)
+    assert (decoding_path() == "native core") == (native.core is not None)
 
 
 @needs_core

@@ -6,7 +6,7 @@ from itertools import islice, pairwise
 import numpy as np
 import pytest
 
-from fastpipe import ZarrChunkLoader, ZarrDataset
+from fastpipe import ChunkDataset, ChunkLoader
 from fastpipe.engine.budget import least_memory, memory_for_exact_shuffle
 from tests.datasets.stores import CODECS, assert_batch_is, oracle, write_store
 
@@ -44,7 +44,7 @@ def random_case(draw, folder):
     windows = {name: draw.choice(choices) for name in arrays if draw.random() < 0.6}
     pad = draw.choice([False, True, (draw.randint(0, 4), draw.randint(0, 7))])
     pad_mode = draw.choice(["edge", "edge", "zeros", "stride"])
-    dataset = ZarrDataset(
+    dataset = ChunkDataset(
         sources, windows=windows, pad=pad, pad_mode=pad_mode, episodes=ends if given else "auto"
     )
     return dataset, oracle(arrays, ends, windows, pad, pad_mode)
@@ -59,7 +59,7 @@ def test_batches_match_the_oracle(seed, tmp_path):
     whole = memory_for_exact_shuffle(dataset.fields, dataset.index)
     memory = least + int(draw.choice([0, 0.05, 0.2, 0.5, 0.9, 1]) * (whole - least))
     batch_size, drop_last = draw.choice([1, 3, 8, 16]), draw.random() < 0.3
-    loader = ZarrChunkLoader(
+    loader = ChunkLoader(
         dataset,
         batch_size,
         shuffle=draw.random() < 0.8,
@@ -88,7 +88,7 @@ def test_equals_diffusion_policys_sampler(outside_data, length, before, after, m
     stores = outside_data / "robot-stores"
     expected = np.load(stores / f"pusht.windows-{length}-{before}-{after}.npz")
     names = ["action", "state", "keypoint", "n_contacts"]
-    loader = ZarrChunkLoader(
+    loader = ChunkLoader(
         stores / "pusht.zarr",
         7,
         keys=names,

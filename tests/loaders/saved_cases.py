@@ -22,11 +22,11 @@ def make_loader(kind, sources, **arguments):
         return fastpipe.PreloadedLoader({"x": numbered(101)}, device="cpu", **arguments)
     if kind == "far apart":
         windows = {"x": [0, 1, 2, 60, 61, 62]}
-        return fastpipe.ZarrChunkLoader(sources, windows=windows, pad=True, **arguments)
-    dataset = fastpipe.ZarrDataset(sources, windows={"y": [-1, 0, 3]}, pad=(1, 2))
+        return fastpipe.ChunkLoader(sources, windows=windows, pad=True, **arguments)
+    dataset = fastpipe.ChunkDataset(sources, windows={"y": [-1, 0, 3]}, pad=(1, 2))
     if kind == "preloaded":
         return fastpipe.PreloadedLoader(dataset, device="cpu", **arguments)
-    return fastpipe.ZarrChunkLoader(dataset, **arguments)
+    return fastpipe.ChunkLoader(dataset, **arguments)
 
 
 def rest_of_epoch(loader):

@@ -23,16 +23,14 @@ def make_stage(kind, store, batch_size, shuffle, **arguments):
     if kind == "own":  # on threads, since forking for each of these passes would take a minute
         arguments = {"seed": DEFAULT_SEED, "memory": 12_000, "threads": 2, **arguments}
         return fastpipe.DataLoader(Rows(store), batch_size, shuffle, **arguments)
-    dataset = fastpipe.ZarrDataset(store)
+    dataset = fastpipe.ChunkDataset(store)
     if kind in ("preloaded", "cameras"):
         loader = fastpipe.PreloadedLoader(dataset, batch_size, shuffle, device="cpu", **arguments)
     else:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*too few to mix well")
             memory = "1MiB" if kind == "kept" else 6000
-            loader = fastpipe.ZarrChunkLoader(
-                dataset, batch_size, shuffle, memory=memory, **arguments
-            )
+            loader = fastpipe.ChunkLoader(dataset, batch_size, shuffle, memory=memory, **arguments)
     if kind in ("cameras", "whole stack"):
         loader = fastpipe.MultiCameraPipeline(
             loader, ["image"], crop=4, jitter=0.4, flip=True, backend="torch", device="cpu"

@@ -16,11 +16,11 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from fastpipe import (
+    ChunkDataset,
+    ChunkLoader,
     FastpipeWarning,
     GPUPrefetcher,
     PreloadedLoader,
-    ZarrChunkLoader,
-    ZarrDataset,
     cycle,
 )
 from fastpipe.loaders.wrappers.wrapper import Wrapper, layers_of
@@ -301,8 +301,8 @@ def test_ranks_without_a_group_agree_if_seeded_alike_and_are_told_so():
 
 
 def test_a_loader_over_no_samples_is_empty(stores):
-    _, nothing = ZarrDataset(stores(150, 4)).split(0.0)
-    loader = ZarrChunkLoader(nothing, 4, shuffle=True, drop_last=True)
+    _, nothing = ChunkDataset(stores(150, 4)).split(0.0)
+    loader = ChunkLoader(nothing, 4, shuffle=True, drop_last=True)
     loader.load_state_dict(loader.state_dict())
     assert (len(loader), list(loader), list(loader.sampler)) == (0, [], [])
 

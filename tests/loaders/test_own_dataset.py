@@ -179,7 +179,7 @@ class Augmented(Dataset):
 
 
 def test_so_it_is_through_our_dataset_and_a_random_split(large):
-    inner = fastpipe.ZarrDataset(large / "robot", ["image"])
+    inner = fastpipe.ChunkDataset(large / "robot", ["image"])
     train, _ = random_split(Augmented(inner), [0.5, 0.5], torch.Generator().manual_seed(0))
     assert decodings(train, 400_000) < 1.5
     loader = DataLoader(train, 400, True, memory=400_000)
@@ -193,7 +193,7 @@ def test_the_shuffle_is_exact_where_chunks_are_no_reason(large, tmp_path):
     np.save(tmp_path / "image.npy", frames["image"])
     for dataset, memory in [
         (own.Goals(open_arrays, large / "robot"), "1GiB"),
-        (fastpipe.ZarrDataset(tmp_path), 400_000),
+        (fastpipe.ChunkDataset(tmp_path), 400_000),
     ]:
         assert list(DataLoader(dataset, 8, True, seed=3, memory=memory).sampler) == exact
 

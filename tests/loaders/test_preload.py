@@ -216,7 +216,7 @@ def test_a_prefetcher_gets_host_batches_gathered_straight_into_pinned_memory():
 def test_too_large_is_refused_early_with_both_numbers(monkeypatch):
     monkeypatch.setattr(filling, "free_memory", lambda device: 3 * 2**30)
     source = Made(lambda i: torch.zeros(256), 2**30)
-    with pytest.raises(MemoryError, match=r"1\.0 TiB.*3\.0 GiB.*ZarrChunkLoader.*to_zarr"):
+    with pytest.raises(MemoryError, match=r"1\.0 TiB.*3\.0 GiB.*ChunkLoader.*to_zarr"):
         PreloadedDataset(source, "cpu")
     assert source.reads < 300
 
@@ -269,7 +269,7 @@ def test_random_augmentation_gets_a_warning(num_workers):
     [
         ([], {}, ValueError, "empty"),
         (iter([1]), {}, TypeError, "__getitem__"),
-        (b"robot.zarr", {}, TypeError, "ZarrDataset"),
+        (b"robot.zarr", {}, TypeError, "ChunkDataset"),
         ("robot.zarr", {}, FileNotFoundError, "no store at"),
         (DataLoader([1]), {}, TypeError, r"\.dataset"),
         ((np.ones(2), np.ones(3)), {}, ValueError, r"data\[0\] has 2, data\[1\] has 3"),

@@ -3,11 +3,11 @@ import pytest
 import torch
 
 from fastpipe import (
+    ChunkDataset,
+    ChunkLoader,
     GPUPrefetcher,
     PreloadedDataset,
     PreloadedLoader,
-    ZarrChunkLoader,
-    ZarrDataset,
     to_zarr,
 )
 from fastpipe.batches.tensors import tensors_in
@@ -53,15 +53,15 @@ def store(tmp_path_factory):
 )
 def test_batches_equal_the_streaming_loaders(store, options, monkeypatch):
     monkeypatch.setattr(table, "_MOST_ROWS_PLANNED", 500)
-    dataset = ZarrDataset(store, episodes=ENDS, **options).select_episodes([0, 2])
+    dataset = ChunkDataset(store, episodes=ENDS, **options).select_episodes([0, 2])
     preloaded = PreloadedLoader(dataset, 32, shuffle=True, device="cpu")
-    assert_same(list(preloaded), list(ZarrChunkLoader(dataset, 32, shuffle=True)))
+    assert_same(list(preloaded), list(ChunkLoader(dataset, 32, shuffle=True)))
     assert_same(preloaded.dataset[-1], dataset[-1])
 
 
 def test_windows_and_repeated_arrays_cost_no_memory(store):
     keys, windows = {"past": "action", "next": "action"}, {"past": [-1, 0], "next": range(50)}
-    preloaded = PreloadedDataset(ZarrDataset(store, keys, windows=windows), "cpu")
+    preloaded = PreloadedDataset(ChunkDataset(store, keys, windows=windows), "cpu")
     assert preloaded.nbytes == 300 * 2 * 4
 
 
@@ -74,7 +74,7 @@ def test_a_transform_sees_rows_and_the_windows_come_afterwards(store):
             "n": rows["done"],
         }
 
-    dataset = ZarrDataset(store, episodes=ENDS, windows={"act*": range(3)}, pad=True)
+    dataset = ChunkDataset(store, episodes=ENDS, windows={"act*": range(3)}, pad=True)
     sample, plain = PreloadedDataset(dataset, "cpu", transform=transform)[58], dataset[58]
     mask = torch.tensor([False, False, True])
     expected = {"action": plain["action"] * 2, "action_is_pad": mask}
@@ -83,7 +83,7 @@ def test_a_transform_sees_rows_and_the_windows_come_afterwards(store):
 
 
 def test_a_transform_that_drops_a_windowed_name_is_refused(store):
-    dataset = ZarrDataset(store, windows={"action": range(3)})
+    dataset = ChunkDataset(store, windows={"action": range(3)})
     with pytest.raises(ValueError, match="'action'"):
         PreloadedDataset(dataset, "cpu", transform=lambda rows: {"renamed": rows["action"]})
 
@@ -92,13 +92,13 @@ def test_every_rank_preloads_all_rows(store, monkeypatch):
     monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
     monkeypatch.setattr("torch.distributed.get_world_size", lambda: 2)
     monkeypatch.setattr("torch.distributed.get_rank", lambda: 1)
-    preloaded = PreloadedDataset(ZarrDataset(store, "action"), "cpu")
+    preloaded = PreloadedDataset(ChunkDataset(store, "action"), "cpu")
     assert [preloaded[row][0].item() for row in (0, 299)] == [0.25, 299.25]
 
 
 def test_the_chunk_loader_gathers_straight_into_pinned_memory(store):
     def loader():
-        return ZarrChunkLoader(store, 50, shuffle=True, windows={"action": range(4)}, pad=True)
+        return ChunkLoader(store, 50, shuffle=True, windows={"action": range(4)}, pad=True)
 
     with installed(SimulatedDevice("random")) as gpu:
         seen = [[gpu.read_later(t) for t in tensors_in(b)] for b in GPUPrefetcher(loader())]

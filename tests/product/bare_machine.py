@@ -48,11 +48,11 @@ def main():
     store = make_robot_store("mes données 数据.zarr", 120, image_size=16, chunk_frames=8)
     zipped = shutil.make_archive("mes données 数据", "zip", store)
     expected = zarr.open_array(str(store / "data" / "cam0"), mode="r")[:]
-    copy = fastpipe.to_zarr(fastpipe.ZarrDataset(zipped), "copie é.zarr", num_workers=2)
+    copy = fastpipe.to_zarr(fastpipe.ChunkDataset(zipped), "copie é.zarr", num_workers=2)
     samples = [(frame, row) for row, frame in enumerate(expected)]
     for loader in (
-        fastpipe.ZarrChunkLoader(zipped, 16),
-        fastpipe.GPUPrefetcher(fastpipe.ZarrChunkLoader(copy, 16), "cpu"),
+        fastpipe.ChunkLoader(zipped, 16),
+        fastpipe.GPUPrefetcher(fastpipe.ChunkLoader(copy, 16), "cpu"),
         fastpipe.PreloadedLoader(copy, 16, device="cpu"),
     ):
         assert np.array_equal(torch.cat([batch["cam0"] for batch in loader]), expected)
@@ -68,7 +68,7 @@ def main():
             lambda: fastpipe.save_contact_sheet(fastpipe.MultiCameraPipeline(loader, 0), "s.png"),
             "images",
         ),
-        (lambda: fastpipe.ZarrDataset("http://127.0.0.1:1/s.zarr"), "remote"),
+        (lambda: fastpipe.ChunkDataset("http://127.0.0.1:1/s.zarr"), "remote"),
     ):
         try:
             wanting()

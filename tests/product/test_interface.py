@@ -21,7 +21,10 @@ PROTOCOLS = (
     "__enter__",
 )
 # How the stages talk to each other, which users have no need of.
-INTERNAL = ("open_pass", "build_batch", "fields_by_place", "has_windows")
+INTERNAL = (
+    *("open_pass", "build_batch", "fields_by_place", "has_windows"),
+    *("check_stored", "every_row", "in_episodes", "take", "with_cache_dir"),
+)
 
 
 def parameters_of(name, function):

@@ -26,7 +26,7 @@ def settings():
 before, modules = settings(), set(sys.modules)
 import fastpipe
 assert set(sys.modules) - modules == {"fastpipe"}
-from fastpipe import GPUPrefetcher, MultiCameraPipeline, PreloadedLoader, ZarrChunkLoader, diagnose
+from fastpipe import GPUPrefetcher, MultiCameraPipeline, PreloadedLoader, ChunkLoader, diagnose
 heavy = {"zarr", "nvidia.dali", "PIL", "fsspec", "rich", "fastpipe.reference"}
 assert not heavy & (set(sys.modules) - modules)
 assert settings() == before

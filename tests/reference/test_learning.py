@@ -3,7 +3,7 @@
 import torch
 import zarr
 
-from fastpipe import MultiCameraPipeline, ZarrChunkLoader, ZarrDataset, to_zarr
+from fastpipe import ChunkDataset, ChunkLoader, MultiCameraPipeline, to_zarr
 from fastpipe.reference import IMAGENET_MEAN, IMAGENET_STD, DiTPolicy, make_robot_store, train
 from tests.reference.small import CAMERAS
 
@@ -19,7 +19,7 @@ def held_out_error(dataset, actions, **arguments):
     _, normalize = train(
         policy, training, steps=200, learning_rate=4e-3, memory=MEMORY, device="cpu"
     )
-    loader = ZarrChunkLoader(validation, len(validation), transform=normalize)
+    loader = ChunkLoader(validation, len(validation), transform=normalize)
     (batch,) = MultiCameraPipeline(
         loader, CAMERAS, mean=IMAGENET_MEAN, std=IMAGENET_STD, stack="images", device="cpu"
     )
@@ -34,7 +34,7 @@ def blank(batch):
 
 def test_the_policy_learns_from_the_cameras(tmp_path, monkeypatch):
     store = make_robot_store(tmp_path / "robot.zarr", 3000, image_size=16, episode_frames=30)
-    dataset = ZarrDataset(store, windows={"action": range(4)}, pad=True)
+    dataset = ChunkDataset(store, windows={"action": range(4)}, pad=True)
     monkeypatch.setattr("fastpipe.convert.columns.CHUNK_BYTES", 2**14)
     # Read by zarr-python: against the pipeline's own actions, a mix-up could go unseen.
     actions = torch.from_numpy(zarr.open_array(str(store / "data" / "action"), mode="r")[:])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fastpipe import ZarrDataset, to_zarr
+from fastpipe import ChunkDataset, to_zarr
 from fastpipe.reference import DiTPolicy, TrainingStep, make_robot_store, train
 from fastpipe.reference.__main__ import main
 from fastpipe.reference.checkpoint import load_checkpoint
@@ -26,7 +26,7 @@ def store(tmp_path_factory):
 
 @pytest.fixture
 def dataset(store):
-    return ZarrDataset(store, windows={"action": range(50)}, pad=True)
+    return ChunkDataset(store, windows={"action": range(50)}, pad=True)
 
 
 @pytest.mark.parametrize("stop", [3, 4], ids=["within an epoch", "at its end"])
@@ -86,7 +86,7 @@ def test_cached_features_train_as_the_frozen_encoder_does(tmp_path, dataset):
 @pytest.mark.filterwarnings("ignore:Windows need the rows")
 @pytest.mark.parametrize("episode", [0, 1])
 def test_cached_features_keep_a_selection_of_samples(tmp_path, store, episode):
-    whole = ZarrDataset(store, windows={"action": range(50)}, pad=True, masks=False)
+    whole = ChunkDataset(store, windows={"action": range(50)}, pad=True, masks=False)
     first = int([0, *whole.episode_ends][episode])  # an episode that is passed over is not stored
     chosen, policy = (
         whole.select([first + 3, first + 4, 34]),
@@ -132,7 +132,7 @@ def train_tiny(folder, steps, checkpoint):
     rows = torch.arange(12.0)[:, None]
     frames = rows.view(12, 1, 1, 1).expand(12, 8, 8, 3).byte()
     to_zarr({"cam": frames, "state": rows, "action": -rows}, folder / "tiny.zarr")
-    dataset = ZarrDataset(folder / "tiny.zarr", windows={"action": [0, 1]})
+    dataset = ChunkDataset(folder / "tiny.zarr", windows={"action": [0, 1]})
     sizes = ("state_size", "action_size", "layers", "heads", "camera_features", "encoder_width")
     policy = DiTPolicy(
         cameras=["cam"], horizon=2, width=2, freeze_encoder=True, **dict.fromkeys(sizes, 1)

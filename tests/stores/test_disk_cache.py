@@ -10,7 +10,7 @@ import numcodecs
 import pytest
 import torch
 
-from fastpipe import FastpipeWarning, StoreError, ZarrChunkLoader
+from fastpipe import ChunkLoader, FastpipeWarning, StoreError
 from fastpipe.stores.cache.disk_cache import FOLDER, DiskCache
 from tests.formats.helpers import (
     BYTES,
@@ -52,7 +52,7 @@ def test_a_second_pass_and_a_second_run_need_no_network(server, tmp_path, name):
 def test_a_loaders_second_epoch_needs_no_network(server, tmp_path):
     data = values((256, 2**14))
     write_v3(server.folder, data, (32, 2**14), [sharding((2, 2**14))])
-    loader = ZarrChunkLoader(server.url, 8, True, memory="2MiB", cache_dir=tmp_path / "cache")
+    loader = ChunkLoader(server.url, 8, True, memory="2MiB", cache_dir=tmp_path / "cache")
     for _ in range(2):
         server.requests.clear()
         assert sorted(map(bytes, torch.cat(list(loader)).numpy())) == sorted(map(bytes, data))

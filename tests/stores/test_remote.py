@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastpipe import FastpipeWarning, StoreError, ZarrChunkLoader, ZarrDataset
+from fastpipe import ChunkDataset, ChunkLoader, FastpipeWarning, StoreError
 from fastpipe.formats import open_sources
 from fastpipe.stores.remote import store as remote
 from tests.formats.helpers import (
@@ -107,7 +107,7 @@ def test_joined_sources_open_together(server, monkeypatch, version, keys):
     monkeypatch.setattr(remote.RemoteStore, "get", note)
     for module in ("stores.base", "formats.protocol", "datasets.meaning"):
         monkeypatch.setattr(f"fastpipe.{module}.map_concurrently", by_helpers)
-    dataset = ZarrDataset(f"{server.url}/episode_*", keys)
+    dataset = ChunkDataset(f"{server.url}/episode_*", keys)
     assert not [path for path in alone if "episode_" in path and "episode_0" not in path]
     assert len(set(server.requests)) == len(server.requests)
     assert [dataset[16 * number]["x"][0] - DATA[0, 0] for number in range(12)] == [*range(12)]
@@ -118,7 +118,7 @@ def test_a_fault_in_one_joined_source_is_raised_for_it(server):
         write_group(server.folder / f"episode_{number}", x=DATA)
     server.faults = {"episode_2/x/.zarray": [500] * 9}
     with pytest.raises(OSError, match=r"episode_2/x/\.zarray.*500"):
-        ZarrDataset(f"{server.url}/episode_*", storage_options={"retries": 0})
+        ChunkDataset(f"{server.url}/episode_*", storage_options={"retries": 0})
 
 
 def test_passing_faults_are_retried(server, flaky):
@@ -280,7 +280,7 @@ def test_a_loader_keeps_more_requests_in_flight_than_it_has_threads(server):
     data = values((64, 2**15))
     write_v2(server.folder, data, (4, 2**15))
     server.meeting = threading.Barrier(16)
-    loader = ZarrChunkLoader(server.url, 8, threads=1, storage_options={"retries": 0})
+    loader = ChunkLoader(server.url, 8, threads=1, storage_options={"retries": 0})
     assert_same(torch.cat(list(loader)).numpy(), data)
 
 
@@ -328,7 +328,7 @@ def test_credentials_reach_the_server_and_nothing_else(server):
     ]:
         server.credentials, server.faults = set(), {}
         options["retries"] = 0
-        loader = ZarrChunkLoader(url, 4, storage_options=options)
+        loader = ChunkLoader(url, 4, storage_options=options)
         [source] = open_sources(url, options)
         array = source.open_array("x")
         shown = [
@@ -424,4 +424,4 @@ def test_the_episode_ends_of_joined_sources_are_read_together(server):
         write_group(root / "meta", episode_ends=np.array([3, len(DATA)]))
     server.meeting = threading.Barrier(4)
     urls = [f"{server.url}/run{number}/" for number in range(4)]
-    assert len(ZarrDataset(urls, "x", storage_options={"retries": 0}).episode_ends) == 8
+    assert len(ChunkDataset(urls, "x", storage_options={"retries": 0}).episode_ends) == 8

@@ -8,7 +8,7 @@ import pytest
 import torch
 import zarr
 
-from fastpipe import ZarrChunkLoader
+from fastpipe import ChunkLoader
 from fastpipe.formats import open_sources
 from tests.formats.helpers import (
     BYTES,
@@ -69,7 +69,7 @@ def url(system, tmp_path_factory):
 
 
 def test_a_loader_over_a_glob_with_a_cache(url, tmp_path):
-    loader = ZarrChunkLoader(f"{url}/episode_*", 7, storage_options=OPTIONS, cache_dir=tmp_path)
+    loader = ChunkLoader(f"{url}/episode_*", 7, storage_options=OPTIONS, cache_dir=tmp_path)
     assert torch.cat([batch["x"] for batch in loader]).tolist() == [
         *DATA.tolist(),
         *(DATA + 1).tolist(),

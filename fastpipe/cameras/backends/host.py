@@ -6,7 +6,6 @@ where that is built, and all others through numpy.
 """
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from fastpipe.cameras.backends.decoding import decode_into
 from fastpipe.cameras.backends.resizing import resample, resize
 from fastpipe.cameras.plan.geometry import Geometry
 from fastpipe.cameras.plan.jobs import CameraJob
-from fastpipe.engine import native
+from fastpipe.native import pixels as kernel
 
 Floats = NDArray[np.float32]
 _CACHE_BYTES = 640 * 1024  # of floats at once; with the result, about a core's cache
@@ -28,16 +27,6 @@ _REFLECTIONS: list[Callable[[Floats], Floats]] = [
     lambda values: values[..., ::-1, :],
     lambda values: values.swapaxes(2, 3),
 ]
-
-
-def _import_kernel() -> Any:
-    try:  # one switch turns off both this and the engine's core
-        return native.core and import_module("fastpipe.native._pixels")
-    except ImportError:
-        return None
-
-
-kernel = _import_kernel()
 
 
 def transform(job: CameraJob, pixels: torch.Tensor | None, samples: range, output: Floats) -> None:

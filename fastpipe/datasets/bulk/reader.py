@@ -99,7 +99,7 @@ def _check_is_map_style(source: Any) -> None:
         raise TypeError(
             "expected a dataset with __len__ and __getitem__, or a tensor, tuple or dict of "
             f"arrays; got {type(source).__name__}. Make a list of an iterable dataset first, and "
-            "open stored data with ZarrDataset."
+            "open stored data with ChunkDataset."
         )
 
 

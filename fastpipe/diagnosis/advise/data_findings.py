@@ -77,7 +77,7 @@ def loader_line(measured: Measurements, kind: str, dataset: str, *more: str) -> 
 def loader_name(measured: Measurements) -> str:
     """For a line that changes one argument of the user's loader."""
     name = _innermost(measured)
-    if name in ("ZarrChunkLoader", "PreloadedLoader"):
+    if name in ("ChunkLoader", "PreloadedLoader"):
         return f"fastpipe.{name}"
     return name if name == "fastpipe.DataLoader" else "DataLoader"
 
@@ -187,7 +187,7 @@ def _lerobot(measured: Measurements, samples: SampleFacts) -> Iterator[Finding]:
 def _decoded_dir(measured: Measurements, samples: SampleFacts) -> Iterator[Finding]:
     settings = measured.setup.loader
     memory = settings.get("memory")
-    if _innermost(measured) != "ZarrChunkLoader" or settings.get("decoded_dir"):
+    if _innermost(measured) != "ChunkLoader" or settings.get("decoded_dir"):
         return
     is_streamed = isinstance(memory, int) and samples.decoded_bytes > memory
     if is_streamed and samples.seconds_per_byte > _DISK_SECONDS_PER_BYTE:

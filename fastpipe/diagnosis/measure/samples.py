@@ -15,7 +15,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from fastpipe.datasets.bulk.workers import WorkerProcesses, private_copy, read_samples
-from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.lerobot import LeRobotDataset
 from fastpipe.diagnosis.measure.experiments import brief
 from fastpipe.diagnosis.measure.loaders import (
@@ -124,8 +124,8 @@ def _study(dataset: Any, seconds: float, batch_size: int) -> SampleFacts:
     uses = [use for sample in samples for use in sample]
     if not uses:
         return facts()
-    is_plain = isinstance(inner, ZarrDataset) and all(
-        getattr(type(inner), method) is getattr(ZarrDataset, method)
+    is_plain = isinstance(inner, ChunkDataset) and all(
+        getattr(type(inner), method) is getattr(ChunkDataset, method)
         for method in ("__getitem__", "__getitems__", "__len__")
     )
     total = _bytes_stored(samples, len(dataset))

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, Subset, get_worker_info
 
 from fastpipe.batches.nested import Transform, leaves, replace_leaves
 from fastpipe.datasets.bulk import SampleReader
-from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.fields import Field
 from fastpipe.device import DeviceLike, resolve_device
 from fastpipe.loaders.preloaded.filling import fill, moved, rows_per_batch, size_of
@@ -37,7 +37,7 @@ class PreloadedDataset(Dataset[Any]):
         dataset: any map-style dataset; a tensor, tuple or dict of tensors or arrays; or the path
             of stored data. Tensors that are all on the device already are shared, not copied.
         device: None is the current accelerator, else the CPU.
-        transform: maps a batch to a batch, on the device, once. On a ZarrDataset it sees rows, and
+        transform: maps a batch to a batch, on the device, once. On a ChunkDataset it sees rows, and
             the windows come afterwards.
         num_workers: processes that read the samples, or threads where processes cannot serve.
     """
@@ -53,7 +53,7 @@ class PreloadedDataset(Dataset[Any]):
         transform = checked_transform(transform, once=True)
         whole_number(num_workers, "num_workers")
         if is_source(dataset, transform):
-            dataset = ZarrDataset(dataset)
+            dataset = ChunkDataset(dataset)
         table = _preloaded_already(dataset) if transform is None else None
         if table is None:
             table = _load(dataset, num_workers, resolve_device(device), transform)

@@ -129,6 +129,6 @@ def _too_large(size: int, device: torch.device) -> MemoryError:
     smaller = "" if device == _HOST else ', or preload with device="cpu" and add a GPUPrefetcher'
     return MemoryError(
         f"preloading needs {format_size(size)} on {device}, which has "
-        f"{format_size(free_memory(device))} free. Stream the data with ZarrChunkLoader (to_zarr "
+        f"{format_size(free_memory(device))} free. Stream the data with ChunkLoader (to_zarr "
         f"converts any dataset), or keep images as uint8 and convert each batch{smaller}."
     )

@@ -1,4 +1,4 @@
-"""Preloads a ZarrDataset as rows. Its windows are gathered later, batch by batch."""
+"""Preloads a ChunkDataset as rows. Its windows are gathered later, batch by batch."""
 
 import copy
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ import torch
 
 from fastpipe.batches.nested import Path, Transform, replace_leaves
 from fastpipe.datasets import keys
-from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.fields import Field
 from fastpipe.loaders.preloaded.filling import Held, fill, rows_per_batch
 from fastpipe.loaders.preloaded.table import Resident
@@ -22,7 +22,7 @@ _READ_AHEAD_BYTES = 32 * 2**20
 
 
 def preload_rows(
-    dataset: ZarrDataset, device: torch.device, transform: Transform | None
+    dataset: ChunkDataset, device: torch.device, transform: Transform | None
 ) -> Resident:
     dataset, rows = rows_to_copy(dataset)
     if not len(rows):
@@ -42,7 +42,7 @@ def preload_rows(
             held = dict(
                 zip(places, fill(distinct, len(rows), device, None)[1].values(), strict=True)
             )
-            fields, structure = dataset.fields, dataset._structure
+            fields, structure = dataset.fields, dataset.structure
             values = [held[field.column] if field.column else None for field in fields]
         else:
             template, results = fill(batches, len(rows), device, transform)
@@ -55,9 +55,9 @@ def preload_rows(
 
 
 def _with_windows(
-    dataset: ZarrDataset, rows: ZarrDataset, template: Any, results: dict[Path, Held]
+    dataset: ChunkDataset, rows: ChunkDataset, template: Any, results: dict[Path, Held]
 ) -> tuple[list[Field], Any, list[Held | None]]:
-    """Give a transform's results their windows and masks by name, as ZarrDataset does."""
+    """Give a transform's results their windows and masks by name, as ChunkDataset does."""
     sampling, before = dataset.sampling, dataset.fields_by_place
     tree = _as_tree(template, (), keys.leaves_by_place(dataset.table.tree))
     leaves = keys.leaves_by_place(tree)
@@ -75,7 +75,7 @@ def _with_windows(
     return fields, structure, [results.get(place) for place in places]
 
 
-def _is_unchanged(row_index: Held, rows: ZarrDataset) -> bool:
+def _is_unchanged(row_index: Held, rows: ChunkDataset) -> bool:
     is_alike = torch.is_tensor(row_index) and row_index.dtype == torch.int64
     return is_alike and row_index.tolist() == rows.index.anchors().rows.tolist()
 
@@ -89,5 +89,5 @@ def _as_tree(node: Any, place: Path, known: Mapping[Path, keys.Leaf]) -> Any:
     if isinstance(node, list | tuple):
         return tuple(_as_tree(child, (*place, at), known) for at, child in enumerate(node))
     raise TypeError(
-        f"a transform of a ZarrDataset must return dicts and tuples; got a {type(node).__name__}"
+        f"a transform of a ChunkDataset must return dicts and tuples; got a {type(node).__name__}"
     )

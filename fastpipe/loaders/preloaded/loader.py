@@ -8,7 +8,7 @@ from torch.utils.data import Subset
 
 from fastpipe.batches.nested import Transform
 from fastpipe.datasets.bulk import SampleReader
-from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.device import Allocate, DeviceLike, resolve_device
 from fastpipe.loaders.chunked import DATASET_ARGUMENTS
 from fastpipe.loaders.dropin import DEFAULT_SEED, OrderSettings
@@ -23,7 +23,7 @@ class PreloadedLoader(PlannedLoader):
 
     Args:
         dataset: a `PreloadedDataset`, or anything that one takes, which is then preloaded now.
-            With a path, ZarrDataset's arguments are accepted too.
+            With a path, ChunkDataset's arguments are accepted too.
         batch_size, shuffle, drop_last: as in DataLoader. Its other arguments are accepted too, and
             `num_workers` serves the preloading.
         seed: with the epoch, decides the order. `torch.manual_seed` has no effect unless this is
@@ -56,11 +56,11 @@ class PreloadedLoader(PlannedLoader):
         settings = OrderSettings(batch_size, shuffle, drop_last, seed, rank, world_size, even)
         given = [name for name in DATASET_ARGUMENTS if name in dataloader_arguments]
         if is_source(dataset, transform) or (given and isinstance(dataset, list)):
-            dataset = ZarrDataset(dataset, **{n: dataloader_arguments.pop(n) for n in given})
+            dataset = ChunkDataset(dataset, **{n: dataloader_arguments.pop(n) for n in given})
         # The length alone at first, so that a wrong argument is refused before the long load.
         sized = (
             dataset
-            if isinstance(dataset, ZarrDataset | PreloadedDataset)
+            if isinstance(dataset, ChunkDataset | PreloadedDataset)
             else SampleReader(dataset)
         )
         super().__init__(sized, settings, transform, dataloader_arguments)

@@ -269,7 +269,7 @@ def _check_is_loader(loader: Any) -> None:
     ):
         raise TypeError(
             f"expected a loader, that is, an iterable of batches; got {type(loader).__name__}. "
-            "Give data to ZarrChunkLoader, PreloadedLoader or a DataLoader first, and wrap that."
+            "Give data to ChunkLoader, PreloadedLoader or a DataLoader first, and wrap that."
         )
 
 

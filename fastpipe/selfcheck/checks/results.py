@@ -13,7 +13,7 @@ import torch
 
 from fastpipe import __version__
 from fastpipe.device import resolve_device
-from fastpipe.engine.native import decoding_path
+from fastpipe.native import decoding_path
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.files import replacing
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from fastpipe.datasets.chunked import ZarrDataset
+from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.formats.npy import NpySource
 from fastpipe.formats.zarr.source import ZarrSource
 from fastpipe.selfcheck.timing.measure import measure
@@ -20,7 +20,7 @@ from fastpipe.support.per_process import PerProcess
 _MOST_OPEN = 256
 
 
-def library_of(dataset: ZarrDataset) -> str | None:
+def library_of(dataset: ChunkDataset) -> str | None:
     """The library that such data is usually read with, if that is a general one."""
     source = dataset.table.sources[0]
     if isinstance(source, ZarrSource | NpySource):
@@ -31,7 +31,7 @@ def library_of(dataset: ZarrDataset) -> str | None:
 class NaiveDataset(Dataset[Any]):
     """The samples of `like`, whose sources are local and whose windows are unpadded ranges."""
 
-    def __init__(self, like: ZarrDataset) -> None:
+    def __init__(self, like: ChunkDataset) -> None:
         self._like, self._library = like, library_of(like)
         self._columns = [(f.column, f.window.offsets) for f in like.fields if f.column is not None]
         self._first_rows = self._columns[0][0].grid.row_offsets.tolist()

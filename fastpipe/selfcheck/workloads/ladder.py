@@ -14,8 +14,8 @@ import torch
 from fastpipe.batches.tensors import move_blocking
 from fastpipe.cameras import MultiCameraPipeline
 from fastpipe.convert import to_zarr
-from fastpipe.datasets.chunked import ZarrDataset
-from fastpipe.loaders.chunked import ZarrChunkLoader
+from fastpipe.datasets.chunked import ChunkDataset
+from fastpipe.loaders.chunked import ChunkLoader
 from fastpipe.loaders.preloaded import PreloadedLoader
 from fastpipe.loaders.wrappers.cycling import cycle
 from fastpipe.loaders.wrappers.prefetch import GPUPrefetcher
@@ -48,7 +48,7 @@ def ladder(larger_batch: int) -> list[Rung]:
     """Compiling comes last, since it takes minutes for each rung that has it."""
     return _climb(
         {"label": "DataLoader, best worker count", "loader": "tuned"},
-        {"label": "ZarrChunkLoader", "loader": "chunks"},
+        {"label": "ChunkLoader", "loader": "chunks"},
         {"label": "+ GPUPrefetcher", "prefetch": True},
         {"label": "PreloadedLoader in their place", "loader": "preloaded", "prefetch": False},
         {"label": "+ MultiCameraPipeline", "camera_pipeline": True},
@@ -88,7 +88,7 @@ def training(
         torch.compiler.reset()  # or a second batch size would compile to dynamic shapes
     policy = DiTPolicy(freeze_encoder=rung.frozen, **policy_sizes).to(device)
     step = TrainingStep(policy, fused=rung.fused, compile=rung.compile)
-    dataset = ZarrDataset(store, windows={"action": range(policy.horizon)})
+    dataset = ChunkDataset(store, windows={"action": range(policy.horizon)})
     with tempfile.TemporaryDirectory(prefix="features-", dir=store.parent) as folder:
         if rung.cached:
             path = Path(folder, "features.zarr")
@@ -107,11 +107,11 @@ def training(
             yield take_steps
 
 
-def _loader(rung: Rung, store: Path, dataset: ZarrDataset, device: torch.device) -> Iterable[Any]:
+def _loader(rung: Rung, store: Path, dataset: ChunkDataset, device: torch.device) -> Iterable[Any]:
     """Unshuffled on every rung, as at the start."""
     loader: Iterable[Any]
     if rung.loader == "chunks":
-        loader = ZarrChunkLoader(dataset, rung.batch_size, drop_last=True)
+        loader = ChunkLoader(dataset, rung.batch_size, drop_last=True)
     elif rung.loader == "preloaded":
         loader = PreloadedLoader(dataset, rung.batch_size, drop_last=True, device=device)
     else:
