@@ -13,9 +13,12 @@ from fastpipe.batches.nested import map_with_paths
 from fastpipe.errors import warn
 from fastpipe.support.arguments import list_choices, one_of
 from fastpipe.support.files import replacing
+from fastpipe.support.versioned import VersionedFormat
 
-FORMAT = "fastpipe-normalize"
-FORMAT_VERSION = 2  # adds "least_spread". Statistics that need none are still written as version 1.
+# Version 2 adds "least_spread". Statistics that need none are still written as version 1.
+_FORMAT = VersionedFormat(
+    "fastpipe-normalize", 2, "a set of saved statistics", "Pass what Normalize wrote."
+)
 _FIGURES = {"meanstd": ("mean", "std"), "minmax": ("min", "max"), "quantile": ("q01", "q99")}
 _LEAST_SPREAD = 1e-7  # below this a dimension counts as constant, and is only centred
 _WILDEST_VALUE = 1000  # after scaling
@@ -94,23 +97,17 @@ class Normalize:
             }
             for name, figures in self.stats.items()
         ]
-        state = {"format": FORMAT, "version": 1, "entries": entries}
-        if self.least_spread != _LEAST_SPREAD:
-            state |= {"version": FORMAT_VERSION, "least_spread": self.least_spread}
-        return state
+        state = {**_FORMAT.header(), "entries": entries}
+        if self.least_spread == _LEAST_SPREAD:
+            return {**state, "version": 1}
+        return {**state, "least_spread": self.least_spread}
 
     @classmethod
     def from_state_dict(cls, state: Any) -> "Normalize":
-        if not isinstance(state, Mapping) or state.get("format") != FORMAT:
-            raise ValueError("These are not saved statistics: pass what Normalize wrote")
-        if state.get("version") not in range(1, FORMAT_VERSION + 1):
-            raise ValueError(
-                f"These statistics have format version {state.get('version')!r}, and this "
-                f"fastpipe reads up to {FORMAT_VERSION}. Upgrade fastpipe."
-            )
-        try:
+        version = _FORMAT.check(state, "This state")
+        with _FORMAT.parsing("This state"):
             stats, modes = {}, {}
-            least = float(state["least_spread"]) if state["version"] > 1 else _LEAST_SPREAD
+            least = float(state["least_spread"]) if version > 1 else _LEAST_SPREAD
             for entry in state["entries"]:
                 dtype = {"float32": torch.float32, "float64": torch.float64}[entry["dtype"]]
                 modes[entry["name"]] = entry["mode"]
@@ -118,8 +115,6 @@ class Normalize:
                     figure: torch.tensor(value, dtype=dtype, device="cpu")
                     for figure, value in entry["figures"].items()
                 }
-        except (KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"These saved statistics are damaged: {error!r}") from error
         return cls(stats, modes, least_spread=least)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -129,11 +124,7 @@ class Normalize:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Normalize":
-        try:
-            state = json.loads(Path(path).expanduser().read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{path} is not a file that Normalize.save wrote: {error}") from error
-        return cls.from_state_dict(state)
+        return cls.from_state_dict(_FORMAT.load(Path(path).expanduser(), most_bytes=None))
 
     def __repr__(self) -> str:
         return f"Normalize({self.modes})"

@@ -14,8 +14,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fastpipe.errors import StoreError
+from fastpipe.support.versioned import VersionedFormat
 
-_VERSION = 1
+_FORMAT = VersionedFormat(None, 1, "a draft of to_zarr", "Delete it to start again.", StoreError)
 _LOCK, _PROGRESS, _NEXT_PROGRESS = "to_zarr.lock", "progress.json", "progress.next"
 _OWN_ENTRIES = {_LOCK, _PROGRESS, _NEXT_PROGRESS, "store", "replaced", "discarded"}
 _LOCK_SECONDS = 5  # the workers of a killed run hold its lock for up to this long
@@ -64,19 +65,17 @@ class Draft:
         """The rows that an earlier run wrote, and its description of the store."""
         try:
             record = json.loads((self.folder / _PROGRESS).read_bytes())
-            is_newer = record["version"] > _VERSION
-            if not is_newer:
-                return int(record["rows"]), record["layout"]
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+        except (FileNotFoundError, ValueError):
+            record = None
+        if not _FORMAT.matches(record):  # as after a power cut: write everything again
             return 0, None
-        raise StoreError(
-            f"{self.folder} was begun by a newer fastpipe. Upgrade fastpipe to carry on, or "
-            "delete that folder to start again."
-        )
+        _FORMAT.check(record, self.folder)
+        with _FORMAT.parsing(self.folder):
+            return int(record["rows"]), record["layout"]
 
     def record(self, rows: int, layout: Any) -> None:
         """The first `rows` rows of every array are written."""
-        record = {"version": _VERSION, "rows": rows, "layout": layout}
+        record = {**_FORMAT.header(), "rows": rows, "layout": layout}
         (self.folder / _NEXT_PROGRESS).write_text(json.dumps(record), encoding="utf-8")
         (self.folder / _NEXT_PROGRESS).replace(self.folder / _PROGRESS)
 

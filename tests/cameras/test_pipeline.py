@@ -163,7 +163,7 @@ def test_a_state_with_other_augmentation_is_refused():
         other.load_state_dict(state)
     other.load_state_dict(state, strict=False)
     state["augmentation"][0]["version"] = 2
-    with pytest.raises(ValueError, match="upgrade fastpipe"):
+    with pytest.raises(ValueError, match="Upgrade fastpipe"):
         other.load_state_dict(state, strict=False)
 
 

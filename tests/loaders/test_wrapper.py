@@ -173,7 +173,7 @@ def test_resuming_a_shuffle_that_cannot_repeat_warns():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "upgrade"), ({"format": "x"}, "same chain"), ({"batch": -1}, "batch")],
+    [({"version": 2}, "Upgrade"), ({"format": "x"}, "same chain"), ({"batch": -1}, "batch")],
 )
 def test_a_bad_state_is_refused(change, message):
     loader = prefetched([1, 2])

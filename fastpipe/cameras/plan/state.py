@@ -5,9 +5,10 @@ from typing import Any
 
 from fastpipe.cameras.plan.settings import SettingsTable
 from fastpipe.support.arguments import whole_number
+from fastpipe.support.versioned import VersionedFormat
 
 _KEY = "augmentation"  # holds a list, outermost last, since pipelines may wrap one another
-_VERSION = 1
+_FORMAT = VersionedFormat(None, 1, "a camera pipeline's", "Pass what state_dict() returned.")
 _AUGMENTING = (
     *("resize", "padding", "crop", "resized_crop", "flip", "vflip", "rot90", "rotate"),
     *("jitter", "per_frame"),
@@ -16,7 +17,7 @@ _AUGMENTING = (
 
 def entry(settings: SettingsTable, seed: int | None, train: bool) -> dict[str, Any]:
     """What must stay the same for a resumed run to repeat the augmentation."""
-    return {"version": _VERSION, "seed": seed, "train": train, **settings.as_json(_AUGMENTING)}
+    return {**_FORMAT.header(), "seed": seed, "train": train, **settings.as_json(_AUGMENTING)}
 
 
 def with_entry(state: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
@@ -31,14 +32,10 @@ def without_entry(
     if not isinstance(state, Mapping) or _KEY not in state:
         return state, own["seed"]  # saved by the loader alone, or for the loader to refuse
     entries = state[_KEY]
-    if not (isinstance(entries, list) and entries and isinstance(entries[-1], Mapping)):
+    if not (isinstance(entries, list) and entries):
         raise ValueError(f"this state is damaged: its {_KEY!r} is {entries!r}")
     *inner, saved = entries
-    if whole_number(saved.get("version"), "the augmentation's version") > _VERSION:
-        raise ValueError(
-            f"this state's augmentation has version {saved['version']}, and this fastpipe reads "
-            f"up to {_VERSION}: upgrade fastpipe"
-        )
+    _FORMAT.check(saved, "This state's augmentation")
     if own["seed"] is None:
         own = {**own, "seed": whole_number(saved.get("seed"), "the augmentation's seed", None)}
     differences = [

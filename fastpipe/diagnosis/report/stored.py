@@ -8,39 +8,23 @@ import typing
 from pathlib import Path
 from typing import Any, TypeVar
 
-FORMAT = "fastpipe-report"
-VERSION = 1
-_LARGEST_FILE = 16 * 2**20
+from fastpipe.support.versioned import VersionedFormat
+
+_FORMAT = VersionedFormat(
+    "fastpipe-report", 1, "a report", 'Write one with diagnose(...).save("report.json").'
+)
 _T = TypeVar("_T")
 
 
 def as_json(report: Any) -> str:
     fields = dataclasses.asdict(report)
-    return json.dumps({"format": FORMAT, "version": VERSION, **fields}, indent=1) + "\n"
+    return json.dumps({**_FORMAT.header(), **fields}, indent=1) + "\n"
 
 
 def read(kind: type[_T], path: Path) -> _T:
-    foreign = f'{path} is not a report: write one with diagnose(...).save("report.json")'
-    with path.open("rb") as file:
-        content = file.read(_LARGEST_FILE + 1)
-    if len(content) > _LARGEST_FILE:
-        raise ValueError(foreign)
-    try:
-        fields = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{foreign} (it is not JSON: {error})") from None
-    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
-        raise ValueError(foreign)
-    version = fields.get("version")
-    if not isinstance(version, int) or version > VERSION:
-        raise ValueError(
-            f"{path} has report version {version!r}, and this fastpipe reads up to {VERSION}. "
-            "Upgrade fastpipe."
-        )
-    try:
+    fields = _FORMAT.load(path)
+    with _FORMAT.parsing(path):
         return typing.cast(_T, _build(kind, fields, "report"))
-    except TypeError as error:
-        raise ValueError(f"{path} is damaged: {error}. Save the report again.") from None
 
 
 def _build(kind: Any, value: Any, where: str) -> Any:

@@ -9,37 +9,36 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastpipe.errors import StoreError
+from fastpipe.support.versioned import VersionedFormat
 
 ATTRIBUTE = "fastpipe"
-VERSION = 1
+_FORMAT = VersionedFormat(
+    name=None,
+    version=1,
+    description="what to_zarr writes",
+    advice="Write the store again with to_zarr, or delete that attribute to open its arrays.",
+    error=StoreError,
+)
 
 
 def store_attributes(keys: Any, *, complete: bool) -> dict[str, Any]:
     """The root attributes of a store whose samples mirror `keys`."""
-    return {ATTRIBUTE: {"version": VERSION, "complete": complete, "keys": _encode(keys)}}
+    return {ATTRIBUTE: {**_FORMAT.header(), "complete": complete, "keys": _encode(keys)}}
 
 
 def stored_keys(attributes: Mapping[str, Any], where: str) -> Any:
     """What `keys=None` means for this store, or None if `to_zarr` did not write it."""
     if ATTRIBUTE not in attributes:
         return None
-    record = attributes[ATTRIBUTE]
-    if not isinstance(record, Mapping) or type(record.get("version")) is not int:
-        raise _damaged(where)
-    if record["version"] > VERSION:
-        raise StoreError(
-            f"{where} was written by a newer fastpipe (format version {record['version']}; this "
-            f"release reads up to {VERSION}). Upgrade fastpipe to open it."
-        )
+    record, name = attributes[ATTRIBUTE], f"The {ATTRIBUTE!r} attribute of {where}"
+    _FORMAT.check(record, name)
     if record.get("complete") is not True:
         raise StoreError(
             f"{where} is unfinished: the to_zarr call that writes it failed or is still running. "
             "Run that call again, and it carries on where it stopped."
         )
-    try:
-        return _decode(record.get("keys"))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise _damaged(where) from error
+    with _FORMAT.parsing(name):
+        return _decode(record["keys"])
 
 
 def _encode(keys: Any) -> Any:
@@ -59,10 +58,3 @@ def _decode(tree: Any) -> Any:
         case {"dict": list(pairs)}:
             return {name: _decode(child) for name, child in pairs}
     raise ValueError(f"not a tree of array paths: {tree!r}")
-
-
-def _damaged(where: str) -> StoreError:
-    return StoreError(
-        f"The {ATTRIBUTE!r} attribute of {where} is damaged. Write the store again with to_zarr, "
-        "or delete that attribute to open its arrays as they are."
-    )

@@ -28,9 +28,14 @@ from fastpipe.loaders.stage import Mark, Pass, Stage
 from fastpipe.plan.sampled import length_of
 from fastpipe.support.arguments import whole_number
 from fastpipe.support.per_process import PerProcess
+from fastpipe.support.versioned import VersionedFormat
 
-STATE_FORMAT = "fastpipe.wrapper"
-STATE_VERSION = 1
+_STATE = VersionedFormat(
+    name="fastpipe.wrapper",
+    version=1,
+    description="that of a wrapper around such a loader",
+    advice="Load it into the same chain of loaders that saved it.",
+)
 _UNREPEATABLE = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
@@ -115,8 +120,7 @@ class ForeignLoader(Stage):
         if batches and batches == length_of(self.loader):
             epoch, batches = epoch + 1, 0
         state = {
-            "format": STATE_FORMAT,
-            "version": STATE_VERSION,
+            **_STATE.header(),
             "epoch": epoch,
             "batch": batches,
             "sampler_epoch": sampler_epoch if batches else self.cursor.line.epoch,
@@ -124,19 +128,11 @@ class ForeignLoader(Stage):
         return {**state, "loader": loader_state} if self._stateful else state
 
     def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
-        if not isinstance(state, Mapping) or state.get("format") != STATE_FORMAT:
-            if not self._stateful:
-                raise ValueError(
-                    "this state was not saved by a wrapper around such a loader: load it into the "
-                    "same chain of loaders that saved it"
-                )
-            self._load(_ForeignPlace(self.cursor.reached.epoch), state)  # saved before wrapping
+        is_ours = isinstance(state, Mapping) and state.get("format") == _STATE.name
+        if self._stateful and not is_ours:  # the loader saved it before it was wrapped
+            self._load(_ForeignPlace(self.cursor.reached.epoch), state)
             return
-        if whole_number(state.get("version"), "the state's version") > STATE_VERSION:
-            raise ValueError(
-                f"this state has version {state['version']}, and this fastpipe reads up to "
-                f"{STATE_VERSION}: upgrade fastpipe"
-            )
+        _STATE.check(state, "This state")
         epoch, batch = (whole_number(state.get(k), f"the state's {k}") for k in ("epoch", "batch"))
         told = state.get("sampler_epoch")
         if told is not None:

@@ -16,10 +16,11 @@ from fastpipe.device import resolve_device
 from fastpipe.native import decoding_path
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.files import replacing
+from fastpipe.support.versioned import VersionedFormat
 
-_FORMAT = "fastpipe-selfcheck"
-_VERSION = 1
-_LARGEST_FILE = 16 * 2**20
+_FORMAT = VersionedFormat(
+    "fastpipe-selfcheck", 1, "a report of fastpipe selfcheck", "Choose another file."
+)
 _PACKAGES = ("numpy", "zarr", "pillow", "simplejpeg", "triton", "nvidia-dali")
 _NAME_WIDTH = 35
 Json = dict[str, Any]
@@ -56,22 +57,13 @@ def _driver() -> str | None:
 
 
 def save(path: Path, machine: Json, rows: list[Json], *, complete: bool) -> None:
-    report = {"format": _FORMAT, "version": _VERSION, "complete": complete, "machine": machine}
+    report = {**_FORMAT.header(), "complete": complete, "machine": machine}
     with replacing(path) as draft:
         draft.write_text(json.dumps({**report, "rows": rows}, indent=1) + "\n", encoding="utf-8")
 
 
 def load(path: Path) -> Json:
-    with path.open("rb") as file:
-        try:
-            report = json.loads(file.read(_LARGEST_FILE))
-        except (ValueError, RecursionError):
-            report = None
-    if not (isinstance(report, dict) and report.get("format") == _FORMAT):
-        raise ValueError(f"{path} is not a report of fastpipe selfcheck. Choose another file.")
-    if report.get("version") not in range(1, _VERSION + 1):
-        raise ValueError(f"{path} was saved by a newer fastpipe. Upgrade fastpipe to read it.")
-    return report
+    return _FORMAT.load(path)
 
 
 def heading(machine: Json) -> str:
