@@ -19,13 +19,10 @@ from fastpipe.diagnosis.measure.experiments import Experiments
 from fastpipe.diagnosis.measure.loaders import LoaderFacts, inspect_loader, left_as_found
 from fastpipe.diagnosis.measure.probes import probe
 from fastpipe.diagnosis.measure.replay import Step, batch_size_of, describe
-from fastpipe.diagnosis.measure.samples import decoded_per_used, study_samples
 from fastpipe.diagnosis.measure.snapshot import restoring
 from fastpipe.diagnosis.measure.stream import BatchStream
 from fastpipe.diagnosis.report.report import Report, report_on
 from fastpipe.support.wording import Log, check_log, to_stderr
-
-_STUDY = 0.05  # of the budget
 
 
 def diagnose(
@@ -98,13 +95,9 @@ def _run(
     notes += experiments.notes
     if stream.one_pass:
         notes.append(f"The loader can be read only once, and {stream.taken:,} batches were used.")
-    clock.say("reading a few samples")
-    samples = study_samples(facts, _STUDY * clock.budget, notes)
     measured = replace(
         measured,
-        samples=samples,
         batch_size=batch_size_of(first, facts.settings.get("batch_size")),
-        zarr_decoded_per_used=decoded_per_used(facts, samples),
         free_memory=free_memory(device),
         other_gpu_processes=surroundings.other_gpu_processes(device),
         setup=surroundings.describe_setup(describe(first), facts.settings, model, device),

@@ -5,7 +5,7 @@ from torch import nn
 
 import fastpipe
 
-BRIEF = 0.15
+BRIEF = 0.03
 
 
 def batches(count=6, size=4):

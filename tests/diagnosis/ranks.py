@@ -29,7 +29,9 @@ def attempt(loader):
     calls = []
     before = training.model.module.weight.clone()
     try:
-        report = training.diagnose(loader, lambda batch: calls.append(training(batch)), seconds=0.4)
+        report = training.diagnose(
+            loader, lambda batch: calls.append(training(batch)), seconds=0.15
+        )
         real = report.measurements.real
         outcome = real and real.seconds
     except (OSError, RuntimeError, ValueError) as error:

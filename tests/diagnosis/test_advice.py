@@ -1,8 +1,6 @@
 """The printed lines are run, and the samples compared. Only the timings are made up."""
 
-import random
 import shlex
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,20 +8,11 @@ import pytest
 import torch
 import zarr
 from torch import nn
-from torch.utils.data import (
-    BatchSampler,
-    ConcatDataset,
-    DataLoader,
-    Dataset,
-    DistributedSampler,
-    RandomSampler,
-    Subset,
-)
+from torch.utils.data import DataLoader, Dataset
 
 import fastpipe
 from fastpipe.batches.nested import leaves
 from fastpipe.diagnosis.advise import step_findings
-from fastpipe.diagnosis.measure import samples
 from fastpipe.diagnosis.measure.loaders import inspect_loader
 from fastpipe.diagnosis.measure.measurements import Synchronisation
 from fastpipe.diagnosis.measure.replay import describe
@@ -44,16 +33,19 @@ def empty_folder(tmp_path, monkeypatch):
 
 def advice(loader, *, free_memory=0, **others):
     """By name, as if this loader were slow."""
-    facts, notes = inspect_loader(loader), []
-    studied = samples.study_samples(facts, 0, notes)
-    assert notes == []
+    setup = {"loader": inspect_loader(loader).settings, "batch": describe(next(iter(loader)))}
     measured = given(
-        100, 20, busy=18, alone=80, on="cpu", batch_size=2, free_memory=free_memory,
-        setup={"loader": facts.settings, "batch": describe(next(iter(loader)))},
-        samples=replace(studied, decoding_share=1.0, seconds_per_byte=1.0),
-        zarr_decoded_per_used=samples.decoded_per_used(facts, studied), **others,
+        100, 20, busy=18, alone=80, on="cpu", batch_size=2, free_memory=free_memory, setup=setup,
+        **others,
     )  # fmt: skip
     return {finding.name: finding.change for finding in report_on(measured).findings}
+
+
+def remedy(loader, word):
+    """The line for one kind of data, among those for a slow loader."""
+    lines = advice(loader)["slow-loader"].split("\n")
+    (line,) = (line for line in lines if word in line and not line.startswith("#"))
+    return line.replace("...", "2")
 
 
 def pasted(lines, **names):
@@ -62,14 +54,14 @@ def pasted(lines, **names):
     return SimpleNamespace(**names)
 
 
-def epoch(loader, shuffled=False):
+def epoch(loader):
     """Each sample's values, with their shapes and types."""
     found = []
     for batch in loader:
         columns = [batch[key] for key in sorted(batch)] if isinstance(batch, dict) else batch
         for row in zip(*leaves(columns), strict=True):
             found.append([it if type(it) is str else (str(it.dtype), it.tolist()) for it in row])
-    return sorted(found) if shuffled else found
+    return found
 
 
 class Windows(Dataset):
@@ -83,12 +75,8 @@ class Windows(Dataset):
         return {"action": self.root["action"][index : index + 50] / 2, "number": index}
 
 
-class InMemory(Windows):
-    def __init__(self, change=lambda sample: sample):
-        self.root, self.change = {"action": ACTIONS}, change
-
-    def __getitem__(self, index):
-        return self.change(super().__getitem__(index))
+def in_memory():
+    return Windows({"action": ACTIONS})
 
 
 def write_zarr():
@@ -108,184 +96,62 @@ def write_hdf5():
     return "r.hdf5", h5py.File("r.hdf5", "r")
 
 
-def actions_only(batch):
-    return [torch.stack([torch.as_tensor(sample["action"]) for sample in batch])]
-
-
-ORDERS = {
-    "shuffled": lambda dataset: {"batch_size": 2, "shuffle": True},
-    "drop_last": lambda dataset: {"batch_size": 2, "drop_last": True},
-    "collate_fn": lambda dataset: {"batch_size": 2, "collate_fn": actions_only},
-    "workers": lambda dataset: {"batch_size": 2, "num_workers": 1},
-    "sampler": lambda dataset: {"batch_size": 2, "sampler": [5, 3, 3]},
-    "BatchSampler": lambda dataset: {"batch_sampler": BatchSampler([5, 3, 3], 2, True)},
-    "batch_sampler": lambda dataset: {"batch_sampler": [[5, 3], [1]]},
-    "rank": lambda dataset: {"batch_size": 2, "sampler": DistributedSampler(dataset, 2, 1, False)},
-}
-
-
-@pytest.mark.parametrize(
-    ("write", "order"), [*((write_zarr, order) for order in ORDERS), (write_hdf5, "shuffled")]
-)
-def test_an_own_dataset_keeps_its_windows_and_its_loaders_settings(write, order):
+@pytest.mark.parametrize("write", [write_zarr, write_hdf5])
+def test_an_own_dataset_keeps_its_samples(write):
     path, root = write()
-    loader = DataLoader(Windows(root), **ORDERS[order](Windows(root)))
-    name = "zarr-decoding" if write is write_zarr else "hdf5-decoding"
-    opening, making = advice(loader)[name].split("\n")
-    dataset = Windows(pasted(opening, path=path).root)
-    ours = pasted(making, dataset=dataset, loader=loader).loader
+    loader = DataLoader(Windows(root), 2)
+    ours = pasted(remedy(loader, "open_arrays"), MyDataset=Windows, path=path).loader
     assert type(ours) is fastpipe.DataLoader
-    assert leaves(next(iter(ours)))[0].shape == (2, 50, 14)
-    assert epoch(ours, order == "shuffled") == epoch(loader, order == "shuffled")
+    assert epoch(ours) == epoch(loader)
 
 
-def test_a_sampler_that_draws_some_samples_is_not_replaced_by_a_shuffle():
-    dataset = Windows(write_zarr()[1])
-    loader = DataLoader(dataset, 2, sampler=RandomSampler(dataset, num_samples=4))
-    found = advice(loader, free_memory=2**30)
-    assert "preload" not in found
-    assert (
-        len(pasted(found["zarr-decoding"], path="r.zarr", dataset=dataset, loader=loader).loader)
-        == 2
-    )
+def test_augmented_images_are_stored_without_their_augmentation_and_augmented_by_the_batch():
+    images = [np.full((4, 4, 3), number, np.uint8) for number in range(16)]
+    for image in images:
+        image[:, 0] = 255
+    loader = DataLoader(images, 2, collate_fn=lambda _: torch.rand(2, 4, 4, 3))
+    stored = pasted(remedy(loader, "to_zarr"), dataset=[(it,) for it in images]).loader
+    augmented = pasted(remedy(loader, "MultiCameraPipeline"), loader=stored, cameras=[0]).loader
+    first, second = (torch.cat([batch[0] for batch in augmented]).cpu() for _ in range(2))
+    assert (first[:, 0, 0, 1] * 255).round().tolist() == list(range(16))
+    assert not torch.equal(first, second)
 
 
-@pytest.mark.parametrize("kind", ["plain", "subset", "subclass", "open_arrays"])
-def test_our_readers_under_torchs_shuffle(kind, monkeypatch):
-    class Doubled(fastpipe.ChunkDataset):
+def test_a_small_dataset_is_preloaded_and_may_still_be_augmented():
+    loader = DataLoader(in_memory(), 2)
+    line, option = advice(loader, free_memory=2**30)["preload"].split("\n")
+    ours = pasted(line.replace("...", "2"), dataset=loader.dataset).loader
+    assert type(ours) is fastpipe.PreloadedLoader
+    assert epoch(ours) == epoch(loader)
+    line = line.replace("...", "2, " + option.partition(": ")[2])
+    ours = pasted(line, dataset=loader.dataset, augment=lambda it: it["number"] + 1).loader
+    assert next(iter(ours)).tolist() == [1, 2]
+
+
+def test_a_diagnosis_reads_the_dataset_only_through_its_loader_and_patches_nothing():
+    indexing, seen = zarr.Array.__getitem__, set()
+
+    class Batched(Windows):
         def __getitem__(self, index):
-            return {"action": super().__getitem__(index)["action"] * 2}
+            seen.add("a single sample")
 
-    monkeypatch.setattr(samples, "DEFAULT_BYTES", 0)  # as if the data were large
-    zarr.open_group("r.zarr", mode="w")
-    zarr.open("r.zarr", mode="w", path="action", shape=(4000, 14), chunks=(400, 14), dtype="f4")[
-        :64
-    ] = ACTIONS
-    make = Doubled if kind == "subclass" else fastpipe.ChunkDataset
-    dataset = make("r.zarr", windows={"action": range(50)}).select(range(15))
-    dataset = {
-        "subset": Subset(dataset, [9, 2, 4]),
-        "open_arrays": Windows(fastpipe.open_arrays("r.zarr")),
-    }.get(kind, dataset)
-    loader = DataLoader(dataset, 2, shuffle=True)
-    ours = pasted(advice(loader)["zarr-decoding"], loader=loader).loader
-    assert isinstance(ours, fastpipe.ChunkLoader) == (kind in ("plain", "subset"))
-    assert epoch(ours, True) == epoch(loader, True)
+        def __getitems__(self, indices):
+            seen.add((len(indices), zarr.Array.__getitem__))
+            return indices
 
-
-@pytest.mark.parametrize("order", [order for order in ORDERS if order != "collate_fn"])
-@pytest.mark.parametrize(("name", "free_memory"), [("preload", 2**30), ("slow-loader", 0)])
-def test_repeatable_samples_are_preloaded_or_stored(name, free_memory, order, monkeypatch):
-    monkeypatch.setattr("fastpipe.diagnosis.advise.loader_findings._too_few_workers", lambda *_: ())
-    loader = DataLoader(InMemory(), **ORDERS[order](InMemory()))
-    found = advice(loader, free_memory=free_memory)
-    if name == "preload" and order not in ("shuffled", "drop_last", "workers"):
-        assert name not in found
-        return
-    assert ("num_workers=1" in found[name]) == (order == "workers")
-    ours = pasted(found[name], loader=loader).loader
-    assert type(ours) is (fastpipe.PreloadedLoader if name == "preload" else fastpipe.ChunkLoader)
-    assert epoch(ours, order == "shuffled") == epoch(loader, order == "shuffled")
-
-
-class Noisy:
-    def __init__(self, chance=1):
-        self.generator, self.chance = np.random.default_rng(), chance
-
-    def __call__(self, sample):
-        noise = self.generator.random()
-        return sample | {"action": sample["action"] + noise * (noise < self.chance)}
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda sample: sample | {"action": ACTIONS[torch.randint(10, ()) :][:50]},
-        lambda sample: sample | {"action": sample["action"] * (random.random() > 1e-9)},
-        lambda sample: sample | {"number": np.random.default_rng().random()},
-        Noisy(),
-        Noisy(1e-9),
-    ],
-    ids=["patches", "seldom", "fresh generator", "held generator", "held and seldom"],
-)
-def test_random_samples_are_not_frozen(change, monkeypatch):
-    monkeypatch.setattr("fastpipe.diagnosis.advise.loader_findings._too_few_workers", lambda *_: ())
-    found = advice(DataLoader(InMemory(change), 2), free_memory=2**30, modules=encoder(True))
-    assert set(found) >= {"slow-loader", "frozen-module"}
-    assert not [line for line in found.values() if "fastpipe" in line.partition("#")[0]]
-
-
-class ByEpoch(InMemory):
-    def set_epoch(self, epoch):
-        self.change = lambda sample: sample | {"number": epoch}
-
-
-def open_files(worker):
-    torch.utils.data.get_worker_info().dataset.root = {"action": ACTIONS}
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: DataLoader(ConcatDataset([InMemory(), Subset(ByEpoch(), [3])]), 2),
-        lambda: DataLoader(ConcatDataset([InMemory(), Subset(InMemory(Noisy()), [3])] * 2), 2),
-        lambda: DataLoader(Windows(None), 2, num_workers=1, worker_init_fn=open_files),
-    ],
-    ids=["one part follows the epoch", "a small part is random", "workers open the files"],
-)
-def test_a_dataset_that_one_reading_would_not_capture_is_not_stored(make):
-    found = advice(make(), free_memory=2**30, modules=encoder(True))
-    assert not [line for line in found.values() if "fastpipe" in line.partition("#")[0]]
-
-
-@pytest.mark.usefixtures("never_short_of_time")
-@pytest.mark.parametrize("augments", [False, True])
-def test_features_are_not_stored_where_the_step_augments(augments):
-    model = nn.Sequential(nn.Linear(14, 4).requires_grad_(False), nn.Linear(4, 1)).double()
-
-    def step(batch):
-        actions = batch["action"].double().mul_(2)
-        shuffled = actions[:, torch.randperm(50)]
-        model(shuffled if augments else actions).sum().backward()
-
-    loader = DataLoader(InMemory(), 2)
-    found = fastpipe.diagnose(loader, step, model=model, seconds=0.1, log=None).measurements.modules
-    slow = [replace(module, forward=0.01) for module in found if not module.is_root]
-    assert advice(loader, modules=slow)["frozen-module"].startswith("#") == augments
-
-
-def test_values_that_xarray_scales_are_not_to_be_read_raw():
-    xarray = pytest.importorskip("xarray")
-    encoding = {"action": {"scale_factor": 0.5, "dtype": "int16", "_FillValue": -1}}
-    stored = xarray.Dataset({"action": (("time", "joint"), np.tile(ACTIONS, (10, 1)))})
-    stored.to_zarr("x.zarr", encoding=encoding, consolidated=False)
-
-    class Scaled(Windows):
-        def __getitem__(self, index):
-            return self.root["action"][index].values
-
-    loader = DataLoader(Scaled(xarray.open_zarr("x.zarr", chunks=None, consolidated=False)), 2)
-    line = advice(loader)["zarr-decoding"]
-    assert line.startswith("#") and "open_arrays" not in line
-    ours = pasted("loader = " + line.partition(": ")[2].replace("...", "2"), path="x.zarr").loader
-    assert torch.equal(next(iter(ours))["action"].double(), next(iter(loader)).double())
+    fastpipe.diagnose(DataLoader(Batched(None), 3), len, seconds=0.01, log=None)
+    assert seen == {(3, indexing)}
 
 
 def test_a_line_for_our_dataloader_does_not_bring_back_torchs():
-    found = advice(fastpipe.DataLoader(InMemory(), 2))
+    found = advice(fastpipe.DataLoader(in_memory(), 2))
     assert found["too-few-workers"].startswith("fastpipe.DataLoader(")
     assert found["small-batch"].startswith("fastpipe.DataLoader(")
 
 
-def test_the_samples_behind_our_workers_are_studied():
-    loader = fastpipe.DataLoader(Windows(write_zarr()[1]), 2, num_workers=1)
-    assert "open_arrays(path)" in advice(loader)["zarr-decoding"]
-
-
 def test_a_store_from_to_zarr_is_not_to_be_copied_again():
-    stored = fastpipe.to_zarr(InMemory(), "a.zarr")
-    for loader in (fastpipe.ChunkLoader(stored, 2), DataLoader(stored, 2, num_workers=0)):
-        assert "to_zarr" not in str(advice(loader, waiting=0.0))
+    stored = fastpipe.to_zarr(in_memory(), "a.zarr")
+    assert "to_zarr" not in str(advice(fastpipe.ChunkLoader(stored, 2), waiting=0.0))
 
 
 def test_cached_features_keep_their_windows():
@@ -294,8 +160,9 @@ def test_cached_features_keep_their_windows():
 
     fastpipe.to_zarr({"action": ACTIONS, "image": ACTIONS + 1}, "a.zarr")
     loader = DataLoader(fastpipe.ChunkDataset("a.zarr", windows={"action": range(50)}), 2)
-    lines = advice(loader, modules=encoder(True))["frozen-module"]
-    assert epoch(pasted(lines, loader=loader, encode=encode).loader) == epoch(map(encode, loader))
+    lines = advice(loader, modules=encoder(True))["frozen-module"].replace("...", "2")
+    ours = pasted(lines, dataset=loader.dataset, encode=encode, device="cpu").loader
+    assert epoch(ours) == epoch(map(encode, loader))
 
 
 def test_decoded_dir_gives_the_same_batches(tmp_path):
@@ -309,38 +176,16 @@ def test_decoded_dir_gives_the_same_batches(tmp_path):
     assert "decoded-dir" not in advice(ours)
 
 
-@pytest.mark.parametrize(
-    ("as_bytes", "augment"), [(False, None), (True, lambda image: image.flip(-1))]
-)
-def test_lerobots_own_class_is_replaced(tmp_path, as_bytes, augment):
+def test_the_line_for_lerobot_gives_its_samples(tmp_path, monkeypatch):
     pytest.importorskip("av"), pytest.importorskip("pyarrow")
-    from tests.formats.lerobot_sets import CAMERA, write_dataset
+    from tests.formats.lerobot_sets import write_dataset
 
-    class LeRobotDataset(Dataset):
-        """Stands in for LeRobot's, with the attributes that it keeps."""
-
-        __module__ = "lerobot.datasets.lerobot_dataset"
-        repo_id, root, episodes = "me/pick", tmp_path / "pick", (1,)
-        delta_timestamps = {"action": [0, 1 / 30]}  # noqa: RUF012
-
-        def __init__(self):
-            self.image_transforms = augment
-            self.inner = fastpipe.LeRobotDataset(
-                "", self.root, [1], delta_timestamps=self.delta_timestamps, return_uint8=as_bytes
-            )
-
-        def __len__(self):
-            return len(self.inner)
-
-        def __getitem__(self, index):
-            sample = self.inner[index]
-            return sample | {CAMERA: augment(sample[CAMERA])} if augment else sample
-
-    write_dataset(tmp_path / "pick", lengths=(3, 4))
-    loader = DataLoader(LeRobotDataset(), 2)
-    ours = pasted(advice(loader)["lerobot-decoding"], loader=loader).loader
-    assert type(ours.dataset) is fastpipe.LeRobotDataset
-    assert epoch(ours) == epoch(loader)
+    monkeypatch.setenv("HF_LEROBOT_HOME", str(tmp_path))
+    write_dataset(tmp_path / "me" / "pick", lengths=(3, 4))
+    loader = DataLoader(fastpipe.LeRobotDataset("me/pick"), 2)
+    assert epoch(pasted(remedy(loader, "LeRobotDataset"), repo_id="me/pick").loader) == epoch(
+        loader
+    )
 
 
 def test_the_remaining_lines_run(monkeypatch):
@@ -351,10 +196,10 @@ def test_the_remaining_lines_run(monkeypatch):
         report_on(launch_bound(synchronisations=[Synchronisation(call, "a.py", 1, "", 1)]))
         for call in calls
     ]
-    run_above = ("decoding", "preload", "decoded-dir", "frozen-module", "slow-loader", "contention")
+    run_above = ("preload", "decoded-dir", "frozen-module", "slow-loader", "contention")
     changes = {it.change for r in reports for it in r.findings if not it.name.endswith(run_above)}
     assert len(changes) > 20
-    loader, x = DataLoader(InMemory()), torch.tensor([1.0, -2.0])
+    loader, x = DataLoader(in_memory()), torch.tensor([1.0, -2.0])
     for change in changes:
         if change.startswith(("py-spy", "top", "nvidia-smi", "unset", "TORCH_LOGS")):
             assert shlex.split(change, comments=True)
@@ -364,11 +209,11 @@ def test_the_remaining_lines_run(monkeypatch):
             continue
         kept = "loader.dataset" + ", num_workers=1" * ("..., persistent" in change)
         code = change.replace("DataLoader(...", f"loader = DataLoader({kept}")
-        model = nn.ModuleDict({"policy": nn.ModuleDict({"encoder": nn.Linear(2, 2)})})
+        model = nn.Linear(2, 2)
         after = pasted(
             code.replace("(...", "(model.parameters()"), loader=loader, model=model, device="cpu",
             images=torch.tensor([255], dtype=torch.uint8), tensor=x, x=x, mask=x > 0,
-            total=0, value=x, condition=x > 0, a=x, b=x,
+            total=0, value=x, condition=x > 0, a=x, b=x, encoder=model,
         )  # fmt: skip
         if "batch_size" in change:
             assert after.loader.batch_size == 8

@@ -5,7 +5,6 @@ import pytest
 from fastpipe.diagnosis.measure.measurements import (
     LargerBatch,
     ModuleTime,
-    SampleFacts,
     Synchronisation,
 )
 from fastpipe.diagnosis.report.report import report_on
@@ -18,7 +17,6 @@ GIB = 2**30
 
 def slow_loader(loader, batch=(), **others):
     setup = {"loader": loader, "batch": list(batch)}
-    others.setdefault("samples", SampleFacts())
     return given(100, 20, 20, busy=18, alone=80, batch_size=64, setup=setup, **others)
 
 
@@ -56,12 +54,7 @@ def policy(share):
     ]
 
 
-def streamed(seconds_per_byte, **settings):
-    samples = SampleFacts(decoded_bytes=4 * GIB, seconds_per_byte=seconds_per_byte)
-    return slow_loader({"kind": "ChunkLoader", "memory": GIB} | settings, samples=samples)
-
-
-RAW, OURS = SampleFacts(reader="zarr"), SampleFacts(reader="ChunkDataset")
+CHUNKED = {"kind": "ChunkLoader"}
 SMALL = {"num_workers": 7, "samples": 1000}
 ON_CUDA = {"cores": 8, "accelerator": "cuda"}
 # The name, measurements that earn the finding, part of its line, and a near miss.
@@ -74,30 +67,23 @@ CASES = [
      given(1.3, 1.1, busy=0.1, alone=0.1, setup={"loader": {"num_workers": 0}})),
     ("workers-restart", slow_loader({"num_workers": 7}, restart=0.03), "persistent_workers=True",
      slow_loader({"num_workers": 7, "persistent_workers": True}, restart=0.03)),
-    ("zarr-decoding", slow_loader({}, zarr_decoded_per_used=100.0, samples=RAW), "open_arrays(",
-     slow_loader({}, zarr_decoded_per_used=1.0, samples=RAW)),
-    ("zarr-decoding", slow_loader({}, zarr_decoded_per_used=9.0, samples=OURS),
-     "ChunkLoader(loader.dataset", quick_loader({}, zarr_decoded_per_used=100.0)),
+    ("slow-loader", slow_loader({"num_workers": 0}), "open_arrays(", quick_loader({})),
+    ("slow-loader", slow_loader(SMALL, restart=0.03), "LeRobotDataset(",
+     slow_loader(SMALL, restart=0.079)),
     ("preload", slow_loader(SMALL, [images()], free_memory=8 * GIB), "PreloadedLoader",
      slow_loader(SMALL, [images()], free_memory=GIB // 2)),
-    ("preload", preloadable(sampler="SequentialSampler"), "shuffle=False",
-     preloadable(sampler="SubsetRandomSampler")),
-    ("preload", preloadable(sampler="RandomSampler"), "shuffle=True",
-     preloadable(collate_fn="pad")),
-    ("preload", preloadable(), "device='cuda:0'", preloadable(kind="fastpipe.DataLoader")),
-    ("slow-loader", given(ms(200, 160), 150, busy=140), "py-spy",
+    ("preload", preloadable(), "per_sample(", preloadable(kind="PreloadedLoader")),
+    ("slow-loader", given(ms(200, 160), 150, busy=140), "to_zarr(",
      given(ms(200, 160), 150, busy=140, waiting=0.001)),
-    ("decoded-dir", streamed(1e-8), "decoded_dir=", streamed(1e-9)),
-    ("decoded-dir", streamed(1e-8), "decoded_dir=", streamed(1e-8, decoded_dir=True)),
-    ("decoded-dir", streamed(1e-8), "decoded_dir=", streamed(1e-8, memory=8 * GIB)),
-    ("workers-restart", slow_loader({"num_workers": 7}, restart=0.03), "persistent_workers=True",
-     slow_loader({"num_workers": 7, "set_epoch": True}, restart=0.03)),
+    ("decoded-dir", slow_loader(CHUNKED), "decoded_dir=", slow_loader({})),
+    ("decoded-dir", slow_loader(CHUNKED), "decoded_dir=",
+     slow_loader(CHUNKED | {"decoded_dir": True})),
     ("small-batch", launch_bound(), "batch_size=8", launch_bound(larger_batch_failed=True)),
     ("small-batch", launch_bound(), "batch_size=8",
      launch_bound(larger_batches=[LargerBatch(4, ms(80))])),
-    ("costly-encoder", launch_bound(modules=policy(0.68)), "'policy.encoder').requires_grad_",
+    ("costly-encoder", launch_bound(modules=policy(0.68)), "requires_grad_(False)",
      launch_bound(modules=policy(0.2))),
-    ("slow-loader", slow_loader({}, samples=OURS), "py-spy", quick_loader({})),
+    ("slow-loader", slow_loader(CHUNKED), "py-spy", quick_loader(CHUNKED)),
     ("loader-contention", slow_loader({}, waiting=0.001), "to_zarr", slow_loader({})),
     ("loader-contention", slow_loader({"kind": "DataLoader", "num_workers": 7}, waiting=0.001),
      "to_zarr", slow_loader({"kind": "list"}, waiting=0.001)),
@@ -115,8 +101,7 @@ CASES = [
     ("larger-batch", launch_bound(larger_batches=[LargerBatch(4, ms(22))]), "batch_size=8",
      launch_bound(larger_batches=[LargerBatch(4, ms(79))])),
     ("synchronisation", launch_bound(synchronisations=[ITEM]), "detach", launch_bound()),
-    ("frozen-module", launch_bound(modules=encoder(True), samples=OURS),
-     "transform=encode, device='cuda:0')",
+    ("frozen-module", launch_bound(modules=encoder(True)), "transform=encode",
      launch_bound(modules=encoder(False))),
     ("model-on-cpu", given(9, 9, busy=8, on="cpu", setup={"machine": ON_CUDA}), '.to("cuda")',
      given(9, 9, busy=8, on="cpu")),
@@ -162,7 +147,7 @@ def test_findings_are_ranked_by_gain_with_the_unmeasured_last():
 
 
 def test_fastpipe_is_not_recommended_where_the_loader_is_innocent():
-    measured = quick_loader(SMALL, [images()], free_memory=80 * GIB, zarr_decoded_per_used=100.0)
+    measured = quick_loader(SMALL, [images()], free_memory=80 * GIB)
     findings = report_on(measured).findings
     assert findings
     assert not any("fastpipe" in finding.change for finding in findings)
@@ -174,25 +159,12 @@ def test_a_synchronisation_names_its_file_and_line():
     assert "total += loss.item()" in finding.detail
 
 
-def test_the_gain_from_less_decoding_leaves_the_augmentation_in():
-    samples = SampleFacts(varies=True, reader="zarr", decoding_share=0.6)
-    measured = slow_loader({}, zarr_decoded_per_used=100.0, samples=samples)
-    assert named(measured, "zarr-decoding")[0].gain == pytest.approx(1.9, abs=0.01)
-
-
-def test_random_samples_are_never_stored_and_no_gain_is_promised():
-    measured = slow_loader(
-        SMALL,
-        [images()],
-        free_memory=8 * GIB,
-        samples=SampleFacts(varies=True),
-        modules=encoder(True),
-    )
-    findings = {finding.name: finding for finding in report_on(measured).findings}
-    assert "preload" not in findings
-    assert "py-spy" in findings["slow-loader"].change
-    assert findings["frozen-module"].change.startswith("#")
-    assert findings["slow-loader"].gain is findings["frozen-module"].gain is None
+@pytest.mark.parametrize("measured", [case[1] for case in CASES], ids=[c[0] for c in CASES])
+def test_advice_to_store_anything_warns_of_freezing_an_augmentation(measured):
+    for finding in report_on(measured).findings:
+        stores = "to_zarr" in finding.change or "PreloadedLoader(dataset" in finding.change
+        assert ("kept for ever" in finding.detail) == stores
+        assert ("without random augmentation" in finding.change) == stores
 
 
 def test_our_first_user_hears_of_the_batch_and_the_encoder():
@@ -215,7 +187,7 @@ def test_a_report_is_in_plain_words(measured):
 def test_no_more_workers_are_advised_than_the_step_can_use():
     setup = {"loader": {"num_workers": 0, "samples": 10**9}, "machine": {"cores": 128}}
     (finding,) = named(given(100, 20, 20, busy=18, alone=80, setup=setup), "too-few-workers")
-    assert "num_workers=8," in finding.change
+    assert "num_workers=8)" in finding.change
     assert "IterableDataset" not in finding.detail
 
 
@@ -223,5 +195,5 @@ def test_advice_that_could_change_the_samples_says_so():
     (workers,) = named(slow_loader({"num_workers": 0}), "too-few-workers")
     assert "get_worker_info" in workers.detail
     assert workers.change.startswith("#")
-    weighted = slow_loader({"sampler": "WeightedRandomSampler"}, zarr_decoded_per_used=9.0)
-    assert "WeightedRandomSampler" in named(weighted, "zarr-decoding")[0].detail
+    (restart,) = named(slow_loader({"num_workers": 7}, restart=0.03), "workers-restart")
+    assert "set_epoch" in restart.detail

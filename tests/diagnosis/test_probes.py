@@ -2,18 +2,13 @@ import inspect
 import pprint
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
-import zarr
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, Dataset, Subset
 
-import fastpipe
-from fastpipe.diagnosis.measure import modules, samples
+from fastpipe.diagnosis.measure import modules
 from fastpipe.diagnosis.measure.clock import Clock
-from fastpipe.diagnosis.measure.loaders import inspect_loader
 from fastpipe.diagnosis.measure.surroundings import CpuMeter, count_others
 from fastpipe.diagnosis.measure.tracing import Event, summarise
 from tests.diagnosis.loops import Training, batches, diagnose
@@ -182,65 +177,6 @@ def test_only_a_fixed_module_before_all_training_is_frozen():
     found = diagnose(batches(), step, model=model).measurements.modules
     assert [module.name for module in found if module.frozen] == ["early"]
     assert len(found) == 4
-
-
-def decoded_per_used(loader):
-    facts = inspect_loader(loader)
-    return samples.decoded_per_used(facts, samples.study_samples(facts, 0, []))
-
-
-class OwnDataset(Dataset):
-    def __init__(self, chunks, read):
-        array = zarr.array(np.ones((400, 6), "f4"), chunks=chunks)
-        self.buffers, self.read = {"episodes": [array]}, read
-
-    def __len__(self):
-        return 10
-
-    def __getitem__(self, index):
-        return self.read(self.buffers["episodes"][0], index)
-
-
-@pytest.mark.parametrize(
-    ("chunks", "read", "expected"),
-    [
-        ((100, 6), lambda array, index: array[index], 100),
-        ((100, 6), lambda array, index: array[95:105], 20),
-        ((100, 3), lambda array, index: array[-1, ..., :3], 100),
-        ((100, 6), lambda array, index: array[[0, 1, 2, 399]], 50),
-        ((100, 6), lambda array, index: array.oindex[[0, 399]], None),  # open_arrays has none
-        ((1, 6), lambda array, index: array[index], 1),
-        ((100, 6), lambda array, index: np.ones(6), None),
-    ],
-)
-def test_waste_of_a_users_own_zarr_dataset(chunks, read, expected):
-    before = dict(vars(zarr.Array))
-    loader = DataLoader(Subset(OwnDataset(chunks, read), range(8)), 4, shuffle=True)
-    assert decoded_per_used(loader) == expected
-    assert dict(vars(zarr.Array)) == before
-
-
-def test_a_dataset_with_workers_is_not_read_in_the_main_process():
-    reads = []
-    dataset = OwnDataset((1, 6), lambda array, index: reads.append(index))
-    dataset.buffers = {"episodes": [None]}
-    assert decoded_per_used(DataLoader(dataset, num_workers=1)) is None
-    assert reads == []
-
-
-@pytest.mark.filterwarnings("ignore::fastpipe.FastpipeWarning")
-def test_waste_of_our_dataset_in_a_dataloader(tmp_path):
-    def dataset(rows, **options):  # no chunk is written, so its size costs nothing
-        path = str(tmp_path / f"{rows}.zarr")
-        zarr.open(path, mode="w", shape=(rows, 1024), chunks=(100, 1024), dtype="u1")
-        return fastpipe.ChunkDataset(path, **options)
-
-    large = dataset(10**7)
-    assert decoded_per_used(DataLoader(large, 8, shuffle=True)) == pytest.approx(100, rel=0.01)
-    assert decoded_per_used(DataLoader(large, 8)) is None
-    assert decoded_per_used(DataLoader(dataset(1000), 8, shuffle=True)) == 0
-    report = diagnose(DataLoader(dataset(2**17), 2, shuffle=True), len)
-    assert report.measurements.zarr_decoded_per_used == pytest.approx(50, rel=0.01)
 
 
 def test_other_processes_on_our_gpu_alone_are_counted():

@@ -56,7 +56,7 @@ def test_a_version_1_report_still_opens():
 
 def test_a_version_1_report_with_facts_about_its_samples_still_opens():
     report = Report.load(FIXTURE.with_name("report-v1-samples.json"))
-    assert report.measurements.samples.reader == "zarr"
+    assert report.findings[0].name == "zarr-decoding"
     assert "\n         loader = fastpipe.DataLoader(dataset, batch_size=64" in str(report)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from fastpipe.diagnosis.advise.data_findings import can_be_stored, storing_lines
 from fastpipe.diagnosis.advise.finding import WORTHWHILE, Finding
 from fastpipe.diagnosis.advise.verdict import gain_from_step
 from fastpipe.diagnosis.measure.measurements import Measurements, ModuleTime, outermost
@@ -32,25 +31,18 @@ def _frozen(measured: Measurements, frozen: list[ModuleTime], scale: float) -> I
         return
     names = ", ".join(module.name for module in frozen)
     title = f"{names} {'is frozen, yet runs' if len(frozen) == 1 else 'are frozen, yet run'}"
-    detail = f"That takes {duration(sum(module.forward for module in frozen))}. "
-    has_pipeline = "MultiCamera" in str(measured.setup.loader.get("kind"))
-    if can_be_stored(measured) and not (has_pipeline or any(it.input_varies for it in frozen)):
-        detail += (
-            "Unless the step augments its input, the output can be computed once. Write "
-            "encode(batch), which returns the batch with that output, made in eval() mode on "
-            f"{measured.device}, in place of the input. Then train on what it stored."
-        )
-        change = storing_lines(measured, "features.zarr", "encode")
-        yield Finding("frozen-module", f"{title} in every step", detail, change, gain)
-    else:
-        detail += (
-            "Its output could be computed once, but a sample may not give it the same input "
-            "every time. Storing it would keep one random draw for ever."
-        )
-        change = (
-            '# without augmentation: fastpipe.to_zarr(dataset, "features.zarr", transform=encode)'
-        )
-        yield Finding("frozen-module", f"{title} in every step", detail, change)
+    yield Finding(
+        "frozen-module",
+        f"{title} in every step",
+        f"That takes {duration(sum(module.forward for module in frozen))}. The output can be "
+        "stored once instead: write encode(batch), which returns the batch with that output, made "
+        "in eval() mode, in place of the input. This rules out random augmentation of that input, "
+        "in the dataset or in the step, since one draw of it would be kept for ever.",
+        "# without random augmentation:\n"
+        'features = fastpipe.to_zarr(dataset, "features.zarr", transform=encode, device=device)\n'
+        "loader = fastpipe.ChunkLoader(features, ...)",
+        gain,
+    )
 
 
 def _trained(measured: Measurements, whole: float, scale: float) -> Iterator[Finding]:
@@ -73,15 +65,15 @@ def _trained(measured: Measurements, whole: float, scale: float) -> Iterator[Fin
         "costly-encoder",
         f"{seconds / whole:.0%} of the model's time goes to "
         + ", ".join(f"{module.name} ({module.kind})" for module in encoders),
-        "If it is pretrained, try freezing it, before you wrap the model or make its optimiser. "
+        "If it is pretrained, try freezing it, before you make the optimiser. "
         "That changes what the model learns, so compare the results. Without random "
         "augmentation, its features can then be computed once and cached with fastpipe.to_zarr, "
-        f"for at best {times(stored_gain)}. Diagnose again for those lines.",
-        "\n".join(f"model.get_submodule({it.name!r}).requires_grad_(False)" for it in encoders),
+        f"for at best {times(stored_gain)}.",
+        "encoder.requires_grad_(False)",
         gain_from_step(measured, scale * sum(module.backward for module in encoders)),
     )
 
 
 def _comes_after(other: ModuleTime, module: ModuleTime) -> bool:
-    """So that something is left to train."""
+    """Whether `other` would still be trained if `module` were frozen."""
     return not (other.is_first or other.is_inside(module))

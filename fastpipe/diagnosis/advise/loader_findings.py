@@ -3,13 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from fastpipe.diagnosis.advise.data_findings import (
-    can_be_stored,
-    data_findings,
-    dataset_bytes,
-    loader_name,
-    storing_lines,
-)
+from fastpipe.diagnosis.advise.data_findings import data_findings, loader_name
 from fastpipe.diagnosis.advise.finding import NON_BLOCKING_MOVE, WORTHWHILE, Finding
 from fastpipe.diagnosis.advise.verdict import Part, gain_from_loader, gain_from_step
 from fastpipe.diagnosis.measure.measurements import BatchValue, Measurements, Setting
@@ -26,12 +20,9 @@ def loader_findings(measured: Measurements, parts: dict[str, Part]) -> Iterator[
     slow = loader is not None and (_matters(loader) or _is_waited_for(measured, loader))
     yield from _too_many_workers(measured, loader if slow else None)
     if loader and slow:
-        specific = [
-            *data_findings(measured, loader),
-            *_restarts(measured, loader),
-            *_too_few_workers(measured, loader),
-        ]
-        yield from specific or [_slow_loader(measured, loader)]
+        yield from data_findings(measured, loader)
+        yield from _restarts(measured, loader)
+        yield from _too_few_workers(measured, loader)
     if _matters(parts["copy"]):
         yield from _copies(measured, parts["copy"])
     yield from _float_images(measured, parts["copy"])
@@ -90,14 +81,11 @@ def _too_few_workers(measured: Measurements, loader: Part) -> Iterator[Finding]:
         return
     detail = f"A batch takes {duration(alone)} to load. Workers load while the step runs."
     if not workers:
-        detail += " If the dataset keeps a file open, let each worker open its own."
-    stay = "" if measured.setup.loader.get("set_epoch") else ", persistent_workers=True"
-    change = f"{loader_name(measured)}(..., num_workers={wanted}{stay})"
+        detail += " Let each open its own files, and seed any generator that the dataset holds."
+    change = f"{loader_name(measured)}(..., num_workers={wanted})"
     if "samples" not in measured.setup.loader:
         detail += " Each repeats a whole IterableDataset that does not ask get_worker_info()."
         change = f"# once the dataset picks its share of the samples: {change}"
-    elif measured.samples and measured.samples.varies:
-        detail += " If the dataset holds a random generator of its own, seed it in each worker."
     title = f"The loader has {workers} workers on {cores} cores"
     yield Finding("too-few-workers", title, detail, change, gain)
 
@@ -105,45 +93,16 @@ def _too_few_workers(measured: Measurements, loader: Part) -> Iterator[Finding]:
 def _restarts(measured: Measurements, loader: Part) -> Iterator[Finding]:
     gain = gain_from_loader(measured, min(measured.restart, loader.seconds))
     workers, _ = _workers_and_cores(measured)
-    settings = measured.setup.loader
-    # Workers that stay would never hear of the dataset's `set_epoch`.
-    may_stay = not (settings.get("persistent_workers") or settings.get("set_epoch"))
-    if workers and may_stay and gain >= WORTHWHILE:
+    if workers and not measured.setup.loader.get("persistent_workers") and gain >= WORTHWHILE:
         yield Finding(
             "workers-restart",
             "Workers start anew in every epoch",
             f"Shared among the epoch's steps, that costs {duration(measured.restart)} each. "
-            "Workers that stay do not see changes that you make to the dataset between epochs.",
+            "Workers that stay do not see changes that you make to the dataset between epochs, so "
+            "do not keep them if it has a set_epoch or the like.",
             f"{loader_name(measured)}(..., persistent_workers=True)",
             gain,
         )
-
-
-def _slow_loader(measured: Measurements, loader: Part) -> Finding:
-    workers, _ = _workers_and_cores(measured)
-    samples = measured.samples
-    takes_turns = measured.setup.loader.get("kind") in ("DataLoader", "list") and not workers
-    name, title = "slow-loader", f"The loop waits {duration(measured.waiting)} a step for its batch"
-    detail = "If the dataset waits on a disk or a network, more workers or threads help. "
-    if measured.waiting < loader.seconds / 2 and not takes_turns:
-        name, title = "loader-contention", "The step runs slower while the loader works"
-        detail = "They compete for cores, and Python runs only one thread of a process at a time. "
-    # Chunked data would gain little from a copy, whose chunks may even be larger.
-    if can_be_stored(measured) and samples and not samples.reader:
-        detail += (
-            "The samples that were read twice came out the same, so they can be made once and "
-            f"stored, in {format_size(dataset_bytes(measured))} at most."
-        )
-        return Finding(name, title, detail, storing_lines(measured, "prepared.zarr"), loader.gain)
-    gain: float | None = loader.gain
-    if samples and samples.varies:
-        gain = None  # how much of the work must stay is not known
-        detail += (
-            "A sample differs from one reading to the next, so do not preload or store this "
-            "dataset: that would keep one random draw for ever. "
-        )
-    detail += "This command shows which lines take the time."
-    return Finding(name, title, detail, "py-spy record --subprocesses -- python train.py", gain)
 
 
 def _copies(measured: Measurements, copy: Part) -> Iterator[Finding]:

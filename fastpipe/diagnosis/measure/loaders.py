@@ -5,13 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-)
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from fastpipe.diagnosis.measure.measurements import Setting
 from fastpipe.loaders.per_sample import DataLoader as OurDataLoader
@@ -44,7 +38,7 @@ def inspect_loader(loader: Any) -> LoaderFacts:
     settings |= _present(source, "_decoded_dir")
     workers, queue = 0, 0 if isinstance(source, list | tuple) else _ASSUMED_QUEUE
     if isinstance(source, DataLoader):
-        settings |= _order_of(source) | _present(source, "multiprocessing_context")
+        settings |= _sampler_settings(source) | _present(source, "multiprocessing_context")
     if isinstance(source, DataLoader | OurDataLoader):
         collate = source.collate_fn
         settings["collate_fn"] = str(getattr(collate, "__name__", type(collate).__name__))
@@ -55,9 +49,6 @@ def inspect_loader(loader: Any) -> LoaderFacts:
             queue = workers * (source.prefetch_factor or 0)
     if (dataset := getattr(source, "dataset", None)) is not None:
         settings["dataset"] = type(dataset).__name__
-        settings |= _present(dataset, "image_transforms")
-        if follows_epochs(dataset):
-            settings["set_epoch"] = True
         if not isinstance(dataset, IterableDataset):
             settings["samples"] = _length(dataset)
     settings["batches"] = batches = _length(loader)
@@ -87,34 +78,6 @@ def end_workers(facts: LoaderFacts) -> None:
         facts.source._iterator = None
 
 
-def layers_of_dataset(dataset: Any) -> list[Any]:
-    """It and all that it wraps or joins, in the manner of Subset and ConcatDataset."""
-    found, seen = [dataset], {id(dataset)}
-    for layer in found:
-        held = getattr(layer, "__dict__", {})
-        joined = held["datasets"] if isinstance(held.get("datasets"), list | tuple) else ()
-        for inner in (held.get("dataset"), *joined):
-            if inner is not None and id(inner) not in seen:
-                seen.add(id(inner))
-                found.append(inner)
-    return found
-
-
-def follows_epochs(dataset: Any) -> bool:
-    layers = layers_of_dataset(dataset)
-    return any(hasattr(layer, "set_epoch") or hasattr(layer, "epoch") for layer in layers)
-
-
-def worker_options(source: Any) -> dict[str, Any]:
-    """How torch's DataLoader, or ours, starts its workers."""
-    is_ours = isinstance(source, OurDataLoader)
-    return {
-        "worker_init_fn": source.worker_init_fn,
-        "multiprocessing_context": source._context if is_ours else source.multiprocessing_context,
-        "timeout": source.timeout,
-    }
-
-
 def _kind(layer: Any) -> str:
     """Only torch's own is "DataLoader": advice for that need not suit a namesake."""
     kind = type(layer)
@@ -122,20 +85,11 @@ def _kind(layer: Any) -> str:
     return f"{kind.__module__.partition('.')[0]}.DataLoader" if is_namesake else kind.__name__
 
 
-def _order_of(loader: DataLoader[Any]) -> dict[str, Setting]:
-    sampler: Any = loader.batch_sampler
-    settings: dict[str, Setting] = {"own_batch_sampler": True}
-    if sampler is None:
-        sampler, settings = loader.sampler, {"batched": False}
-    elif type(sampler) is BatchSampler:
-        sampler, settings = sampler.sampler, _plain_attributes(sampler, _SETTINGS)
-    name = type(sampler).__name__
-    if type(sampler) in (RandomSampler, SequentialSampler):
-        if getattr(sampler, "replacement", False) or len(sampler) != _length(loader.dataset):
-            name += " of some samples"
-    elif getattr(sampler, "shuffle", None) is False:
-        name = f"unshuffled {name}"
-    return settings | {"sampler": name}
+def _sampler_settings(loader: DataLoader[Any]) -> dict[str, Setting]:
+    batches = loader.batch_sampler
+    if type(batches) is BatchSampler:
+        return _plain_attributes(batches, _SETTINGS) | {"sampler": type(batches.sampler).__name__}
+    return {"sampler": type(loader.sampler if batches is None else batches).__name__}
 
 
 def _present(holder: Any, name: str) -> dict[str, Setting]:

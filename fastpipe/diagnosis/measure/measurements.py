@@ -74,7 +74,6 @@ class ModuleTime:
     frozen: bool = False  # has weights that never change, and no gradient passes through it
     is_first: bool = False  # nothing that is trained comes before it
     is_root: bool = False  # its name, "model", may be a child's too
-    input_varies: bool = False  # from step to step on one batch; known for frozen modules only
 
     def is_inside(self, outer: "ModuleTime") -> bool:
         return self is not outer and (outer.is_root or self.name.startswith(outer.name + "."))
@@ -103,22 +102,6 @@ class BatchValue:
     device: str
     pinned: bool
     bytes: int
-
-
-@dataclass(frozen=True)
-class SampleFacts:
-    """What a few readings of the dataset showed."""
-
-    varies: bool = False  # from one reading to the next, as under random augmentation
-    alike: bool = True  # in their shapes and types
-    # What decodes its chunks: "zarr", "h5py", "lerobot", "open_arrays" or "ChunkDataset".
-    reader: str = ""
-    decoded_per_used: float | None = None  # in bytes, when read in a random order
-    decoding_share: float = 1.0  # of the time that a sample takes
-    decoded_bytes: int = 0  # of all the arrays; this and the next, for our own readers only
-    seconds_per_byte: float = 0.0
-    lerobot_arguments: str = ""
-    through: str = ""  # a library, such as xarray, that calls zarr or h5py for the dataset
 
 
 @dataclass(frozen=True)
@@ -151,13 +134,11 @@ class Measurements:
     modules: list[ModuleTime] = field(default_factory=list)
     larger_batches: list[LargerBatch] = field(default_factory=list)
     batch_size: int | None = None
-    zarr_decoded_per_used: float | None = None  # in the loader's order, and for any format
     free_memory: int | None = None  # on `device`
     other_gpu_processes: int = 0
     crowded: bool = False  # other processes left the step fewer cores than it has threads
     batch_refused_on_device: bool = False
     setup: Setup = field(default_factory=Setup)
-    samples: SampleFacts | None = None
     larger_batch_failed: bool = False  # the step raised on one
 
     @property

@@ -6,8 +6,6 @@ timed instead, and charged to the modules that were running when it was made.
 
 import threading
 from collections import defaultdict
-from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -17,8 +15,8 @@ from torch import nn
 
 from fastpipe.batches.tensors import tensors_in
 from fastpipe.diagnosis.measure.clock import Clock
-from fastpipe.diagnosis.measure.measurements import ModuleTime, outermost
-from fastpipe.diagnosis.measure.replay import Step, contents, copy_batch
+from fastpipe.diagnosis.measure.measurements import ModuleTime
+from fastpipe.diagnosis.measure.replay import Step
 
 _MOST_MODULES = 500
 _Span = tuple[tuple[str, ...], Any, Any]  # the modules to charge, a start and an end
@@ -73,31 +71,6 @@ def time_modules(
                 )
             )
     return times
-
-
-def mark_varying_inputs(
-    times: list[ModuleTime], model: nn.Module, step: Step, batch: Any, steps: int
-) -> list[ModuleTime]:
-    """Repeat one batch, to see which frozen modules come after an augmentation in the step."""
-    modules = _by_name(model)
-    inputs: dict[ModuleTime, list[list[int]]] = {
-        time: [] for time in outermost(time for time in times if time.frozen)
-    }
-
-    def note(time: ModuleTime, module: nn.Module, args: Any, kwargs: Any) -> None:
-        inputs[time][-1] += map(hash, contents(tensors_in((args, kwargs))))
-
-    with ExitStack() as hooks:
-        for time in inputs:
-            module = modules["" if time.is_root else time.name]
-            hook = module.register_forward_pre_hook(partial(note, time), with_kwargs=True)
-            hooks.callback(hook.remove)
-        for _ in range(steps):
-            for seen in inputs.values():
-                seen.append([])
-            step(copy_batch(batch))
-    varying = [time for time, seen in inputs.items() if seen.count(seen[0]) < steps]
-    return [replace(time, input_varies=time in varying) for time in times]
 
 
 def _by_name(model: nn.Module) -> dict[str, nn.Module]:

@@ -15,7 +15,7 @@ from fastpipe.device.memory import free_memory
 from fastpipe.diagnosis.measure.clock import Clock
 from fastpipe.diagnosis.measure.experiments import BLOCK, Experiments, brief
 from fastpipe.diagnosis.measure.measurements import LargerBatch, Measurements, Timing
-from fastpipe.diagnosis.measure.modules import mark_varying_inputs, time_modules
+from fastpipe.diagnosis.measure.modules import time_modules
 from fastpipe.diagnosis.measure.replay import MOST_BYTES, Replay, Step, bytes_of, repeated
 from fastpipe.diagnosis.measure.surroundings import AutocastListener
 from fastpipe.diagnosis.measure.synchronisations import find_synchronisations
@@ -35,12 +35,9 @@ def probe(
 ) -> Measurements:
     replay = experiments.replay
 
-    def affordable(share: float, source: Replay = replay) -> int:
-        count = source.steps_in(share * clock.budget, measured.step.seconds, _MOST_STEPS)
-        return int(-clock.agree(-count)[0])
-
     def batches(share: float, source: Replay = replay) -> list[Any]:
-        return source.prepare(affordable(share, source))
+        count = source.steps_in(share * clock.budget, measured.step.seconds, _MOST_STEPS)
+        return source.prepare(int(-clock.agree(-count)[0]))  # the fewest over the ranks
 
     compiled = _is_compiled(replay, clock)
     if compiled:
@@ -65,11 +62,6 @@ def probe(
                 measured = _listen(measured, replay, batches(BLOCK / 2, experiments.on_host), clock)
                 if model is not None:
                     modules = time_modules(model, step, batches(BLOCK / 2), clock)
-                    if clock.agree(any(module.frozen for module in modules))[0]:
-                        steps = max(2, affordable(BLOCK))
-                        modules = mark_varying_inputs(
-                            modules, model, step, replay.batches[0], steps
-                        )
                     measured = replace(measured, modules=modules)
                 else:
                     notes.append("The parts of the model were not timed: pass model= for that.")

@@ -1,7 +1,6 @@
 """Batches kept for replay. A step may change its batch, so it never sees the kept ones."""
 
 import copy
-import pickle
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -98,19 +97,6 @@ def _is_pinned(leaf: Any) -> bool:
 
 def copy_batch(batch: Any) -> Any:
     return map_leaves(_copy_leaf, batch)
-
-
-def contents(values: Any) -> list[bytes]:
-    """For telling whether values have changed. Bytes, so that NaN equals NaN."""
-    return [pickle.dumps(_plain(leaf)) for leaf in leaves(values)]
-
-
-def _plain(leaf: Any) -> Any:
-    if not isinstance(leaf, torch.Tensor):
-        return leaf
-    if leaf.is_nested:
-        return [*map(_plain, leaf.unbind())]
-    return leaf.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
 
 
 def bytes_of(batch: Any) -> int:
