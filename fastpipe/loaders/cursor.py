@@ -5,58 +5,78 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fastpipe.loaders.samplers import EpochLine
+from fastpipe.loaders.samplers import SamplerEpoch
 from fastpipe.plan.schedule import Progress
 from fastpipe.support.arguments import whole_number
 from fastpipe.support.per_process import PerProcess
 
 
 class Cursor:
-    """The rules of epochs, for a loader and all the wrappers around it.
+    """The epoch and the position, shared by a loader and all the wrappers around it.
 
     `upcoming` is where the next pass starts; `reached` is what a checkpoint saves. They differ
     after a `break`. Each is a place: a NamedTuple with `epoch`, `batches` and `sampler_epoch`.
 
-    Each pass is the next epoch, unless `set_epoch`, a loaded state or the user's sampler names
-    another. A pass never changes that sampler, which other loaders may share.
+    Each pass is the next epoch, unless `set_epoch`, a loaded state or a change in the `.epoch` of
+    the user's sampler names another. A pass does not advance that sampler, which other loaders may
+    share. So `sampler_epoch` decides a sampler's order, as in torch, while `epoch` counts on and
+    gives every pass its own augmentation.
 
     Args:
         start_of: gives the place at which an epoch starts.
     """
 
-    def __init__(self, line: EpochLine, start_of: Callable[[int], Any] = Progress) -> None:
-        self.line, self._start_of = line, start_of
-        self.follows_sampler = True
+    def __init__(self, sampler: SamplerEpoch, start_of: Callable[[int], Any] = Progress) -> None:
+        self.sampler, self._start_of = sampler, start_of
         self._upcoming = self._reached = start_of(0)
-        self._turn: PerProcess[threading.Lock] = PerProcess()
+        self._repeatable: int | None = None  # the latest pass's epoch, if `upcoming` may repeat it
+        self._lock: PerProcess[threading.Lock] = PerProcess()
 
     @property
     def upcoming(self) -> Any:
+        """A pass that stopped early is run again, once, if the sampler is still at its epoch.
+
+        Loops often look at one batch and then call `sampler.set_epoch(0)`, which changes nothing
+        that we could see.
+        """
         self._follow_sampler()
+        if self._reached.epoch == self._repeatable == self.sampler.current:
+            return self._start_of(self._reached.epoch)
         return self._upcoming
 
     @property
     def reached(self) -> Any:
         self._follow_sampler()
-        return self._reached
+        return self._with_sampler_epoch(self._reached)
+
+    @property
+    def is_unread(self) -> bool:
+        """Whether no pass has begun since the cursor was made or moved."""
+        return self.upcoming is self._reached
 
     def set_epoch(self, epoch: int) -> None:
-        epoch = whole_number(epoch, "epoch")
+        epoch, upcoming = whole_number(epoch, "epoch"), self.upcoming
         # Naming the epoch of a state just loaded keeps its position: Lightning does that.
-        if epoch != self.upcoming.epoch:
-            self._upcoming = self._start_of(epoch)
-        self._reached = self._upcoming
-        self.line.tell(epoch)
+        self._jump(upcoming if epoch == upcoming.epoch else self._start_of(epoch))
+        self.sampler.set(epoch)
 
     def move_to(self, place: Any) -> None:
-        self._upcoming = self._reached = place
+        self._jump(place)
         if place.sampler_epoch is not None:
-            self.line.tell(place.sampler_epoch)
-        self.line.news()  # the state overrules what was said before it
+            self.sampler.set(place.sampler_epoch)
+        self.sampler.poll()  # a loaded state overrules any earlier `sampler.set_epoch`
+
+    def next_start(self) -> Any:
+        """The place that `begin_pass` would return now."""
+        return self._with_sampler_epoch(self.upcoming)
 
     def begin_pass(self) -> Any:
-        with self._turn.get(threading.Lock):
-            start = self._reached = self.upcoming._replace(sampler_epoch=self.line.epoch)
+        with self._lock.get(threading.Lock):
+            start = self._reached = self.next_start()
+            if start.sampler_epoch not in (None, self.sampler.current):
+                self.sampler.set(start.sampler_epoch)  # a resumed epoch keeps its order
+            is_first_try = start.epoch == start.sampler_epoch != self._repeatable
+            self._repeatable = start.epoch if is_first_try else None
             self._upcoming = self._start_of(start.epoch + 1)
         return start
 
@@ -64,24 +84,33 @@ class Cursor:
         self._reached = place
 
     def end_epoch(self, epoch: int) -> None:
-        """A pass has run out. Its last batch cannot always know that it is the last."""
+        """A pass has run out. Without a length, its last batch could not say so."""
         if self._reached.epoch == epoch and self._reached is not self._upcoming:
             self._reached = self._start_of(epoch + 1)
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        places, told = (self.upcoming, self._reached), self.line.epoch
+        """Puts the position and the sampler's epoch back afterwards."""
+        self._follow_sampler()
+        before = self._upcoming, self._reached, self._repeatable
+        sampler_epoch = self.sampler.current
         try:
             yield
         finally:
-            self._upcoming, self._reached = places
-            if told is not None and told != self.line.epoch:
-                self.line.tell(told)
-            self.line.news()
+            self._upcoming, self._reached, self._repeatable = before
+            if sampler_epoch is not None and sampler_epoch != self.sampler.current:
+                self.sampler.set(sampler_epoch)
+            self.sampler.poll()
+
+    def _jump(self, place: Any) -> None:
+        self._upcoming = self._reached = place
+        self._repeatable = None
+
+    def _with_sampler_epoch(self, place: Any) -> Any:
+        """A place inside an epoch keeps the sampler's epoch that it began with."""
+        return place if place.batches else place._replace(sampler_epoch=self.sampler.current)
 
     def _follow_sampler(self) -> None:
-        epoch, upcoming = self.line.news(), self._upcoming
-        if epoch is None or not self.follows_sampler:
-            return
-        if epoch not in (upcoming.epoch, upcoming.sampler_epoch):
-            self._upcoming = self._reached = self._start_of(epoch)
+        epoch, upcoming = self.sampler.poll(), self._upcoming
+        if epoch is not None and epoch not in (upcoming.epoch, upcoming.sampler_epoch):
+            self._jump(self._start_of(epoch))

@@ -11,7 +11,7 @@ from fastpipe.device import Allocate
 from fastpipe.errors import warn
 from fastpipe.loaders.cursor import Cursor
 from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, OrderSettings, has_process_group
-from fastpipe.loaders.samplers import EpochLine, SamplerView
+from fastpipe.loaders.samplers import SamplerEpoch, SamplerView
 from fastpipe.loaders.stage import Mark, Pass, Stage, apply_transform
 from fastpipe.loaders.transforms import checked_transform
 from fastpipe.plan import Integers
@@ -48,7 +48,7 @@ class PlannedLoader(Stage):
         self._population = Population((Quota(0, size, size),))
         self._recipe = Recipe("exact" if settings.shuffle else "sequential")
         self._positions: Integers | None = None  # in `dataset`, if not the plan's own numbers
-        self.cursor = Cursor(EpochLine(settings.sampler, settings.batches))
+        self.cursor = Cursor(SamplerEpoch(settings.sampler, settings.batches))
         self._has_warned_of_ranks = False
         if settings.shuffle:
             settings.agree_on_seed()  # now if possible: one rank alone may look at a batch later
@@ -123,9 +123,9 @@ class PlannedLoader(Stage):
         self._settings.seed = self._facts["seed"] = seed
         if state["algorithm"] != self._recipe.algorithm:  # it holds for the later epochs too
             self._recipe = self._recipe_under(state["algorithm"])
+        if self._settings.distributed_sampler is not None and progress.sampler_epoch is None:
+            progress = progress._replace(sampler_epoch=progress.epoch)  # its epoch gave its order
         self._resume_at(progress)
-        # Under the first algorithm, epochs were counted apart from those of a followed sampler.
-        self.cursor.follows_sampler = self._settings.batches is None or state["algorithm"] > 1
 
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
         start = self.cursor.begin_pass()
@@ -140,7 +140,7 @@ class PlannedLoader(Stage):
         return self._recipe._replace(algorithm=algorithm)
 
     def _upcoming_samples(self) -> Iterator[int]:
-        for span in self._schedule(self.cursor.upcoming).spans() if self._size else ():
+        for span in self._schedule(self.cursor.next_start()).spans() if self._size else ():
             samples = span.samples
             yield from (samples if self._positions is None else self._positions[samples]).tolist()
 

@@ -6,91 +6,57 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 
-class EpochLine:
-    """Tells epochs to what orders a loader's samples, and hears when someone else does.
+class SamplerEpoch:
+    """The epoch of the user's sampler, which we set with `set_epoch` and read from `.epoch`.
 
     Args:
-        takers: whatever may have a `set_epoch`. The first that has one is listened to.
-        overhear: notice even a call that repeats the epoch, or leaves no trace in `.epoch`.
+        samplers: whatever may have a `set_epoch`. All of those are set, and the first is read.
     """
 
-    def __init__(self, *takers: Any, overhear: bool = True) -> None:
-        self.takers = list({id(it): it for it in takers if hasattr(it, "set_epoch")}.values())
-        first = self.takers[0] if self.takers else None
-        heard = getattr(first, "set_epoch", None)  # loaders may share a sampler
-        self._calls = heard if isinstance(heard, _Calls) else _Calls(first, overhear)
-        self._known: tuple[int, int | None] = (0, 0)
+    def __init__(self, *samplers: Any) -> None:
+        self.samplers = list({id(it): it for it in samplers if hasattr(it, "set_epoch")}.values())
+        self._last_set: int | None = None  # stands in for a missing `.epoch`
+        self._last_seen: int | None = 0
 
     @property
-    def epoch(self) -> int | None:
-        """The epoch that they are set to, if that can be known."""
-        epoch: Any = getattr(self._calls.sampler, "epoch", self._calls.epoch)
+    def current(self) -> int | None:
+        """None where there is no sampler, or its epoch cannot be known."""
+        epoch: Any = getattr(self.samplers[0], "epoch", self._last_set) if self.samplers else None
         return int(epoch) if hasattr(epoch, "__index__") and epoch >= 0 else None
 
-    def tell(self, epoch: int) -> None:
-        for taker in self.takers:
-            taker.set_epoch(epoch)
-            self._calls.epoch = epoch
-        self.news()
+    def set(self, epoch: int) -> None:
+        for sampler in self.samplers:
+            sampler.set_epoch(epoch)
+        self._last_set = epoch
+        self.poll()
 
-    def news(self) -> int | None:
-        """The epoch that someone else has named since the last look, if any."""
-        known, self._known = self._known, (self._calls.count, self.epoch)
-        return None if self._known == known else self._known[1]
-
-
-class _Calls:
-    """Stands in for one sampler's `set_epoch`, since `.epoch` cannot show a repeated call."""
-
-    def __init__(self, sampler: Any, overhear: bool) -> None:
-        self.sampler, self.count = sampler, 0
-        self.epoch: Any = None
-        is_ordinary = hasattr(sampler, "__dict__") and "set_epoch" not in vars(sampler)
-        self._stands_in = overhear and is_ordinary and hasattr(type(sampler), "set_epoch")
-        self.__setstate__({})
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if self._stands_in:
-            vars(self.sampler).update(set_epoch=self, __reduce_ex__=self._reduce_sampler)
-
-    def _reduce_sampler(self, protocol: int) -> tuple[Any, ...]:
-        """Leave this out of the sampler's copies and pickles, or a copy would set the original."""
-        reduce: Any = type(self.sampler).__reduce_ex__
-        return tuple(
-            {k: v for k, v in part.items() if k not in ("set_epoch", "__reduce_ex__")}
-            if isinstance(part, dict)
-            else part
-            for part in reduce(self.sampler, protocol)
-        )
-
-    def __call__(self, epoch: Any, *more: Any, **keywords: Any) -> Any:
-        result = type(self.sampler).set_epoch(self.sampler, epoch, *more, **keywords)
-        self.epoch, self.count = epoch, self.count + 1
-        return result
+    def poll(self) -> int | None:
+        """The new epoch, if other code has changed it since the last `poll` or `set`."""
+        before, self._last_seen = self._last_seen, self.current
+        return None if self._last_seen == before else self._last_seen
 
 
-def epoch_line_of(loader: Any) -> EpochLine:
-    """The line to a loader that is not ours."""
+def sampler_epoch_of(loader: Any) -> SamplerEpoch:
+    """For a loader that is not ours. With no sampler to set, its dataset or itself may serve."""
     if is_accelerates(loader):
-        return EpochLine()
-    line = EpochLine(*samplers_of(loader))
-    if line.takers or is_stateful(loader):
-        return line
+        return SamplerEpoch()
+    found = SamplerEpoch(*samplers_of(loader))
+    if found.samplers or is_stateful(loader):
+        return found
     stream = getattr(loader, "dataset", None)
     has_own_order = isinstance(stream, IterableDataset) and not hasattr(loader, "set_epoch")
-    return EpochLine(stream if has_own_order else loader, overhear=False)
+    return SamplerEpoch(stream if has_own_order else loader)
 
 
 def samplers_of(loader: Any) -> list[Any]:
-    """A batch sampler may itself be wrapped, to share it among ranks."""
+    """Its sampler and batch sampler, and those inside a batch sampler that shards another."""
     outer = getattr(loader, "batch_sampler", None)
     holders = loader, outer, getattr(outer, "batch_sampler", None)
     return [*(getattr(holder, "sampler", None) for holder in holders), outer]
 
 
 def is_accelerates(loader: Any) -> bool:
-    """Such a loader counts its own epochs, and tells Accelerate which batch is the last."""
+    """Whether Accelerate has prepared it. It then counts epochs and flags its last batch itself."""
     return hasattr(loader, "gradient_state") and hasattr(loader, "iteration")
 
 
@@ -108,7 +74,7 @@ def ignores_ranks(sampler: Any) -> bool:
 
 
 class SamplerView:
-    """The user's sampler, or its absence, with some attributes added or replaced.
+    """A proxy for the user's sampler, or for None, with some attributes added or replaced.
 
     `_numbers` and `_count`, where given, answer `iter` and `len`.
     """

@@ -155,7 +155,7 @@ class StageIterator(Iterator[Any]):
     def abandon_pass(self) -> None:
         """The next batch comes from the cursor's new place, unless the loop must turn first."""
         place = self.cursor.upcoming
-        awaits_set_epoch = self.cursor.line.epoch not in (None, place.epoch)
+        awaits_set_epoch = self.cursor.sampler.current not in (None, place.epoch)
         if self._pass is not None and not place.batches:
             self._closed = place.epoch > self._epoch or awaits_set_epoch
         self._drop_pass()

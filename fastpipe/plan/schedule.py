@@ -81,7 +81,9 @@ class Schedule:
         even: bool = True,
     ) -> None:
         self._recipe = recipe = start.recipe or recipe._replace(shares=world_size * recipe.workers)
-        self._deck = Deck(population, recipe, seed, start.epoch)
+        # A DistributedSampler's own epoch chooses the order, as it does in torch.
+        epoch = start.epoch if start.sampler_epoch is None else start.sampler_epoch
+        self._deck = Deck(population, recipe, seed, epoch)
         self._start, self._world_size, self._batch_size = start, world_size, batch_size
         self._old_legs, self._begin = start.legs, 0
         if start.legs and start.legs[-1][0] == world_size:
@@ -126,7 +128,8 @@ class Schedule:
         if taken >= self._end_of_epoch:
             return Progress(self._start.epoch + 1)
         legs = (*self._old_legs, (self._world_size, taken))
-        return Progress(self._start.epoch, self._start.batches + batches, legs, self._recipe)
+        done = self._start.batches + batches
+        return self._start._replace(batches=done, legs=legs, recipe=self._recipe)
 
     def _share(self, cards: Intervals, rank: int, world_size: int) -> tuple[Lanes | Turns, int]:
         begin, end = rank * len(cards) // world_size, (rank + 1) * len(cards) // world_size

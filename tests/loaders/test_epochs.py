@@ -97,7 +97,7 @@ def test_loaders_on_one_sampler_stay_paired(build, make_sampler, how):
 
 
 @stages
-@samplers
+@pytest.mark.parametrize("make_sampler", [distributed, Shown])
 def test_the_sampler_names_the_epoch_even_the_same_one_again(build, make_sampler):
     sampler = make_sampler()
     loader = build(sampler=sampler)
@@ -110,9 +110,10 @@ def test_the_sampler_names_the_epoch_even_the_same_one_again(build, make_sampler
 @pytest.mark.parametrize(
     "duplicate", [copy.copy, copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))]
 )
-def test_a_sampler_that_is_listened_to_can_be_copied(duplicate):
+def test_a_sampler_is_left_as_it_was(duplicate):
     sampler = distributed()
-    ours(sampler=sampler)
+    take(ours(sampler=sampler))
+    assert vars(sampler) == vars(distributed())
     other = duplicate(sampler)
     other.set_epoch(3)
     assert (sampler.epoch, other.epoch) == (0, 3)
@@ -126,8 +127,53 @@ def test_a_pickled_loader_still_hears_its_sampler(build):
     take(loader)
     sampler, loader = pickle.loads(pickle.dumps((sampler, loader)))
     assert loader.state_dict()["epoch"] == 1
-    sampler.set_epoch(0)
-    assert loader.state_dict()["epoch"] == 0
+    sampler.set_epoch(4)
+    assert loader.state_dict()["epoch"] == 4
+
+
+@stages
+@samplers
+@pytest.mark.parametrize("looked_at", [0, 1, 3, None])
+def test_only_the_samplers_epoch_chooses_its_order(build, make_sampler, looked_at):
+    """As in torch, so a rank that has looked at some batches stays in step with the others."""
+    sampler = make_sampler()
+    loader = build(sampler=sampler)
+    take(loader, looked_at), take(loader, looked_at)
+    for epoch in (0, 0, 1, 1, 5, 2):
+        sampler.set_epoch(epoch)
+        assert take(loader) == epochs_of(build, make_sampler, [epoch])
+
+
+@stages
+@pytest.mark.parametrize(("count", "epochs"), [(None, [0, 1, 2, 3]), (2, [0, 0, 1, 2])])
+def test_a_sampler_that_is_never_set_does_not_freeze_the_augmentation(build, count, epochs):
+    loader, seen = build(sampler=distributed()), []
+    for _ in epochs:
+        seen.append(loader.cursor.upcoming.epoch)
+        assert take(loader, count) == epochs_of(build, distributed, [0])[:count]
+    assert seen == epochs
+
+
+@stages
+@pytest.mark.parametrize("stop", [2, 4])
+@pytest.mark.parametrize("names_the_epoch", [False, True])
+def test_a_state_keeps_the_order_of_a_sampler_that_stood_still(build, stop, names_the_epoch):
+    killed, resumed = build(sampler=distributed()), build(sampler=distributed())
+    killed.set_epoch(3)
+    take(killed), take(killed, stop)
+    resumed.load_state_dict(killed.state_dict())
+    if names_the_epoch and stop < 4:
+        resumed.set_epoch(killed.state_dict()["epoch"])
+    assert take(resumed) == epochs_of(build, distributed, [3])[stop % 4 :]
+
+
+@pytest.mark.parametrize("stop", [2, 4])
+def test_a_state_without_a_samplers_epoch_keeps_its_order(stop):
+    killed, resumed = ours(shuffle=True, seed=0), ours(sampler=distributed())
+    killed.set_epoch(2)
+    take(killed, stop)
+    resumed.load_state_dict(killed.state_dict())
+    assert take(resumed) == epochs_of(ours, distributed, [2, 3])[stop : 4 if stop < 4 else 8]
 
 
 @pytest.mark.parametrize("build", [ours, wrapped, bare])

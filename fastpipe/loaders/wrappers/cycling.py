@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import TypeVar
 
 from fastpipe.loaders.cursor import Cursor
-from fastpipe.loaders.samplers import epoch_line_of
+from fastpipe.loaders.samplers import sampler_epoch_of
 from fastpipe.loaders.stage import Stage
 from fastpipe.loaders.wrappers.wrapper import layers_of
 
@@ -27,16 +27,18 @@ def cycle(loader: Iterable[_Batch]) -> Generator[_Batch, None, None]:
 
 
 def _epochs(loader: Iterable[_Batch]) -> Generator[_Batch, None, None]:
-    cursor = loader.cursor if isinstance(loader, Stage) else Cursor(epoch_line_of(loader))
+    cursor = loader.cursor if isinstance(loader, Stage) else Cursor(sampler_epoch_of(loader))
     empty_passes = 0
     while empty_passes < 2:  # one can be empty for having been resumed at its very end
         empty_passes += 1
         start = cursor.upcoming
-        if start.epoch not in (0, cursor.line.epoch) and not start.batches:
+        if start.epoch not in (0, cursor.sampler.current) and not start.batches:
             cursor.set_epoch(start.epoch)  # as a loop over epochs would tell the sampler
         if not isinstance(loader, Stage):
             cursor.begin_pass()
         for batch in loader:
             empty_passes = 0
             yield batch
+        if not isinstance(loader, Stage):
+            cursor.end_epoch(start.epoch)
     raise ValueError("cycle cannot go on, since the loader yields no batches")

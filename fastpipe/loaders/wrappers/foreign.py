@@ -18,10 +18,10 @@ from fastpipe.loaders.cursor import Cursor
 from fastpipe.loaders.dropin import has_process_group
 from fastpipe.loaders.samplers import (
     SamplerView,
-    epoch_line_of,
     ignores_ranks,
     is_accelerates,
     is_stateful,
+    sampler_epoch_of,
     samplers_of,
 )
 from fastpipe.loaders.stage import Mark, Pass, Stage
@@ -52,7 +52,7 @@ class ForeignLoader(Stage):
     def __init__(self, loader: Iterable[Any]) -> None:
         _check_is_loader(loader)
         self.loader: Any = loader
-        self.cursor = Cursor(epoch_line_of(loader), _ForeignPlace)
+        self.cursor = Cursor(sampler_epoch_of(loader), _ForeignPlace)
         if is_accelerates(loader):
             self.cursor.set_epoch(cast(Any, loader).iteration)
         self._stateful = is_stateful(loader)
@@ -95,7 +95,7 @@ class ForeignLoader(Stage):
     def keeping_position(self) -> Iterator[None]:
         self._forget_unwanted_state()
         kept, upcoming = (self._loaded, self._latest), self.cursor.upcoming
-        unread = self._stateful and upcoming is self.cursor.reached
+        unread = self._stateful and self.cursor.is_unread
         loader_state = upcoming.loader_state or self._snapshot()
         try:
             with self.cursor.kept():
@@ -107,10 +107,10 @@ class ForeignLoader(Stage):
 
     def set_epoch(self, epoch: int) -> None:
         self.cursor.set_epoch(epoch)
-        is_told = any(taker is self.loader for taker in self.cursor.line.takers)
-        if hasattr(self.loader, "set_epoch") and not is_told:
+        is_set = any(sampler is self.loader for sampler in self.cursor.sampler.samplers)
+        if hasattr(self.loader, "set_epoch") and not is_set:
             self.loader.set_epoch(epoch)
-            self.cursor.line.news()
+            self.cursor.sampler.poll()
 
     def state_dict(self) -> dict[str, Any]:
         self._forget_unwanted_state()
@@ -123,7 +123,7 @@ class ForeignLoader(Stage):
             **_STATE.header(),
             "epoch": epoch,
             "batch": batches,
-            "sampler_epoch": sampler_epoch if batches else self.cursor.line.epoch,
+            "sampler_epoch": sampler_epoch if batches else self.cursor.sampler.current,
         }
         return {**state, "loader": loader_state} if self._stateful else state
 
@@ -139,8 +139,6 @@ class ForeignLoader(Stage):
             whole_number(told, "the state's sampler_epoch")
         loader_state = state.get("loader") if self._stateful else None
         self._load(_ForeignPlace(epoch, batch, told, loader_state), loader_state)
-        # Without the sampler's epoch, the state's count of epochs may not be the user's.
-        self.cursor.follows_sampler = told is not None
         if loader_state is None and batch and _shuffles_unrepeatably(self.loader):
             warn(
                 f"resuming after batch {batch} of a loader that cannot repeat its shuffle: the "
@@ -196,7 +194,7 @@ class ForeignLoader(Stage):
 
     def _check_sampler_stayed(self, resumed_in: int | None) -> None:
         """An epoch that the loader itself names as it starts is this pass's, not the next one's."""
-        named = self.cursor.line.news()
+        named = self.cursor.sampler.poll()
         if named is not None and resumed_in is not None and named < resumed_in:
             warn(
                 f"The state was saved in epoch {resumed_in}, but the wrapped loader has set its "
