@@ -11,7 +11,8 @@ from torch.utils.data import default_collate
 from fastpipe.batches.nested import Path
 from fastpipe.cameras.backends.dali_backend import DaliBackend, KeptGraphs
 from fastpipe.cameras.backends.dali_graph import import_dali
-from fastpipe.cameras.backends.torch_backend import AcceleratorBackend, HostBackend
+from fastpipe.cameras.backends.native_backend import NativeBackend
+from fastpipe.cameras.backends.torch_backend import TorchBackend
 from fastpipe.cameras.batches import BatchWork, CameraPlan
 from fastpipe.cameras.input.names import parse_cameras, parse_follow
 from fastpipe.cameras.plan import state as saved
@@ -226,5 +227,5 @@ def _make_backend(
     if name == "dali":
         return DaliBackend(transfer, threads, graphs)
     if (streams := streams_for(transfer.device)) is None:
-        return HostBackend(threads, pool.empty)
-    return AcceleratorBackend(transfer, threads, streams.empty_pinned)
+        return NativeBackend(threads, pool.empty)
+    return TorchBackend(transfer, threads, streams.empty_pinned)

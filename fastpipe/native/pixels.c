@@ -1,6 +1,7 @@
 /* Geometry and colour for 8-bit frames, in one call without the GIL.
  *
- * host.py is the only caller, and does the same in numpy where this is not built.
+ * cameras/backends/native_backend.py is the only caller. Where this is not built, torch_backend.py
+ * beside it gives the same pixels.
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>

@@ -7,11 +7,12 @@ import torch
 
 from fastpipe import GPUPrefetcher, MultiCameraPipeline
 from fastpipe.batches.tensors import move_blocking
-from fastpipe.cameras.backends import accelerator, dali_graph, torch_backend
+from fastpipe.cameras.backends import dali_graph, tasks, torch_backend
 from fastpipe.cameras.backends.dali_backend import DaliBackend, KeptGraphs
 from fastpipe.cameras.backends.dali_graph import Branch, define_pipeline
 from fastpipe.cameras.backends.followers import follow
-from fastpipe.cameras.backends.torch_backend import AcceleratorBackend, HostBackend
+from fastpipe.cameras.backends.native_backend import NativeBackend
+from fastpipe.cameras.backends.torch_backend import TorchBackend
 from fastpipe.cameras.input.layouts import read_frames
 from fastpipe.cameras.plan.jobs import plan_job
 from fastpipe.cameras.plan.settings import SettingsTable
@@ -54,10 +55,11 @@ def results(backend, work, device="cpu"):
     "arguments", [{}, {"channels": 1}, {"channels": 3, **EVERYTHING}, TURNED, WARPED]
 )
 def test_the_operations_for_an_accelerator_give_the_hosts_pixels(arguments, monkeypatch):
-    monkeypatch.setattr(accelerator, "_PIECE_BYTES", 2 * 2 * 24 * 32 * 12)
-    monkeypatch.setattr(torch_backend, "_LEAST_TASK_PIXELS", 1)
-    work, backend = jobs(**arguments), AcceleratorBackend(Transfer(torch.device("cpu")), 2, empty)
-    torch.testing.assert_close(results(backend, work), results(HostBackend(1, empty), work))
+    wanted = results(NativeBackend(1, empty), jobs(**arguments))
+    monkeypatch.setattr(torch_backend, "_CPU_BYTES", 2 * 2 * 24 * 32 * 12)
+    monkeypatch.setattr(tasks, "_LEAST_TASK_PIXELS", 1)
+    work, backend = jobs(**arguments), TorchBackend(Transfer(torch.device("cpu")), 2, empty)
+    torch.testing.assert_close(results(backend, work), wanted)
 
 
 @pytest.mark.parametrize("arguments", [EVERYTHING, TURNED, WARPED])
@@ -65,7 +67,7 @@ def test_they_never_read_from_the_accelerator_nor_mix_in_host_tensors(arguments)
     # Meta tensors have no values, so any wait for one fails, as does a mix of devices.
     transfer = Transfer(meta := torch.device("meta"))
     transfer.device, transfer.move = meta, lambda batch: move_blocking(batch, meta)
-    outputs = results(AcceleratorBackend(transfer, 1, empty), work := jobs(**arguments), meta)
+    outputs = results(TorchBackend(transfer, 1, empty), work := jobs(**arguments), meta)
     assert follow("mask", torch.ones(3, 2, 24, 32), "auto", work[0], transfer).is_meta
     assert [output.shape[2:] for output in outputs] == [(c, 18, 18) for c in (3, 3, 1, 3)]
 
@@ -124,7 +126,7 @@ def test_dali_keeps_one_pipeline_with_one_decoder_over_epochs_until_closed(dali,
 def test_dalis_results_do_not_come_by_dlpack_which_synchronises_the_device(dali, monkeypatch):
     monkeypatch.setattr(dali.tensors.TensorCPU, "__dlpack__", lambda *_, **__: 1 / 0)
     backend = DaliBackend(Transfer(torch.device("cpu")), 1, KeptGraphs())
-    torch.testing.assert_close(results(backend, jobs()), results(HostBackend(1, empty), jobs()))
+    torch.testing.assert_close(results(backend, jobs()), results(NativeBackend(1, empty), jobs()))
 
 
 def test_raw_frames_reach_dali_on_a_gpu_by_our_own_pinned_copy():
@@ -138,7 +140,7 @@ def test_raw_frames_reach_dali_on_a_gpu_by_our_own_pinned_copy():
 
 def test_the_selfcheck_passes_and_can_fail(backend, monkeypatch):
     assert backend in check_backend(torch.device("cpu"), backend)
-    kind = {"torch": HostBackend, "dali": DaliBackend}[backend]
+    kind = {"torch": NativeBackend, "dali": DaliBackend}[backend]
     monkeypatch.setattr(kind, "run", lambda self, jobs, outputs: [x.zero_() for x in outputs])
     with pytest.raises(AssertionError, match="levels"):
         check_backend(torch.device("cpu"), backend)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fastpipe import ChunkLoader, MultiCameraPipeline
-from fastpipe.cameras.backends import decoding, host, torch_backend
+from fastpipe.cameras.backends import decoding, native_backend, tasks, torch_backend
 from tests.cameras.pictures import by_pillow, draws_for, encode, gap, levels, pictures, run
 
 EXACT = 1e-3
@@ -113,15 +113,14 @@ def test_a_batch_worked_in_pieces_is_the_same(monkeypatch):
     batch = {"cam0": pictures(7, 2), "cam1": encode(pictures(7, 2, seed=1))}
     arguments = {**EVERYTHING, "jitter": 0.3, "per_frame": True, "stack": "images"}
     whole = run(batch, "cam*", **arguments)["images"]
-    monkeypatch.setattr(torch_backend, "_LEAST_TASK_PIXELS", 5 * 2 * 24 * 32)
+    monkeypatch.setattr(tasks, "_LEAST_TASK_PIXELS", 5 * 2 * 24 * 32)
     assert gap(run(batch, "cam*", threads=3, **arguments)["images"], whole) < 1e-6
-    monkeypatch.setattr(host, "kernel", None)
-    monkeypatch.setattr(host, "_CACHE_BYTES", 3 * 2 * 17 * 21 * 12)
-    monkeypatch.setattr(host, "_BLOCK_PIXELS", 100)
+    monkeypatch.setattr(native_backend, "kernel", None)
+    monkeypatch.setattr(torch_backend, "_CPU_BYTES", 3 * 2 * 24 * 32 * 12)
     assert gap(run(batch, "cam*", threads=3, **arguments)["images"], whole) < 1e-6
 
 
-@pytest.mark.skipif(not host.kernel, reason="the native code is not built")
+@pytest.mark.skipif(not native_backend.kernel, reason="the native code is not built")
 @settings(max_examples=80)
 @given(
     size=st.tuples(st.integers(1, 12), st.integers(1, 12)),
@@ -140,14 +139,14 @@ def test_a_batch_worked_in_pieces_is_the_same(monkeypatch):
         },
     ),
 )
-def test_the_kernel_in_c_gives_numpys_pixels(size, channels, layout, arguments):
+def test_the_kernel_in_c_gives_torchs_pixels(size, channels, layout, arguments):
     noise = torch.Generator().manual_seed(0)
     frames = torch.randint(256, (3, 2, *size, channels), generator=noise).byte()
     frames = frames if layout == "HWC" else frames.movedim(-1, -3).contiguous()
     arguments |= {"layout": layout, "crop": min(size), "mean": 0.3, "std": 0.5}
-    with mock.patch.object(host, "_in_numpy", None):
+    with mock.patch.object(torch_backend, "_transform", None):
         found = run({"a": frames, "b": frames}, "*", **arguments)
-    with mock.patch.object(host, "kernel", None):
+    with mock.patch.object(native_backend, "kernel", None):
         torch.testing.assert_close(found, run({"a": frames, "b": frames}, "*", **arguments))
 
 

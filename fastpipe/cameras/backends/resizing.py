@@ -1,9 +1,8 @@
-"""Bilinear resizing, with antialiasing, and bilinear sampling, as Pillow and DALI do them."""
+"""Bilinear resizing with antialiasing, as in Pillow and DALI."""
 
 import torch
 from torch.nn import functional
 
-from fastpipe.cameras.plan.geometry import Geometry
 from fastpipe.cameras.plan.settings import FrameSize
 
 
@@ -15,9 +14,3 @@ def resize(pixels: torch.Tensor, size: FrameSize) -> torch.Tensor:
         pixels = pixels.float()
     planes = pixels.permute(0, 3, 1, 2)
     return functional.interpolate(planes, size, mode="bilinear", antialias=True).permute(0, 2, 3, 1)
-
-
-def resample(planes: torch.Tensor, grid: torch.Tensor, geometry: Geometry) -> torch.Tensor:
-    """Float (N, C, H, W) at the points of `grid`, which is the sum of parts of `geometry.grid`."""
-    outside = "zeros" if geometry.reaches_outside else "border"
-    return functional.grid_sample(planes, grid.permute(0, 2, 3, 1), "bilinear", outside, False)

@@ -1,102 +1,112 @@
-"""The backend that needs no DALI: it shares a batch's work between threads and the device."""
+"""Batched torch operations, on any device. None of them waits for an accelerator."""
 
 import math
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch.nn import functional
 
-from fastpipe.cameras.backends import accelerator, host
 from fastpipe.cameras.backends.decoding import decode_into
 from fastpipe.cameras.backends.resizing import resize
+from fastpipe.cameras.backends.tasks import Task, run_tasks, split_samples
+from fastpipe.cameras.plan.geometry import Geometry
 from fastpipe.cameras.plan.jobs import CameraJob
 from fastpipe.device import Allocate
 from fastpipe.device.transfer import Transfer
 
-Task = Callable[[], None]
-_TASKS_PER_THREAD = 4  # so that the threads end a batch at about the same time
-_LEAST_TASK_PIXELS = 2**17  # less is not worth a thread
+# The most bytes of float frames to work on at once. A CPU is fastest when they fit in its cache.
+_CPU_BYTES = 2 * 2**20
+_ACCELERATOR_BYTES = 256 * 2**20
 
 
-class HostBackend:
-    """See `Backend`. `empty` makes host tensors."""
+class TorchBackend:
+    """See `Backend`. Encoded frames are decoded on CPU threads, into memory from `empty_host`."""
 
-    def __init__(self, threads: int, empty: Allocate) -> None:
-        self._threads = threads
-        self._empty = empty
-
-    def run(self, jobs: list[CameraJob], outputs: list[torch.Tensor]) -> None:
-        floats = [
-            each if each.dtype == torch.float32 else self._empty(each.shape, torch.float32)
-            for each in outputs
-        ]
-        tasks: list[Task] = []
-        for job, output in zip(jobs, floats, strict=True):
-            pixels = None if job.frames.pixels is None else job.frames.pixels.cpu()
-            if pixels is not None and pixels.dtype != torch.uint8:
-                # Here, since torch has threads of its own for this.
-                pixels = resize(pixels.float(), job.geometry.size)
-            _ = job.normalised, job.geometry.matrix  # now, or the threads would queue for them
-            for samples in _shares(job, len(jobs), self._threads):
-                tasks.append(partial(host.transform, job, pixels, samples, output.numpy()))
-        _run_all(tasks, self._threads)
-        for output, values in zip(outputs, floats, strict=True):
-            if values is not output:
-                output.copy_(values)
-
-
-class AcceleratorBackend:
-    """See `Backend`. Only decoding stays on the host, into memory from `empty_pinned`."""
-
-    def __init__(self, transfer: Transfer, threads: int, empty_pinned: Allocate) -> None:
+    def __init__(self, transfer: Transfer, threads: int, empty_host: Allocate) -> None:
         self._transfer = transfer
         self._threads = threads
-        self._empty_pinned = empty_pinned
+        self._empty_host = empty_host
 
     def run(self, jobs: list[CameraJob], outputs: list[torch.Tensor]) -> None:
         sources = []
         tasks: list[Task] = []
         for job in jobs:
-            frames, pixels = job.frames, job.frames.pixels
+            pixels = job.frames.pixels
             if pixels is None:
-                pixels = self._empty_pinned(
-                    (len(frames.encoded), *job.geometry.size, 3), torch.uint8
-                )
-                for samples in _shares(job, len(jobs), self._threads):
-                    start, stop = samples.start * frames.steps, samples.stop * frames.steps
-                    place = pixels.numpy()[start:stop]
-                    tasks.append(partial(decode_into, frames, range(start, stop), place))
+                shape = len(job.frames.encoded), *job.geometry.size, 3
+                pixels = self._empty_host(shape, torch.uint8)
+                for samples in split_samples(job, len(jobs), self._threads):
+                    frames = job.frames.of_samples(samples)
+                    place = pixels.numpy()[frames.start : frames.stop]
+                    tasks.append(partial(decode_into, job.frames, frames, place))
             sources.append(pixels)
-        _run_all(tasks, self._threads)
+        run_tasks(tasks, self._threads)
         for job, pixels, output in zip(jobs, sources, outputs, strict=True):
-            accelerator.transform(job, self._transfer.move(pixels), output, self._transfer)
+            _transform(job, self._transfer.move(pixels), output, self._transfer)
 
 
-def _shares(job: CameraJob, cameras: int, threads: int) -> list[range]:
-    """A job's samples, cut into tasks."""
-    samples = range(job.frames.samples)
-    even = len(samples) * cameras / (threads * _TASKS_PER_THREAD)
-    least = _LEAST_TASK_PIXELS / (math.prod(job.frames.sizes[0]) * job.frames.steps)
-    count = math.ceil(max(even, least))
-    return [samples[start : start + count] for start in samples[::count]]
+def _transform(
+    job: CameraJob, pixels: torch.Tensor, output: torch.Tensor, transfer: Transfer
+) -> None:
+    """Fill `output`, (B, T, C, H, W), from `pixels`, (B * T, H, W, C), on the same device."""
+    steps = job.frames.steps
+    largest = max(map(math.prod, (pixels.shape[1:3], job.geometry.size, job.geometry.crop)))
+    most_bytes = _CPU_BYTES if output.is_cpu else _ACCELERATOR_BYTES
+    count = max(1, most_bytes // (4 * 3 * largest * steps))
+    for start in range(0, job.frames.samples, count):
+        part = slice(start * steps, (start + count) * steps)
+        frames = pixels[part] if pixels.dtype == torch.uint8 else pixels[part].float()
+        planes = resize(frames, job.geometry.size).permute(0, 3, 1, 2)
+        planes = _apply_geometry(job.geometry, planes, part, transfer)
+        place = output[start : start + count]
+        place.copy_(_apply_colours(job, planes, part, transfer).view(place.shape))
 
 
-def _run_all(tasks: list[Task], threads: int) -> None:
-    """Raises the error of the first task that has one, whichever failed soonest."""
-    waiting, errors = enumerate(tasks), {}
+def _apply_geometry(
+    geometry: Geometry, planes: torch.Tensor, part: slice, transfer: Transfer
+) -> torch.Tensor:
+    if geometry.resamples:
+        rows, columns = transfer.move([each[part] for each in geometry.grid])
+        return _resample(planes.float(), rows + columns, geometry)
+    if geometry.crops:
+        planes = _crop(geometry, planes, geometry.corner[part], transfer)
+    for chosen, axis in zip(geometry.reflections[:, part], (3, 2, None), strict=True):
+        if chosen.any():
+            reflected = planes.transpose(2, 3) if axis is None else planes.flip(axis)
+            planes = torch.where(transfer.move(chosen).view(-1, 1, 1, 1), reflected, planes)
+    return planes
 
-    def work() -> None:
-        for number, task in waiting:
-            try:
-                task()
-            except Exception as error:
-                errors[number] = error
 
-    # These threads cannot outlive an abandoned pass. This one works too, while they start.
-    with ThreadPoolExecutor(threads, "fastpipe-cameras") as pool:
-        for _ in range(min(threads, len(tasks)) - 1):
-            pool.submit(work)
-        work()
-    if errors:
-        raise errors[min(errors)]
+def _resample(planes: torch.Tensor, grid: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    outside = "zeros" if geometry.reaches_outside else "border"
+    return functional.grid_sample(planes, grid.permute(0, 2, 3, 1), "bilinear", outside, False)
+
+
+def _crop(
+    geometry: Geometry, planes: torch.Tensor, corner: NDArray[np.int64], transfer: Transfer
+) -> torch.Tensor:
+    if margin := geometry.settings.padding:
+        planes = functional.pad(planes, [margin] * 4)
+    windows = planes.unfold(2, geometry.crop[0], 1).unfold(3, geometry.crop[1], 1)
+    frame, top, left = transfer.move(np.vstack([np.arange(len(corner)), corner.T]))
+    return windows[frame, :, top, left]
+
+
+def _apply_colours(
+    job: CameraJob, planes: torch.Tensor, part: slice, transfer: Transfer
+) -> torch.Tensor:
+    """Channel by channel, since a GPU's matrix product may round to TF32."""
+    colours = job.normalised
+    matrix, black, white = transfer.move((colours.matrix[part], colours.black, colours.white))
+    values = planes.to(torch.float32, memory_format=torch.contiguous_format).flatten(2)
+    offset = black
+    if colours.pivot is not None:
+        weighted = transfer.move(colours.pivot[part]) * values.sum(2)[:, None]
+        offset = black + weighted.sum(2, keepdim=True)
+    # A CPU vectorises only those operations that broadcast at most one number over the pixels.
+    result = (values[:, :1] * matrix[:, :, :1]).add_(offset)
+    for channel in range(1, values.shape[1]):
+        result.addcmul_(values[:, channel, None], matrix[:, :, channel, None])
+    return result.clamp_min_(black).clamp_max_(white) if job.jittered else result

@@ -32,6 +32,14 @@ class Frames:
     def channels(self) -> int:
         return 3 if self.pixels is None else self.pixels.shape[3]
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.uint8 if self.pixels is None else self.pixels.dtype
+
+    def of_samples(self, samples: range) -> range:
+        """The indices of these samples' frames."""
+        return range(samples.start * self.steps, samples.stop * self.steps)
+
     def locate(self, index: int) -> str:
         """Where a frame is, in the user's terms."""
         sample, step = divmod(index, self.steps)

@@ -132,7 +132,7 @@ def _common_size(frames: Frames) -> FrameSize:
 
 
 def _white(frames: Frames, settings: Settings) -> float:
-    dtype = torch.uint8 if frames.pixels is None else frames.pixels.dtype
+    dtype = frames.dtype
     if dtype == torch.uint8:
         return 255
     if dtype.is_complex or not (dtype.is_floating_point or settings.max_value):

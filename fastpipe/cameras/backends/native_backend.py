@@ -1,0 +1,72 @@
+"""The fast path of `backend="torch"` on a CPU: 8-bit frames go through native/pixels.c.
+
+Each thread takes a few samples from decoding to the result, so they stay in its core's cache.
+"""
+
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fastpipe.cameras.backends.decoding import decode_into
+from fastpipe.cameras.backends.resizing import resize
+from fastpipe.cameras.backends.tasks import Task, run_tasks, split_samples
+from fastpipe.cameras.backends.torch_backend import TorchBackend
+from fastpipe.cameras.plan.jobs import CameraJob
+from fastpipe.device import Allocate
+from fastpipe.device.transfer import Transfer
+from fastpipe.native import pixels as kernel
+
+
+class NativeBackend:
+    """See `Backend`. Other frames go to `TorchBackend`, as all do where the kernel is not built."""
+
+    def __init__(self, threads: int, empty_host: Allocate) -> None:
+        self._threads = threads
+        self._empty_host = empty_host
+        self._fallback = TorchBackend(Transfer(torch.device("cpu")), threads, empty_host)
+
+    def run(self, jobs: list[CameraJob], outputs: list[torch.Tensor]) -> None:
+        tasks: list[Task] = []
+        casts = []  # the kernel writes float32 only
+        for job, output in zip(jobs, outputs, strict=True):
+            if kernel is None or job.frames.dtype != torch.uint8:
+                self._fallback.run([job], [output])
+                continue
+            floats = output
+            if output.dtype != torch.float32:
+                floats = self._empty_host(output.shape, torch.float32)
+                casts.append((output, floats))
+            pixels = None if job.frames.pixels is None else job.frames.pixels.cpu()
+            _ = job.normalised, job.geometry.matrix  # cached now, or every thread would wait for it
+            for samples in split_samples(job, len(jobs), self._threads):
+                tasks.append(partial(_transform, job, pixels, samples, floats.numpy()))
+        run_tasks(tasks, self._threads)
+        for output, floats in casts:
+            output.copy_(floats)
+
+
+def _transform(
+    job: CameraJob, pixels: torch.Tensor | None, samples: range, output: NDArray[np.float32]
+) -> None:
+    """Fill these samples of `output`, (B, T, C, H, W). `pixels` is None for encoded frames."""
+    geometry, frames = job.geometry, job.frames.of_samples(samples)
+    part = slice(frames.start, frames.stop)
+    if pixels is None:
+        stored = np.empty((len(frames), *geometry.size, 3), np.uint8)
+        decode_into(job.frames, frames, stored)
+    else:
+        stored = resize(pixels[part], geometry.size).numpy()
+    matrix, pivot, black, white = job.normalised
+    limits = (black, white) if job.jittered else (black - np.inf, white + np.inf)
+    kernel.transform(
+        stored,
+        np.ascontiguousarray(geometry.matrix[part]),
+        np.ascontiguousarray(matrix[part]),
+        b"" if pivot is None else np.ascontiguousarray(pivot[part]),
+        np.array([black, *limits]),
+        output[samples.start : samples.stop],
+        geometry.resamples,
+        not geometry.reaches_outside,
+    )
