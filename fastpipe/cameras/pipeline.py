@@ -13,7 +13,7 @@ from fastpipe.cameras.backends.dali_backend import DaliBackend, KeptGraphs
 from fastpipe.cameras.backends.dali_graph import import_dali
 from fastpipe.cameras.backends.native_backend import NativeBackend
 from fastpipe.cameras.backends.torch_backend import TorchBackend
-from fastpipe.cameras.batches import BatchWork, CameraPlan
+from fastpipe.cameras.batch_work import BatchWork, CameraPlan
 from fastpipe.cameras.input.names import parse_cameras, parse_follow
 from fastpipe.cameras.plan import state as saved
 from fastpipe.cameras.plan.jobs import Backend

@@ -3,7 +3,7 @@
 import argparse
 
 from fastpipe.diagnosis.report.comparison import compare
-from fastpipe.diagnosis.report.report import Report
+from fastpipe.diagnosis.report.result import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

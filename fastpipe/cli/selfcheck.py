@@ -11,10 +11,11 @@ from pathlib import Path
 
 import torch
 
-from fastpipe.selfcheck.checks import Observed, Skipped, cameras, compiled, cuda, portable, results
-from fastpipe.selfcheck.checks.isolation import Isolated
-from fastpipe.selfcheck.checks.results import Json
-from fastpipe.selfcheck.checks.trials import Trial, trials
+from fastpipe.selfcheck import results
+from fastpipe.selfcheck.checks import Observed, Skipped, cameras, compiled, cuda, portable
+from fastpipe.selfcheck.isolation import Isolated
+from fastpipe.selfcheck.results import Json
+from fastpipe.selfcheck.trials import Trial, trials
 
 CHECKS: list[tuple[str, Callable[[torch.device], str]]] = [
     ("nested batches", portable.nested_batches),

@@ -13,15 +13,15 @@ from torch import nn
 from fastpipe.batches.tensors import tensors_in
 from fastpipe.device import DeviceLike, resolve_device
 from fastpipe.device.memory import free_memory
-from fastpipe.diagnosis.measure import lightning, surroundings
+from fastpipe.diagnosis.measure import environment, lightning
+from fastpipe.diagnosis.measure.batch_stream import BatchStream
 from fastpipe.diagnosis.measure.clock import Clock
 from fastpipe.diagnosis.measure.experiments import Experiments
 from fastpipe.diagnosis.measure.loaders import LoaderFacts, inspect_loader, left_as_found
-from fastpipe.diagnosis.measure.probes import probe
 from fastpipe.diagnosis.measure.replay import Step, batch_size_of, describe
 from fastpipe.diagnosis.measure.snapshot import restoring
-from fastpipe.diagnosis.measure.stream import BatchStream
-from fastpipe.diagnosis.report.report import Report, report_on
+from fastpipe.diagnosis.measure.step_details import probe
+from fastpipe.diagnosis.report.result import Report, report_on
 from fastpipe.support.wording import Log, check_log, to_stderr
 
 
@@ -99,10 +99,10 @@ def _run(
         measured,
         batch_size=batch_size_of(first, facts.settings.get("batch_size")),
         free_memory=free_memory(device),
-        other_gpu_processes=surroundings.other_gpu_processes(device),
-        setup=surroundings.describe_setup(describe(first), facts.settings, model, device),
+        other_gpu_processes=environment.other_gpu_processes(device),
+        setup=environment.describe_setup(describe(first), facts.settings, model, device),
     )
-    meter = surroundings.CpuMeter()  # the loader's workers have ended
+    meter = environment.CpuMeter()  # the loader's workers have ended
     measured = probe(measured, experiments, step, model, clock, notes)
     threads = torch.get_num_threads() if measured.on_cpu else 1
     measured = replace(measured, crowded=meter.is_crowded(threads))
@@ -156,6 +156,6 @@ def _device_in_use(model: nn.Module | None, batch: Any) -> torch.device:
             current = torch.cuda.current_device()
             if used:
                 return torch.device("cuda", current if current in used else used[0])
-        elif surroundings.accelerator() == "mps" and torch.mps.current_allocated_memory():
+        elif environment.accelerator() == "mps" and torch.mps.current_allocated_memory():
             return resolve_device("mps")
     return torch.device("cpu")

@@ -19,8 +19,9 @@ from fastpipe.device.streams import Streams
 from fastpipe.device.transfer import StreamTransfer
 from fastpipe.loaders.wrappers import prefetch
 from fastpipe.native import decoding_path
-from fastpipe.selfcheck.checks import Skipped, compiled, cuda, results, trials
-from fastpipe.selfcheck.checks.trials import Trial
+from fastpipe.selfcheck import results, trials
+from fastpipe.selfcheck.checks import Skipped, compiled, cuda
+from fastpipe.selfcheck.trials import Trial
 from fastpipe.selfcheck.workloads import planted
 
 CPU = torch.device("cpu")

@@ -16,7 +16,7 @@ from fastpipe.diagnosis.advise import step_findings
 from fastpipe.diagnosis.measure.loaders import inspect_loader
 from fastpipe.diagnosis.measure.measurements import Synchronisation
 from fastpipe.diagnosis.measure.replay import describe
-from fastpipe.diagnosis.report.report import report_on
+from fastpipe.diagnosis.report.result import report_on
 from tests.diagnosis.given import given
 from tests.diagnosis.test_findings import CASES, encoder, launch_bound
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 import fastpipe
-from fastpipe.diagnosis.measure import clock, experiments, stream
+from fastpipe.diagnosis.measure import batch_stream, clock, experiments
 from tests.diagnosis.given import images
 from tests.diagnosis.loops import Training, batches, diagnose
 
@@ -21,7 +21,7 @@ class Simulation:
 
     def __init__(self, monkeypatch, *, load, step, workers=0, length=10**6, start=0.0):
         self.now, self.step_seconds, self.busy_until = 0.0, step, 0.0
-        for module in (clock, stream):
+        for module in (clock, batch_stream):
             monkeypatch.setattr(module, "perf_counter", lambda: self.now)
         monkeypatch.setattr(experiments.Experiments, "_contend", lambda _: None)
         simulation = self

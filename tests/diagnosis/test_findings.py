@@ -7,7 +7,7 @@ from fastpipe.diagnosis.measure.measurements import (
     ModuleTime,
     Synchronisation,
 )
-from fastpipe.diagnosis.report.report import report_on
+from fastpipe.diagnosis.report.result import report_on
 from tests.diagnosis.given import given, images, ms
 
 ADAMW = {"optimizer": "AdamW", "optimizer_operations": 400, "optimizer_seconds": 0.008}

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fastpipe.diagnosis.measure import modules
 from fastpipe.diagnosis.measure.clock import Clock
-from fastpipe.diagnosis.measure.surroundings import CpuMeter, count_others
+from fastpipe.diagnosis.measure.environment import CpuMeter, count_others
 from fastpipe.diagnosis.measure.tracing import Event, summarise
 from tests.diagnosis.loops import Training, batches, diagnose
 

@@ -10,7 +10,7 @@ import pytest
 from fastpipe import Report
 from fastpipe.cli.main import main
 from fastpipe.diagnosis.measure.measurements import ModuleTime, Synchronisation
-from fastpipe.diagnosis.report.report import report_on
+from fastpipe.diagnosis.report.result import report_on
 from tests.diagnosis.given import given, images, ms
 
 FIXTURE = Path(__file__).parent / "fixtures" / "report-v1.json"

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from fastpipe.diagnosis.advise.verdict import judge
 from fastpipe.diagnosis.measure.measurements import Timing
-from fastpipe.diagnosis.report.report import report_on
+from fastpipe.diagnosis.report.result import report_on
 from tests.diagnosis.given import given, ms
 
 CLEAR = {

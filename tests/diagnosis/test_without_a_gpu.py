@@ -9,13 +9,13 @@ from torch import nn
 from torch.autograd import DeviceType
 from torch.overrides import TorchFunctionMode
 
-from fastpipe.diagnosis.measure import clock, stream
+from fastpipe.diagnosis.measure import batch_stream, clock
 from fastpipe.diagnosis.measure.measurements import UPLOAD
-from fastpipe.diagnosis.measure.probes import lingering_profiler
 from fastpipe.diagnosis.measure.snapshot import restoring
+from fastpipe.diagnosis.measure.step_details import lingering_profiler
 from fastpipe.diagnosis.measure.synchronisations import find_synchronisations
 from fastpipe.diagnosis.measure.tracing import events_of, summarise
-from fastpipe.diagnosis.report.report import report_on
+from fastpipe.diagnosis.report.result import report_on
 from tests.diagnosis.given import given
 from tests.diagnosis.loops import batches, diagnose
 
@@ -110,15 +110,15 @@ def test_a_gradient_that_a_graph_has_taken_back(already_stale):
 
 def test_waiting_for_the_device_is_not_loading(monkeypatch):
     now = SimpleNamespace(wall=0.0, behind=0.0)
-    monkeypatch.setattr(stream, "perf_counter", lambda: now.wall)
-    monkeypatch.setattr(stream, "seconds_behind_device", lambda: now.behind)
+    monkeypatch.setattr(batch_stream, "perf_counter", lambda: now.wall)
+    monkeypatch.setattr(batch_stream, "seconds_behind_device", lambda: now.behind)
 
     def prefetched():
         while True:
             now.wall, now.behind = now.wall + 10, now.behind + 9
             yield "batch"
 
-    batches = stream.BatchStream(prefetched(), one_pass=True)
+    batches = batch_stream.BatchStream(prefetched(), one_pass=True)
     for _ in range(3):
         batches.advance()
     assert (batches.starting, batches.waited) == (1, 2)

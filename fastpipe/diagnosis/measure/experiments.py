@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fastpipe.batches.tensors import move_blocking
+from fastpipe.diagnosis.measure.batch_stream import BatchStream
 from fastpipe.diagnosis.measure.clock import Block, Chunk, Clock, Run, without_hiccups
 from fastpipe.diagnosis.measure.loaders import LoaderFacts, end_workers
 from fastpipe.diagnosis.measure.measurements import Measurements, Timing
@@ -20,7 +21,6 @@ from fastpipe.diagnosis.measure.replay import (
     copy_batch,
     describe,
 )
-from fastpipe.diagnosis.measure.stream import BatchStream
 
 # Shares of the budget.
 BLOCK = 0.025

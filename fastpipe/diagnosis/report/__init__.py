@@ -1,5 +1,5 @@
 """A diagnosis as text, as a page and as JSON."""
 
-from fastpipe.diagnosis.report.report import Report
+from fastpipe.diagnosis.report.result import Report
 
 __all__ = ["Report"]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TypeGuard
 
 from fastpipe.diagnosis.measure.measurements import Measurements, ModuleTime, Setting, Timing
-from fastpipe.diagnosis.report.report import Report
-from fastpipe.diagnosis.report.sections import EXPERIMENTS, FigureTable, flat_settings
+from fastpipe.diagnosis.report.outline import EXPERIMENTS, FigureTable, flat_settings
+from fastpipe.diagnosis.report.result import Report
 from fastpipe.diagnosis.report.text import table_lines
 from fastpipe.support.wording import duration, printable, times
 

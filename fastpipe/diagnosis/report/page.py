@@ -2,7 +2,7 @@
 
 from html import escape
 
-from fastpipe.diagnosis.report.sections import FigureTable, Outline
+from fastpipe.diagnosis.report.outline import FigureTable, Outline
 from fastpipe.support.wording import printable
 
 # Distinct to colour-blind readers, on light and dark grounds.

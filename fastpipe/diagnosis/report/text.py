@@ -2,7 +2,7 @@
 
 import textwrap
 
-from fastpipe.diagnosis.report.sections import FigureTable, Outline
+from fastpipe.diagnosis.report.outline import FigureTable, Outline
 from fastpipe.support.wording import printable
 
 _WIDTH = 88

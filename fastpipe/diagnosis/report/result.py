@@ -11,8 +11,8 @@ from fastpipe.diagnosis.advise.step_findings import step_findings
 from fastpipe.diagnosis.advise.verdict import Part, judge
 from fastpipe.diagnosis.measure.measurements import Measurements
 from fastpipe.diagnosis.report import stored
+from fastpipe.diagnosis.report.outline import Outline, outline
 from fastpipe.diagnosis.report.page import as_fragment, as_page
-from fastpipe.diagnosis.report.sections import Outline, outline
 from fastpipe.diagnosis.report.text import as_text
 from fastpipe.support.files import replacing
 

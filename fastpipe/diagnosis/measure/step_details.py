@@ -13,11 +13,11 @@ from torch import nn
 
 from fastpipe.device.memory import free_memory
 from fastpipe.diagnosis.measure.clock import Clock
+from fastpipe.diagnosis.measure.environment import AutocastListener
 from fastpipe.diagnosis.measure.experiments import BLOCK, Experiments, brief
 from fastpipe.diagnosis.measure.measurements import LargerBatch, Measurements, Timing
 from fastpipe.diagnosis.measure.modules import time_modules
 from fastpipe.diagnosis.measure.replay import MOST_BYTES, Replay, Step, bytes_of, repeated
-from fastpipe.diagnosis.measure.surroundings import AutocastListener
 from fastpipe.diagnosis.measure.synchronisations import find_synchronisations
 from fastpipe.diagnosis.measure.tracing import trace
 
