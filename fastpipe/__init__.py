@@ -8,7 +8,9 @@ if TYPE_CHECKING:
     from fastpipe.convert import to_zarr
     from fastpipe.datasets.chunked import ChunkDataset, ZarrDataset
     from fastpipe.datasets.lerobot import LeRobotDataset
-    from fastpipe.diagnosis import Report, diagnose, watch
+    from fastpipe.diagnosis.report.result import Report
+    from fastpipe.diagnosis.running import diagnose
+    from fastpipe.diagnosis.watching import watch
     from fastpipe.errors import FastpipeWarning, StoreError
     from fastpipe.formats.arrays import open_arrays
     from fastpipe.loaders.chunked import ChunkLoader, ZarrChunkLoader
@@ -57,17 +59,17 @@ _HOMES = {
     "Normalize": "normalize",
     "PreloadedDataset": "loaders.preloaded",
     "PreloadedLoader": "loaders.preloaded",
-    "Report": "diagnosis",
+    "Report": "diagnosis.report.result",
     "StoreError": "errors",
     "ZarrChunkLoader": "loaders.chunked",
     "ZarrDataset": "datasets.chunked",
     "cycle": "loaders.wrappers.cycling",
-    "diagnose": "diagnosis",
+    "diagnose": "diagnosis.running",
     "open_arrays": "formats.arrays",
     "per_sample": "loaders.per_sample",
     "save_contact_sheet": "cameras",
     "to_zarr": "convert",
-    "watch": "diagnosis",
+    "watch": "diagnosis.watching",
 }
 
 if not TYPE_CHECKING:

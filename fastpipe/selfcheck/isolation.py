@@ -16,14 +16,14 @@ _T = TypeVar("_T")
 
 
 class Isolated:
-    """One process serves call after call, until it is ended. The next call then starts another."""
+    """A child process that runs functions. It starts at the first call, and again after `close`."""
 
     def __init__(self) -> None:
         self._pool: ProcessPoolExecutor | None = None
         self._process: psutil.Process | None = None
 
     def call(self, seconds: float, function: Callable[..., _T], *arguments: Any) -> _T:
-        """Raises what the function does, or the TimeoutError or BrokenExecutor of futures."""
+        """Raises the function's error, `futures.TimeoutError` or `futures.BrokenExecutor`."""
         if self._pool is None:
             self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
             self._process = psutil.Process(self._pool.submit(_prepare).result())
@@ -43,7 +43,7 @@ class Isolated:
 
 def _prepare() -> int:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends this one
-    # A DataLoader's workers must start as they do in the user's programs, and not as this did.
+    # A DataLoader's workers should use the platform's default start method, not our "spawn".
     multiprocessing.set_start_method(None, force=True)
     warnings.filterwarnings("ignore", "This DataLoader will create")
     threading.Thread(target=_end_with_parent, daemon=True).start()
@@ -51,7 +51,7 @@ def _prepare() -> int:
 
 
 def _end_with_parent() -> None:
-    """A parent that is killed cannot end this process, which would keep the GPU's memory."""
+    """Exit if the parent is killed, or this process would hold the GPU's memory for ever."""
     if (parent := multiprocessing.parent_process()) is not None:
         parent.join()
         os._exit(1)

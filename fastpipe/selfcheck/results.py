@@ -18,7 +18,7 @@ from fastpipe.support.cpus import usable_cores
 from fastpipe.support.files import replacing
 from fastpipe.support.versioned import VersionedFormat
 
-_FORMAT = VersionedFormat(
+FORMAT = VersionedFormat(
     "fastpipe-selfcheck", 1, "a report of fastpipe selfcheck", "Choose another file."
 )
 _PACKAGES = ("numpy", "zarr", "pillow", "simplejpeg", "triton", "nvidia-dali")
@@ -57,13 +57,9 @@ def _driver() -> str | None:
 
 
 def save(path: Path, machine: Json, rows: list[Json], *, complete: bool) -> None:
-    report = {**_FORMAT.header(), "complete": complete, "machine": machine}
+    report = {**FORMAT.header(), "complete": complete, "machine": machine}
     with replacing(path) as draft:
         draft.write_text(json.dumps({**report, "rows": rows}, indent=1) + "\n", encoding="utf-8")
-
-
-def load(path: Path) -> Json:
-    return _FORMAT.load(path)
 
 
 def heading(machine: Json) -> str:
@@ -78,13 +74,11 @@ def heading(machine: Json) -> str:
 
 
 def last_line(rows: list[Json]) -> str:
-    """The last row, under its group's name where that changes. Ratios are to the group's first."""
+    """The last row as text, with a title if it starts a group, and its speed against the first."""
     *earlier, row = rows
     detail = " ".join(row["detail"].split())
     if (rate := row["samples_per_second"]) is not None:
-        first = next(other for other in rows if other["group"] == row["group"])[
-            "samples_per_second"
-        ]
+        first = next(it["samples_per_second"] for it in rows if it["group"] == row["group"])
         detail = f"{rate:11,.1f} samples/s" + (f" {rate / first:7.2f} x" if first else "")
     title = "" if earlier and earlier[-1]["group"] == row["group"] else f"\n{row['group']}\n"
     return f"{title}{row['outcome']:8} {row['name']:{_NAME_WIDTH}}  {detail}"

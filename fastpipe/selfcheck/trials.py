@@ -1,4 +1,4 @@
-"""What a report holds beside the checks: timed workloads, and `diagnose` on planted bottlenecks."""
+"""Every row of a selfcheck: the checks, the timed workloads, and `diagnose` on known loops."""
 
 import dataclasses
 import statistics
@@ -11,16 +11,25 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastpipe.diagnosis import diagnose
+from fastpipe.diagnosis.running import diagnose
 from fastpipe.reference import make_robot_store
 from fastpipe.reference.scene import Scene
-from fastpipe.selfcheck.checks import Observed, Skipped, require_cuda
-from fastpipe.selfcheck.checks.cameras import require_dali
+from fastpipe.selfcheck.checks import Skipped, compiled, cuda, portable
+from fastpipe.selfcheck.checks.cameras import check_backend, require_dali
 from fastpipe.selfcheck.workloads import TimedRound, ladder, planted, small_images, wrappers
 
 _HOST = torch.device("cpu")
 _FEWEST_ROUNDS = 3
-_COMPILING_SECONDS = 150
+_COMPILING_SECONDS = 210
+
+
+class Observed(NamedTuple):
+    """What came of a trial."""
+
+    outcome: str  # "passed", "FAILED", "skipped" or "timed"
+    detail: str
+    samples_per_second: float | None = None
+    data: dict[str, Any] | None = None  # saved in the report, but not printed
 
 
 class Trial(NamedTuple):
@@ -31,6 +40,27 @@ class Trial(NamedTuple):
     run: Callable[[torch.device], str | Observed]
     seconds: float = 60  # after which it counts as hung
     compiles: bool = False  # then running out of time is no failure
+    needs_cuda: bool = False
+
+
+_check = partial(Trial, "Checks")
+_cuda_check = partial(Trial, "Checks", needs_cuda=True)
+CHECKS = [
+    _check("nested batches", portable.nested_batches),
+    _check("loading beside the step", portable.loading_overlaps),
+    _check("preloading", portable.preloading),
+    _cuda_check("slow copy stream", cuda.slow_copies),
+    _cuda_check("slow compute stream", cuda.slow_steps),
+    _cuda_check("reused pinned buffer", cuda.reused_pinned_buffer),
+    _cuda_check("memory over 40 epochs", cuda.flat_memory),
+    _cuda_check("memory behind a slow step", cuda.bounded_memory),
+    _cuda_check("copies beside kernels", cuda.copies_overlap),
+    _cuda_check("random loader beside dropout", cuda.random_loader),
+    _check("cameras, torch backend", partial(check_backend, backend="torch")),
+    _check("cameras, DALI backend", partial(check_backend, backend="dali")),
+    _cuda_check("torch.compile", compiled.compiled_step),
+    _cuda_check("CUDA graphs beside DALI", compiled.captures_beside_dali),
+]
 
 
 class TrialSizes(NamedTuple):
@@ -50,8 +80,8 @@ SMALL = TrialSizes(0.1, 100, 32, _SMALL_POLICY, 8, 2, 256, 32, 1.5)
 FULL = TrialSizes(1.5, 2000, 128, {}, 64, 20, 16_384, 512, 4)
 
 
-def trials(device: torch.device, folder: Path) -> Iterator[Trial]:
-    """Compiling the policy comes last, so that it can take the time that is left."""
+def report_trials(device: torch.device, folder: Path) -> Iterator[Trial]:
+    """What `--report` adds to the checks. Compiling comes last, and takes the time that is left."""
     sizes, store = SMALL if device == _HOST else FULL, folder / "robot.zarr"
     for name, prefetch in (("one after the other", False), ("GPUPrefetcher", True)):
         yield Trial("5 ms to load, 5 ms a step", name, partial(_overlap, prefetch, sizes))
@@ -64,10 +94,13 @@ def trials(device: torch.device, folder: Path) -> Iterator[Trial]:
             yield Trial(f"Four cameras, {kind}", name, partial(_cameras, kind, *way, sizes))
     for plant in planted.PLANTED | planted.PLANTED_ON_CUDA:
         name, run = plant.__name__.replace("_", " "), partial(_diagnosis, plant, sizes)
-        yield Trial("diagnose", name, run, compiles=plant is planted.compiled_kernels)
+        compiles, needs_cuda = plant is planted.compiled_kernels, plant in planted.PLANTED_ON_CUDA
+        yield Trial("diagnose", name, run, compiles=compiles, needs_cuda=needs_cuda)
     for rung in ladder.ladder(sizes.larger_batch):
-        run, seconds = partial(_rung, rung, store, sizes), _COMPILING_SECONDS * rung.compile
-        yield Trial("The reference policy", rung.label, run, 60 + seconds, rung.compile)
+        trial = Trial("The reference policy", rung.label, partial(_rung, rung, store, sizes))
+        if rung.compile:
+            trial = trial._replace(seconds=_COMPILING_SECONDS, compiles=True, needs_cuda=True)
+        yield trial
 
 
 def _overlap(prefetch: bool, sizes: TrialSizes, device: torch.device) -> Observed:
@@ -93,8 +126,6 @@ def _cameras(
 
 
 def _rung(rung: ladder.Rung, store: Path, sizes: TrialSizes, device: torch.device) -> Observed:
-    if rung.compile:
-        require_cuda(device)
     if not (done := store.with_suffix(".done")).exists():
         make_robot_store(store, sizes.frames, image_size=sizes.image_size, chunk_frames=40)
         done.touch()
@@ -102,14 +133,12 @@ def _rung(rung: ladder.Rung, store: Path, sizes: TrialSizes, device: torch.devic
 
 
 def _diagnosis(plant: planted.Plant, sizes: TrialSizes, device: torch.device) -> Observed:
-    if plant in planted.PLANTED_ON_CUDA:
-        require_cuda(device)
     wanted, loop = (planted.PLANTED | planted.PLANTED_ON_CUDA)[plant], plant(device)
     report = diagnose(
         loop.loader, loop.step, seconds=sizes.diagnosing_seconds, log=None, **loop.arguments
     )
     shares = ", ".join(f"{name} {part.share:.0%}" for name, part in report.parts.items())
-    # "unknown" is the honest verdict on a busy machine. The measurements serve to calibrate.
+    # "unknown" is the honest verdict on a busy machine. The figures help to calibrate it.
     outcome = {wanted: "passed", "unknown": "skipped"}.get(report.verdict, "FAILED")
     data: dict[str, Any] = {"reason": report.reason, **dataclasses.asdict(report.measurements)}
     return Observed(outcome, f"planted {wanted}, found {report.verdict}: {shares}", data=data)

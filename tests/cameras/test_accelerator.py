@@ -18,7 +18,7 @@ from fastpipe.cameras.plan.jobs import plan_job
 from fastpipe.cameras.plan.settings import SettingsTable
 from fastpipe.device.transfer import Transfer
 from fastpipe.loaders.stage import Mark
-from fastpipe.selfcheck.camera_backend import check_backend
+from fastpipe.selfcheck.checks.cameras import check_backend
 from tests.cameras.pictures import encode, gap, levels, pictures
 
 EVERYTHING = {"resize": 22, "padding": 1, "crop": 18, "flip": True, "jitter": (0.3, 0.3, 0.3, 0.1)}

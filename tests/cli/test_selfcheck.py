@@ -1,6 +1,5 @@
 import json
 import os
-import subprocess
 import time
 from concurrent import futures
 from functools import partial
@@ -12,16 +11,15 @@ import pytest
 import torch
 
 from fastpipe.batches.nested import map_leaves
-from fastpipe.cli import selfcheck
 from fastpipe.cli.main import main
 from fastpipe.device import resolve_device
 from fastpipe.device.streams import Streams
 from fastpipe.device.transfer import StreamTransfer
 from fastpipe.loaders.wrappers import prefetch
 from fastpipe.native import decoding_path
-from fastpipe.selfcheck import results, trials
+from fastpipe.selfcheck import results, running, trials
 from fastpipe.selfcheck.checks import Skipped, compiled, cuda
-from fastpipe.selfcheck.trials import Trial
+from fastpipe.selfcheck.trials import CHECKS, Trial
 from fastpipe.selfcheck.workloads import planted
 
 CPU = torch.device("cpu")
@@ -33,7 +31,7 @@ def test_on_a_cpu_it_says_what_ran_and_what_was_skipped(capsys):
     lines = capsys.readouterr().out.splitlines()
     outcomes = {
         name: next(line.split()[0] for line in lines if line[9:].startswith(name + "  "))
-        for name, _ in selfcheck.CHECKS
+        for _, name, *_ in CHECKS
     }
     assert outcomes["preloading"] == "passed" and outcomes["slow copy stream"] == "skipped"
     assert "No CUDA device was used" in lines[-1]
@@ -45,7 +43,7 @@ def test_a_spoiled_batch_fails_the_command_and_the_other_checks_still_run(capsys
         return map_leaves(torch.zeros_like, transfer.move(batch))
 
     monkeypatch.setattr(prefetch, "_copy", spoiled)
-    monkeypatch.setattr(selfcheck, "CHECKS", [("broken", lambda _: 1 / 0), *selfcheck.CHECKS[:3]])
+    monkeypatch.setattr(running, "CHECKS", [Trial("", "broken", lambda _: 1 / 0), *CHECKS[:3]])
     assert main(["selfcheck", "--device", "cpu"]) == 1
     assert "1 passed, 3 failed, 0 skipped" in capsys.readouterr().out
 
@@ -59,7 +57,7 @@ def hang(device):
 
 
 def count_saved_rows(path, device):
-    saved = results.load(path)
+    saved = results.FORMAT.load(path)
     return f"{len(saved['rows'])} rows, complete: {saved['complete']}"
 
 
@@ -75,11 +73,11 @@ def test_a_report_is_saved_as_it_goes_and_outlives_a_crash_and_a_hang(
         Trial("Bad", "crash", crash),
         Trial("Bad", "hang", hang, seconds=0.2),
         Trial("Good", "saved", partial(count_saved_rows, path)),
-        next(trials.trials(CPU, tmp_path)),
+        next(trials.report_trials(CPU, tmp_path)),
         Trial("Bad", "error", fail),
     ]
-    monkeypatch.setattr(selfcheck, "CHECKS", selfcheck.CHECKS[:1])
-    monkeypatch.setattr(selfcheck, "trials", lambda device, folder: planned)
+    monkeypatch.setattr(running, "CHECKS", CHECKS[:1])
+    monkeypatch.setattr(running, "report_trials", lambda device, folder: planned)
     before = set(psutil.Process().children())
     assert main(["selfcheck", "--device", "cpu", "--report", str(path)]) == 1
     left = set(psutil.Process().children()) - before
@@ -100,7 +98,7 @@ def test_running_out_of_time_is_no_failure():
     isolated = Mock(call=Mock(side_effect=futures.TimeoutError))
     slow, compiling = Trial("", "", hang), Trial("", "", hang, compiles=True)
     for trial, left in ((slow, -1), (slow, 5), (compiling, 400)):
-        assert selfcheck._attempt_apart(isolated, trial, CPU, left).outcome == "skipped"
+        assert running._attempt_in(isolated, trial, CPU, left).outcome == "skipped"
     assert [call.args[0] for call in isolated.call.call_args_list] == [5, 60]
 
 
@@ -153,18 +151,26 @@ def test_a_machine_that_cannot_compile_skips(monkeypatch):
         compiled.run_steps(CPU)
 
 
-@pytest.mark.parametrize(("status", "error"), [(77, Skipped), (1, AssertionError)])
-def test_the_compiling_process_reports_back(monkeypatch, status, error):
-    done = subprocess.CompletedProcess([], status, b"why\n", b"why\n")
-    monkeypatch.setattr(subprocess, "run", lambda *arguments, **options: done)
+@pytest.mark.parametrize("error", [Skipped, AssertionError])
+def test_the_compiling_process_reports_back(error):
+    code = f"from fastpipe.selfcheck.checks import Skipped; raise {error.__name__}('why')"
     with pytest.raises(error, match="why"):
-        compiled.compiled_step(torch.device("cuda"))
+        compiled._run_isolated(partial(exec, code), {}, 60)
+
+
+def test_a_slow_compiler_skips():
+    with pytest.raises(Skipped, match=r"not done in 0\.01 s"):
+        compiled._run_isolated(time.sleep, 60, 0.01)
+
+
+def test_only_what_needs_cuda_is_skipped_for_lack_of_it(tmp_path):
+    needing = [it for it in trials.report_trials(CPU, tmp_path) if it.needs_cuda]
+    assert [it.name for it in needing] == ["large batches", "compiled kernels", "+ torch.compile"]
+    assert {running._attempt(it, CPU).outcome for it in needing} == {"skipped"}
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "check", [check for _, check in selfcheck.CHECKS], ids=[name for name, _ in selfcheck.CHECKS]
-)
+@pytest.mark.parametrize("check", [it.run for it in CHECKS], ids=[it.name for it in CHECKS])
 def test_on_a_gpu(check):
     patience = {"seconds": 600} if check is compiled.compiled_step else {}
     try:

@@ -1,5 +1,1 @@
-"""A diagnosis as text, as a page and as JSON."""
-
-from fastpipe.diagnosis.report.result import Report
-
-__all__ = ["Report"]
+"""A diagnosis as text, as a page and as JSON. Nothing here imports torch."""

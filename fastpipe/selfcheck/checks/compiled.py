@@ -1,48 +1,42 @@
 """Checks that CUDA graphs are captured and replayed while a wrapper works beside them.
 
-Each has a process of its own: compiling can take minutes, and a failed capture spoils a context.
+Each runs in a new process: compiling can take minutes, and CUDA is unusable after a failed capture.
 """
 
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent import futures
+from contextlib import closing
 
 import torch
 
 from fastpipe.cameras import MultiCameraPipeline
 from fastpipe.loaders.wrappers.prefetch import GPUPrefetcher
-from fastpipe.selfcheck.checks import Skipped, expect, require_cuda
+from fastpipe.selfcheck.checks import Skipped, expect
 from fastpipe.selfcheck.checks.cameras import require_dali
+from fastpipe.selfcheck.isolation import Isolated
 
 _STEPS = 200
 _CAPTURES = 12
-_SKIPPED = 77
 
 
 def compiled_step(device: torch.device, seconds: float = 35) -> str:
-    return _run_apart(run_steps, device, seconds)
+    return _run_isolated(run_steps, device, seconds)
 
 
 def captures_beside_dali(device: torch.device) -> str:
-    require_cuda(device)
     require_dali(device)
-    return _run_apart(run_captures, device, 35)
+    return _run_isolated(run_captures, device, 35)
 
 
-def _run_apart(check: Callable[[torch.device], str], device: torch.device, seconds: float) -> str:
-    require_cuda(device)
-    command = [sys.executable, "-m", __name__, check.__name__, str(device)]
-    try:
-        done = subprocess.run(command, capture_output=True, timeout=seconds)
-    except subprocess.TimeoutExpired:
-        raise Skipped(f"not done in {seconds:g} s; a second run finds the compiler warm") from None
-    output = done.stdout if done.returncode in (0, _SKIPPED) else done.stderr
-    lines = output.decode(errors="replace").strip().splitlines()
-    if done.returncode == _SKIPPED:
-        raise Skipped(lines[-1])
-    expect(done.returncode == 0, f"exit status {done.returncode}: " + " ".join(lines[-3:]))
-    return lines[-1]
+def _run_isolated(
+    check: Callable[[torch.device], str], device: torch.device, seconds: float
+) -> str:
+    with closing(Isolated()) as isolated:
+        try:
+            return isolated.call(seconds, check, device)
+        except futures.TimeoutError:
+            raise Skipped(f"not done in {seconds:g} s; a second run compiles faster") from None
 
 
 def run_steps(device: torch.device) -> str:
@@ -87,11 +81,3 @@ def run_captures(device: torch.device) -> str:
         levels.append(round(255 * brightest.item()))
     expect(levels == list(range(_CAPTURES)), f"the graphs gave {levels}")
     return f"{_CAPTURES} graphs were captured and replayed while DALI ran"
-
-
-if __name__ == "__main__":
-    try:
-        print(globals()[sys.argv[1]](torch.device(sys.argv[2])))
-    except Skipped as skipped:
-        print(skipped)
-        sys.exit(_SKIPPED)

@@ -1,4 +1,4 @@
-"""Checks of stream order on a real GPU. Each holds a stream back, so that a race would be lost.
+"""Checks of stream order on a real GPU. Each delays one stream, to bring out any race.
 
 The prefetcher runs its loader with the side stream current, so a generator can delay that stream.
 """
@@ -10,7 +10,7 @@ from itertools import islice
 import torch
 
 from fastpipe.loaders.wrappers.prefetch import GPUPrefetcher
-from fastpipe.selfcheck.checks import expect, require_cuda
+from fastpipe.selfcheck.checks import expect
 from fastpipe.selfcheck.workloads import hold_back
 from fastpipe.support.sizes import format_size
 
@@ -19,8 +19,6 @@ _ELEMENTS = 2**18
 
 
 def slow_copies(device: torch.device) -> str:
-    require_cuda(device)
-
     def source() -> Iterator[torch.Tensor]:
         for number in range(_BATCHES):
             hold_back(device, 10)
@@ -30,8 +28,6 @@ def slow_copies(device: torch.device) -> str:
 
 
 def slow_steps(device: torch.device) -> str:
-    require_cuda(device)
-
     def delayed(batch: torch.Tensor) -> torch.Tensor:
         hold_back(device, 10)
         return batch
@@ -41,7 +37,6 @@ def slow_steps(device: torch.device) -> str:
 
 
 def reused_pinned_buffer(device: torch.device) -> str:
-    require_cuda(device)
     buffer = _batch(0).pin_memory()
 
     def source() -> Iterator[torch.Tensor]:
@@ -53,7 +48,6 @@ def reused_pinned_buffer(device: torch.device) -> str:
 
 
 def flat_memory(device: torch.device) -> str:
-    require_cuda(device)
     batch = torch.zeros(24 * 2**20, dtype=torch.uint8)  # large enough for a segment of its own
     loader = GPUPrefetcher([batch] * 6, device)
     reserved = []
@@ -68,11 +62,10 @@ def flat_memory(device: torch.device) -> str:
 
 
 def bounded_memory(device: torch.device) -> str:
-    require_cuda(device)
     batch = torch.zeros(24 * 2**20, dtype=torch.uint8)
     before = most = torch.cuda.memory_reserved(device)
     for _ in GPUPrefetcher([batch] * _BATCHES, device):
-        hold_back(device, 30)  # and nothing here waits for it
+        hold_back(device, 30)  # a slow step, which the CPU does not wait for
         most = max(most, torch.cuda.memory_reserved(device))
     torch.cuda.synchronize(device)
     growth = f"reserved memory grew by {(most - before) / batch.nbytes:.0f} of {_BATCHES} batches"
@@ -81,8 +74,6 @@ def bounded_memory(device: torch.device) -> str:
 
 
 def random_loader(device: torch.device) -> str:
-    require_cuda(device)
-
     def noise(wrap: Callable[[Iterable[torch.Tensor]], Iterable[torch.Tensor]]) -> torch.Tensor:
         torch.manual_seed(0)
         batches = wrap(torch.rand(64, device=device) for _ in range(_BATCHES))
@@ -94,7 +85,6 @@ def random_loader(device: torch.device) -> str:
 
 
 def copies_overlap(device: torch.device) -> str:
-    require_cuda(device)
     copied: list[torch.cuda.Event] = []
 
     def source() -> Iterator[torch.Tensor]:
@@ -105,7 +95,7 @@ def copies_overlap(device: torch.device) -> str:
     class Loader:
         __iter__ = staticmethod(source)
 
-    loader = GPUPrefetcher(Loader(), device, depth=8)  # less deep, it would wait for the step
+    loader = GPUPrefetcher(Loader(), device, depth=8)  # a smaller depth would wait for the step
     for _ in range(3):  # a first allocation may synchronise the whole device
         batches = iter(loader)
         next(batches)

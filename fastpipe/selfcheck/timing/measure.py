@@ -12,7 +12,7 @@ from typing import Any, Literal
 import psutil
 
 _SAMPLING_SECONDS = 0.05
-_WORKER_SAMPLING_SECONDS = 1.0  # reading another process's own share is slow
+_WORKER_SAMPLING_SECONDS = 1.0  # reading a worker's unique memory (USS) is slow
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,9 @@ def measure(
 ) -> Result:
     """Run for about `seconds`. `report` is told the share of that time gone.
 
-    For "first" epochs, a new loader is made for each, so that none finds anything cached. "one"
-    stops with the first epoch instead, for a loader whose cache would outlive it.
-    A loader with workers is timed from its first round of batches, so starting them is free. It
-    is stopped after a whole round too, since workers deliver in bursts.
+    `epochs="first"` makes a new loader for each epoch, so that nothing is cached. "one" stops
+    after one epoch, for a cache that outlives its loader. "later" leaves the first epoch untimed.
+    Timing starts once every worker has given a batch, and covers equally many from each.
     """
     gc.collect()
     with MemoryWatch() as memory:

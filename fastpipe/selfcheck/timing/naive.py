@@ -77,7 +77,7 @@ class NaiveDataset(Dataset[Any]):
 
 
 def worker_counts() -> list[int]:
-    """Those worth trying for a baseline on this machine."""
+    """The numbers of workers that are worth trying for a baseline on this machine."""
     cores = min(usable_cores(), 16)
     return sorted({0, cores, min(2 * cores, 16)})
 
@@ -99,7 +99,7 @@ def loader_with_workers(
 
 
 def best_worker_count(dataset: Any, batch_size: int, shuffle: bool, seconds: float = 1) -> int:
-    """By trials of `seconds`. Never none: beside a step, a worker also overlaps loading with it."""
+    """The fastest count, each tried for `seconds`. At least one, so loading overlaps the step."""
 
     def rate(workers: int) -> float:
         def make() -> Any:

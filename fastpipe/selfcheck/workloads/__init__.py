@@ -1,7 +1,7 @@
 """What `fastpipe selfcheck --report` times, and the benchmarks with it.
 
-A workload is a context manager that sets everything up, and yields one round of the work. That
-returns its number of samples, once the device has finished.
+A workload is a context manager that sets everything up, and yields a function. Each call of that
+does one round of the work, waits for the device, and returns the number of samples.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The reference policy's real step, up a ladder of changes. Each rung keeps those below it."""
+"""Trains the reference policy with one more speed-up at each rung of a ladder."""
 
 import math
 import tempfile
@@ -23,8 +23,6 @@ from fastpipe.reference import IMAGENET_MEAN, IMAGENET_STD, DiTPolicy, TrainingS
 from fastpipe.selfcheck.timing.naive import NaiveDataset, best_worker_count, loader_with_workers
 from fastpipe.selfcheck.workloads import TimedRound
 
-FIRST_BATCH = 2
-
 
 @dataclass(frozen=True)
 class Rung:
@@ -32,21 +30,16 @@ class Rung:
     loader: str = "naive"
     prefetch: bool = False
     camera_pipeline: bool = False
-    batch_size: int = FIRST_BATCH
+    batch_size: int = 2
     fused: bool = False
     frozen: bool = False
     cached: bool = False
     compile: bool = False
 
-    @property
-    def changes_learning(self) -> str:
-        changes = {"batch size": self.batch_size != FIRST_BATCH, "frozen encoder": self.frozen}
-        return ", ".join(name for name, applies in changes.items() if applies) or "no"
-
 
 def ladder(larger_batch: int) -> list[Rung]:
     """Compiling comes last, since it takes minutes for each rung that has it."""
-    return _climb(
+    changes: list[dict[str, Any]] = [
         {"label": "DataLoader, best worker count", "loader": "tuned"},
         {"label": "ChunkLoader", "loader": "chunks"},
         {"label": "+ GPUPrefetcher", "prefetch": True},
@@ -54,24 +47,10 @@ def ladder(larger_batch: int) -> list[Rung]:
         {"label": "+ MultiCameraPipeline", "camera_pipeline": True},
         {"label": f"+ batch {larger_batch}", "batch_size": larger_batch},
         {"label": "+ fused AdamW", "fused": True},
-        *_LAST_CHANGES,
-    )
-
-
-def ladder_at_the_first_batch_size() -> list[Rung]:
-    label = "PreloadedLoader, MultiCameraPipeline, fused AdamW"
-    change = {"label": label, "loader": "preloaded", "camera_pipeline": True, "fused": True}
-    return _climb(change, *_LAST_CHANGES)
-
-
-_LAST_CHANGES: list[dict[str, Any]] = [
-    {"label": "+ frozen encoder", "frozen": True},
-    {"label": "+ cached features", "cached": True, "camera_pipeline": False},
-    {"label": "+ torch.compile", "compile": True},
-]
-
-
-def _climb(*changes: dict[str, Any]) -> list[Rung]:
+        {"label": "+ frozen encoder", "frozen": True},
+        {"label": "+ cached features", "cached": True, "camera_pipeline": False},
+        {"label": "+ torch.compile", "compile": True},
+    ]
     rungs = [Rung()]
     for change in changes:
         rungs.append(replace(rungs[-1], **change))
@@ -108,7 +87,7 @@ def training(
 
 
 def _loader(rung: Rung, store: Path, dataset: ChunkDataset, device: torch.device) -> Iterable[Any]:
-    """Unshuffled on every rung, as at the start."""
+    """No rung shuffles, so that all read the same samples."""
     loader: Iterable[Any]
     if rung.loader == "chunks":
         loader = ChunkLoader(dataset, rung.batch_size, drop_last=True)
@@ -120,7 +99,7 @@ def _loader(rung: Rung, store: Path, dataset: ChunkDataset, device: torch.device
         loader = loader_with_workers(naive, rung.batch_size, False, workers)
     if rung.prefetch:
         loader = GPUPrefetcher(loader, device)
-    if rung.camera_pipeline:  # with no augmentation: the work that the policy did, and no more
+    if rung.camera_pipeline:  # it only normalises, which the policy does on the other rungs
         loader = MultiCameraPipeline(
             loader, "cam*", mean=IMAGENET_MEAN, std=IMAGENET_STD, stack="images", device=device
         )

@@ -1,4 +1,4 @@
-"""Training loops whose bottleneck is known, because it was put there."""
+"""Training loops that are built to have one known bottleneck, for testing `diagnose`."""
 
 import time
 from collections.abc import Callable
@@ -17,7 +17,7 @@ class PlantedLoop:
     loader: Any
     step: Any
     arguments: dict[str, Any] = field(default_factory=dict)  # for diagnose
-    plain_step: Any = None  # where `step` is not a function that trains
+    plain_step: Any = None  # a function that trains, if `step` is a LightningModule
 
 
 class CostlySamples(Dataset[tuple[torch.Tensor, int]]):
@@ -77,7 +77,7 @@ def slow_dataset_behind_workers(device: torch.device) -> PlantedLoop:
 
 
 def tiny_model(device: torch.device) -> PlantedLoop:
-    """Slower on a faster GPU, with one core at 100%."""
+    """Starting its operations takes longer than running them."""
     loader = DataLoader(CostlySamples((8,)), batch_size=4)
     return train(loader, layers(8, 6), torch.optim.Adam, device)
 
@@ -85,7 +85,7 @@ def tiny_model(device: torch.device) -> PlantedLoop:
 def large_matrix_products(device: torch.device) -> PlantedLoop:
     if device == _HOST:
         return train(ready_batches(512, 1024), layers(1024, 1))
-    model = nn.Sequential(nn.Linear(16, 4096), layers(4096, 4))  # and so little to copy
+    model = nn.Sequential(nn.Linear(16, 4096), layers(4096, 4))  # narrow input: a short copy
     return train(ready_batches(4096, 16), model, device=device)
 
 

@@ -1,4 +1,4 @@
-"""The prefetcher's overlap, and four cameras through the pipeline."""
+"""Workloads for the two wrappers: `GPUPrefetcher`, and `MultiCameraPipeline` on four cameras."""
 
 import io
 import time
@@ -53,7 +53,7 @@ def overlap(prefetch: bool, device: torch.device, batches: int) -> Iterator[Time
 
 def recording(kind: str, views: Iterable[NDArray[np.uint8]], samples: int) -> dict[str, Any]:
     """A column for each camera, whose frames are drawn from `views` and stored as `kind` says."""
-    frames: list[Any] = [_as_jpeg(view) if "JPEG" in kind else view for view in views]
+    frames: list[Any] = [as_jpeg(view, quality=85) if "JPEG" in kind else view for view in views]
     random, columns = np.random.default_rng(0), {}
     for name in CAMERAS:
         rows = [frames[number] for number in random.integers(0, len(frames), samples)]
@@ -87,7 +87,7 @@ def augmented(loader: Iterable[Any], backend: str, device: torch.device) -> Mult
 def camera_epochs(
     columns: dict[str, Any], backend: str, works_on: torch.device, device: torch.device
 ) -> Iterator[TimedRound]:
-    """Batches reach `device` wherever the pipeline works."""
+    """The pipeline runs on `works_on`. If that is not `device`, a prefetcher copies its batches."""
     pipeline = augmented(in_batches(columns), backend, works_on)
     with pipeline if works_on == device else GPUPrefetcher(pipeline, device) as loader:
 
@@ -99,7 +99,7 @@ def camera_epochs(
         yield run
 
 
-def _as_jpeg(frame: NDArray[np.uint8]) -> bytes:
+def as_jpeg(frame: NDArray[np.uint8], **options: int) -> bytes:
     pillow = require("PIL.Image", extra="images", purpose="Making JPEG frames")
-    pillow.fromarray(frame).save(file := io.BytesIO(), "JPEG", quality=85)
+    pillow.fromarray(frame).save(file := io.BytesIO(), "JPEG", **options)
     return file.getvalue()
