@@ -119,6 +119,21 @@ def test_schedulers_and_scalers_come_back_whether_listed_or_not(listed, fails):
     torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kind", [DataLoader, fastpipe.DataLoader])
+def test_the_generators_of_a_loader_and_of_its_datasets_transform_come_back(kind):
+    class Noisy(TensorDataset):
+        def __getitem__(self, index):
+            return self.transforms[0].random()
+
+    noisy, generator = Noisy(torch.ones(8)), torch.Generator().manual_seed(0)
+    noisy.transforms = [np.random.default_rng(0)]
+    loader = kind(torch.utils.data.Subset(noisy, range(8)), 2, True, generator=generator)
+    before = generator.get_state()
+    diagnose(loader, len)
+    assert torch.equal(generator.get_state(), before)
+    assert noisy[0] == np.random.default_rng(0).random()
+
+
 def test_a_short_one_cycle_schedule_does_not_run_out():
     training = Training()
     scheduler = torch.optim.lr_scheduler.OneCycleLR(training.optimizer, 0.1, total_steps=4)

@@ -10,7 +10,7 @@ import operator
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -21,6 +21,8 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 
+from fastpipe.loaders.per_sample.generators import Generators
+
 _CONTAINERS = (dict, list, tuple, set, deque)
 _TRAINERS = (Optimizer, LRScheduler, GradScaler)
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -28,50 +30,46 @@ _STATEFUL = (torch.Tensor, *_CONTAINERS, *_TRAINERS, *_GENERATORS)
 
 
 @contextmanager
-def restoring(model: nn.Module | None, holders: Sequence[Any], loader: Any) -> Iterator[None]:
-    """On leaving, the model, the holders of state and the random generators are as they were."""
+def restoring(model: nn.Module | None, stateful: Sequence[Any], loader: Any) -> Iterator[None]:
+    """On leaving, the model, the optimisers and the random generators are as they were."""
     with ExitStack() as stack:
-        saver = _Saver(stack.callback)
+        saver = _Saver(stack)
         saver.generators(loader)
-        for holder in holders if model is None else (model, *holders):
-            saver.holder(holder)
-        if holders:
-            saver.companions()
+        for owner in stateful if model is None else (model, *stateful):
+            saver.state_of(owner)
+        if stateful:
+            saver.schedulers_and_scalers()
         yield
 
 
 class _Saver:
-    def __init__(self, later: Callable[..., object]) -> None:
-        self._later = later
-        self._seen: dict[int, Any] = {}  # held, so that no id is given to another
+    """Saves values, and registers on `stack` the calls that restore them."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack, self._later = stack, stack.callback
+        self._seen: dict[int, Any] = {}  # by id; the reference keeps that id from being reused
 
     def generators(self, loader: Any) -> None:
-        self._later(random.setstate, random.getstate())
-        self._later(np.random.set_state, np.random.get_state())
-        self._later(torch.set_rng_state, torch.get_rng_state())
+        names = "generator", "sampler", "batch_sampler", "dataset"
+        owners = [getattr(loader, name, None) for name in names]
+        self._stack.enter_context(Generators([loader, *owners]).put_back())  # global ones too
         for backend in (torch.cuda, torch.xpu):
             if backend.is_initialized():
                 self._later(backend.set_rng_state_all, backend.get_rng_state_all())
         if torch.backends.mps.is_available():
             self._later(torch.mps.set_rng_state, torch.mps.get_rng_state())
-        sampler = getattr(loader, "sampler", None)
-        batched = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-        for owner in (loader, sampler, batched, getattr(loader, "dataset", None)):
-            for value in getattr(owner, "__dict__", {}).values():
-                if isinstance(value, _GENERATORS):
-                    self._value(value)
 
-    def holder(self, holder: Any) -> None:
-        if isinstance(holder, nn.Module):
-            for module in holder.modules():
+    def state_of(self, owner: Any) -> None:
+        if isinstance(owner, nn.Module):
+            for module in owner.modules():
                 self._module(module)
-        elif isinstance(holder, _TRAINERS):
-            self._value(holder)
+        elif isinstance(owner, _TRAINERS):
+            self._value(owner)
         else:
-            self._later(holder.load_state_dict, copy.deepcopy(holder.state_dict()))
+            self._later(owner.load_state_dict, copy.deepcopy(owner.state_dict()))
 
-    def companions(self) -> None:
-        """An optimiser does not know its schedulers and scalers, and few users would list them."""
+    def schedulers_and_scalers(self) -> None:
+        """Found through the garbage collector, since an optimiser has no link to them."""
         for found in gc.get_referrers(*_family(LRScheduler), *_family(GradScaler)):
             if issubclass(type(found), GradScaler) or (
                 issubclass(type(found), LRScheduler)
@@ -86,9 +84,10 @@ class _Saver:
                 "the model on one batch before diagnosing it."
             )
         self._later(setattr, module, "training", module.training)
-        if not isinstance(module, nn.parallel.DistributedDataParallel):  # it tracks its buckets
+        # DDP's own attributes describe its gradient buckets, and must stay up to date.
+        if not isinstance(module, nn.parallel.DistributedDataParallel):
             self._value(vars(module))
-        if isinstance(module, torch.jit.ScriptModule):  # its tables are no dicts
+        if isinstance(module, torch.jit.ScriptModule):  # it keeps its tensors outside `vars`
             for table in (module._parameters, module._buffers):
                 for name, tensor in table.items():
                     self._later(table.__setitem__, name, tensor)
@@ -102,7 +101,7 @@ class _Saver:
         if isinstance(value, torch.Tensor):
             self._tensor(value)
         elif isinstance(value, _GENERATORS):
-            self._generator(value)
+            self._stack.enter_context(Generators(value).put_back())
         elif isinstance(value, Optimizer):  # a wrapper may give these two as properties
             inside = vars(value), value.param_groups, value.state
         elif isinstance(value, _TRAINERS):
@@ -120,14 +119,6 @@ class _Saver:
         if isinstance(value, OneCycleLR):  # it raises at its end, which quick replays may reach
             value.total_steps = value._schedule_phases[-1]["end_step"] = sys.maxsize
 
-    def _generator(self, value: Any) -> None:
-        if isinstance(value, np.random.Generator):
-            self._later(setattr, value.bit_generator, "state", value.bit_generator.state)
-        elif not isinstance(value, random.Random):
-            self._later(value.set_state, value.get_state())
-        elif not isinstance(value, random.SystemRandom):
-            self._later(value.setstate, value.getstate())
-
     def _tensor(self, tensor: torch.Tensor) -> None:
         # Kept on the host, since the step may need all of the device's memory.
         self._later(_put_back, tensor, tensor.detach().to("cpu", copy=True))
@@ -136,7 +127,7 @@ class _Saver:
             self._gradient(tensor, tensor.grad)
 
     def _gradient(self, weight: torch.Tensor, gradient: torch.Tensor | None) -> None:
-        """One that a CUDA graph made raises when it is touched after the graph's next run."""
+        """A gradient from a CUDA graph raises on any access once the graph has run again."""
         saved = None
         if gradient is not None:
             with suppress(RuntimeError):  # it is stale already, so training has no use for it
@@ -150,7 +141,7 @@ def _family(kind: type) -> list[type]:
 
 
 def _refill_dict(container: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    # Never emptied on the way: another thread may be using a module's attributes.
+    # Not `clear` and `update`, since another thread may be using a module's attributes.
     for key in container.keys() - saved.keys():
         del container[key]
     for key, value in saved.items():
