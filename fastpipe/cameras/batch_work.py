@@ -23,7 +23,7 @@ from fastpipe.device.transfer import Transfer
 from fastpipe.errors import warn
 from fastpipe.loaders.stage import Mark
 
-_DARKEST_WHITE = 32  # fractions that stay under this are metres or standard deviations
+_DARKEST_WHITE = 32  # a float image with no value above this is probably depth, or normalised
 _OVERSHOOT = 64  # levels beyond white that resampling may leave
 
 
@@ -37,16 +37,16 @@ class CameraPlan:
     seed: int | None  # None: nothing is random
     stack: str | None
     dtype: torch.dtype
-    time_first: bool  # the loader collates windows of byte strings as [T][B]
+    time_first: bool  # the loader collates windows of byte strings as [time][sample]
 
 
 class BatchWork:
     """Called for each batch of one pass, on that pass's background thread."""
 
     def __init__(
-        self, recipe: CameraPlan, make_backend: Callable[[Transfer], Backend], empty_host: Allocate
+        self, plan: CameraPlan, make_backend: Callable[[Transfer], Backend], empty_host: Allocate
     ) -> None:
-        self._recipe = recipe
+        self._plan = plan
         self._make_backend = make_backend
         self._empty_host = empty_host
         self._backend: Backend | None = None
@@ -54,7 +54,7 @@ class BatchWork:
         self.cameras: dict[Path, Settings] = {}
         self._followers: dict[Path, tuple[Path, str]] = {}  # each one's camera and layout
         self._layouts: dict[tuple[Path, int], str] = {}
-        self._ranged: set[Path] = set()
+        self._range_checked: set[Path] = set()  # cameras whose range of values has been checked
         self._time_first: dict[Path, bool] = {}
 
     def __call__(self, mark: Mark, batch: Any, transfer: Transfer) -> Any:
@@ -62,12 +62,12 @@ class BatchWork:
         if list(values) != self._paths:
             self._find_cameras(batch, list(values))
         jobs = [
-            plan_job(self._read(path, values, mark), settings, self._recipe.seed)
+            plan_job(self._read(path, values, mark), settings, self._plan.seed)
             for path, settings in self.cameras.items()
         ]
         _require_equal("numbers of samples", {job.frames.camera: job.shape[0] for job in jobs})
 
-        stack = self._recipe.stack
+        stack = self._plan.stack
         if stack is None:
             results = [self._empty(job.shape, transfer.device) for job in jobs]
         else:
@@ -95,18 +95,18 @@ class BatchWork:
 
     def _empty(self, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
         if device.type == "cpu":
-            return self._empty_host(shape, self._recipe.dtype)
-        return torch.empty(shape, dtype=self._recipe.dtype, device=device)
+            return self._empty_host(shape, self._plan.dtype)
+        return torch.empty(shape, dtype=self._plan.dtype, device=device)
 
     def _find_cameras(self, batch: Any, paths: list[Path]) -> None:
-        chosen, leaders = select_with_followers(self._recipe.patterns, self._recipe.follow, paths)
+        chosen, leaders = select_with_followers(self._plan.patterns, self._plan.follow, paths)
         rows = type(batch) is list and all(type(row) is list and holds_bytes(row) for row in batch)
         if rows and len(chosen) < len(paths):
             raise ValueError(
                 "The batch is a list of lists of bytes, which may be one camera's windows or "
                 'several cameras. Make it a dict; for a Zarr store, with keys=["name"].'
             )
-        settings = self._recipe.settings.resolve([*map(name_of, chosen)], [*map(name_of, leaders)])
+        settings = self._plan.settings.resolve([*map(name_of, chosen)], [*map(name_of, leaders)])
         self.cameras = {path: settings[name_of(path)] for path in chosen}
         self._followers = {
             path: (camera, settings[name_of(path)].layout) for path, camera in leaders.items()
@@ -119,20 +119,24 @@ class BatchWork:
         if holds_bytes(value) and self._is_time_first(path, value, values):
             value = list(zip(*value, strict=True))
         is_pad = values.get(mask_path(path))
-        # Settled once, so that a batch of damaged or blank rows is never taken for pixels.
+        # Inferred once, so that a batch of damaged or blank rows is never taken for pixels.
         form = path, getattr(value, "ndim", 0)
         if form not in self._layouts:
             given = settings.layout
             self._layouts[form] = infer_layout(camera, value, is_pad) if given == "auto" else given
-        if settings.max_value is None and path not in self._ranged and _check_range(camera, value):
-            self._ranged.add(path)
+        if (
+            settings.max_value is None
+            and path not in self._range_checked
+            and _check_range(camera, value)
+        ):
+            self._range_checked.add(path)
         return read_frames(camera, value, self._layouts[form], mark, is_pad)
 
     def _is_time_first(self, path: Path, rows: Any, values: dict[Any, Any]) -> bool:
         """`default_collate` turns each sample's list of frames into a list of tuples of samples."""
         if isinstance(rows[0], bytes):
             return False
-        if self._recipe.time_first:
+        if self._plan.time_first:
             return True
         lengths = {len(value) for value in values.values() if getattr(value, "ndim", 0)}
         if (len(rows) in lengths) != (len(rows[0]) in lengths):
@@ -147,7 +151,7 @@ def _require_equal(what: str, by_camera: dict[str, Any]) -> None:
 
 
 def _check_range(camera: str, value: Any) -> bool:
-    """Warn of floats that are not pixel levels. False if they are all zero, which shows nothing."""
+    """Warn of floats that are not on the scale of 0 to 255. False if all are zero: check again."""
     if not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel()):
         return True
     least, most = float(value.min()), float(value.max())

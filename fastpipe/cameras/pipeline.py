@@ -140,7 +140,7 @@ class MultiCameraPipeline(Wrapper):
             seed = int(torch.randint(2**48, (), device="cpu"))
         self._seed = whole_number(seed, "seed", least=None)
         self._graphs = KeptGraphs()
-        self._pool = BufferPool()  # over all passes: fresh pages cost as much as filling them
+        self._pool = BufferPool()  # kept between passes, since page faults are slow
         self._feed = Feed(device)
         self._backend = one_of(backend, "backend", ("auto", "dali", "torch"))
         if backend == "dali":
@@ -149,7 +149,7 @@ class MultiCameraPipeline(Wrapper):
     @property
     def backend(self) -> str:
         """The backend in use: "dali" or "torch"."""
-        # Not settled earlier: a process that has asked for CUDA cannot use it in a fork.
+        # Not in __init__, since looking for CUDA would make it unusable in forked children.
         return _best_backend(self._feed.wanted) if self._backend == "auto" else self._backend
 
     @property
@@ -166,7 +166,7 @@ class MultiCameraPipeline(Wrapper):
         self._pool = BufferPool()
 
     def _work(self, stack: str | None, allocate: Allocate | None) -> BatchWork:
-        recipe = CameraPlan(
+        plan = CameraPlan(
             patterns=self._patterns,
             follow=self._follow,
             settings=self._settings,
@@ -177,7 +177,7 @@ class MultiCameraPipeline(Wrapper):
         )
         threads = self._threads or min(usable_cores(), _MOST_THREADS)
         make_backend = partial(_make_backend, self.backend, threads, self._pool, self._graphs)
-        return BatchWork(recipe, make_backend, allocate or self._pool.empty)
+        return BatchWork(plan, make_backend, allocate or self._pool.empty)
 
     def state_dict(self) -> dict[str, Any]:
         return saved.with_entry(

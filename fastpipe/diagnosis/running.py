@@ -20,7 +20,7 @@ from fastpipe.diagnosis.measure.experiments import Experiments
 from fastpipe.diagnosis.measure.loaders import LoaderFacts, inspect_loader, left_as_found
 from fastpipe.diagnosis.measure.replay import Step, batch_size_of, describe
 from fastpipe.diagnosis.measure.snapshot import restoring
-from fastpipe.diagnosis.measure.step_details import probe
+from fastpipe.diagnosis.measure.step_details import add_step_details
 from fastpipe.diagnosis.report.result import Report, report_on
 from fastpipe.support.wording import Log, check_log, to_stderr
 
@@ -49,9 +49,9 @@ def diagnose(
             rank that calls alone, with a step and a loader that involve no other.
         log: takes each line of progress. None is silent.
     """
-    holders = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-    holders = [holder for holder in holders if holder is not None]
-    _check_arguments(step, model, holders, seconds, log)
+    stateful = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    stateful = [owner for owner in stateful if owner is not None]
+    _check_arguments(step, model, stateful, seconds, log)
     chosen = None if device is None else resolve_device(device)
     facts = inspect_loader(loader)
     notes = []
@@ -61,16 +61,16 @@ def diagnose(
         if module is not None:
             chosen, model = chosen or resolve_device(), module if model is None else model
             stack.enter_context(lightning.on_device(module, chosen))
-            given = [holder for holder in holders if isinstance(holder, torch.optim.Optimizer)]
+            given = [owner for owner in stateful if isinstance(owner, torch.optim.Optimizer)]
             first = given[0] if given else lightning.configured_optimizer(module)
-            holders.append(first)
+            stateful.append(first)
             step = lightning.training_step(module, first, chosen)
             notes.append(
                 "The module ran without a Trainer: no callbacks, logging or mixed precision."
             )
-        stack.enter_context(restoring(model, holders, facts.source))
+        stack.enter_context(restoring(model, stateful, facts.source))
         stream = stack.enter_context(closing(BatchStream(loader, one_pass=facts.one_pass)))
-        notes += _unrestored(model, holders)
+        notes += _unrestored(model, stateful)
         clock = Clock(float(seconds), distributed=distributed, log=log)
         return _run(stream, facts, step, model, chosen, clock, notes)
 
@@ -84,11 +84,11 @@ def _run(
     clock: Clock,
     notes: list[str],
 ) -> Report:
-    clock.device = device or _device_in_use(model, None)  # the ranks' first exchange needs it
+    clock.device = device or _device_in_use(model, None)  # for the ranks' first all-reduce
     experiments = Experiments(stream, facts, step, clock)
     first = experiments.on_host.batches[0]
     clock.say("taking the first step")
-    experiments.replay.run(1)  # may compile, or wake the device
+    experiments.replay.run(1)  # may compile, or initialise the device
     clock.device = device = device or _device_in_use(model, first)
     clock.restart()
     measured = experiments.run()
@@ -102,8 +102,8 @@ def _run(
         other_gpu_processes=environment.other_gpu_processes(device),
         setup=environment.describe_setup(describe(first), facts.settings, model, device),
     )
-    meter = environment.CpuMeter()  # the loader's workers have ended
-    measured = probe(measured, experiments, step, model, clock, notes)
+    meter = environment.CpuMeter()  # only now, so that the loader's workers do not count
+    measured = add_step_details(measured, experiments, step, model, clock, notes)
     threads = torch.get_num_threads() if measured.on_cpu else 1
     measured = replace(measured, crowded=meter.is_crowded(threads))
     if not measured.on_cpu:
@@ -111,7 +111,7 @@ def _run(
     return report_on(measured, notes)
 
 
-def _check_arguments(step: Any, model: Any, holders: list[Any], seconds: Any, log: Any) -> None:
+def _check_arguments(step: Any, model: Any, stateful: list[Any], seconds: Any, log: Any) -> None:
     check_log(log)
     if not callable(step):
         raise TypeError(
@@ -122,20 +122,20 @@ def _check_arguments(step: Any, model: Any, holders: list[Any], seconds: Any, lo
             f"model must be a torch.nn.Module; got {type(model).__name__}. "
             "For several, pass nn.ModuleList([...])."
         )
-    for holder in holders:
-        if not (hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")):
+    for owner in stateful:
+        if not (hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")):
             raise TypeError(
                 "optimizer must be an optimiser, or a list of optimisers, schedulers and "
-                f"scalers; got {type(holder).__name__}"
+                f"scalers; got {type(owner).__name__}"
             )
     is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
     if not is_number or not 0 < float(seconds) < math.inf:
         raise ValueError(f"seconds must be a number above 0; got {seconds!r}")
 
 
-def _unrestored(model: nn.Module | None, holders: list[Any]) -> list[str]:
+def _unrestored(model: nn.Module | None, stateful: list[Any]) -> list[str]:
     missing = [
-        name for name, absent in (("model", model is None), ("optimizer", not holders)) if absent
+        name for name, absent in (("model", model is None), ("optimizer", not stateful)) if absent
     ]
     if not missing:
         return []

@@ -40,7 +40,7 @@ class Watched(Wrapper):
         self._every = None if every is None else whole_number(every, "every", least=1)
         self._log = log
         self.batches = 0
-        self.waited = 0.0  # seconds inside the loader, but for those in which the GPU had work
+        self.waited = 0.0  # seconds inside the loader, less those in which the GPU was busy
         self.elapsed = 0.0  # seconds in all
 
     @property
@@ -54,7 +54,7 @@ class Watched(Wrapper):
 
     @contextmanager
     def keeping_position(self) -> Iterator[None]:
-        # Such passes are no part of the run.
+        # Passes inside this, such as those of `diagnose`, are not training and do not count.
         kept = self._log, self.batches, self.waited, self.elapsed
         self._log = None
         try:

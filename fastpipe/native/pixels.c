@@ -11,7 +11,7 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { FRACTION_BITS = 32 }; /* a point is a whole number of such parts of a pixel */
+enum { FRACTION_BITS = 32 }; /* coordinates are in 32.32 fixed point */
 enum { LANES = 8 };
 static const double ONE = 0x1p32;
 static const float PART = 0x1p-32f;
@@ -21,8 +21,8 @@ typedef struct {
     const uint8_t *bytes;
     int64_t height, width, channels;
     Py_ssize_t row, pixel, channel; /* strides */
-    bool blends;                    /* points may lie between pixels' centres */
-    bool repeats_edge;              /* or else all around the frame is black */
+    bool blends;                    /* interpolate bilinearly */
+    bool repeats_edge;              /* outside the frame; otherwise that is black */
 } Frame;
 
 static inline bool is_inside(const Frame *frame, int64_t x, int64_t y, int64_t margin) {
@@ -30,7 +30,7 @@ static inline bool is_inside(const Frame *frame, int64_t x, int64_t y, int64_t m
            (uint64_t)y < (uint64_t)(frame->height - margin);
 }
 
-/* Of a pixel that may lie outside the frame. */
+/* The value of a pixel, which may lie outside the frame. */
 static float level(const Frame *frame, int64_t x, int64_t y, int channel) {
     if (!frame->repeats_edge && !is_inside(frame, x, y, 0)) return 0;
     x = x < 0 ? 0 : x < frame->width ? x : frame->width - 1;
@@ -65,7 +65,7 @@ blend_row(const Frame frame, int channels, int64_t x, int64_t y, int64_t step_x,
     }
 }
 
-/* The same where points are pixels' centres, and step along a row or a column. */
+/* The same without interpolation: for crops, flips and quarter turns. */
 static inline __attribute__((always_inline)) void
 copy_row(const Frame frame, int channels, int64_t x, int64_t y, int64_t step_x, int64_t step_y,
          int64_t count, float *restrict out, int64_t plane) {
@@ -128,6 +128,7 @@ static void mix(const float *planes, int64_t stored, int64_t count, const float 
 
 enum { PIXELS, MAPS, COLOURS, PIVOTS, BOUNDS, OUT, BUFFERS };
 
+/* Whether the buffers' shapes agree, so that no access can fall outside them. */
 static bool fit(const Py_buffer *given) {
     const Py_buffer *pixels = &given[PIXELS], *out = &given[OUT];
     if (pixels->ndim != 4 || pixels->itemsize != 1 || out->ndim != 5 || out->itemsize != 4)

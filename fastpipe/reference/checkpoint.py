@@ -28,7 +28,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         try:
             contents: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # damage shows as almost any kind
+        except Exception as error:  # a damaged file raises almost any type
             raise _FORMAT.unrecognized(path) from error
     _FORMAT.check(contents, path)
     return contents

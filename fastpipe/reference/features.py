@@ -34,7 +34,7 @@ def cached_features(
 
 
 def _digest(policy: DiTPolicy, dataset: ChunkDataset) -> str:
-    """Other weights or other data give another name. Of the frames, only a few are looked at."""
+    """A hash of the encoder's weights and of the data. Only a few of the frames are hashed."""
     rows = dataset.unwindowed()
     samples = [rows[len(rows) * part // _HASHED_ROWS] for part in range(_HASHED_ROWS)]
     facts = policy.cameras, dataset.episode_numbers.tolist(), dataset.episode_ends.tolist()

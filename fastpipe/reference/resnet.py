@@ -52,7 +52,7 @@ class ResNet18(nn.Module):
         wrong = f"{path} does not hold this ResNet18's weights"
         try:
             weights = {name: value for name, value in load(path).items() if name[:3] != "fc."}
-        except Exception as error:  # damage shows as almost any kind
+        except Exception as error:  # a damaged file raises almost any type
             raise ValueError(f"{wrong}: it cannot be read as a state dict") from error
         own = self.state_dict()
         for name, tensor in own.items():

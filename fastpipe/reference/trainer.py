@@ -115,7 +115,7 @@ def train(
 
 
 def _seeder(device: torch.device) -> Callable[[int], object]:
-    """Seeds this device alone. `torch.manual_seed` visits every kind, which a short step feels."""
+    """Seeds this device alone. `torch.manual_seed` seeds all kinds, too slowly for every step."""
     if device.type == "cuda":
         return torch.cuda.default_generators[device.index].manual_seed
     return torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed

@@ -1,4 +1,4 @@
-"""Figures as people read them."""
+"""Durations, rates and speed-ups as text, and helpers for lines of progress."""
 
 import sys
 from collections.abc import Callable
@@ -39,5 +39,5 @@ def check_log(log: object) -> None:
 
 
 def printable(text: object) -> str:
-    """Users' text with nothing in it that a terminal would obey."""
+    """`text` with its control characters escaped, so that it is safe to print."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))

@@ -133,9 +133,9 @@ def test_raw_frames_reach_dali_on_a_gpu_by_our_own_pinned_copy():
     moved, transfer, work = [], Transfer(torch.device("cpu")), jobs()[:3]
     transfer.device = torch.device("cuda", 0)
     transfer.move = lambda pixels: moved.append(pixels.data_ptr()) or pixels.to("meta")
-    lanes = DaliBackend(transfer, 1, KeptGraphs())._lanes(work, [None] * 3)
+    feeds = DaliBackend(transfer, 1, KeptGraphs())._feeds(work, [None] * 3)
     assert moved == [job.frames.pixels.data_ptr() for job in work]
-    assert all(lane.frames.is_meta for lane in lanes)
+    assert all(feed.frames.is_meta for feed in feeds)
 
 
 def test_the_selfcheck_passes_and_can_fail(backend, monkeypatch):

@@ -328,8 +328,8 @@ def test_the_setup_is_recorded_without_secrets(monkeypatch, tmp_path):
 def test_a_stalled_machine_is_left_out_and_a_stalled_loader_is_not():
     usual = [clock.Block(1.0 + i / 100, 10, 0.2) for i in range(7)]
     machine, loader = clock.Block(5.0, 10, 0.2), clock.Block(5.0, 10, 4.2)
-    assert clock.without_hiccups([*usual, machine, loader]) == [*usual, loader]
-    assert clock.without_hiccups([*usual[:2], machine]) == [*usual[:2], machine]
+    assert clock.without_stalls([*usual, machine, loader]) == [*usual, loader]
+    assert clock.without_stalls([*usual[:2], machine]) == [*usual[:2], machine]
 
 
 def test_workers_are_never_forked_while_a_step_runs(never_short_of_time):

@@ -20,7 +20,7 @@ class KeptGraphs:
     def __init__(self) -> None:
         # By process too: a forked child would hang in its parent's pipelines.
         self.idle: dict[tuple[int, torch.device], Graphs] = {}
-        self.has_seen_blanks = False
+        self.has_seen_padding = False
 
     def release(self) -> None:
         """End this process's pipelines, and their threads."""
@@ -31,8 +31,8 @@ class KeptGraphs:
 
 
 @dataclass
-class _Lane:
-    """The frames that go down one branch: a camera's, or those of several that share a decoder."""
+class _BranchInput:
+    """The input of one branch: one camera's frames, or those of several with one decoder."""
 
     branch: Branch
     frames: Any
@@ -50,7 +50,7 @@ class DaliBackend:
     """See `Backend`. Uses DALI's GPU operators on a CUDA device, and its CPU operators elsewhere.
 
     DALI has streams and memory of its own, which `record_stream` cannot protect. So this thread
-    waits at both borders, and the user only ever sees memory that torch owns.
+    synchronises before and after each run, and results are copied into memory that torch owns.
     """
 
     def __init__(self, transfer: Transfer, threads: int, kept: KeptGraphs) -> None:
@@ -60,15 +60,17 @@ class DaliBackend:
         self._kept = kept
 
     def run(self, jobs: list[CameraJob], outputs: list[torch.Tensor]) -> None:
-        by_length: dict[int, list[_Lane]] = {}  # a pipeline's inputs must all have one length
-        for lane in self._lanes(jobs, outputs):
-            by_length.setdefault(len(lane.frames), []).append(lane)
+        by_length: dict[
+            int, list[_BranchInput]
+        ] = {}  # a pipeline's inputs must all have one length
+        for feed in self._feeds(jobs, outputs):
+            by_length.setdefault(len(feed.frames), []).append(feed)
         # Taken out while in use, so that two passes never share one, and a failed one is dropped.
         owner, used = (os.getpid(), self._device), {}
         graphs = self._kept.idle.pop(owner, {})
         self._transfer.drain()  # frames on the GPU may still be on their way
-        for length, lanes in by_length.items():
-            branches = tuple(lane.branch for lane in lanes)
+        for length, feeds in by_length.items():
+            branches = tuple(feed.branch for feed in feeds)
             if branches not in graphs or length > graphs[branches].max_batch_size:
                 on_gpu = self._device.type == "cuda"
                 device_id = self._device.index if on_gpu else None
@@ -76,24 +78,24 @@ class DaliBackend:
                     branches, length, self._threads, on_gpu, device_id
                 )
             used[branches] = graphs[branches]
-            self._run_lanes(graphs[branches], lanes)
+            self._run_feeds(graphs[branches], feeds)
         self._kept.idle[owner] = used
 
-    def _run_lanes(self, pipeline: Any, lanes: list[_Lane]) -> None:
-        inputs = {k: v for number, lane in enumerate(lanes) for k, v in lane.inputs(number).items()}
+    def _run_feeds(self, pipeline: Any, feeds: list[_BranchInput]) -> None:
+        inputs = {k: v for number, feed in enumerate(feeds) for k, v in feed.inputs(number).items()}
         try:
             results = pipeline.run(**inputs)  # given no stream, it returns once they are complete
         except RuntimeError as error:
-            _raise_for_damaged_frame([job for lane in lanes for job, _ in lane.work], error)
+            _raise_for_damaged_frame([job for feed in feeds for job, _ in feed.work], error)
             raise
-        for lane, result in zip(lanes, results, strict=True):
-            parts = self._as_torch(result).split([len(job.frames.sizes) for job, _ in lane.work])
-            for (job, output), part in zip(lane.work, parts, strict=True):
+        for feed, result in zip(feeds, results, strict=True):
+            parts = self._as_torch(result).split([len(job.frames.sizes) for job, _ in feed.work])
+            for (job, output), part in zip(feed.work, parts, strict=True):
                 _copy_clipped(job, part.view(output.shape), output)
         self._transfer.drain()  # DALI takes its buffers back as soon as we drop them
 
     def _as_torch(self, result: Any) -> torch.Tensor:
-        """By the array interfaces.
+        """Through the array interfaces, and not DLPack.
 
         When a DLPack tensor of DALI's is dropped, a thread synchronises the whole device, which
         breaks the capture of a CUDA graph.
@@ -102,25 +104,27 @@ class DaliBackend:
             return torch.as_tensor(result.as_tensor(), device=self._device)
         return torch.from_numpy(np.asarray(result.as_tensor()))
 
-    def _lanes(self, jobs: list[CameraJob], outputs: list[torch.Tensor]) -> list[_Lane]:
-        self._kept.has_seen_blanks |= any(job.frames.blank for job in jobs)
-        lanes: dict[Branch | int, _Lane] = {}
+    def _feeds(self, jobs: list[CameraJob], outputs: list[torch.Tensor]) -> list[_BranchInput]:
+        self._kept.has_seen_padding |= any(job.frames.blank for job in jobs)
+        feeds: dict[Branch | int, _BranchInput] = {}
         for number, (job, output) in enumerate(zip(jobs, outputs, strict=True)):
             pixels, source = self._raw_frames(job)
             branch = Branch.of(job, pixels, source)
-            if self._kept.has_seen_blanks:  # for good, or the graph would change to and fro
+            if self._kept.has_seen_padding:  # from then on, or the graph would often be rebuilt
                 branch = branch._replace(mixes=True)
             if pixels is None:
                 # Each decoder has threads and buffers of its own, so cameras share one if they can.
-                lane = lanes.setdefault(
-                    branch._replace(resize=job.geometry.size), _Lane(branch, [])
+                feed = feeds.setdefault(
+                    branch._replace(resize=job.geometry.size), _BranchInput(branch, [])
                 )
-                lane.frames += [np.frombuffer(data, np.uint8) for data in job.frames.encoded]
+                feed.frames += [np.frombuffer(data, np.uint8) for data in job.frames.encoded]
             else:
                 # Given any torch tensor, DALI asks torch for its CUDA stream, which needs a GPU.
-                lane = lanes[number] = _Lane(branch, pixels.numpy() if pixels.is_cpu else pixels)
-            lane.work.append((job, output))
-        return list(lanes.values())
+                feed = feeds[number] = _BranchInput(
+                    branch, pixels.numpy() if pixels.is_cpu else pixels
+                )
+            feed.work.append((job, output))
+        return list(feeds.values())
 
     def _raw_frames(self, job: CameraJob) -> tuple[torch.Tensor | None, str]:
         pixels = job.frames.pixels
@@ -146,7 +150,7 @@ def _parameter(job: CameraJob, name: str) -> Any:
 
 
 def _copy_clipped(job: CameraJob, source: torch.Tensor, place: torch.Tensor) -> None:
-    """Clipping costs nothing during this copy. In DALI's CPU operators it adds a fifth."""
+    """Clip during the copy, where it is free. DALI's CPU operators would take 20% longer."""
     if not job.jittered:
         place.copy_(source)
         return

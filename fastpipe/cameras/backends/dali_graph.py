@@ -18,17 +18,17 @@ def import_dali() -> Any:
 
 
 class Branch(NamedTuple):
-    """All that shapes one input's chain of operators."""
+    """All that decides which operators one input goes through. It is the key of a built graph."""
 
     source: str  # "encoded", "HWC" or "CHW"
     source_device: str  # "cpu" or "gpu"
     stored_dtype: torch.dtype  # DALI refuses an input that changes its type between runs
     resize: FrameSize | None
     crop: FrameSize | None
-    warp: FrameSize | None  # of the result, where one map does the crop, flips and rotations
-    fill: float | None  # what that shows outside the frame; None repeats its edge
-    mixes: bool  # the colour map is more than the identity
-    pivots: bool
+    warp: FrameSize | None  # the result's size, if one affine warp crops, flips and rotates
+    fill: float | None  # the warp's value outside the frame; None repeats the edge
+    mixes: bool  # a colour matrix is applied
+    pivots: bool  # contrast is jittered, which needs each frame's mean
     mean: tuple[float, ...]
     std: tuple[float, ...]
 

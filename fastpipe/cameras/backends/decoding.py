@@ -18,7 +18,7 @@ from fastpipe.support.extras import require
 
 # Leave the antialiasing filter enough pixels to give nearly what a full decode would.
 _LEAST_OVERSAMPLING = 1.5
-# libjpeg's reports of lost pixels. Stray bytes are a habit of cameras, and harmless.
+# libjpeg's warnings that mean lost pixels. Cameras often write extraneous bytes, which do no harm.
 _DAMAGE = re.compile(r"Premature end|Corrupt JPEG data: (?!\d+ extraneous)")
 
 
@@ -40,7 +40,7 @@ def decode_into(frames: Frames, indices: range, decoded: NDArray[np.uint8]) -> N
 def _reduction(stored: FrameSize, wanted: FrameSize) -> int:
     """By how much JPEG decoding may shrink the image, which saves most of the inverse DCT."""
     room = min(stored[0] / wanted[0], stored[1] / wanted[1]) / _LEAST_OVERSAMPLING
-    # A factor that left a part of a pixel over would stretch the picture.
+    # The factor must divide both sides, or the picture would be stretched.
     return max(f for f in (1, 2, 4, 8) if f <= max(1, room) and math.gcd(*stored) % f == 0)
 
 

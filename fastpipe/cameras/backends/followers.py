@@ -10,9 +10,9 @@ from fastpipe.batches.tensors import as_bits, as_tensor
 from fastpipe.cameras.plan.jobs import CameraJob
 from fastpipe.device.transfer import Transfer
 
-# Points are whole numbers of these parts of a pixel, so that every device picks the same pixels.
+# Coordinates are in fixed point, so that every device picks the same pixels.
 _FRACTION_BITS = 16
-_NUDGE = 2  # parts by which rounding might put a point on a border into the pixel before it
+_NUDGE = 2  # so that rounding never moves a point on a pixel's edge into the pixel before
 
 
 def follow(name: str, value: Any, layout: str, job: CameraJob, transfer: Transfer) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""One camera's share of a batch, in the one form that the backends take."""
+"""One camera's frames in a batch, in the form that every backend takes."""
 
 from dataclasses import dataclass, field
 
@@ -18,7 +18,7 @@ class Frames:
     sizes: list[tuple[int, int]]  # each frame's (height, width)
     pixels: torch.Tensor | None = None  # (N, H, W, C), with any strides
     encoded: list[bytes] = field(default_factory=list)
-    blank: list[int] = field(default_factory=list)  # stand-ins for padding, to come out black
+    blank: list[int] = field(default_factory=list)  # empty padding frames, which come out black
 
     @property
     def samples(self) -> int:

@@ -18,8 +18,8 @@ _PNG_END = b"IEND"
 
 class ImageHeader(NamedTuple):
     size: tuple[int, int]  # height and width
-    stored: bytes  # the leading bytes that settle it
-    tidy: bytes  # the same without the stray bytes that cameras leave between a JPEG's segments
+    stored: bytes  # the file's bytes up to the end of its header
+    tidy: bytes  # the same, less any stray bytes between a JPEG's segments
 
 
 def read_header(data: bytes) -> ImageHeader:
@@ -47,7 +47,7 @@ def lacks_its_end(data: bytes, header: bytes) -> bool:
 
 
 def skips_a_restart(jpeg: bytes) -> bool:
-    """Whether a part of the scan is lost, as shown by its restart markers, which count to eight."""
+    """Whether part of the scan is lost: its restart markers should cycle from RST0 to RST7."""
     expected = 0
     for (marker,) in _RESTART_SCAN_OR_END.findall(jpeg, len(read_header(jpeg).stored)):
         if marker == _JPEG_END[1]:

@@ -45,7 +45,7 @@ def as_tensor_or_bytes(camera: str, value: Any) -> Any:
 
 
 def infer_layout(camera: str, value: Any, is_pad: Any = None) -> str:
-    """The only layout that `value` can sensibly have. A mask shows that there is a time axis."""
+    """The only layout that `value` can sensibly have. `is_pad` reveals a time axis."""
     if not isinstance(value, torch.Tensor):
         return "encoded"
     shape, readings = value.shape, []
@@ -77,7 +77,7 @@ def infer_layout(camera: str, value: Any, is_pad: Any = None) -> str:
 
 
 def _mostly_encoded(value: torch.Tensor) -> bool:
-    """Grey frames and windows of encoded rows both have three axes. One row may be damaged."""
+    """Tells windows of encoded rows from grey frames. By majority, since a row may be damaged."""
     if value.ndim != 3:
         return False
     starts = [bytes(row) for row in value[..., :8].flatten(0, 1).tolist() if any(row)]

@@ -48,7 +48,7 @@ def best_match(name: str, patterns: Iterable[str]) -> str | None:
     last = name.rpartition("/")[2]
     if name in patterns:
         return name
-    if last in patterns and not last.isdecimal():  # a position counts from the top
+    if last in patterns and not last.isdecimal():  # a position means the outermost tuple
         return last
     globs = (pattern for pattern in patterns if not pattern.isdecimal())
     if name.endswith(MASK_SUFFIX):

@@ -14,7 +14,7 @@ from fastpipe.cameras.plan.settings import FrameSize, Jitter, Settings
 from fastpipe.plan.hashing import derive_key, mix
 
 _AUGMENTATION = 0x43414D  # keeps these keys apart from the order's, which share the seed
-# Each frame has 256 numbered draws. A new setting takes new numbers, and so changes no other.
+# Each frame has 256 slots for draws. A new setting must take unused slots, so others stay the same.
 _CROP_AND_COLOUR = range(7)
 _POSE = range(7, 14)
 
@@ -37,8 +37,8 @@ class Pose(NamedTuple):
     quarter_turns: NDArray[np.int64]
     angle: NDArray[np.float64]  # in radians
     area: NDArray[np.float64]  # the resized crop's share of the frame
-    aspect: NDArray[np.float64]  # from 0 for the tallest shape that it may have to 1 for the widest
-    place: NDArray[np.float64]  # (N, 2): from 0 to 1 across and down the room that it has
+    aspect: NDArray[np.float64]  # from 0 for the crop's tallest allowed shape to 1 for its widest
+    place: NDArray[np.float64]  # (N, 2): the crop's x and y, from 0 to 1 of their range
 
 
 def draw(frames: Frames, settings: Settings, slack: FrameSize, seed: int) -> Draws:
@@ -83,7 +83,7 @@ def draw_pose(frames: Frames, settings: Settings, seed: int | None) -> Pose | No
 
 
 def _uniform(frames: Frames, settings: Settings, seed: int, numbers: range) -> NDArray[np.float64]:
-    """(draws, N), from 0 up to 1."""
+    """Uniform numbers in [0, 1), with a row for each of `numbers` and a column for each frame."""
     epoch, rank, batch = frames.mark[:3]
     # By name, so that adding or reordering cameras leaves the others' draws alone.
     camera = zlib.crc32(frames.camera.encode("utf-8", "surrogatepass"))

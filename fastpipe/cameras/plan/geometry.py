@@ -14,7 +14,7 @@ from fastpipe.cameras.plan.draws import Pose
 from fastpipe.cameras.plan.settings import FrameSize, Settings
 
 Doubles = NDArray[np.float64]
-_WIDEST_ASPECT = math.log(4 / 3)  # of a resized crop against the result, as in torchvision
+_WIDEST_ASPECT = math.log(4 / 3)  # a resized crop's most distortion, as in torchvision
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Geometry:
     crop: FrameSize
     corner: NDArray[np.int64]  # (N, 2): the crop's top and left in the padded frame
     flip: NDArray[np.bool_]  # (N,)
-    pose: Pose | None  # None where a crop and a horizontal flip are all
+    pose: Pose | None  # None if there is at most a crop and a horizontal flip
 
     @property
     def crops(self) -> bool:
@@ -34,12 +34,12 @@ class Geometry:
 
     @property
     def resamples(self) -> bool:
-        """Whether results lie between pixels. If not, `corner` and `reflections` say all."""
+        """Whether pixels must be interpolated. If not, a crop and `reflections` are enough."""
         return self.pose is not None and bool(self.settings.rotate or self.settings.resized_crop)
 
     @property
     def reaches_outside(self) -> bool:
-        """Whether results may show the black around a frame. If not, its edge must not darken."""
+        """Whether points outside the frame are black. If not, they repeat its edge."""
         return bool(self.settings.rotate or self.settings.padding)
 
     @cached_property
@@ -87,8 +87,8 @@ class Geometry:
         if self.pose is None or not self.settings.resized_crop:
             return self.corner[:, ::-1].astype(float), result
         frame = np.array(self.size[::-1], float) + 2 * self.settings.padding
-        # In logarithms, the share of the frame's width over that of its height. Only shapes that
-        # fit are drawn, so that the area is always as drawn.
+        # `stretch` is log(share of the frame's width / share of its height). It is limited to
+        # regions that fit in the frame, so that the drawn area never has to shrink.
         width, height = np.log(result / frame)
         limit = -np.log(self.pose.area)
         least, most = (np.clip(width - height + s * _WIDEST_ASPECT, -limit, limit) for s in (-1, 1))

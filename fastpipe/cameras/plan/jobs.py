@@ -78,7 +78,7 @@ def plan_job(frames: Frames, settings: Settings, seed: int | None) -> CameraJob:
     size = settings.resize or _common_size(frames)
     crop = settings.crop or size
     if settings.resized_crop and not settings.padding:
-        size = _within_reach(size, crop, settings.resized_crop[1])
+        size = _size_before_resized_crop(size, crop, settings.resized_crop[1])
     padded = size[0] + 2 * settings.padding, size[1] + 2 * settings.padding
     slack = padded[0] - crop[0], padded[1] - crop[1]
     if min(slack) < 0 and not settings.resized_crop:
@@ -109,7 +109,7 @@ def plan_job(frames: Frames, settings: Settings, seed: int | None) -> CameraJob:
     return CameraJob(frames, settings, geometry, channels, jittered, matrix, pivot)
 
 
-def _within_reach(size: FrameSize, crop: FrameSize, most_area: float) -> FrameSize:
+def _size_before_resized_crop(size: FrameSize, crop: FrameSize, most_area: float) -> FrameSize:
     """The size to resize to, with antialiasing, before regions of it are scaled to `crop`."""
     scale = _MOST_SHRINKING * math.sqrt(math.prod(crop) / (most_area * math.prod(size)))
     return size if scale >= 1 else (math.ceil(size[0] * scale), math.ceil(size[1] * scale))

@@ -1,4 +1,4 @@
-"""The pipeline's part of a checkpoint: no position, only what its draws depend on."""
+"""The pipeline's part of a saved state: its seed and settings. The loader keeps the position."""
 
 from collections.abc import Mapping
 from typing import Any

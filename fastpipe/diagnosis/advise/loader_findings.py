@@ -33,7 +33,7 @@ def _matters(part: Part) -> bool:
 
 
 def _is_waited_for(measured: Measurements, loader: Part) -> bool:
-    """The wait is timed directly, so it counts even where slow steps leave the part in doubt."""
+    """The wait is timed directly, so it is reliable even when the step's time is noisy."""
     whole = (measured.real or measured.step).seconds
     return loader.gain >= WORTHWHILE and measured.waiting > _NOTABLE_WAIT * whole
 

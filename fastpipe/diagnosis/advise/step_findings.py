@@ -38,7 +38,7 @@ def step_findings(measured: Measurements, parts: dict[str, Part]) -> Iterator[Fi
 
 def _debugging(measured: Measurements, launch: Part | None) -> Iterator[Finding]:
     if measured.setup.flags.get("anomaly_detection"):
-        # Its cost is Python's, outside any operation, so all but the arithmetic may be due to it.
+        # It costs time between operations, so at best all but the arithmetic is saved.
         busy = (measured.trace.busy if measured.trace else None) or 0.0
         yield Finding(
             "anomaly-detection",

@@ -55,7 +55,7 @@ def gain_from_loader(measured: Measurements, saved: float) -> float:
 
 
 def gain_from_step(measured: Measurements, saved: float) -> float:
-    """The speed-up from taking `saved` seconds off the step, which cannot outrun its loader."""
+    """The speed-up from taking `saved` seconds off the step, up to the loader's own speed."""
     floor = measured.loader_alone.seconds if measured.loader_alone else 0.0
     return _ratio(_whole(measured), max(_whole(measured) - saved, floor))
 
@@ -65,7 +65,7 @@ def _ratio(before: float, after: float) -> float:
 
 
 def _whole(measured: Measurements) -> float:
-    """A step of the real loop. Noise may put a replay above it, and then the replay counts."""
+    """Seconds for a step of the real loop, or for a replay if noise made that slower."""
     timings = (measured.real, measured.host_replay, measured.step)
     return max(timing.seconds for timing in timings if timing)
 
@@ -99,7 +99,7 @@ def _split_step(measured: Measurements) -> dict[str, tuple[float, float]]:
     shares = {"launch": 1 - compute, "compute": compute}
     if measured.on_cpu:
         explained = trace.operations * MOST_OVERHEAD_PER_OPERATION / max(1e-12, step.seconds)
-        if trace.compiled:  # its kernels are no operations, so the profiler cannot see them
+        if trace.compiled:  # the profiler does not see inside compiled CPU kernels
             explained = 0.0
         if explained < shares["launch"]:
             shares |= {"launch": explained, "other": shares["launch"] - explained}
@@ -110,6 +110,7 @@ def _split_step(measured: Measurements) -> dict[str, tuple[float, float]]:
 
 
 def _doubt(measured: Measurements, first: Part, second: Part) -> str | None:
+    """Why the largest part cannot be trusted as the verdict, if there is a reason."""
     real, alone = measured.real, measured.loader_alone
     if real is None:
         return "The loader ran out before the real loop could be timed. Give it more batches."

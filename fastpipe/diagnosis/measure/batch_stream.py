@@ -1,4 +1,4 @@
-"""A loader as an endless supply of batches, with a record of the time spent waiting for it."""
+"""A loader as an endless series of batches, with a record of the time spent waiting for it."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ _ENDED = object()
 
 
 def _loading_time() -> float:
-    """A clock that stands still while a prefetcher only waits for the device to catch up."""
+    """`perf_counter`, less the time that prefetchers have spent waiting for the device."""
     return perf_counter() - seconds_behind_device()
 
 
@@ -27,11 +27,11 @@ class BatchStream:
         self.one_pass = one_pass
         self.batch: Any = None
         self.ended = False
-        self.error: Exception | None = None  # held back until every rank knows of it
+        self.error: Exception | None = None  # raised later, on every rank at once
         self.taken = 0
         self.epoch_length: int | None = None
-        self.waited = 0.0  # for all but the first batch of an epoch
-        self.starting = 0.0  # for the first batches, and for the end of the epoch before each
+        self.waited = 0.0  # seconds, for all but the first batch of each epoch
+        self.starting = 0.0  # seconds to end one epoch and to get the next one's first batch
         self.starts = 0
 
     def advance(self, *, restart: bool = True) -> None:

@@ -1,8 +1,8 @@
 """Times blocks of steps within a budget, in the same way on every rank.
 
 A step under DDP waits for the other ranks, so a rank that took one step more would hang. Steps
-therefore run in chunks of a count fixed beforehand. After each chunk the ranks exchange what they
-saw, and every decision is drawn from those shared figures, never from a rank's own clock.
+therefore run in groups whose size is fixed beforehand. After each group the ranks all-reduce their
+timings, and every decision is drawn from those shared figures, never from a rank's own clock.
 """
 
 import math
@@ -19,27 +19,31 @@ from fastpipe.loaders.dropin import has_process_group
 from fastpipe.support.wording import Log
 
 _LONGEST_BLOCK = 0.12  # of the budget
-_HICCUP = 0.5  # of the usual time a step
-_MOST_GROWTH = 3  # a queue can make the first steps look free
+_STALL = 0.5  # a block counts as stalled if its steps take this much longer than usual
+_MOST_GROWTH = 3  # from one group of steps to the next; a full queue makes the first look free
 
 
-class Chunk(NamedTuple):
+class Elapsed(NamedTuple):
+    """The time that a group of steps took."""
+
     seconds: float
     waited: float = 0.0  # the part of `seconds` spent inside the loader
-    spoiled: bool = False  # the loader ended or failed, so the time means nothing
+    invalid: bool = False  # the loader ended or failed, so the time means nothing
 
 
 class Block(NamedTuple):
+    """One measurement: the total of several groups of steps."""
+
     seconds: float
     steps: int
     waited: float
 
 
-Run = Callable[[int], Chunk]
+Run = Callable[[int], Elapsed]
 
 
-def without_hiccups(blocks: list[Block]) -> list[Block]:
-    """All but the odd block in which the machine stalled. A stall inside the loader stays in."""
+def without_stalls(blocks: list[Block]) -> list[Block]:
+    """Drop up to a quarter of the blocks, as outliers. A stall inside the loader is no outlier."""
     if len(blocks) < 4:
         return blocks
 
@@ -47,7 +51,7 @@ def without_hiccups(blocks: list[Block]) -> list[Block]:
         return (block.seconds - block.waited) / block.steps
 
     usual = median(block.seconds / block.steps for block in blocks)
-    limit = median(map(outside_loader, blocks)) + _HICCUP * usual
+    limit = median(map(outside_loader, blocks)) + _STALL * usual
     stalled = sorted(blocks, key=outside_loader)[-(len(blocks) // 4) :]
     return [block for block in blocks if block not in stalled or outside_loader(block) <= limit]
 
@@ -56,7 +60,7 @@ class Clock:
     def __init__(self, budget: float, *, distributed: bool, log: Log | None = None) -> None:
         self.budget = budget
         self.device = torch.device("cpu")
-        self.spent = 0.0  # as of the last exchange
+        self.spent = 0.0  # as of the last all-reduce
         self.shared = distributed and has_process_group() and dist.get_world_size() > 1
         self._log = None if self.shared and dist.get_rank() else log
         self._start = self._made = perf_counter()
@@ -68,7 +72,7 @@ class Clock:
 
     def restart(self) -> None:
         self.synchronize()
-        self.agree()
+        self.reduce_max()
         self._start, self.spent = perf_counter(), 0.0
 
     def synchronize(self) -> None:
@@ -82,7 +86,7 @@ class Clock:
         self.synchronize()
         return perf_counter() - start
 
-    def agree(self, *values: float) -> list[float]:
+    def reduce_max(self, *values: float) -> list[float]:
         """The greatest of each value over the ranks, since the slowest sets the pace."""
         shared = [perf_counter() - self._start, *values]
         if self.shared:
@@ -105,31 +109,31 @@ class Clock:
         run: Run,
         seconds: float,
         *,
-        turn: int = 1,
+        burst: int = 1,
         queued: int = 0,
         most: float = math.inf,
     ) -> Block:
-        """Run for about `seconds`, and on for whole turns and `queued` steps if time allows.
+        """Time `run` for about `seconds`, and for at most `most` steps.
 
-        Workers deliver in bursts of a `turn`, and `queued` batches may be ready: such steps are
-        free, and say nothing of the pace of the next.
+        Workers deliver `burst` batches at once, and `queued` batches may be ready at the start.
+        Such steps look free, so if time allows, the block empties the queue and ends on a burst.
         """
         began, longest = self.spent, _LONGEST_BLOCK * self.budget
         total = Block(0.0, 0, 0.0)
         count = 1
         while count > 0:
-            took, waited, spoiled = self.agree(*run(count))
-            if spoiled:
+            took, waited, invalid = self.reduce_max(*run(count))
+            if invalid:
                 break
             total = Block(total.seconds + took, total.steps + count, total.waited + waited)
             passed = max(self.spent - began, 1e-9)
             pace = total.steps / passed
             wanted = total.steps if passed > 0.8 * seconds else math.ceil(seconds * pace)
-            wanted = turn * math.ceil(max(wanted, queued) / turn)
+            wanted = burst * math.ceil(max(wanted, queued) / burst)
             allowed = int(longest * pace)
             if total.waited > total.seconds / 2:  # the rest of a burst costs little
-                allowed = turn * max(allowed // turn, math.ceil(total.steps / turn))
-            if total.steps < queued + turn:
-                allowed = min(allowed, turn * (total.steps // turn + 1))
+                allowed = burst * max(allowed // burst, math.ceil(total.steps / burst))
+            if total.steps < queued + burst:
+                allowed = min(allowed, burst * (total.steps // burst + 1))
             count = int(min(wanted, allowed, most, (1 + _MOST_GROWTH) * total.steps)) - total.steps
         return total

@@ -67,13 +67,13 @@ def describe_setup(
 
 
 def accelerator() -> str | None:
-    """The kind of device that this machine has, found without waking it."""
+    """The kind of device that this machine has, found without initialising it."""
     backends = {"cuda": torch.cuda, "mps": torch.backends.mps, "xpu": torch.xpu}
     return next((name for name, backend in backends.items() if backend.is_available()), None)
 
 
 class AutocastListener(TorchFunctionMode):
-    """Autocast is the one switch that is on only inside the step."""
+    """Records the autocast dtype, which can be seen only while the step runs."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -97,7 +97,7 @@ class CpuMeter:
     def is_crowded(self, threads: int) -> bool:
         wall, idle, ours = (now - then for now, then in zip(self._read(), self._start, strict=True))
         wanted = min(threads, psutil.cpu_count() or 1)
-        # The system counts in ticks of some milliseconds, too coarse for a shorter spell.
+        # The system counts in ticks of some milliseconds, too coarse for a shorter time.
         return wall > 0.1 and (idle + ours) / wall < wanted - 0.5
 
     @staticmethod

@@ -1,4 +1,7 @@
-"""The timed loops. They take turns, so that a machine that changes speed affects all alike."""
+"""The timed loops: the real one, the loader alone, and the step replayed on loaded batches.
+
+They alternate, so that a change in the machine's speed affects them all alike.
+"""
 
 import itertools
 import math
@@ -10,7 +13,7 @@ import torch
 
 from fastpipe.batches.tensors import move_blocking
 from fastpipe.diagnosis.measure.batch_stream import BatchStream
-from fastpipe.diagnosis.measure.clock import Block, Chunk, Clock, Run, without_hiccups
+from fastpipe.diagnosis.measure.clock import Block, Clock, Elapsed, Run, without_stalls
 from fastpipe.diagnosis.measure.loaders import LoaderFacts, end_workers
 from fastpipe.diagnosis.measure.measurements import Measurements, Timing
 from fastpipe.diagnosis.measure.replay import (
@@ -35,9 +38,10 @@ _KEPT_FROM_ONE_PASS = 2
 class Experiments:
     def __init__(self, stream: BatchStream, loader: LoaderFacts, step: Step, clock: Clock) -> None:
         self._stream, self._step, self._clock = stream, step, clock
-        # The schedule follows from these, so the ranks must hold the same ones.
+        # These decide how many steps are taken, so every rank must use the same values.
         one_pass, batches, workers, queue = map(
-            int, clock.agree(loader.one_pass, loader.batches or 0, loader.workers, loader.queue)
+            int,
+            clock.reduce_max(loader.one_pass, loader.batches or 0, loader.workers, loader.queue),
         )
         self._loader = replace(
             loader, one_pass=bool(one_pass), batches=batches, workers=workers, queue=queue
@@ -45,8 +49,8 @@ class Experiments:
         self._blocks: defaultdict[str, list[Block]] = defaultdict(list)
         self._unit = BLOCK * clock.budget
         self._ended = False  # on any rank
-        # Its queue takes long to fill, so it would be at work during replays between the rounds.
-        self._restless = False
+        # Such a loader would still be working during the replays, so they wait until the end.
+        self._fills_slowly = False
         self._rough_step = 0.0
         self._on_device: Replay | None = None
         self._moves, self._refused = True, False
@@ -67,31 +71,31 @@ class Experiments:
 
     @property
     def replay(self) -> Replay:
-        """The step with nothing to wait for."""
+        """The step on loaded batches, which are on the device already if it accepts that."""
         return self._on_device or self.on_host
 
     def run(self) -> Measurements:
         clock = self._clock
         clock.say("warming up")
         self._keep_batches()
-        warm = clock.block(self.on_host.run, _WARM_UP * clock.budget, turn=2)
+        warm = clock.block(self.on_host.run, _WARM_UP * clock.budget, burst=2)
         self._rough_step = warm.seconds / warm.steps
         shapes = {str(describe(batch)) for batch in self.on_host.batches}
-        (varied,) = clock.agree(len(shapes) > 2)  # one may be an epoch's short last batch
+        (varied,) = clock.reduce_max(len(shapes) > 2)  # one may be an epoch's short last batch
         for number in itertools.count(1):
             clock.say(f"timing the loader and the step, round {number}")
             began = clock.spent
             self._round()
-            end = _ROUNDS_END - self._restless * _LATE_REPLAYS * BLOCK
+            end = _ROUNDS_END - self._fills_slowly * _LATE_REPLAYS * BLOCK
             if clock.spent + (clock.spent - began) / 2 > end * clock.budget:
                 break
             if varied and not self._loader.one_pass:
-                self._keep_batches()  # so that the noise includes the luck of the draw
+                self._keep_batches()  # other shapes, so that the noise includes their effect
         restart = self._restart_per_step()
         self._contend()
         self._stream.close()
         end_workers(self._loader)
-        for done in range(_LATE_REPLAYS if self._restless else 0):
+        for done in range(_LATE_REPLAYS if self._fills_slowly else 0):
             if done < 2 or clock.has_left(_LATE_REPLAYS * self._rough_step):
                 self._replays()
         real = self._blocks["real"]
@@ -112,26 +116,27 @@ class Experiments:
 
     def _round(self) -> None:
         block, loader, unit = self._clock.block, self._loader, self._unit
-        turn = loader.workers or 1
-        most = loader.queue + 4 * turn if loader.one_pass else math.inf
+        burst = loader.workers or 1
+        most = loader.queue + 4 * burst if loader.one_pass else math.inf
         load = 0.0
         # A loader that may soon run out gives its first batches to the real loop.
         if not self._ended and (self._blocks["real"] or not loader.one_pass):
-            if loader.queue:  # batches made during the replays would flatter the loader
-                block(self._alone, unit / 2, turn=turn, queued=loader.queue, most=most)
-            alone = self._record("alone", self._alone, turn=turn, most=most)
+            if loader.queue:  # first discard the batches that were made during the replays
+                block(self._alone, unit / 2, burst=burst, queued=loader.queue, most=most)
+            alone = self._record("alone", self._alone, burst=burst, most=most)
             load = alone.seconds / max(1, alone.steps)
-        self._restless |= loader.queue * load > 2 * unit and not loader.one_pass
+        self._fills_slowly |= loader.queue * load > 2 * unit and not loader.one_pass
         refill = min(2 * unit, loader.queue * load)
-        never_ahead = load > 2 * self._rough_step and turn * load > 2 * unit  # and dear to wait for
+        # A loader that is far slower than the step never fills its queue, so do not wait for that.
+        never_ahead = load > 2 * self._rough_step and burst * load > 2 * unit
         if loader.queue and not self._ended and not never_ahead:
-            block(self._real, refill, turn=turn)  # until the loader has its usual lead
+            block(self._real, refill, burst=burst)  # untimed, to reach a steady state
         for _ in range(2):
             if not self._ended:
-                self._record("real", self._real, turn=turn)
-        if not self._restless:
+                self._record("real", self._real, burst=burst)
+        if not self._fills_slowly:
             if loader.queue and not self._ended:
-                block(self.replay.run, refill)  # until the loader has filled its queue and rests
+                block(self.replay.run, refill)  # untimed, until the loader's queue is full
             for _ in range(2):
                 self._replays()
 
@@ -140,24 +145,24 @@ class Experiments:
         if self._on_device:
             self._record("device", self._on_device.run)
 
-    def _record(self, name: str, run: Run, turn: int = 1, most: float = math.inf) -> Block:
-        block = self._clock.block(run, self._unit, turn=turn, most=most)
+    def _record(self, name: str, run: Run, burst: int = 1, most: float = math.inf) -> Block:
+        block = self._clock.block(run, self._unit, burst=burst, most=most)
         if block.steps:
             self._blocks[name].append(block)
         return block
 
     def _timing(self, name: str, extra: float = 0.0) -> Timing | None:
-        kept = without_hiccups(self._blocks[name])
+        kept = without_stalls(self._blocks[name])
         blocks = [(block.seconds + extra * block.steps, block.steps) for block in kept]
         return Timing.of_blocks(blocks) if blocks else None
 
-    def _real(self, count: int) -> Chunk:
+    def _real(self, count: int) -> Elapsed:
         return self._draw(count, self._step)
 
-    def _alone(self, count: int) -> Chunk:
+    def _alone(self, count: int) -> Elapsed:
         return self._draw(count, None)
 
-    def _draw(self, count: int, use: Step | None) -> Chunk:
+    def _draw(self, count: int, use: Step | None) -> Elapsed:
         stream = self._stream
         waited, starting = stream.waited, stream.starting
 
@@ -174,25 +179,26 @@ class Experiments:
                     return
 
         seconds = self._clock.time(loop) - (stream.starting - starting)
-        return Chunk(seconds, stream.waited - waited, self._check_loader())
+        return Elapsed(seconds, stream.waited - waited, self._check_loader())
 
     def _check_loader(self) -> bool:
         """Whether it has ended on any rank. Its error is raised here, on all ranks at once."""
         stream = self._stream
-        ended, failed = self._clock.agree(stream.ended, stream.error is not None)
+        ended, failed = self._clock.reduce_max(stream.ended, stream.error is not None)
         if failed:
             raise stream.error or RuntimeError("The loader failed on another rank: see its log.")
         self._ended = bool(ended)
         return self._ended
 
     def _keep_batches(self) -> None:
+        """Copy a few batches from the loader, to replay."""
         kept: list[Any] = []
-        (size,) = self._clock.agree(max(1, bytes_of(self.on_host.batches[0])))
+        (size,) = self._clock.reduce_max(max(1, bytes_of(self.on_host.batches[0])))
         most = _KEPT_FROM_ONE_PASS if self._loader.one_pass else _MOST_KEPT
         self._clock.block(
             lambda count: self._draw(count, lambda batch: kept.append(copy_batch(batch))),
             self._unit * 2,
-            turn=self._loader.workers or 1,
+            burst=self._loader.workers or 1,
             most=min(most, max(1, MOST_BYTES // int(size)), self._loader.batches or most),
         )
         self.on_host = Replay(self._step, kept or self.on_host.batches, self._clock)
@@ -200,7 +206,7 @@ class Experiments:
 
     def _move_batches(self) -> None:
         clock, batches = self._clock, self.on_host.batches
-        (on_host,) = clock.agree(any(leaf.device == "cpu" for leaf in describe(batches[0])))
+        (on_host,) = clock.reduce_max(any(leaf.device == "cpu" for leaf in describe(batches[0])))
         if clock.device.type == "cpu" or not on_host or not self._moves:
             return
         self._on_device = None  # frees the batches moved before
@@ -218,9 +224,9 @@ class Experiments:
             self.notes.append(f"On a batch already on the device, the step raised {brief(error)}")
 
     def _restart_per_step(self) -> float:
-        """The cost of starting an epoch, over its steps. The first start costs more than others."""
+        """The time to start an epoch, divided by its steps. The slower first start is left out."""
         stream, clock, real = self._stream, self._clock, self._timing("real")
-        length, startup, restarted = clock.agree(
+        length, startup, restarted = clock.reduce_max(
             stream.epoch_length or self._loader.batches or 0, self._startup, stream.starts > 1
         )
         if self._ended or not length or not real or self._loader.one_pass:
@@ -235,11 +241,12 @@ class Experiments:
             stream.close()
             self._alone(1)
         return (
-            clock.agree((stream.starting - self._startup) / max(1, stream.starts - 1))[0] / length
+            clock.reduce_max((stream.starting - self._startup) / max(1, stream.starts - 1))[0]
+            / length
         )
 
     def _contend(self) -> None:
-        """Replay, while a thread takes one batch a step as a prefetcher would."""
+        """Time the replayed step while another thread loads batches, as a prefetcher would."""
         clock, stream = self._clock, self._stream
         # A loader's collectives would race with the step's, and MPS is not safe across threads.
         if clock.shared or self._ended or stream.one_pass or clock.device.type == "mps":
@@ -255,9 +262,9 @@ class Experiments:
 
             beside = Replay(step, self.replay.batches, clock)
 
-            def run(count: int) -> Chunk:
+            def run(count: int) -> Elapsed:
                 starting = stream.starting
-                return Chunk(beside.run(count).seconds - (stream.starting - starting))
+                return Elapsed(beside.run(count).seconds - (stream.starting - starting))
 
             for _ in range(2):
                 self._record("contended", run)

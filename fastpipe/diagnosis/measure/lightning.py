@@ -1,4 +1,4 @@
-"""Makes a step of a LightningModule, which has none of its own. Lightning is never imported."""
+"""Runs a LightningModule's training step without a Trainer. Lightning is never imported."""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,7 +35,7 @@ def configured_optimizer(module: Any) -> torch.optim.Optimizer:
 
 @contextmanager
 def on_device(module: Any, device: torch.device) -> Iterator[None]:
-    """The module where a Trainer would put it, and logging nowhere."""
+    """Move the module to the device, as a Trainer would, and silence its `log` calls."""
     if not module.automatic_optimization:
         raise ValueError(f"This module optimises manually, which needs a Trainer. {_OWN_STEP}")
     home = module.device
@@ -68,7 +68,7 @@ def training_step(module: Any, optimizer: torch.optim.Optimizer, device: torch.d
                 loss.backward()
             return loss
 
-        # Lightning always passes the closure, which is why its profiler blames the optimiser.
+        # Only LBFGS needs the closure. In any other optimiser's step it would skew the profile.
         if isinstance(optimizer, torch.optim.LBFGS):
             optimizer.step(closure)
         else:

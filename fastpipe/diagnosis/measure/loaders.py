@@ -1,4 +1,4 @@
-"""What can be told of a loader by looking at it."""
+"""A loader's settings, and how to read from it without moving its position."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -64,7 +64,7 @@ def left_as_found(loader: Any, facts: LoaderFacts) -> Iterator[None]:
         if not isinstance(source, DataLoader):
             yield
             return
-        # Persistent workers serve one iterator, which `iter()` rewinds. Ours get their own.
+        # With persistent workers, `iter()` would rewind the user's iterator, so set that aside.
         theirs, source._iterator = getattr(source, "_iterator", None), None
         try:
             yield
@@ -73,13 +73,13 @@ def left_as_found(loader: Any, facts: LoaderFacts) -> Iterator[None]:
 
 
 def end_workers(facts: LoaderFacts) -> None:
-    """Inside `left_as_found`, once the pass is closed: persistent workers would go on loading."""
+    """End the persistent workers that were started inside `left_as_found`, once the pass ends."""
     if isinstance(facts.source, DataLoader):
         facts.source._iterator = None
 
 
 def _kind(layer: Any) -> str:
-    """Only torch's own is "DataLoader": advice for that need not suit a namesake."""
+    """Its class name. Any DataLoader but torch's gets its package's name in front."""
     kind = type(layer)
     is_namesake = kind.__name__ == "DataLoader" and kind is not DataLoader
     return f"{kind.__module__.partition('.')[0]}.DataLoader" if is_namesake else kind.__name__

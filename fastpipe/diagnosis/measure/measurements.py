@@ -21,11 +21,11 @@ class Timing:
     seconds: float
     noise: float = 0.0
     steps: int = 0
-    fastest: float = 0.0  # in the fastest block, if there were enough to lend it weight
+    fastest: float = 0.0  # seconds a step in the fastest block; 0 with fewer than four blocks
 
     @classmethod
     def of_blocks(cls, blocks: Sequence[tuple[float, int]]) -> "Timing":
-        """From the seconds and steps of each timed block. A lone block is all noise."""
+        """From the seconds and steps of each timed block. One block's noise is its whole time."""
         steps = sum(count for _, count in blocks)
         mean = sum(seconds for seconds, _ in blocks) / steps
         if len(blocks) == 1:
@@ -139,7 +139,7 @@ class Measurements:
     crowded: bool = False  # other processes left the step fewer cores than it has threads
     batch_refused_on_device: bool = False
     setup: Setup = field(default_factory=Setup)
-    larger_batch_failed: bool = False  # the step raised on one
+    larger_batch_failed: bool = False  # the step raised an error on a larger batch
 
     @property
     def on_cpu(self) -> bool:
@@ -147,5 +147,5 @@ class Measurements:
 
     @property
     def step(self) -> Timing:
-        """The step with nothing to wait for."""
+        """The step alone, without loading or copying."""
         return self.device_replay or self.host_replay

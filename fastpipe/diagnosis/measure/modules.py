@@ -28,7 +28,7 @@ def time_modules(
     """The modules that ran, in the model's order."""
     modules = _by_name(model)
     timer = _Timer(clock)
-    # A teacher that follows its student has no gradient either, but its weights change.
+    # An EMA teacher has no gradients either, but is not frozen: its weights change.
     weights = {weight: _checksum(weight) for weight in model.parameters()}
     handles = []
     try:
@@ -82,7 +82,7 @@ def _by_name(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    """So that reports from one rank and from several name their modules alike."""
+    """Without DDP's and the compiler's wrappers, so that modules keep their names."""
     model = getattr(model, "_orig_mod", model)
     parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
     return model.get_submodule("module") if parallel else model
@@ -102,7 +102,7 @@ class _Timer:
         self._clock = clock
         self._thread = threading.get_ident()
         self._running: list[tuple[str, Any]] = []
-        self._bookkeeping = 0.0  # seconds that are ours, and no module's
+        self._bookkeeping = 0.0  # seconds spent in these hooks, which no module is charged
         self._nodes: set[Any] = set()
         self._handles: list[Any] = []
         self.after_training: set[str] = set()  # the modules whose inputs carry gradients
@@ -137,7 +137,7 @@ class _Timer:
         return totals
 
     def _claim(self, values: Any) -> None:
-        """Charge the nodes that lead to `values`, and are nobody's yet, to the running modules."""
+        """Charge the autograd nodes behind `values` to the running modules, if they are new."""
         began = perf_counter()
         owners = tuple({name for name, _ in self._running})
         pending = [tensor.grad_fn for tensor in tensors_in(values)]

@@ -10,7 +10,7 @@ import torch
 
 from fastpipe.batches.nested import leaves, leaves_with_paths, map_leaves, path_name
 from fastpipe.batches.tensors import tensors_in
-from fastpipe.diagnosis.measure.clock import Chunk, Clock
+from fastpipe.diagnosis.measure.clock import Clock, Elapsed
 from fastpipe.diagnosis.measure.measurements import BatchValue
 
 Step = Callable[[Any], object]
@@ -27,29 +27,29 @@ class Replay:
         self._step = step
         self._clock = clock
         self._turn = 0
-        # Tensors are lent again and again, until the step is seen to write to one.
-        self._lent: list[Any] | None = [copy_batch(batch) for batch in batches]
+        # One set of copies serves every step. If the step writes to it, each gets a fresh copy.
+        self._reused: list[Any] | None = [copy_batch(batch) for batch in batches]
         largest = max(map(bytes_of, batches))
         self._at_once = min(_MOST_PREPARED, max(1, MOST_BYTES // max(1, largest)))
 
-    def run(self, count: int) -> Chunk:
+    def run(self, count: int) -> Elapsed:
         seconds = 0.0
         while count > 0:
-            checking = self._lent is not None and self._turn < _CHECKED_STEPS
+            checking = self._reused is not None and self._turn < _CHECKED_STEPS
             prepared = self.prepare(1 if checking and not self._turn else min(count, self._at_once))
             seconds += self._clock.time(lambda: self.feed(prepared))  # noqa: B023
             count -= len(prepared)
             if checking and self._was_written(min(self._turn, len(self.batches))):
-                self._lent = None
-        return Chunk(seconds)
+                self._reused = None
+        return Elapsed(seconds)
 
     def prepare(self, count: int) -> list[Any]:
         """The next batches, made before the clock starts."""
         turns = [(self._turn + offset) % len(self.batches) for offset in range(count)]
         self._turn += count
-        if self._lent is None:
+        if self._reused is None:
             return [copy_batch(self.batches[turn]) for turn in turns]
-        return [map_leaves(_lend, self._lent[turn]) for turn in turns]
+        return [map_leaves(_reuse_leaf, self._reused[turn]) for turn in turns]
 
     def feed(self, prepared: list[Any]) -> None:
         step = self._step
@@ -57,24 +57,24 @@ class Replay:
             step(batch)
 
     def steps_in(self, seconds: float, step_seconds: float, most: int) -> int:
-        """How many steps to prepare at once for a probe of about `seconds`."""
+        """How many steps to prepare at once to run for about `seconds`."""
         return max(1, min(most, self._at_once, int(seconds / max(step_seconds, 1e-9))))
 
     def _was_written(self, used: int) -> bool:
         # By value, since a write through `.numpy()` or `.data` leaves no other trace.
-        pairs = zip(leaves(self.batches[:used]), leaves((self._lent or [])[:used]), strict=True)
-        return any(_is_dense(kept) and not _same(kept, lent) for kept, lent in pairs)
+        pairs = zip(leaves(self.batches[:used]), leaves((self._reused or [])[:used]), strict=True)
+        return any(_is_dense(kept) and not _same(kept, reused) for kept, reused in pairs)
 
 
 def _is_dense(leaf: Any) -> bool:
     return type(leaf) is torch.Tensor and leaf.layout is torch.strided and not leaf.is_nested
 
 
-def _same(kept: torch.Tensor, lent: torch.Tensor) -> bool:
-    return kept.dtype == lent.dtype and kept.device == lent.device and torch.equal(kept, lent)
+def _same(kept: torch.Tensor, reused: torch.Tensor) -> bool:
+    return kept.dtype == reused.dtype and kept.device == reused.device and torch.equal(kept, reused)
 
 
-def _lend(leaf: Any) -> Any:
+def _reuse_leaf(leaf: Any) -> Any:
     return leaf if _is_dense(leaf) else _copy_leaf(leaf)
 
 
@@ -125,7 +125,7 @@ def describe(batch: Any) -> list[BatchValue]:
 
 
 def batch_size_of(batch: Any, claimed: object) -> int | None:
-    """The loader's own figure, unless the batch belies it; else the commonest first dimension."""
+    """The loader's `batch_size` if it fits the batch, or else the commonest first dimension."""
     shapes = [leaf.shape for leaf in describe(batch) if leaf.shape]
     if isinstance(claimed, int):
         listed = len(shapes) >= claimed > 1  # a tensor for each sample

@@ -1,4 +1,7 @@
-"""Closer looks at the replayed step. They disturb it, so they come after the timed loops."""
+"""Larger batches, times by module, synchronisations and a profile of the replayed step.
+
+Measuring these slows the step, so they come after the timed loops.
+"""
 
 import math
 import os
@@ -25,7 +28,7 @@ _FACTORS = (2, 4)
 _MOST_STEPS = 16
 
 
-def probe(
+def add_step_details(
     measured: Measurements,
     experiments: Experiments,
     step: Step,
@@ -37,7 +40,7 @@ def probe(
 
     def batches(share: float, source: Replay = replay) -> list[Any]:
         count = source.steps_in(share * clock.budget, measured.step.seconds, _MOST_STEPS)
-        return source.prepare(int(-clock.agree(-count)[0]))  # the fewest over the ranks
+        return source.prepare(int(-clock.reduce_max(-count)[0]))  # the fewest over the ranks
 
     compiled = _is_compiled(replay, clock)
     if compiled:
@@ -58,7 +61,7 @@ def probe(
     else:
         try:
             with eager:
-                # As the loader gives them: reading a batch that is still on the host is no wait.
+                # On host batches, since reading one before its copy does not wait for the GPU.
                 measured = _listen(measured, replay, batches(BLOCK / 2, experiments.on_host), clock)
                 if model is not None:
                     modules = time_modules(model, step, batches(BLOCK / 2), clock)
@@ -102,14 +105,14 @@ def _listen(
 
 def _is_compiled(replay: Replay, clock: Clock) -> bool:
     dynamo = sys.modules.get("torch._dynamo.utils")
-    if not clock.agree(bool(dynamo and dynamo.counters["stats"]["unique_graphs"]))[0]:
+    if not clock.reduce_max(bool(dynamo and dynamo.counters["stats"]["unique_graphs"]))[0]:
         return False
     traced = trace(lambda: replay.run(1), 1, clock, kernels=False)
-    return bool(clock.agree(traced is None or traced.compiled)[0])
+    return bool(clock.reduce_max(traced is None or traced.compiled)[0])
 
 
 def _forced_eager() -> AbstractContextManager[object] | None:
-    """Hooks and modes would make compiled code compile again, or give up for good."""
+    """Our hooks would make compiled code compile again, or fall back to eager for good."""
     set_stance = getattr(torch.compiler, "set_stance", None)
     return set_stance("force_eager") if set_stance else None
 
@@ -122,7 +125,7 @@ def _larger(
         notes.append("Larger batches were not tried, since the size of a batch is not clear.")
         return measured
     for factor in _FACTORS:
-        clock.agree()
+        clock.reduce_max()
         needed = (3 * factor + 4) * measured.step.seconds
         skipped = f"A batch of {size * factor} was not tried"
         if not clock.has_left(needed):
@@ -150,7 +153,7 @@ def _larger(
 
 
 def _fits(batch_bytes: int, factor: int, device: torch.device) -> bool:
-    """A GPU that runs out of memory raises. A host kills the process, so stay well clear."""
+    """Running out of GPU memory only raises. Running out of RAM kills, so that needs a margin."""
     if batch_bytes > 4 * MOST_BYTES:
         return False
     if device.type == "cuda":

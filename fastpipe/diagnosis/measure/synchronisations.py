@@ -75,8 +75,8 @@ class _Listener(TorchFunctionMode):
     def _is_blocking_upload(
         self, name: str, args: tuple[Any, ...], kwargs: Any, result: Any
     ) -> bool:
-        """Such a copy ends by waiting for its stream, and so for all the work queued before it."""
-        if name not in _UPLOADS or self._device.type == "cpu" or not self._holds(result):
+        """A blocking copy to the device waits for all the work that was queued before it."""
+        if name not in _UPLOADS or self._device.type == "cpu" or not self._is_on_device(result):
             return False
         source = args[_UPLOADS[name] :][:1]
         if kwargs.get("non_blocking") or any(flag is True for flag in args[1 + _UPLOADS[name] :]):
@@ -84,11 +84,11 @@ class _Listener(TorchFunctionMode):
         return any(not isinstance(it, torch.Tensor) or it.device.type == "cpu" for it in source)
 
     def _waiting_call(self, name: str, args: tuple[Any, ...], kwargs: Any) -> str | None:
-        if not args or not self._holds(args[0]):
+        if not args or not self._is_on_device(args[0]):
             return None
         if name == "__getitem__":
             index = args[1] if isinstance(args[1], tuple) else args[1:]
-            masked = any(self._holds(part) and part.dtype == torch.bool for part in index)
+            masked = any(self._is_on_device(part) and part.dtype == torch.bool for part in index)
             return "mask indexing" if masked else None
         if name == "to" and self._device.type != "cpu" and not kwargs.get("non_blocking"):
             targets = (*args[1:2], kwargs.get("device"))
@@ -96,7 +96,7 @@ class _Listener(TorchFunctionMode):
             return ".cpu()" if to_host else None
         return _CALLS.get(name)
 
-    def _holds(self, value: Any) -> bool:
+    def _is_on_device(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and value.device.type == self._device.type
 
 
@@ -108,7 +108,7 @@ def _users_line(
     while frame is not None and not (file := frame.f_code.co_filename).startswith(_OURS):
         module = str(frame.f_globals.get("__name__"))
         if device.type == "cpu" and file.startswith(_OPTIMIZERS):
-            return None  # its step counts would stay on the host
+            return None  # an optimiser reads its step counts, which are never on a GPU
         if file.startswith(_TORCH):
             library = library or next(filter(module.startswith, _TORCH_LIBRARIES), "")
         elif file.startswith(_STANDARD_LIBRARY) or f"-packages{os.sep}" in file:

@@ -29,7 +29,7 @@ class Event:
     end: float
     thread: int = 0
     on_gpu: bool = False
-    is_label: bool = False  # such as the optimiser's: repeated on the GPU's timeline, gaps and all
+    is_label: bool = False  # a record_function range, which also spans the GPU's idle time
 
 
 def trace(
@@ -75,7 +75,7 @@ def summarise(events: Sequence[Event], seconds: float, steps: int, device_type: 
         busy = _covered(kernels)
     backward_ends = [event.end for event in host if event.name.startswith(_BACKWARD)]
     updates = [event for event in host if event.name.startswith("Optimizer.step#")]
-    for update in updates:  # a closure runs forward and backward inside it
+    for update in updates:  # leave out the forward and backward pass of a closure
         update.start = max([update.start, *(end for end in backward_ends if end < update.end)])
     match = _OPTIMIZER.match(updates[0].name) if updates else None
     in_updates = sum(any(it.start <= op.start < it.end for it in updates) for op in outermost)
@@ -92,7 +92,7 @@ def summarise(events: Sequence[Event], seconds: float, steps: int, device_type: 
 
 
 def _operations(events: list[Event]) -> tuple[list[Event], float]:
-    """The operations that no other one called, and the time in all beyond their fixed costs."""
+    """The top-level operations, and the self time of all operations less their fixed costs."""
     events = sorted(events, key=lambda event: (event.thread, event.start, -event.end))
     own = [event.end - event.start for event in events]
     outermost: list[Event] = []

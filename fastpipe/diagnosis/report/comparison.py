@@ -59,7 +59,7 @@ def _ranked(rows: list[_Row]) -> list[list[str]]:
 
 
 def _headlines(a: Measurements, b: Measurements) -> list[str]:
-    """The same time a step can hide another batch size, or a longer epoch."""
+    """The time for a sample and for an epoch, which the time for a step does not show."""
     lines = []
     seconds = _loop(a).seconds, _loop(b).seconds
     if a.batch_size and b.batch_size and a.batch_size != b.batch_size:
@@ -132,7 +132,7 @@ def _all_settings(measured: Measurements) -> dict[str, Setting]:
 
 
 def _settings(a: Measurements, b: Measurements) -> list[_Row]:
-    """Numbers and batch tensors rank by their ratio, and other settings as a doubling would."""
+    """Numbers and tensors are ranked by their ratio. Any other change ranks as a ratio of 2."""
     first, second = _all_settings(a), _all_settings(b)
     sizes = [{leaf.name: leaf.bytes for leaf in side.setup.batch} for side in (a, b)]
     rows = []

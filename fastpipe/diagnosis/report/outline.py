@@ -1,4 +1,4 @@
-"""What a report says, once, for the terminal and the page to lay out."""
+"""A report's words and tables, which text.py and page.py each lay out."""
 
 from dataclasses import dataclass
 
