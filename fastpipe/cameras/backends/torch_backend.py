@@ -106,7 +106,7 @@ def _apply_colours(
         weighted = transfer.move(colours.pivot[part]) * values.sum(2)[:, None]
         offset = black + weighted.sum(2, keepdim=True)
     # A CPU vectorises only those operations that broadcast at most one number over the pixels.
-    result = (values[:, :1] * matrix[:, :, :1]).add_(offset)
+    result: torch.Tensor = (values[:, :1] * matrix[:, :, :1]).add_(offset)
     for channel in range(1, values.shape[1]):
         result.addcmul_(values[:, channel, None], matrix[:, :, channel, None])
     return result.clamp_min_(black).clamp_max_(white) if job.jittered else result

@@ -10,7 +10,7 @@ import operator
 import random
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -46,7 +46,8 @@ class _Saver:
     """Saves values, and registers on `stack` the calls that restore them."""
 
     def __init__(self, stack: ExitStack) -> None:
-        self._stack, self._later = stack, stack.callback
+        self._stack = stack
+        self._later: Callable[..., object] = stack.callback
         self._seen: dict[int, Any] = {}  # by id; the reference keeps that id from being reused
 
     def generators(self, loader: Any) -> None:
