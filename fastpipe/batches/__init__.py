@@ -1,1 +1,1 @@
-"""Nested values: walking them, and stacking samples into batches."""
+"""Nested values: walking them, stacking samples into batches, and checking that those agree."""

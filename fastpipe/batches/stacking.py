@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastpipe.batches.likeness import Form, check_like_first
 from fastpipe.batches.nested import Path, leaves_with_paths, map_children, path_name, replace_leaves
 from fastpipe.batches.tensors import as_tensor
 from fastpipe.errors import warn
@@ -49,18 +50,20 @@ class Stacker:
         for row, (index, sample) in enumerate(zip(indices, samples, strict=True)):
             if self._joins_lists:
                 sample = with_lists_joined(sample, batched=False)
-            values = dict(_leaves(sample))
-            if values.keys() != self._forms.keys():
-                raise _other_structure(index, list(values), self.paths)
-            for (path, form), column in zip(self._forms.items(), columns, strict=True):
-                value = _plain(values[path], path, index)
-                if (found := _form(value)) != form:
-                    # Python's whole numbers may stand among its floats.
-                    widens = found[1] == torch.int64 and form == (found[0], torch.float64)
-                    if not (widens and (type(value) is int or self._joins_lists)):
-                        raise _other_form(index, path, found, form)
-                column[row] = value
+            values = {path: _plain(leaf, path, index) for path, leaf in _leaves(sample)}
+            forms = {path: self._widened_form(path, value) for path, value in values.items()}
+            check_like_first(forms, self._forms, index)
+            for path, column in zip(self.paths, columns, strict=True):
+                column[row] = values[path]
         return columns
+
+    def _widened_form(self, path: Path, value: Any) -> Form:
+        """A Python int may stand where the first sample has a Python float."""
+        shape, dtype = _form(value)
+        may_widen = dtype == torch.int64 and (type(value) is int or self._joins_lists)
+        if may_widen and self._forms.get(path) == (shape, torch.float64):
+            return shape, torch.float64
+        return shape, dtype
 
 
 def assemble(template: Any, paths: Sequence[Path], columns: Iterable[Stack]) -> Any:
@@ -165,31 +168,7 @@ def _pixels(image: Any, path: Path) -> Any:
     return np.array(image.convert(mode) if mode else image)
 
 
-def _form(value: Any) -> tuple[tuple[int, ...], torch.dtype | None]:
-    """Its shape and type. Text has no type."""
+def _form(value: Any) -> Form:
     if isinstance(value, torch.Tensor):
         return tuple(value.shape), value.dtype
     return (), _PYTHON_DTYPES.get(type(value))
-
-
-def _other_form(index: int, path: Path, found: Any, expected: Any) -> ValueError:
-    here, first = (path_name(path, f"dataset[{i}]") for i in (index, 0))
-    if found[0] != expected[0]:
-        return ValueError(
-            f"samples differ in shape: {here} has shape {found[0]}, and {first} has {expected[0]}. "
-            "Resize, crop or pad them to one shape in the dataset."
-        )
-    return ValueError(
-        f"samples differ in type: {here} is {found[1] or 'text'}, and {first} is "
-        f"{expected[1] or 'text'}. Convert them to one type in the dataset."
-    )
-
-
-def _other_structure(index: int, found: list[Path], expected: list[Path]) -> ValueError:
-    odd = next(path for path in found + expected if (path in found) != (path in expected))
-    has, lacks = (index, 0) if odd in found else (0, index)
-    return ValueError(
-        f"samples differ in structure: there is a value {path_name(odd, f'dataset[{has}]')}, and "
-        f"no such value in dataset[{lacks}] ({len(found)} values in sample {index}, "
-        f"{len(expected)} in sample 0). Give every sample the same keys and lengths."
-    )

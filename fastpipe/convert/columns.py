@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fastpipe.batches.likeness import BatchChecker
 from fastpipe.batches.nested import Path, leaves_with_paths, map_with_paths, path_name
 from fastpipe.batches.tensors import as_tensor
 
@@ -35,43 +36,27 @@ class ArrayToWrite:
 
 
 class Columns:
-    """What the first batch looks like, and so what every batch must look like.
+    """The arrays of the store, as the first batch defines them.
 
     `names` chooses the array's name for a path in the sample, where the path will not do.
     """
 
-    def __init__(self, batch: Any, rows: range, names: Mapping[Path, str]) -> None:
+    def __init__(self, batch: Any, names: Mapping[Path, str]) -> None:
+        self._checker = BatchChecker()
         self._by_path: dict[Path, ArrayToWrite] = {}
         taken: set[str] = set()
         for path, leaf in leaves_with_paths(batch):
-            values, dtype = _to_numpy(leaf, path, rows)
+            values, dtype = _to_numpy(leaf, path)
             name = _array_name(names.get(path) or "_".join(map(str, path)) or "value", taken)
             self._by_path[path] = ArrayToWrite(f"data/{name}", values.shape[1:], dtype)
-        if not self._by_path:
-            raise ValueError(f"There is nothing to write: a batch is {batch!r}")
         self.paths = list(self._by_path)
         self.all = list(self._by_path.values())
         self.keys = _plain(map_with_paths(lambda path, _: self._by_path[path].array, batch))
 
     def block(self, batch: Any, rows: range) -> RowBlock:
         """The batch's values on the host, checked against the first batch."""
-        found = dict(leaves_with_paths(batch))
-        if found.keys() != self._by_path.keys():
-            odd = next(iter(found.keys() ^ self._by_path.keys()))
-            raise ValueError(
-                f"Only one of the first batch and {_batch_name(rows)} has {path_name(odd)}. "
-                "Every batch needs the same structure."
-            )
-        block = []
-        for path, column in self._by_path.items():
-            values, dtype = _to_numpy(found[path], path, rows)
-            if (actual := ArrayToWrite(column.array, values.shape[1:], dtype)) != column:
-                raise ValueError(
-                    f"A row of {path_name(path)} is {actual} in {_batch_name(rows)}, and {column} "
-                    "in the first batch. Give every row one shape and type."
-                )
-            block.append(values)
-        return block
+        values = self._checker.values(batch, rows)
+        return [_to_numpy(values[at], at, array.dtype)[0] for at, array in self._by_path.items()]
 
 
 def count_bytes(values: NDArray[Any]) -> int:
@@ -93,7 +78,8 @@ def same_values(one: NDArray[Any], other: NDArray[Any]) -> bool:
     return one.tobytes() == other.tobytes()
 
 
-def _to_numpy(leaf: Any, path: Path, rows: range) -> tuple[NDArray[Any], Any]:
+def _to_numpy(leaf: Any, path: Path, expected: Any = None) -> tuple[NDArray[Any], Any]:
+    """The values and their type. `expected` is the type of the array that they go into."""
     leaf = as_tensor(leaf)
     if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and not leaf.is_nested:
         # Zarr has no bfloat16 or float8, and float32 holds them exactly.
@@ -101,22 +87,14 @@ def _to_numpy(leaf: Any, path: Path, rows: range) -> tuple[NDArray[Any], Any]:
         dtype = torch.float32 if is_narrow else leaf.dtype
         # A copy, since a transform may write its next result to the same memory.
         host = leaf.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
-        values, kind = host.numpy(), host.numpy().dtype
-    elif kind := _text_type(leaf):
-        values = np.empty(len(leaf), object)
-        values[:] = [kind(item) for item in leaf]
-    else:
-        raise TypeError(
-            f"{path_name(path)} cannot be stored: it is {type(leaf).__name__} {leaf!r:.60}. A "
-            "batch may hold dense tensors, numeric arrays, and lists with one str or one bytes "
-            "value for each sample: give each string a dict key of its own."
-        )
-    if values.shape[:1] != (len(rows),):
-        raise ValueError(
-            f"{path_name(path)} has shape {values.shape} in {_batch_name(rows)}, which has "
-            f"{len(rows)} samples. The transform must return one row for each sample."
-        )
-    return values, kind
+        return host.numpy(), host.numpy().dtype
+    if (kind := _text_type(leaf)) and expected in (None, kind):
+        return np.fromiter(map(kind, leaf), object, len(leaf)), kind
+    raise TypeError(
+        f"{path_name(path)} cannot be stored: it is {type(leaf).__name__} {leaf!r:.60}. A batch "
+        "may hold dense tensors, numeric arrays, and lists with a str for every sample or bytes "
+        "for every sample: give each string a dict key of its own."
+    )
 
 
 def _text_type(leaf: Any) -> Any:
@@ -125,10 +103,6 @@ def _text_type(leaf: Any) -> Any:
             if all(isinstance(item, kind) for item in leaf):
                 return kind
     return None
-
-
-def _batch_name(rows: range) -> str:
-    return f"the batch of samples {rows.start} to {rows.stop - 1}"
 
 
 def _array_name(wanted: str, taken: set[str]) -> str:

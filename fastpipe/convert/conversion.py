@@ -79,7 +79,7 @@ def to_zarr(
     with Draft(target) as draft:
         checks.check_replaceable(target, overwrite)  # an interrupted swap has just been undone
         rows, batch = source.batch(0, len(source))
-        columns = Columns(batch, rows, array_names(source.chunked, batch) if source.chunked else {})
+        columns = Columns(batch, array_names(source.chunked, batch) if source.chunked else {})
         first = columns.block(batch, rows)
         source.warn_if_unrepeatable()
         sampling = carry_windows(source.chunked, columns) if source.chunked else {}

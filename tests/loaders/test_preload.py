@@ -275,9 +275,9 @@ def test_random_augmentation_gets_a_warning(num_workers):
         ((np.ones(2), np.ones(3)), {}, ValueError, r"data\[0\] has 2, data\[1\] has 3"),
         ({"x": 3}, {}, TypeError, r"data\['x'\]"),
         (np.zeros(2, "M8[s]"), {}, TypeError, "datetime64"),
-        (np.ones(3), {"transform": lambda x: x[:1]}, ValueError, "one row per sample"),
+        (np.ones(3), {"transform": lambda x: x[:1]}, ValueError, "one row for each sample"),
         (np.ones(3), {"transform": lambda x: None}, ValueError, "is None"),
-        (np.ones(300), {"transform": lambda x: x + x[:, None]}, ValueError, "from sample 256"),
+        (np.ones(300), {"transform": lambda x: x + x[:, None]}, ValueError, "samples 256 to 299"),
         (np.ones(3), {"num_workers": -1}, ValueError, "num_workers"),
     ],
 )

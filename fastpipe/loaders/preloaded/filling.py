@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastpipe.batches.nested import Path, Transform, leaves_with_paths, path_name, replace_leaves
-from fastpipe.batches.tensors import as_tensor, move_blocking, move_leaf
+from fastpipe.batches.likeness import BatchChecker
+from fastpipe.batches.nested import Path, Transform, leaves, replace_leaves
+from fastpipe.batches.tensors import move_blocking, move_leaf
 from fastpipe.device.memory import free_memory
 from fastpipe.support.progress import progress_bar
 from fastpipe.support.sizes import format_size
@@ -30,13 +31,14 @@ def fill(
     """The structure of a batch, with None for each leaf, and the column for each of its paths."""
     template: Any = None
     columns: dict[Path, Held] = {}
-    at = 0
+    at, checker = 0, BatchChecker()
     with progress_bar(rows, "Preloading") as progress, torch.no_grad():
         for batch in batches:
-            count = len(leaves_with_paths(batch)[0][1])
+            count = len(leaves(batch)[0])
             if transform is not None:
                 batch = transform(move_blocking(batch, device))
-            values = {path: move_leaf(v, device) for path, v in _values(batch, count).items()}
+            checked = checker.values(batch, range(at, at + count))
+            values = {path: move_leaf(value, device) for path, value in checked.items()}
             if not columns:
                 template = replace_leaves(batch, [None] * len(values))
                 columns = _allocate(values, count, rows, device)
@@ -52,23 +54,6 @@ def moved(columns: list[Held | None], device: torch.device) -> list[Held | None]
     _check_fits(sum(column.nbytes for column in away.values()), device)
     arrived = {key: move_leaf(column, device) for key, column in away.items()}
     return [arrived.get(id(column), column) for column in columns]
-
-
-def _values(batch: Any, count: int) -> dict[Path, Any]:
-    values = {path: as_tensor(leaf) for path, leaf in leaves_with_paths(batch)}
-    if not values:
-        raise ValueError(f"transform must return a batch; got {batch!r}")
-    for path, value in values.items():
-        shape = value.shape if isinstance(value, torch.Tensor) else None
-        if isinstance(value, list | tuple):
-            shape = torch.Size([len(value)])
-        if shape is None or shape[:1] != (count,):
-            found = f"is {value!r:.40}" if shape is None else f"has shape {tuple(shape)}"
-            raise ValueError(
-                f"transform must return tensors, or lists of text, with one row per sample: "
-                f"given {count} samples, its {path_name(path, 'result')} {found}"
-            )
-    return values
 
 
 def _allocate(
@@ -92,25 +77,12 @@ def _allocate(
 
 
 def _store(values: dict[Path, Any], columns: dict[Path, Held], rows: slice) -> None:
-    for path in [*values, *columns]:
-        value, column = values.get(path), columns.get(path)
-        if _describe(value) != _describe(column):
-            raise ValueError(
-                f"samples differ after the transform: {path_name(path, 'result')} is "
-                f"{_describe(value)} from sample {rows.start} on, and {_describe(column)} before"
-            )
     for path, column in columns.items():
         value = values[path]
         if isinstance(column, torch.Tensor):
             column[rows].copy_(value)
         else:
             column[rows] = np.fromiter(value, object, len(value))
-
-
-def _describe(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"{value.dtype} of shape {tuple(value.shape[1:])}"
-    return "absent" if value is None else "text"
 
 
 def size_of(value: Any) -> int:
