@@ -11,7 +11,7 @@ from fastpipe.convert import target as checks
 from fastpipe.convert.columns import Columns, RowBlock, chunk_rows, same_values
 from fastpipe.convert.draft import Draft
 from fastpipe.convert.source import RowReader, parts_of, paths_read
-from fastpipe.convert.windows import array_names, carry_windows, warn_if_windowed
+from fastpipe.convert.windows import array_names, warn_if_windowed, window_arguments
 from fastpipe.convert.writer import Writer
 from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.discovery import is_from_a_format
@@ -82,7 +82,7 @@ def to_zarr(
         columns = Columns(batch, array_names(source.chunked, batch) if source.chunked else {})
         first = columns.block(batch, rows)
         source.warn_if_unrepeatable()
-        sampling = carry_windows(source.chunked, columns) if source.chunked else {}
+        sampling = window_arguments(source.chunked, columns) if source.chunked else {}
         if not source.chunked:
             warn_if_windowed(parts_of(dataset), columns, first)
         _write(draft, source, columns, first, _episodes(episodes, source, columns))

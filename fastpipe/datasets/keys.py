@@ -85,6 +85,11 @@ def resolve_windows(
     return {leaf: Window(offsets.get(leaf), modes.get(leaf, "edge")) for leaf in leaves}
 
 
+def matching(leaves: Sequence[Leaf], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the settings whose name or glob matches a leaf."""
+    return {name: value for name, value in settings.items() if _matched_by(name, leaves)}
+
+
 def lay_out(
     tree: Any,
     windows: Mapping[Leaf, Window],
@@ -164,18 +169,14 @@ def _by_leaf(leaves: Sequence[Leaf], settings: Mapping[str, Any], argument: str)
     """A leaf takes the setting under its path, else under its name, else under a glob."""
     found: dict[Leaf, list[tuple[int, str]]] = {}
     for pattern in settings:
-        closeness = {leaf: _closeness(leaf, pattern) for leaf in leaves}
-        if not any(closeness.values()):  # then it may be an array's name, as in `keys`
-            closeness = {leaf: int(f"/{leaf.array}".endswith(f"/{pattern}")) for leaf in leaves}
-        if not any(closeness.values()):
+        if not (closeness := _matched_by(pattern, leaves)):
             names = dict.fromkeys(leaf.name for leaf in leaves)
             raise ValueError(
                 f"{argument} names {pattern!r}, which matches nothing in the sample. "
                 + list_choices(pattern, names)
             )
         for leaf, close in closeness.items():
-            if close:
-                found.setdefault(leaf, []).append((close, pattern))
+            found.setdefault(leaf, []).append((close, pattern))
     chosen = {}
     for leaf, matches in found.items():
         best, pattern = max(matches)
@@ -187,6 +188,13 @@ def _by_leaf(leaves: Sequence[Leaf], settings: Mapping[str, Any], argument: str)
                 )
         chosen[leaf] = settings[pattern]
     return chosen
+
+
+def _matched_by(pattern: str, leaves: Sequence[Leaf]) -> dict[Leaf, int]:
+    """The leaves that it names, each with the closeness of the match."""
+    found = {leaf: close for leaf in leaves if (close := _closeness(leaf, pattern))}
+    # Failing that, it may be an array's name, as in `keys`.
+    return found or {leaf: 1 for leaf in leaves if f"/{leaf.array}".endswith(f"/{pattern}")}
 
 
 def _closeness(leaf: Leaf, pattern: str) -> int:

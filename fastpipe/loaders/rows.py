@@ -1,19 +1,30 @@
-"""Copying a ChunkDataset, to a device or a store: as rows, whose windows are cut afterwards."""
+"""Copying a ChunkDataset, to a device or a store.
+
+The copy holds single rows, which a transform may change. Its windows are cut when it is read.
+"""
 
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from glob import glob
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastpipe.batches.nested import Transform
+from fastpipe.batches.nested import Path, Transform
+from fastpipe.datasets import keys
 from fastpipe.datasets.bulk.arrays import Arrays
 from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.discovery import is_from_a_format
 from fastpipe.engine.budget import least_memory
 from fastpipe.formats import open_sources
 from fastpipe.loaders.chunked import ChunkLoader
+from fastpipe.plan.windows import Window
+
+
+class CarriedWindows(NamedTuple):
+    tree: Any  # the structure of the copy's rows, with a `keys.Leaf` for each value
+    windows: dict[keys.Leaf, Window]
+    lost: list[str]  # the entries of the dataset's `windows` that match nothing in the copy
 
 
 def is_source(value: Any, transform: Transform | None) -> bool:
@@ -57,6 +68,42 @@ def rows_to_copy(dataset: ChunkDataset) -> tuple[ChunkDataset, ChunkDataset]:
             dataset.index.episodes.select(np.flatnonzero(dataset.index.counts))
         )
     return dataset, dataset.every_row()
+
+
+def carry_windows(dataset: ChunkDataset, template: Any) -> CarriedWindows:
+    """The windows of a copy whose rows have the structure of `template`.
+
+    A value that kept its place keeps its window. A new one gets a window by its name or a glob.
+    """
+    tree = _as_tree(template, (), dataset.table.tree)
+    leaves, before = keys.leaves_by_place(tree), dataset.fields_by_place
+    # Such values as "row_index" follow from the anchor, and not even "*" gives them a window.
+    read = [leaf for at, leaf in leaves.items() if at not in before or before[at].kind == "value"]
+    offsets, pad_mode = dataset.sampling["windows"], dataset.sampling["pad_mode"]
+    kept = keys.matching(read, offsets)
+    kept_modes = keys.matching(read, pad_mode) if isinstance(pad_mode, Mapping) else pad_mode
+    windows = dict.fromkeys(leaves.values(), Window())
+    windows |= keys.resolve_windows(read, kept, kept_modes)
+    windows |= keys.resolve_windows(keys.leaves_of(dataset.table.tree), offsets, pad_mode)
+    return CarriedWindows(tree, windows, [name for name in offsets if name not in kept])
+
+
+def _as_tree(node: Any, place: Path, before: Any) -> Any:
+    """`before` is the part of the dataset's own tree at this place, or None."""
+    if node is None or isinstance(node, str):
+        new = keys.Leaf("", str(place[-1]) if place else "", "/".join(map(str, place)))
+        return before if isinstance(before, keys.Leaf) else new
+    if isinstance(node, Mapping):
+        known = before if isinstance(before, dict) else {}
+        return {key: _as_tree(child, (*place, key), known.get(key)) for key, child in node.items()}
+    if isinstance(node, list | tuple):
+        # In a tuple that has grown or shrunk, a position no longer says which value it holds.
+        is_same = type(before) is tuple and len(before) == len(node)
+        known = dict(enumerate(before)) if is_same else {}
+        return tuple(_as_tree(child, (*place, at), known.get(at)) for at, child in enumerate(node))
+    raise TypeError(
+        f"a transform of a ChunkDataset must return dicts and tuples; got a {type(node).__name__}"
+    )
 
 
 def read_in_order(

@@ -214,6 +214,15 @@ def test_windows_follow_names_through_a_transform(tmp_path, robot):
     assert_same_samples(written, [summarise(source[index]) for index in range(len(source))])
 
 
+def test_a_value_that_keeps_its_place_keeps_its_window(tmp_path, robot):
+    def summarise(batch):
+        return {"mean": batch[0].float().mean((-3, -2))}, batch[1]
+
+    source = ChunkDataset(robot, ("cam0", "action"), windows={"action": range(4)})
+    written = to_zarr(source, tmp_path / "out.zarr", transform=summarise)
+    assert_same_samples(written, [summarise(source[index]) for index in range(len(source))])
+
+
 def test_windows_that_must_be_written_are_warned_of(tmp_path, robot):
     windowed = ChunkDataset(robot, ["action"], windows={"action": range(5)})
     with pytest.warns(FastpipeWarning, match="'action' 5 times"):

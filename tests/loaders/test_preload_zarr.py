@@ -88,6 +88,14 @@ def test_a_transform_that_drops_a_windowed_name_is_refused(store):
         PreloadedDataset(dataset, "cpu", transform=lambda rows: {"renamed": rows["action"]})
 
 
+def test_a_window_follows_a_position_only_in_a_tuple_of_the_same_length(store):
+    dataset = ChunkDataset(store, ("done", "action"), windows={"action": range(3)})
+    preloaded = PreloadedDataset(dataset, "cpu", transform=lambda rows: ({"x": rows[0]}, -rows[1]))
+    assert_same(preloaded[5], ({"x": dataset[5][0]}, -dataset[5][1]))
+    with pytest.raises(ValueError, match=r"'action'.*Return a dict"):
+        PreloadedDataset(dataset, "cpu", transform=lambda rows: (rows[0], ~rows[0], rows[1]))
+
+
 def test_every_rank_preloads_all_rows(store, monkeypatch):
     monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
     monkeypatch.setattr("torch.distributed.get_world_size", lambda: 2)

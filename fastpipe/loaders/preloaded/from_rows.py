@@ -1,7 +1,6 @@
 """Preloads a ChunkDataset as rows. Its windows are gathered later, batch by batch."""
 
 import copy
-from collections.abc import Mapping
 from contextlib import closing
 from functools import reduce
 from operator import getitem
@@ -15,8 +14,7 @@ from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.fields import Field
 from fastpipe.loaders.preloaded.filling import Held, fill, rows_per_batch
 from fastpipe.loaders.preloaded.table import Resident
-from fastpipe.loaders.rows import read_in_order, rows_to_copy
-from fastpipe.plan.windows import Window
+from fastpipe.loaders.rows import carry_windows, read_in_order, rows_to_copy
 
 _READ_AHEAD_BYTES = 32 * 2**20
 
@@ -57,19 +55,21 @@ def preload_rows(
 def _with_windows(
     dataset: ChunkDataset, rows: ChunkDataset, template: Any, results: dict[Path, Held]
 ) -> tuple[list[Field], Any, list[Held | None]]:
-    """Give a transform's results their windows and masks by name, as ChunkDataset does."""
+    """The fields, the structure and the columns of a sample of a transform's results."""
     sampling, before = dataset.sampling, dataset.fields_by_place
-    tree = _as_tree(template, (), keys.leaves_by_place(dataset.table.tree))
-    leaves = keys.leaves_by_place(tree)
-    read = [leaf for at, leaf in leaves.items() if at not in before or before[at].kind == "value"]
-    windows = dict.fromkeys(leaves.values(), Window())
-    windows |= keys.resolve_windows(read, sampling["windows"], sampling["pad_mode"])
+    tree, windows, lost = carry_windows(dataset, template)
+    if lost:
+        raise ValueError(
+            f"windows names {', '.join(map(repr, lost))}, and the transform's output has nothing "
+            "of that name. Return a dict that has those keys."
+        )
     with_masks = sampling["masks"] and sampling["pad"] is not False
     fields, structure = keys.lay_out(tree, windows, {}, with_masks=with_masks)
     places = list(keys.leaves_by_place(structure))
     for at, place in enumerate(places):
         if place in before and place in results:
-            fields[at] = fields[at]._replace(window=before[place].window)
+            if before[place].window.shift:  # LeRobot's one-step video window has no time axis
+                fields[at] = fields[at]._replace(window=before[place].window)
             if before[place].kind == "row" and _is_unchanged(results[place], rows):
                 fields[at] = before[place]  # an anchor may lie outside the rows
     return fields, structure, [results.get(place) for place in places]
@@ -78,16 +78,3 @@ def _with_windows(
 def _is_unchanged(row_index: Held, rows: ChunkDataset) -> bool:
     is_alike = torch.is_tensor(row_index) and row_index.dtype == torch.int64
     return is_alike and row_index.tolist() == rows.index.anchors().rows.tolist()
-
-
-def _as_tree(node: Any, place: Path, known: Mapping[Path, keys.Leaf]) -> Any:
-    if node is None:
-        new = keys.Leaf("", str(place[-1]) if place else "", "/".join(map(str, place)))
-        return known.get(place, new)
-    if isinstance(node, Mapping):
-        return {key: _as_tree(child, (*place, key), known) for key, child in node.items()}
-    if isinstance(node, list | tuple):
-        return tuple(_as_tree(child, (*place, at), known) for at, child in enumerate(node))
-    raise TypeError(
-        f"a transform of a ChunkDataset must return dicts and tuples; got a {type(node).__name__}"
-    )
