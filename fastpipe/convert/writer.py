@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any
 
@@ -74,7 +74,6 @@ class Writer:
             for low, high in pairwise(edges):
                 rows = values[low - start : high - start]
                 tasks.append(self._threads.submit(array.__setitem__, slice(low, high), rows))
-        wait(tasks)
         for task in tasks:
             task.result()
         self._written = stop

@@ -26,8 +26,8 @@ def warn_if_encoded(arrays: Mapping[str, Sequence[StoredArray]]) -> None:
         return []
 
     ends = list(dict.fromkeys(joined[at] for joined in arrays.values() for at in (0, -1)))
-    run = map_concurrently if any(array.is_remote for array in ends) else map
-    encodings = dict(zip(ends, run(encoding, ends), strict=True))
+    is_remote = any(array.is_remote for array in ends)
+    encodings = dict(zip(ends, map_concurrently(encoding, ends, is_remote), strict=True))
     found = [
         f"{name or joined[0].name!r} ({', '.join(attributes)})"
         for name, joined in arrays.items()
@@ -44,8 +44,7 @@ def check_axes(
     sources: Sequence[Source], arrays: Mapping[str, Sequence[StoredArray]], rows_are_stated: bool
 ) -> None:
     """Where axes have names, as in xarray's data, they must line up."""
-    run = map_concurrently if sources[0].is_remote else map
-    first_axes = run(partial(_axes, sources[0]), list(arrays))
+    first_axes = map_concurrently(partial(_axes, sources[0]), list(arrays), sources[0].is_remote)
     named = {name: axes for name, axes in zip(arrays, first_axes, strict=True) if axes}
     if not named:
         return

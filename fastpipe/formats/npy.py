@@ -20,7 +20,7 @@ from fastpipe.stores.failures import located
 from fastpipe.stores.foreign_files import refuse_pointer
 from fastpipe.stores.globs import natural_order
 from fastpipe.stores.stored_file import StoredFile
-from fastpipe.support.parallel import then
+from fastpipe.support.parallel import map_concurrently, then
 
 _MAGIC = b"\x93NUMPY"
 # In Fortran order a band is a short run from every column. Orders depend on both figures.
@@ -57,7 +57,8 @@ class NpySource(Source):
         self._arrays: dict[str, ContiguousArray] = {}
 
     def array_shapes(self) -> dict[str, tuple[int, ...] | None]:
-        return dict(zip(self._files, self._store.map(self._shape, [*self._files]), strict=True))
+        shapes = map_concurrently(self._shape, list(self._files), self.is_remote)
+        return dict(zip(self._files, shapes, strict=True))
 
     def has_array(self, path: str) -> bool:
         return path in self._files

@@ -48,9 +48,8 @@ class _Opener:
     def open_each(self, items: Sequence[Any]) -> list[Sequence[Source]]:
         if not items:
             raise ValueError("the list of sources is empty")
-        if all(isinstance(item, str) and _URL.match(item) for item in items):
-            return map_concurrently(self._open, items)
-        return list(map(self._open, items))
+        are_urls = all(isinstance(item, str) and _URL.match(item) for item in items)
+        return map_concurrently(self._open, items, are_urls)
 
     def _open(self, source: Any) -> Sequence[Source]:
         if isinstance(source, list | tuple):

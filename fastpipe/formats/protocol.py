@@ -223,6 +223,4 @@ class Format:
 
 def ask_each(sources: Sequence[Source], ask: Callable[[Source], _Answer]) -> list[_Answer]:
     """Remote sources are asked together: in turn, each would cost a round trip."""
-    if any(source.is_remote for source in sources):
-        return map_concurrently(ask, sources)
-    return [ask(source) for source in sources]
+    return map_concurrently(ask, sources, any(source.is_remote for source in sources))

@@ -84,10 +84,8 @@ class Recogniser:
 
     def open_files(self, files: Sequence[tuple[Store, str]], inner: str) -> Found:
         """A glob's matches, without the strays: those named unlike any that a format knows."""
-        if any(store.is_remote for store, _ in files):
-            opened = map_concurrently(lambda file: self._file(*file, inner), files)
-        else:
-            opened = [self._file(*file, inner) for file in files]
+        is_remote = any(store.is_remote for store, _ in files)
+        opened = map_concurrently(lambda file: self._file(*file, inner), files, is_remote)
         suffixes = [os.path.splitext(key)[1] for _, key in files]
         wanted = {suffix for suffix, found in zip(suffixes, opened, strict=True) if found}
         return [
@@ -130,7 +128,9 @@ class Recogniser:
 
         def open_matches() -> Found:
             paths = _matches(store, outer)
-            opened = store.map(lambda match: self._folder_or_zip(store, match, inner), paths)
+            opened = map_concurrently(
+                lambda match: self._folder_or_zip(store, match, inner), paths, store.is_remote
+            )
             return [source for found in opened for source in found]
 
         return folder_or_file(

@@ -1,5 +1,6 @@
 """What every kind of store offers."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Sequence
 from concurrent.futures import Future
@@ -8,12 +9,13 @@ from typing import Any, NamedTuple
 
 from fastpipe.errors import StoreError
 from fastpipe.stores import network
-from fastpipe.support.parallel import Item, Result, map_concurrently, settle
+from fastpipe.support.parallel import Item, Result, settle
 
 ByteRange = tuple[int, int]  # start and length
 
 _MOST_GAP = 2**14  # unwanted bytes that are cheaper to read than to step over
 _MOST_MERGED = 16 * 2**20
+_MOST_CONCURRENT = 64  # requests of one call of `each`
 
 END = -1
 NO_BYTES = memoryview(b"")
@@ -123,10 +125,23 @@ class Store(ABC):
     async def each(
         self, read: Callable[[Item], Awaitable[Result]], items: Sequence[Item]
     ) -> list[Result]:
-        """`read` of each item, several at a time where reads wait on a network."""
-        if self.is_remote and len(items) > 1:
-            return await network.together(read, items)
-        return [await read(item) for item in items]
+        """`read` of each item, concurrently if remote. The first failure cancels the rest."""
+        if len(items) < 2 or not self.is_remote:
+            return [await read(item) for item in items]
+        results: dict[int, Result] = {}
+        waiting = enumerate(items)
+
+        async def serve() -> None:
+            for number, item in waiting:
+                results[number] = await read(item)
+
+        tasks = [asyncio.ensure_future(serve()) for _ in items[:_MOST_CONCURRENT]]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        return [results[number] for number in range(len(items))]
 
     async def aside(self, work: Callable[[], Result]) -> Result:
         """Do what blocks, without holding up other requests."""
@@ -135,10 +150,6 @@ class Store(ABC):
     def turn(self, purpose: str, key: str = "") -> AbstractAsyncContextManager[Any]:
         """See `network.turn`. Turns for different purposes may nest."""
         return network.turn((self, purpose, key)) if self.is_remote else nullcontext()
-
-    def map(self, read: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """`each`, for code that blocks."""
-        return map_concurrently(read, items) if self.is_remote else [read(item) for item in items]
 
     def check_intact(self, key: str) -> None:  # noqa: B027
         """Raise if the store is in such a state that an absence proves nothing. `key` was there."""

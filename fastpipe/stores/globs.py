@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from fastpipe.stores.base import Store, join
+from fastpipe.support.parallel import map_concurrently
 
 _MAGIC = re.compile(r"[*?\[]")
 
@@ -40,7 +41,9 @@ def match_keys(store: Store, pattern: str) -> list[str]:
         if not is_pattern(part):
             paths = [join(path, part) for path in paths]
             continue
-        listed = store.map(lambda path: list(dict.fromkeys(store.children(path))), paths)
+        listed = map_concurrently(
+            lambda path: dict.fromkeys(store.children(path)), paths, store.is_remote
+        )
         paths = [
             join(path, name)
             for path, names in zip(paths, listed, strict=True)

@@ -8,14 +8,12 @@ import asyncio
 import concurrent.futures
 import os
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
+from collections.abc import Callable, Coroutine, Hashable
 from concurrent.futures import Future
 from typing import Any
 from weakref import WeakValueDictionary
 
-from fastpipe.support.parallel import Item, Result, settle
-
-_MOST_TOGETHER = 64  # for one caller
+from fastpipe.support.parallel import Result, settle
 
 
 class _Network:
@@ -82,26 +80,6 @@ def finish(work: Coroutine[Any, Any, Result]) -> Result:
         result: Result = end.value
         return result
     raise RuntimeError("a local read waited on the network")
-
-
-async def together(
-    work: Callable[[Item], Awaitable[Result]], items: Sequence[Item]
-) -> list[Result]:
-    """`work` of each item. The first failure ends the rest."""
-    results: dict[int, Result] = {}
-    waiting = enumerate(items)
-
-    async def serve() -> None:
-        for number, item in waiting:
-            results[number] = await work(item)
-
-    tasks = [asyncio.ensure_future(serve()) for _ in items[:_MOST_TOGETHER]]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-    return [results[number] for number in range(len(items))]
 
 
 async def in_thread(work: Callable[[], Result]) -> Result:

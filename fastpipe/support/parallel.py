@@ -1,29 +1,21 @@
-"""Waiting on several requests at once, from a caller that blocks."""
+"""The one parallel map for code that blocks, and helpers for futures."""
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
+from fastpipe.support.per_process import PerProcess
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_MOST_HELPERS = 64  # in the whole process
-_helpers = threading.Semaphore(_MOST_HELPERS)
-
-
-def _reset() -> None:
-    global _helpers
-    _helpers = threading.Semaphore(_MOST_HELPERS)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset)
+_MOST_THREADS = 64  # in the whole process
+_FREE_THREADS: PerProcess[threading.Semaphore] = PerProcess()
 
 
 def then(future: Future[Item], convert: Callable[[Item], Result]) -> Future[Result]:
-    """`convert` of the result. It must be quick, since it runs on whichever thread finishes."""
+    """A future of the converted result. `convert` must be quick: the finishing thread runs it."""
     converted: Future[Result] = Future()
     future.add_done_callback(lambda done: settle(converted, lambda: convert(done.result())))
     converted.add_done_callback(lambda _: future.cancel())
@@ -31,7 +23,7 @@ def then(future: Future[Item], convert: Callable[[Item], Result]) -> Future[Resu
 
 
 def settle(future: Future[Result], work: Callable[[], Result]) -> None:
-    """Give the future `work`'s outcome, unless it has been cancelled."""
+    """Run `work` and set its result or exception on the future, unless that is cancelled."""
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(work())
@@ -39,17 +31,20 @@ def settle(future: Future[Result], work: Callable[[], Result]) -> None:
             future.set_exception(error)
 
 
-def map_concurrently(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Raises the error of the first item that failed.
+def map_concurrently(
+    work: Callable[[Item], Result], items: Sequence[Item], when: bool = True
+) -> list[Result]:
+    """`work` of each item, on threads `when` it waits on a network. Raises the first item's error.
 
-    Unlike a pool, this may nest, outlives no call and never holds up an exit. The caller works
-    too, so it gets on even when no helper is free.
+    Unlike a thread pool, this may nest, and its threads end with the call and never hold up an
+    exit. The caller works too, so it makes progress even when no thread is free.
     """
-    if len(items) < 2:
+    if len(items) < 2 or not when:
         return [work(item) for item in items]
     results: dict[int, Result] = {}
     errors: dict[int, Exception] = {}
-    waiting, helpers = list(range(len(items)))[::-1], _helpers
+    waiting = list(range(len(items)))[::-1]
+    helpers = _FREE_THREADS.get(lambda: threading.Semaphore(_MOST_THREADS))
 
     def serve() -> None:
         while not errors:

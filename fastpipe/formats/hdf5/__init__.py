@@ -17,6 +17,7 @@ from fastpipe.stores.globs import natural_order
 from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.stored_file import StoredFile
 from fastpipe.support.extras import require
+from fastpipe.support.parallel import map_concurrently
 
 _MOST_SUFFIXES_TRIED = 16
 
@@ -34,7 +35,7 @@ class Hdf5Format(Format):
         keys = [join(path, name) for name in sorted(names, key=natural_order)]
         suffixes = {*SUFFIXES, *_unusual_suffixes(store, keys)}
         wanted = [key for key in keys if suffix_of(key) in suffixes]
-        opened = store.map(lambda key: _open_key(store, key, ""), wanted)
+        opened = map_concurrently(lambda key: _open_key(store, key, ""), wanted, store.is_remote)
         return [source for found in opened for source in found] or None
 
     def open_object(self, value: Any) -> Sequence[Source] | None:

@@ -19,6 +19,7 @@ from fastpipe.plan import Integers
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.local.folder import FolderStore
 from fastpipe.support.arguments import whole_number
+from fastpipe.support.parallel import map_concurrently
 
 _MOST_FILES_NAMED = 10
 _LONGEST_SIDE = 16384
@@ -121,7 +122,7 @@ class LeRobotSource(Source):
                     lacking.add(episode)
 
         episodes = [episode for episode in chosen.tolist() if self.catalogue.lengths[episode]]
-        self.catalogue.folder.store.map(check, episodes)
+        map_concurrently(check, episodes, self.is_remote)
         if not faults:
             return
         lines = [f"\n  {key}, {fault}" for key, fault in list(faults.items())[:_MOST_FILES_NAMED]]

@@ -24,6 +24,7 @@ from fastpipe.stores.globs import natural_order
 from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.stored_file import StoredFile
 from fastpipe.stores.zip.store import ZipStore
+from fastpipe.support.parallel import map_concurrently
 
 _CHUNK_OR_METADATA = re.compile(r"c|\d+(\.\d+)*|zarr\.json|\.zarray|\.zgroup")
 _NAMES_TRIED = 8
@@ -130,7 +131,7 @@ class ZarrSource(GroupSource):
         if not self.has_group(path):
             return []
         names = self._hierarchy.children(join(self._path, path.strip("/")))
-        nodes = self._hierarchy.store.map(self._try_node, [join(path, name) for name in names])
+        nodes = map_concurrently(self._try_node, [join(path, n) for n in names], self.is_remote)
         found = (name for name, node in zip(names, nodes, strict=True) if node is not None)
         return sorted(found, key=natural_order)
 
@@ -183,7 +184,8 @@ class ZarrSource(GroupSource):
                 f"does a symbolic link loop back? See {group}"
             )
         paths = [join(group, name) for name in self._hierarchy.children(join(self._path, group))]
-        for path, node in zip(paths, self._hierarchy.store.map(self._try_node, paths), strict=True):
+        nodes = map_concurrently(self._try_node, paths, self.is_remote)
+        for path, node in zip(paths, nodes, strict=True):
             if isinstance(node, Exception):
                 yield path, None
             elif node is not None and node.is_array:
