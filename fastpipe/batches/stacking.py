@@ -14,6 +14,7 @@ from fastpipe.batches.likeness import Form, check_like_first
 from fastpipe.batches.nested import Path, leaves_with_paths, map_children, path_name, replace_leaves
 from fastpipe.batches.tensors import as_tensor
 from fastpipe.errors import warn
+from fastpipe.support.files import local_path
 
 Stack = torch.Tensor | list[Any]  # one value of many samples; text stays a list
 _PYTHON_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -138,7 +139,7 @@ def _plain(leaf: Any, path: Path, index: int) -> Any:
     if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and not leaf.is_nested:
         return leaf.detach() if leaf.requires_grad else leaf
     if isinstance(leaf, os.PathLike):
-        return str(leaf) if "://" in str(leaf) else os.fspath(leaf)  # which might download it
+        return local_path(leaf) or str(leaf)
     if isinstance(leaf, str | bytes):  # perhaps an enum, whose str() would be its name
         return str.__str__(leaf) if isinstance(leaf, str) else bytes(leaf)
     if isinstance(leaf, list | tuple) and all(isinstance(item, str | bytes) for item in leaf):

@@ -20,6 +20,7 @@ from fastpipe.errors import warn
 from fastpipe.loaders.rows import has_plain_samples, read_in_order, rows_to_copy
 from fastpipe.loaders.transforms import checked_transform
 from fastpipe.plan import Integers
+from fastpipe.support.files import local_path
 
 _READ_AHEAD = 256 * 2**20
 _SEARCH_DEPTH, _SEARCH_WIDTH = 6, 20_000
@@ -119,8 +120,7 @@ def paths_read(dataset: Any) -> Iterator[Path]:
         if isinstance(part, ChunkDataset):
             found.update(source.local_path or "" for source in part.table.sources)
         elif isinstance(part, str | os.PathLike):
-            if "://" not in str(part):  # cloudpathlib would download it
-                found.add(os.fsdecode(part))
+            found.add(local_path(part) or "")
         elif is_from_a_format(part):
             store = getattr(part, "store", part)
             found.add(str(getattr(store, "root", None) or getattr(store, "path", "")))

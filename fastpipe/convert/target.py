@@ -12,6 +12,7 @@ import numcodecs
 
 from fastpipe.convert.columns import RowBlock, count_bytes
 from fastpipe.errors import warn
+from fastpipe.support.files import local_path
 from fastpipe.support.sizes import format_size
 
 _MARKERS = ("zarr.json", ".zgroup", ".zarray")
@@ -24,8 +25,7 @@ def local_folder(path: str | os.PathLike[str]) -> Path:
     """The absolute path, with links followed."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be the folder to write, as str or Path; got {path!r:.80}")
-    # Before fspath, which makes a temporary local path of cloudpathlib's.
-    if "://" in str(path) or (text := os.fspath(path)).lower().endswith(".zip"):
+    if (text := local_path(path)) is None or text.lower().endswith(".zip"):
         # Not quoted, since a URL may hold credentials.
         raise ValueError(
             "to_zarr writes a local folder, and path is a URL or a zip. Write to a folder such as "

@@ -8,13 +8,12 @@ from fastpipe.datasets.keys import array_called, parse_keys
 from fastpipe.errors import StoreError, warn
 from fastpipe.formats.protocol import Shapes, Source, ask_each
 from fastpipe.support.arguments import list_choices
+from fastpipe.support.extras import is_from
 
 
 def is_from_a_format(value: object) -> bool:
     """Whether it is an object of zarr's or h5py's."""
-    return any(
-        str(kind.__module__).split(".")[0] in ("zarr", "h5py") for kind in type(value).__mro__
-    )
+    return is_from(type(value), "zarr", "h5py")
 
 
 def find_array(source: Source, name: str) -> str:

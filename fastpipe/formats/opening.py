@@ -18,6 +18,7 @@ from fastpipe.stores.globs import is_pattern, match_files
 from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.remote.http import quoted
 from fastpipe.stores.remote.redaction import without_credentials
+from fastpipe.support.extras import is_from
 from fastpipe.support.parallel import map_concurrently
 
 _URL = re.compile(r"(?:\w+::)*([a-zA-Z][\w+.-]+)://")
@@ -36,7 +37,7 @@ def open_sources(source: Any, storage_options: Mapping[str, Any] | None = None) 
 
 def options_of_path(value: Any) -> Mapping[str, Any] | None:
     """For a UPath or a cloudpathlib path, the options that go with `str(value)`. Else None."""
-    if any(kind.__module__.startswith(("upath", "cloudpathlib")) for kind in type(value).__mro__):
+    if is_from(type(value), "upath", "cloudpathlib"):
         return getattr(value, "storage_options", {})
     return None
 

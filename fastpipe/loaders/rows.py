@@ -19,6 +19,7 @@ from fastpipe.engine.budget import least_memory
 from fastpipe.formats import open_sources
 from fastpipe.loaders.chunked import ChunkLoader
 from fastpipe.plan.windows import Window
+from fastpipe.support.files import local_path
 
 
 class CarriedWindows(NamedTuple):
@@ -41,10 +42,8 @@ def is_source(value: Any, transform: Transform | None) -> bool:
 
 
 def _matches_a_path(item: Any) -> bool:
-    if not isinstance(item, str | os.PathLike) or "://" in str(item):  # fspath might download it
-        return False
-    text = os.fspath(item)
-    return "\0" not in text and (os.path.exists(text) or bool(glob(text)))
+    text = local_path(item) if isinstance(item, str | os.PathLike) else None
+    return text is not None and "\0" not in text and (os.path.exists(text) or bool(glob(text)))
 
 
 def _source_count(value: Any) -> int:

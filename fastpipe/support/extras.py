@@ -1,7 +1,12 @@
-"""Imports of optional dependencies."""
+"""Optional dependencies: importing them, and knowing their classes without an import."""
 
 from importlib import import_module
 from typing import Any
+
+
+def is_from(kind: type, *packages: str) -> bool:
+    """Whether one of those packages defines the class, or a base of it."""
+    return any(str(base.__module__).partition(".")[0] in packages for base in kind.__mro__)
 
 
 def require(module: str, *, extra: str, purpose: str) -> Any:

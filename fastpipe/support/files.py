@@ -1,10 +1,15 @@
-"""Writing a file so that a failure never costs the old one."""
+"""Local files: telling a path from a URL, and replacing a file safely."""
 
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+
+def local_path(path: str | os.PathLike[str]) -> str | None:
+    """The path as text, or None for a URL. `os.fspath` would make cloudpathlib download that."""
+    return None if "://" in str(path) else os.fsdecode(path)
 
 
 @contextmanager

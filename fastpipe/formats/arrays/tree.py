@@ -17,6 +17,7 @@ from fastpipe.formats.opening import open_sources, options_of_path
 from fastpipe.formats.protocol import Source, StoredArray
 from fastpipe.stores.base import join
 from fastpipe.support.arguments import list_choices
+from fastpipe.support.files import local_path
 
 _MOST_TREES = 4096
 _TREES: "OrderedDict[Hashable, _OpenedTree]" = OrderedDict()
@@ -37,7 +38,8 @@ def open_arrays(source: Any, *, storage_options: Mapping[str, Any] | None = None
         source, storage_options = str(source), {**options, **(storage_options or {})}
     if not isinstance(source, str | os.PathLike):
         return _OpenedTree(source, storage_options).find("")
-    where = str(source) if "://" in str(source) else os.path.abspath(os.path.expanduser(source))
+    path = local_path(source)
+    where = str(source) if path is None else os.path.abspath(os.path.expanduser(path))
     name = where, repr(storage_options)
     tree = _TREES.get(name)
     if tree is None:

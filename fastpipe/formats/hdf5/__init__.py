@@ -16,7 +16,7 @@ from fastpipe.stores.failures import located
 from fastpipe.stores.globs import natural_order
 from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.stored_file import StoredFile
-from fastpipe.support.extras import require
+from fastpipe.support.extras import is_from, require
 from fastpipe.support.parallel import map_concurrently
 
 _MOST_SUFFIXES_TRIED = 16
@@ -39,7 +39,7 @@ class Hdf5Format(Format):
         return [source for found in opened for source in found] or None
 
     def open_object(self, value: Any) -> Sequence[Source] | None:
-        if not any(kind.__module__.partition(".")[0] == "h5py" for kind in type(value).__mro__):
+        if not is_from(type(value), "h5py"):
             return None
         from fastpipe.formats.hdf5.layouts import place_of
 

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError
 from fastpipe.stores.base import END, Reply, Store, Wanted
-from fastpipe.stores.remote.forks import is_obstore, refuse_after_fork
+from fastpipe.stores.remote.forks import refuse_after_fork
 from fastpipe.stores.remote.redaction import without_credentials
+from fastpipe.support.extras import is_from
 
 _V2_METADATA = (".zarray", ".zgroup", ".zattrs")
 
@@ -176,7 +177,7 @@ class _AsyncStore(_ObjectStore):
     async def _ask(self, request: Any, *arguments: Any) -> Any:
         refuse_after_fork(self._backend)
         try:
-            if is_obstore(self._backend):
+            if is_from(self._backend, "obstore"):
                 return await request(*arguments)
             # Any other store may be bound to zarr's own event loop.
             return await self.aside(lambda: _wait(request(*arguments)))

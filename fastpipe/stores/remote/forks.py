@@ -3,17 +3,14 @@
 import os
 
 from fastpipe.errors import StoreError
+from fastpipe.support.extras import is_from
 
 _readers: set[int] = set()  # process ids. A forked child inherits them, and a spawned one does not
 
 
-def is_obstore(kind: type) -> bool:
-    return any(base.__module__.startswith("obstore") for base in kind.__mro__)
-
-
 def refuse_after_fork(kind: type) -> None:
     """Called before reading through an object of this class."""
-    if not is_obstore(kind):
+    if not is_from(kind, "obstore"):
         return
     if _readers - {os.getpid()}:
         raise StoreError(
