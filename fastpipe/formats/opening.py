@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote
 from urllib.request import url2pathname
 
 from fastpipe.formats.protocol import Source
-from fastpipe.formats.recognition import Recogniser, folder_or_file, is_zip_name
+from fastpipe.formats.recognition import Recogniser, explain_file, folder_or_file, is_zip_name
 from fastpipe.stores.access import LIBRARIES, Access
 from fastpipe.stores.base import Store
 from fastpipe.stores.globs import is_pattern, match_files
@@ -93,7 +93,8 @@ class _Opener:
             stored = list(map(_in_folder, files))
             if found := self._recogniser.open_files(stored, inner):
                 return found
-            others = others or self._recogniser.explain_files(stored)
+            if stored and not others:
+                others = f". It matches {explain_file(*stored[0])}"
         raise FileNotFoundError(f"no store matches {os.path.abspath(path)}{others}")
 
     def _url(self, url: str, options: Mapping[str, Any]) -> Sequence[Source]:

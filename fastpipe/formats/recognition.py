@@ -3,7 +3,6 @@
 import errno
 import itertools
 import os
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,10 +14,10 @@ from fastpipe.formats.lerobot import LeRobotFormat
 from fastpipe.formats.npy import NpyFormat
 from fastpipe.formats.protocol import Format, Source
 from fastpipe.formats.zarr.source import ZarrFormat
-from fastpipe.stores import foreign_files as signatures
 from fastpipe.stores.access import Access
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.failures import located
+from fastpipe.stores.foreign_files import OTHER_FORMATS, is_pointer, refuse_lookalike
 from fastpipe.stores.globs import is_pattern, match_keys, natural_order
 from fastpipe.stores.stored_file import StoredFile
 from fastpipe.support.parallel import map_concurrently
@@ -30,7 +29,8 @@ FORMATS: tuple[type[Format], ...] = (
     Hdf5Format,
     NpyFormat,
 )
-_MOST_NEIGHBOURS, _MOST_NAMED = 200, 8
+_MOST_NEIGHBOURS = 200
+_TEXT_BYTES = bytes([9, 10, 13, *range(32, 256)])
 # These only set the order of asking a server, where each wrong guess costs round trips.
 _FILE_SUFFIXES = (".npy", ".npz", *HDF5_SUFFIXES)
 
@@ -73,13 +73,11 @@ class Recogniser:
         if found := self._file(store, key, inner):
             return found
         try:
-            self._access.zip(store, key)  # which may begin with anything
+            self._access.zip(store, key)  # a zip is known by its end, and may begin with anything
         except StoreError:
-            if other := _other_format(store, key):
-                raise other from None
-            if is_zip_name(key):
+            if is_zip_name(key) and not _lookalike(store, key):
                 raise
-            raise located(_unknown(key), join(store.name, key)) from None
+            raise explain_file(store, key) from None
         return self._zip(store, key, inner)
 
     def open_files(self, files: Sequence[tuple[Store, str]], inner: str) -> Found:
@@ -95,11 +93,6 @@ class Recogniser:
             for source in found or self.open_file(*file, inner)
         ]
 
-    def explain_files(self, files: Sequence[tuple[Store, str]]) -> str:
-        """What a glob matched, where `open_files` opened none of it."""
-        other = next(filter(None, (_other_format(*file) for file in files[:_MOST_NAMED])), None)
-        return f". It matches {other}" if other else ""
-
     def probe_file(self, store: Store, key: str, inner: str) -> Found | None:
         """For a name on a server that may be no file at all."""
         try:
@@ -112,10 +105,9 @@ class Recogniser:
             return None
         if found := self._known_file(file, inner):
             return found
-        # Text is what a server sends as a folder's index page.
-        is_page = signatures.is_text(file.head) and not signatures.is_pointer(file.head)
-        if not is_page and (other := _other_format(store, key)):
-            raise other
+        # A server may answer for a folder with an index page, which is text, or with nothing.
+        if file.head.translate(None, _TEXT_BYTES) or is_pointer(file.head):
+            raise explain_file(store, key)
         return None
 
     def open_remote(self, store: Store, path: str) -> Found:
@@ -192,13 +184,15 @@ class Recogniser:
         with suppress(OSError, StoreError):
             names = sorted(itertools.islice(store.children(path), _MOST_NEIGHBOURS))
             below = [n for n in names if is_zip_name(n) or self._folder(store, join(path, n))]
-        if not below and (other := _other_folder(store, path, names)):
-            return FileNotFoundError(f"there is no store at {name}: {other}")
+        if {"snapshots", "manifests"} <= set(names):
+            return FileNotFoundError(
+                f"{name} is an Icechunk repository: open a session, and pass its `store`"
+            )
         if not below:
             return FileNotFoundError(
                 f"there is no store at {name}: it has no zarr.json, .zgroup or .zarray, and no "
                 "files of another format that fastpipe reads. If it was copied, were the files "
-                "that start with a dot left behind?"
+                f"that start with a dot left behind? {OTHER_FORMATS}"
             )
         below.sort(key=natural_order)
         suffixes = {os.path.splitext(child)[1] for child in below}
@@ -228,36 +222,21 @@ def folder_or_file(
         raise
 
 
-def _other_format(store: Store, key: str) -> Exception | None:
-    """The error that says what a file is, if that can be told."""
-    try:
-        signatures.refuse_other_format(bytes(store.read_range(key, 0, 512) or b""))
-    except StoreError as error:
-        return located(error, join(store.name, key))
-    except OSError:
-        pass
-    return None
-
-
-def _other_folder(store: Store, path: str, names: Sequence[str]) -> str | None:
-    try:
-        signatures.refuse_other_folder(names)
-    except StoreError as error:
-        return str(error)
-    # The commonest kind of file speaks for the folder. Chunks have no suffix, or a number.
-    suffixes = Counter(os.path.splitext(name)[1] for name in names)
-    for suffix, _ in suffixes.most_common(1):
-        if suffix[1:2].isalpha():
-            first = next(name for name in names if name.endswith(suffix))
-            if other := _other_format(store, join(path, first)):
-                return f"it has no zarr.json, .zgroup or .zarray. It holds {other}"
-    return None
-
-
-def _unknown(key: str) -> StoreError:
+def explain_file(store: Store, key: str) -> Exception:
+    """The error for a file that none of our formats knows."""
+    cause = f"it is not a zip, a .npy file or HDF5. {OTHER_FORMATS}"
     if is_file_name(key):
-        return StoreError("it is empty, damaged, or not in the format that its name suggests")
-    return signatures.unknown_format()
+        cause = "it is empty, damaged, or not in the format that its name suggests"
+    return located(_lookalike(store, key) or StoreError(cause), join(store.name, key))
+
+
+def _lookalike(store: Store, key: str) -> StoreError | None:
+    try:
+        with suppress(OSError):
+            refuse_lookalike(bytes(store.read_range(key, 0, 512) or b""))
+    except StoreError as error:
+        return error
+    return None
 
 
 def _visible(store: Store, path: str) -> list[str]:

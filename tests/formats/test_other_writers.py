@@ -76,6 +76,9 @@ def test_a_pointer_in_place_of_a_file(server, name):
             assert "damaged" not in str(caught.value)
 
 
+GENERAL = "its own library, and pass a Dataset"
+
+
 def write_others(folder):
     (folder / "a.gz").write_bytes(gzip.compress(b"x"))
     (folder / "a.pkl").write_bytes(pickle.dumps([DATA]))
@@ -88,11 +91,11 @@ def write_others(folder):
     with zipfile.ZipFile(folder / "a.pt", "w") as archive:
         for name in ("a/data.pkl", "a/version", "a/data/0"):
             archive.writestr(name, b"3")
-    kinds = ["gzip", "pickle", "Parquet", "netCDF-3", "tar", "SQLite", "torch.save"]
+    kinds = ["gzip", GENERAL, "Parquet", "netCDF-3", "tar", GENERAL, GENERAL]
     return dict(zip(["gz", "pkl", "parquet", "nc", "tar", "db", "pt"], kinds, strict=True))
 
 
-def test_other_formats_are_named_and_never_called_damaged(server):
+def test_other_formats_get_a_way_forward_and_are_never_called_damaged(server):
     folder = server.folder
     cases = [
         (f"{root}/a.{suffix}", kind)
@@ -102,8 +105,10 @@ def test_other_formats_are_named_and_never_called_damaged(server):
     (folder / "tables").mkdir()
     (folder / "tables/a.csv").write_text("x,y\n1,2\n")
     (folder / "a.bin").write_bytes(bytes(range(256)))
-    cases += [(folder / name, "text file") for name in ("tables", "tables/a.csv", "tables/*.csv")]
-    for source, kind in [*cases, (folder / "a.bin", "does not know its format")]:
+    cases += [(folder / name, GENERAL) for name in ("tables", "tables/a.csv", "tables/*.csv")]
+    for name in ("snapshots", "manifests"):
+        (folder / "repository" / name).mkdir(parents=True)
+    for source, kind in [*cases, (folder / "a.bin", GENERAL), (folder / "repository", "Icechunk")]:
         with pytest.raises((StoreError, FileNotFoundError), match=kind) as caught:
             open_sources(source)
         assert "damaged" not in str(caught.value)

@@ -3,7 +3,7 @@
 import os
 
 from fastpipe.errors import StoreError
-from fastpipe.stores.foreign_files import refuse_other_format
+from fastpipe.stores.foreign_files import refuse_lookalike
 from fastpipe.stores.stored_file import StoredFile
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -35,6 +35,6 @@ def find_superblock(file: StoredFile) -> int | None:
 def require_superblock(file: StoredFile) -> int:
     start = find_superblock(file)
     if start is None:
-        refuse_other_format(file.head)
+        refuse_lookalike(file.head)
         raise StoreError("it is empty, damaged or not HDF5. Copy it again, or move it away")
     return start
