@@ -15,7 +15,7 @@ from fastpipe.support.arguments import list_choices, one_of
 from fastpipe.support.files import replacing
 from fastpipe.support.versioned import VersionedFormat
 
-# Version 2 adds "least_spread". Statistics that need none are still written as version 1.
+# Version 1 lacks "least_spread".
 _FORMAT = VersionedFormat(
     "fastpipe-normalize", 2, "a set of saved statistics", "Pass what Normalize wrote."
 )
@@ -39,7 +39,7 @@ class Normalize:
             None is 1e-7, with a warning if a nearly constant dimension would be blown up.
     """
 
-    least_spread = _LEAST_SPREAD  # for pickles that hold none
+    least_spread = _LEAST_SPREAD  # the default, which older pickles rely on too
 
     def __init__(
         self,
@@ -97,10 +97,7 @@ class Normalize:
             }
             for name, figures in self.stats.items()
         ]
-        state = {**_FORMAT.header(), "entries": entries}
-        if self.least_spread == _LEAST_SPREAD:
-            return {**state, "version": 1}
-        return {**state, "least_spread": self.least_spread}
+        return {**_FORMAT.header(), "entries": entries, "least_spread": self.least_spread}
 
     @classmethod
     def from_state_dict(cls, state: Any) -> "Normalize":

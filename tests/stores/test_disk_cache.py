@@ -179,7 +179,7 @@ def test_a_later_run_fetches_what_was_overwritten_and_no_more(server, tmp_path, 
     assert server.requests == []
 
 
-def test_entries_with_no_stamp_serve_where_they_can_be_vouched_for(server, tmp_path):
+def test_entries_with_no_stamp_are_misses(server, tmp_path):
     """They are named here as the first release named them."""
     server.hashes, changed = True, DATA.copy()
     changed[:4] += 1
@@ -192,4 +192,4 @@ def test_entries_with_no_stamp_serve_where_they_can_be_vouched_for(server, tmp_p
     array = cached(server, tmp_path)
     server.requests.clear()
     assert_same(read_all(array), changed)
-    assert [path for path, span in server.requests if span is None] == ["0.0"]
+    assert [path for path, span in server.requests if span is None] == ["0.0", "1.0", "2.0", "3.0"]

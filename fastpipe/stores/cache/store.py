@@ -1,13 +1,12 @@
 """A remote store behind a disk cache."""
 
 import asyncio
-import hashlib
 import struct
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from fastpipe.stores.base import END, NO_BYTES, ByteRange, Reply, Store, Wanted
+from fastpipe.stores.base import NO_BYTES, ByteRange, Reply, Store, Wanted
 from fastpipe.stores.cache.disk_cache import DiskCache
 
 _HEADER = struct.Struct("<dqH")  # when it was fetched, the value's size, and its stamp's length
@@ -51,8 +50,7 @@ class CachedStore(Store):
         return self._inner.children(path)
 
     def forget(self, key: str, span: ByteRange | None) -> None:
-        for name in (self._name(key, span), self._unstamped_name(key, span)):
-            self._cache.discard(name)
+        self._cache.discard(self._name(key, span))
 
     async def _get_parts(
         self, key: str, parts: Sequence[_Some], fetch: Callable[[list[_Some]], Awaitable[_Replies]]
@@ -67,8 +65,8 @@ class CachedStore(Store):
                 older[part] = entry.reply
         if older and (stamp := await self._stamp_now(key)):
             for part, reply in older.items():
-                if reply.stamp == stamp or (reply.stamp is None and _is_digest(stamp, reply.data)):
-                    found[part] = reply._replace(stamp=stamp)
+                if reply.stamp == stamp:
+                    found[part] = reply
         if lacking := [part for part in parts if part not in found]:
             for part, fresh in zip(lacking, await fetch(lacking), strict=True):
                 if fresh and fresh.stamp is None:
@@ -90,22 +88,11 @@ class CachedStore(Store):
 
     def _load(self, key: str, part: _Part) -> _Kept | None:
         if (entry := self._cache.get(self._name(key, part))) is None:
-            return self._load_unstamped(key, part)
+            return None
         fetched, size, length = _HEADER.unpack_from(entry)
         stamp, data = entry[_HEADER.size :][:length], entry[_HEADER.size + length :]
         reply = Reply(data, None if size < 0 else size, str(stamp, "utf-8", "surrogatepass"))
         return _Kept(fetched, None if size == _ABSENT else reply)
-
-    def _load_unstamped(self, key: str, part: _Part) -> _Kept | None:
-        """An entry of the first layout, which is the bytes alone, if it could be vouched for."""
-        if not (self._is_one_file or part is None):
-            return None
-        if (data := self._cache.get(self._unstamped_name(key, part))) is None:
-            return None
-        is_end = isinstance(part, tuple) and part[0] == END  # these began with the value's size
-        return _Kept(
-            0, Reply(data[8:], int.from_bytes(data[:8], "little")) if is_end else Reply(data)
-        )
 
     def _save(self, key: str, replies: dict[_Part, Reply | None]) -> None:
         for part, reply in replies.items():
@@ -115,12 +102,5 @@ class CachedStore(Store):
             self._cache.put(self._name(key, part), header + text, data)
 
     def _name(self, key: str, part: _Part) -> str:
-        return f"stamped\n{self._unstamped_name(key, part)}"
-
-    def _unstamped_name(self, key: str, part: _Part) -> str:
-        return f"{self._identity}\n{key}\n{part}"
-
-
-def _is_digest(stamp: str, data: memoryview) -> bool:
-    """The ETag of most objects in S3 and GCS is their MD5."""
-    return stamp.startswith(f'"{hashlib.md5(data, usedforsecurity=False).hexdigest()}"')
+        # Without the prefix, this would name the entries of 0.1.0, which have no header.
+        return f"stamped\n{self._identity}\n{key}\n{part}"
