@@ -1,6 +1,5 @@
 """A LeRobot folder as a source."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -38,11 +37,10 @@ class LeRobotFormat(Format):
             raise StoreError(f"{join(folder.name, INFO)} must hold one JSON object")
         if "codebase_version" not in values[0]:
             return None
-        source = LeRobotSource(Catalogue(folder, values[0]))
-        if store.local_path is not None:
-            is_folder = isinstance(store, FolderStore)
-            source.local_path = join(store.local_path, path if is_folder else "")
-        return [source]
+        local_path = store.local_path
+        if local_path is not None and isinstance(store, FolderStore):
+            local_path = join(local_path, path)
+        return [LeRobotSource(FrameTables(Catalogue(folder, values[0])), local_path, FrameForm())]
 
     def open_object(self, value: Any) -> list[Source] | None:
         return [value] if isinstance(value, LeRobotSource) else None
@@ -51,18 +49,20 @@ class LeRobotFormat(Format):
 class LeRobotSource(Source):
     """Nothing but the metadata is read until a feature is opened."""
 
-    def __init__(self, catalogue: Catalogue) -> None:
-        self.catalogue, self._tables = catalogue, FrameTables(catalogue)
-        self.name, self.is_remote = catalogue.folder.name, catalogue.folder.store.is_remote
-        self._form = FrameForm()
+    def __init__(self, tables: FrameTables, local_path: str | None, form: FrameForm) -> None:
+        self.catalogue, self.local_path = tables.catalogue, local_path
+        self._tables, self._form = tables, form
+        folder = self.catalogue.folder
+        self.name, self.is_remote = folder.name, folder.store.is_remote
         self._arrays: dict[str, FeatureArray] = {}
 
     def resized(self, size: tuple[int, int]) -> "LeRobotSource":
-        return self._with(self._form._replace(size=size))
+        return LeRobotSource(self._tables, self.local_path, self._form._replace(size=size))
 
     def in_lerobot_style(self) -> "LeRobotSource":
         """With channel-first frames, and only float32 and int64 for other numbers."""
-        return self._with(self._form._replace(channels_first=True))
+        form = self._form._replace(channels_first=True)
+        return LeRobotSource(self._tables, self.local_path, form)
 
     @property
     def attributes(self) -> Mapping[str, Any]:
@@ -138,11 +138,6 @@ class LeRobotSource(Source):
     def _has_tasks(self) -> bool:
         catalogue = self.catalogue
         return TASK in catalogue.features or bool(catalogue.tasks) or any(catalogue.episode_tasks)
-
-    def _with(self, form: FrameForm) -> "LeRobotSource":
-        source = copy.copy(self)
-        source._form, source._arrays = form, {}
-        return source
 
 
 def with_resized_cameras(sources: Sequence[Source], resize: Any) -> Sequence[Source]:

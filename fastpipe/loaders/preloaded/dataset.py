@@ -16,7 +16,7 @@ from fastpipe.datasets.fields import Field
 from fastpipe.device import DeviceLike, resolve_device
 from fastpipe.loaders.preloaded.filling import fill, moved, rows_per_batch, size_of
 from fastpipe.loaders.preloaded.from_rows import preload_rows
-from fastpipe.loaders.preloaded.table import Resident
+from fastpipe.loaders.preloaded.table import DeviceTable
 from fastpipe.loaders.rows import has_plain_samples, is_source
 from fastpipe.loaders.transforms import checked_transform
 from fastpipe.plan.samples import check_sample_numbers
@@ -59,21 +59,21 @@ class PreloadedDataset(Dataset[Any]):
             table = _load(dataset, num_workers, resolve_device(device), transform)
         elif device is not None and (target := resolve_device(device)) != table.device:
             table = replace(table, device=target, values=moved(table.values, target))
-        self._table: Resident = table
+        self.table: DeviceTable = table
         vars(self).update(_labels_of(dataset))
 
     @property
     def device(self) -> torch.device:
         """Where the tensors are."""
-        return self._table.device
+        return self.table.device
 
     @property
     def nbytes(self) -> int:
         """The size of the tensors. Text, which stays on the host, is not counted."""
-        return sum(column.nbytes for column in self._table.columns if torch.is_tensor(column))
+        return sum(column.nbytes for column in self.table.columns if torch.is_tensor(column))
 
     def __len__(self) -> int:
-        return len(self._table)
+        return len(self.table)
 
     def __getitem__(self, index: int) -> Any:
         return self._samples([index])[0]
@@ -91,8 +91,8 @@ class PreloadedDataset(Dataset[Any]):
                 "also far faster, or give the DataLoader num_workers=0 and pin_memory=False."
             )
         numbers = check_sample_numbers(indices, len(self))
-        (values,) = self._table.gather(numbers, [0, len(numbers)])
-        return [replace_leaves(self._table.template, row) for row in zip(*values, strict=True)]
+        (values,) = self.table.gather(numbers, [0, len(numbers)])
+        return [replace_leaves(self.table.template, row) for row in zip(*values, strict=True)]
 
     def __repr__(self) -> str:
         return f"PreloadedDataset({len(self)} samples, {format_size(self.nbytes)} on {self.device})"
@@ -114,10 +114,10 @@ def _labels_of(dataset: Any) -> dict[str, Any]:
     return whole | found
 
 
-def _preloaded_already(dataset: Any) -> Resident | None:
+def _preloaded_already(dataset: Any) -> DeviceTable | None:
     """`random_split` of a preloaded dataset shares its memory."""
     if isinstance(dataset, PreloadedDataset):
-        return dataset._table if type(dataset).__getitem__ is PreloadedDataset.__getitem__ else None
+        return dataset.table if type(dataset).__getitem__ is PreloadedDataset.__getitem__ else None
     if type(dataset) is Subset and (whole := _preloaded_already(dataset.dataset)) is not None:
         chosen = check_sample_numbers(np.asarray(dataset.indices), len(whole))
         return replace(whole, chosen=chosen if whole.chosen is None else whole.chosen[chosen])
@@ -126,7 +126,7 @@ def _preloaded_already(dataset: Any) -> Resident | None:
 
 def _load(
     dataset: Any, num_workers: int, device: torch.device, transform: Transform | None
-) -> Resident:
+) -> DeviceTable:
     if has_plain_samples(dataset):
         return preload_rows(dataset, device, transform)
     reader = SampleReader(dataset, num_workers)
@@ -140,4 +140,4 @@ def _load(
         with closing(reader.batches(rows_per_batch(size_of(leaves(first))))) as batches:
             template, by_path = fill(batches, len(reader), device, transform)
         columns = list(by_path.values())
-    return Resident(device, template, [Field("", "value", Window())] * len(columns), columns)
+    return DeviceTable(device, template, [Field("", "value", Window())] * len(columns), columns)

@@ -14,7 +14,7 @@ from fastpipe.device.memory import free_memory
 from fastpipe.support.progress import progress_bar
 from fastpipe.support.sizes import format_size
 
-Held = torch.Tensor | NDArray[np.object_]  # every row of one value; text stays on the host
+DeviceColumn = torch.Tensor | NDArray[np.object_]  # every row of one value; text stays on the host
 _HOST = torch.device("cpu")
 _BATCH_BYTES = 4 * 2**20
 _LARGEST_BATCH = 256
@@ -27,10 +27,10 @@ def rows_per_batch(row_bytes: int) -> int:
 
 def fill(
     batches: Iterable[Any], rows: int, device: torch.device, transform: Transform | None
-) -> tuple[Any, dict[Path, Held]]:
+) -> tuple[Any, dict[Path, DeviceColumn]]:
     """The structure of a batch, with None for each leaf, and the column for each of its paths."""
     template: Any = None
-    columns: dict[Path, Held] = {}
+    columns: dict[Path, DeviceColumn] = {}
     at, checker = 0, BatchChecker()
     with progress_bar(rows, "Preloading") as progress, torch.no_grad():
         for batch in batches:
@@ -48,7 +48,7 @@ def fill(
     return template, columns
 
 
-def moved(columns: list[Held | None], device: torch.device) -> list[Held | None]:
+def moved(columns: list[DeviceColumn | None], device: torch.device) -> list[DeviceColumn | None]:
     """The same columns on another device. One that is there twice is moved once."""
     away = {id(c): c for c in columns if torch.is_tensor(c) and c.device != device}
     _check_fits(sum(column.nbytes for column in away.values()), device)
@@ -58,7 +58,7 @@ def moved(columns: list[Held | None], device: torch.device) -> list[Held | None]
 
 def _allocate(
     values: dict[Path, Any], count: int, rows: int, device: torch.device
-) -> dict[Path, Held]:
+) -> dict[Path, DeviceColumn]:
     sizes = {device: 0, _HOST: 0}
     for value in values.values():
         sizes[device if torch.is_tensor(value) else _HOST] += size_of(value) * rows // count
@@ -76,7 +76,7 @@ def _allocate(
     raise _too_large(sizes[device], device)
 
 
-def _store(values: dict[Path, Any], columns: dict[Path, Held], rows: slice) -> None:
+def _store(values: dict[Path, Any], columns: dict[Path, DeviceColumn], rows: slice) -> None:
     for path, column in columns.items():
         value = values[path]
         if isinstance(column, torch.Tensor):

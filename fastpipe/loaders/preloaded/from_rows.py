@@ -12,8 +12,8 @@ from fastpipe.batches.nested import Path, Transform, replace_leaves
 from fastpipe.datasets import keys
 from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.fields import Field
-from fastpipe.loaders.preloaded.filling import Held, fill, rows_per_batch
-from fastpipe.loaders.preloaded.table import Resident
+from fastpipe.loaders.preloaded.filling import DeviceColumn, fill, rows_per_batch
+from fastpipe.loaders.preloaded.table import DeviceTable
 from fastpipe.loaders.rows import carry_windows, read_in_order, rows_to_copy
 
 _READ_AHEAD_BYTES = 32 * 2**20
@@ -21,10 +21,10 @@ _READ_AHEAD_BYTES = 32 * 2**20
 
 def preload_rows(
     dataset: ChunkDataset, device: torch.device, transform: Transform | None
-) -> Resident:
+) -> DeviceTable:
     dataset, rows = rows_to_copy(dataset)
     if not len(rows):
-        return Resident(device, None, [], [], dataset.index)
+        return DeviceTable(device, None, [], [], dataset.index)
     if transform is None:  # then fractions stay bytes until they are gathered
         rows = copy.copy(rows)
         rows.fields = [field._replace(as_fraction=False) for field in rows.fields]
@@ -49,12 +49,12 @@ def preload_rows(
     fields = [field._replace(column=None) for field in fields]
     template = replace_leaves(structure, [None] * len(fields))
     packed = dataset.index.packed() if dataset.has_windows else None
-    return Resident(device, template, fields, values, dataset.index, packed)
+    return DeviceTable(device, template, fields, values, dataset.index, packed)
 
 
 def _with_windows(
-    dataset: ChunkDataset, rows: ChunkDataset, template: Any, results: dict[Path, Held]
-) -> tuple[list[Field], Any, list[Held | None]]:
+    dataset: ChunkDataset, rows: ChunkDataset, template: Any, results: dict[Path, DeviceColumn]
+) -> tuple[list[Field], Any, list[DeviceColumn | None]]:
     """The fields, the structure and the columns of a sample of a transform's results."""
     sampling, before = dataset.sampling, dataset.fields_by_place
     tree, windows, lost = carry_windows(dataset, template)
@@ -75,6 +75,6 @@ def _with_windows(
     return fields, structure, [results.get(place) for place in places]
 
 
-def _is_unchanged(row_index: Held, rows: ChunkDataset) -> bool:
+def _is_unchanged(row_index: DeviceColumn, rows: ChunkDataset) -> bool:
     is_alike = torch.is_tensor(row_index) and row_index.dtype == torch.int64
     return is_alike and row_index.tolist() == rows.index.anchors().rows.tolist()

@@ -71,7 +71,7 @@ class PreloadedLoader(PlannedLoader):
                 dataset = Subset(cast(Any, dataset), range(len(dataset)))
             dataset = PreloadedDataset(dataset, device, num_workers=workers)
         self.dataset = dataset
-        self._describe_data(dataset._table.fingerprint())
+        self._describe_data(dataset.table.fingerprint())
 
     @property
     def device(self) -> torch.device:
@@ -79,7 +79,7 @@ class PreloadedLoader(PlannedLoader):
         return self.dataset.device
 
     def _batches(self, spans: Iterator[Span], allocate: Allocate | None) -> Iterator[Any]:
-        table = self.dataset._table
+        table = self.dataset.table
         for span in spans:
             yield from map(table.build_batch, table.gather(span.samples, span.cuts, allocate))
 

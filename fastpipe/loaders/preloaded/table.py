@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -16,7 +16,7 @@ from fastpipe.datasets.fields import Field
 from fastpipe.device import Allocate
 from fastpipe.device import streams as seam
 from fastpipe.device.buffers import BufferPool
-from fastpipe.loaders.preloaded.filling import Held
+from fastpipe.loaders.preloaded.filling import DeviceColumn
 from fastpipe.plan import Integers
 from fastpipe.plan.samples import SampleIndex
 from fastpipe.plan.windows import Window
@@ -31,13 +31,13 @@ _SMALLEST_POOLED = 4 * 2**20
 
 
 @dataclass(frozen=True)
-class Resident:
+class DeviceTable:
     """`fields` are the leaves of `template`, in order, and `values` has the rows of each."""
 
     device: torch.device
     template: Any
     fields: list[Field]
-    values: list[Held | None]  # None for what follows from the anchors
+    values: list[DeviceColumn | None]  # None for what follows from the anchors
     index: SampleIndex | None = None  # in the source's rows
     packed: SampleIndex | None = None  # in the rows held here; None where sample i is row i
     chosen: Integers | None = None  # a subset's sample numbers
@@ -46,7 +46,7 @@ class Resident:
         return len(next(n for n in (self.chosen, self.index, *self.values) if n is not None))
 
     @property
-    def columns(self) -> list[Held]:
+    def columns(self) -> list[DeviceColumn]:
         """Each once."""
         return list({id(held): held for held in self.values if held is not None}.values())
 
@@ -97,7 +97,9 @@ class Resident:
         template = _tuples_as_lists(self.template)
         if type(template) is list and all(value is None for value in template):
             return list
-        return _Builder(template)
+        if type(template) is dict and all(value is None for value in template.values()):
+            return partial(_as_dict, list(template))
+        return partial(replace_leaves, template)
 
     @cached_property
     def _pool(self) -> BufferPool:
@@ -107,12 +109,14 @@ class Resident:
     def _windows(self) -> list[Window]:
         return list(dict.fromkeys(field.window for field in self.fields))
 
-    def _plan(self, window: Window, samples: Integers, bounds: list[int]) -> "_Plan":
+    def _plan(self, window: Window, samples: Integers, bounds: list[int]) -> "_WindowRows":
         if self.packed is None:
-            return _Plan(samples, None, bounds, self.device)
-        return _Plan(*window.rows(self.packed.locate(samples)), bounds, self.device)
+            return _WindowRows(samples, None, bounds, self.device)
+        return _WindowRows(*window.rows(self.packed.locate(samples)), bounds, self.device)
 
-    def _deriver(self, field: Field, samples: Integers, plan: "_Plan") -> Callable[[int], Any]:
+    def _deriver(
+        self, field: Field, samples: Integers, plan: "_WindowRows"
+    ) -> Callable[[int], Any]:
         assert self.index is not None
         values = field.derive(self.index.locate(samples), plan.is_pad)
         if values.dtype.kind in "OSU":
@@ -121,7 +125,7 @@ class Resident:
         return lambda batch: parts[batch].clone()
 
     def _taker(
-        self, field: Field, column: Held, plan: "_Plan", allocate: Allocate | None
+        self, field: Field, column: DeviceColumn, plan: "_WindowRows", allocate: Allocate | None
     ) -> Callable[[int], Any]:
         blanks = field.window.pad_mode == "zeros" and plan.has_padding
         if not isinstance(column, torch.Tensor):
@@ -143,7 +147,7 @@ class Resident:
         return take
 
     def _selector(
-        self, column: torch.Tensor, plan: "_Plan", allocate: Allocate | None
+        self, column: torch.Tensor, plan: "_WindowRows", allocate: Allocate | None
     ) -> Callable[[int], torch.Tensor]:
         """A batch's rows, one after another."""
         if not (column.is_cpu and column.is_contiguous()):  # numpy would copy all of it first
@@ -165,7 +169,7 @@ class Resident:
         return select
 
 
-class _Plan:
+class _WindowRows:
     """One window's rows for some batches. Each part goes to the device once, when first needed."""
 
     def __init__(self, rows: Integers, is_pad: Any, bounds: list[int], device: torch.device):
@@ -212,15 +216,8 @@ class _Plan:
         )
 
 
-class _Builder:
-    def __init__(self, template: Any) -> None:
-        self._template = template
-        self._flat = type(template) is dict and all(value is None for value in template.values())
-
-    def __call__(self, values: list[Any]) -> Any:
-        if self._flat:
-            return dict(zip(self._template, values, strict=True))
-        return replace_leaves(self._template, values)
+def _as_dict(keys: list[Any], values: list[Any]) -> dict[Any, Any]:
+    return dict(zip(keys, values, strict=True))
 
 
 def _digest(data: bytes) -> str:
