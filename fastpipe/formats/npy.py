@@ -16,7 +16,7 @@ from fastpipe.formats.abilities import Storage
 from fastpipe.formats.contiguous import ContiguousArray
 from fastpipe.formats.protocol import Format, Source
 from fastpipe.stores.base import ByteRange, Store, join
-from fastpipe.stores.failures import located
+from fastpipe.stores.failures import locating
 from fastpipe.stores.foreign_files import refuse_pointer
 from fastpipe.stores.globs import natural_order
 from fastpipe.stores.stored_file import StoredFile
@@ -68,10 +68,8 @@ class NpySource(Source):
             raise FileNotFoundError(f"{self.name} has no array {path!r}")
         if path not in self._arrays:
             key = self._files[path]
-            try:
+            with locating(f"array {join(self._store.name, key)}"):
                 self._arrays[path] = _open(StoredFile.find(self._store, key))
-            except (OSError, StoreError) as error:
-                raise located(error, f"array {join(self._store.name, key)}") from error
         return self._arrays[path]
 
     def files_of(self, path: str) -> list[str]:

@@ -16,7 +16,7 @@ from fastpipe.formats.protocol import Format, Source
 from fastpipe.formats.zarr.source import ZarrFormat
 from fastpipe.stores.access import Access
 from fastpipe.stores.base import Store, join
-from fastpipe.stores.failures import located
+from fastpipe.stores.failures import located, locating
 from fastpipe.stores.foreign_files import OTHER_FORMATS, is_pointer, refuse_lookalike
 from fastpipe.stores.globs import is_pattern, match_keys, natural_order
 from fastpipe.stores.stored_file import StoredFile
@@ -146,10 +146,8 @@ class Recogniser:
         return self._ask(lambda format: format.open_folder(store, path))
 
     def _file(self, store: Store, key: str, inner: str) -> Found | None:
-        try:
+        with locating(join(store.name, key)):
             file = StoredFile.find(store, key)
-        except (OSError, StoreError) as error:
-            raise located(error, join(store.name, key)) from error
         return file and self._known_file(file, inner)
 
     def _known_file(self, file: StoredFile, inner: str) -> Found | None:

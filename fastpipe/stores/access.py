@@ -4,9 +4,8 @@ import os
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from fastpipe.errors import StoreError
 from fastpipe.stores.base import Store
-from fastpipe.stores.failures import located
+from fastpipe.stores.failures import locating
 from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.remote.redaction import scrub, without_credentials
 from fastpipe.stores.remote.store import Connection, RemoteStore, split_options
@@ -59,10 +58,8 @@ class Access:
         address = container.address(key)
         if address not in self._zips:
             store = ZipStore(container, key, self._spill, directory)
-            try:
+            with locating(store.name):
                 store.children("")
-            except (OSError, StoreError) as error:
-                raise located(error, store.name) from error
             self._zips.setdefault(address, store)
         return self._zips[address]
 

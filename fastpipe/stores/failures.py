@@ -1,5 +1,8 @@
 """Errors that say where they happened."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from fastpipe.errors import StoreError
 
 
@@ -12,6 +15,15 @@ def located(error: OSError | StoreError, place: str, advice: str = "") -> Except
     if error.errno is None:
         return kind(f"{place}: {error}{advice}")
     return kind(error.errno, f"{place}: {error.strerror}{advice}")
+
+
+@contextmanager
+def locating(place: str) -> Iterator[None]:
+    """Puts `place` in front of the message of an OSError or a StoreError from the block."""
+    try:
+        yield
+    except (OSError, StoreError) as error:
+        raise located(error, place) from error
 
 
 def brief(value: object) -> str:

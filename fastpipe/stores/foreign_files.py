@@ -16,9 +16,10 @@ _POINTERS = {
     ),
     b"/annex/objects/": "it is a git-annex pointer, not the file itself: run `git annex get`",
 }
+_NETCDF_3 = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
 # A signature, its offset, what it shows, and the fix.
 _LOOKALIKES = (
-    (b"CDF", 0, "a netCDF-3 file", "Convert it to netCDF-4 with `nccopy -k nc4`"),
+    (_NETCDF_3, 0, "a netCDF-3 file", "Convert it to netCDF-4 with `nccopy -k nc4`"),
     (b"\x0e\x03\x13\x01", 0, "an HDF4 file", "Convert it to HDF5 with `h4toh5`"),
     (b"MATLAB 5.0", 0, "a MATLAB 5 file", "Save it again with -v7.3, which is HDF5"),
     (b"PAR1", 0, "a Parquet file", f"If it is LeRobot's, name its dataset. {OTHER_FORMATS}"),

@@ -197,7 +197,7 @@ def test_a_batch_is_one_gather_per_key():
 
 def test_row_numbers_reach_a_gpu_without_blocking_the_host():
     with installed(SimulatedDevice()) as gpu:
-        plan = table._Plan(np.arange(6), None, [0, 4, 6], torch.device("meta"))
+        plan = table._WindowRows(np.arange(6), None, [0, 4, 6], torch.device("meta"))
         seen = [gpu.read_later(rows) for rows in plan.indices]
     gpu.finish()
     assert [rows.tolist() for rows in seen] == [[0, 1, 2, 3], [4, 5]]

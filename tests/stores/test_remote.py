@@ -100,12 +100,14 @@ def test_joined_sources_open_together(server, monkeypatch, version, keys):
             alone.append(f"{store.name}/{key}")
         return get(store, key, wanted)
 
-    def by_helpers(work, items):
+    def by_helpers(work, items, when):
+        assert when
         with ThreadPoolExecutor(4) as pool:
             return list(pool.map(work, items))
 
     monkeypatch.setattr(remote.RemoteStore, "get", note)
-    for module in ("stores.base", "formats.protocol", "datasets.meaning"):
+    formats = ("formats.protocol", "formats.recognition", "formats.zarr.source")
+    for module in (*formats, "stores.globs", "datasets.meaning"):
         monkeypatch.setattr(f"fastpipe.{module}.map_concurrently", by_helpers)
     dataset = ChunkDataset(f"{server.url}/episode_*", keys)
     assert not [path for path in alone if "episode_" in path and "episode_0" not in path]

@@ -12,7 +12,7 @@ from fastpipe.errors import StoreError
 from fastpipe.formats.hdf5.signature import SUFFIXES, find_superblock, require_superblock, suffix_of
 from fastpipe.formats.protocol import Format, Source
 from fastpipe.stores.base import Store, join
-from fastpipe.stores.failures import located
+from fastpipe.stores.failures import locating
 from fastpipe.stores.globs import natural_order
 from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.stored_file import StoredFile
@@ -58,12 +58,10 @@ def _open(file: StoredFile, inner: str) -> Sequence[Source]:
 
 
 def _open_key(store: Store, key: str, inner: str) -> Sequence[Source]:
-    try:
+    with locating(join(store.name, key)):
         file = StoredFile.find(store, key)
         if file is not None:
             require_superblock(file)  # a pointer or netCDF-3 is named before h5py is asked for
-    except (OSError, StoreError) as error:
-        raise located(error, join(store.name, key)) from error
     return [] if file is None else _open(file, inner)
 
 

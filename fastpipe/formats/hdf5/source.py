@@ -15,7 +15,7 @@ from fastpipe.formats.protocol import Shapes, StoredArray
 from fastpipe.formats.zarr.conventions import GroupSource
 from fastpipe.stores import limits
 from fastpipe.stores.base import join
-from fastpipe.stores.failures import located
+from fastpipe.stores.failures import locating
 from fastpipe.stores.globs import natural_order
 
 _JPEG_LENGTHS = "compress_len"  # ALOHA's, of shape (cameras, rows)
@@ -79,14 +79,12 @@ class Hdf5Source(GroupSource):
         name, entry, node = join(self.name, path), self._find(path), self._array_node(path)
         if entry is None or node is None:
             raise FileNotFoundError(f"{self.name} has no array {path!r}")
-        try:
+        with locating(f"array {name}"):
             if node.layout == "chunked":
                 return ChunkedArray(name, entry, node, self._is_as_stored, missing)
             if node.layout == "contiguous" and node.is_plain:
                 return _ContiguousDataset(name, entry, node, self._is_as_stored)
             return LibraryArray(name, entry, node, self._is_as_stored, missing)
-        except (OSError, StoreError) as error:
-            raise located(error, f"array {name}") from error
 
     def _find(self, path: str) -> TreeEntry | None:
         if path not in self._found:

@@ -20,7 +20,7 @@ from fastpipe.formats.hdf5.nodes import (
 )
 from fastpipe.formats.hdf5.signature import require_superblock
 from fastpipe.stores.base import join
-from fastpipe.stores.failures import located
+from fastpipe.stores.failures import locating
 from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.stored_file import StoredFile
 
@@ -31,13 +31,11 @@ _TYPED = ("scale_factor", "add_offset")  # their numpy type decides that of the 
 class Hdf5File:
     def __init__(self, file: StoredFile) -> None:
         self.name = file.name
-        try:
+        with locating(self.name):
             superblock, size = require_superblock(file), file.size()
             if size is None:
                 raise StoreError("its server does not tell its size. Download it")
             refuse_if_being_written(file, superblock)
-        except (OSError, StoreError) as error:
-            raise located(error, self.name) from error
         self.has_userblock, self.size = superblock > 0, size
         self.stored = file._replace(head=b"")  # thousands of these are pickled for each worker
         self._nodes: dict[str, GroupNode | ArrayNode | None] = {}
@@ -55,11 +53,8 @@ class Hdf5File:
 
     def node(self, path: str) -> GroupNode | ArrayNode | None:
         if path not in self._nodes:
-            try:
-                with borrowed(self.stored, self.size) as handle:
-                    self._nodes[path] = describe(handle, path)
-            except (OSError, StoreError) as error:
-                raise located(error, join(self.name, path)) from error
+            with locating(join(self.name, path)), borrowed(self.stored, self.size) as handle:
+                self._nodes[path] = describe(handle, path)
         return self._nodes[path]
 
     def neighbour(self, name: str) -> StoredFile | None:
@@ -163,8 +158,5 @@ class LazyAttributes(Mapping[str, Any]):
     @contextmanager
     def _opened(self) -> Iterator[Any]:
         file, path, _ = self._entry
-        try:
-            with file.opened(path) as stored:
-                yield stored
-        except (OSError, StoreError) as error:
-            raise located(error, f"the attributes of {join(file.name, path)}") from error
+        with locating(f"the attributes of {join(file.name, path)}"), file.opened(path) as stored:
+            yield stored

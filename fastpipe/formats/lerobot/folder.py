@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from fastpipe.errors import StoreError
 from fastpipe.plan import Integers, offsets_of
 from fastpipe.stores.base import Store, join
-from fastpipe.stores.failures import brief, located
+from fastpipe.stores.failures import brief, locating
 from fastpipe.stores.foreign_files import refuse_pointer
 from fastpipe.stores.globs import natural_order
 from fastpipe.stores.stored_file import StoredFile, written_at
@@ -106,13 +106,9 @@ class DatasetFolder:
         """Of a sound parquet file: each row group's first row, then the count of rows."""
         return _footer(self.find(key))[1]
 
-    @contextmanager
-    def reading(self, key: str, about: str = "") -> Iterator[None]:
+    def reading(self, key: str, about: str = "") -> AbstractContextManager[None]:
         """Errors inside say which file they concern."""
-        try:
-            yield
-        except (OSError, StoreError) as error:
-            raise located(error, f"{about}{join(self.name, key)}") from error
+        return locating(f"{about}{join(self.name, key)}")
 
     def _names(self, path: str) -> list[str]:
         try:
