@@ -122,11 +122,11 @@ class StageIterator(Iterator[Any]):
         self._pass: Pass | None = None
         self._epoch = 0
         self._closed = False
-        self._turn = threading.RLock()  # `close` does without, so that it can end a wait
+        self._lock = threading.RLock()  # `close` does without, so that it can end a wait
         _ITERATORS[self] = None
 
     def __next__(self) -> Any:
-        with self._turn:
+        with self._lock:
             try:
                 if self._closed:
                     raise StopIteration
@@ -162,7 +162,7 @@ class StageIterator(Iterator[Any]):
 
     def leave_to_parent(self) -> None:
         """After a fork. Even closing the pass could wait on a thread that is not here."""
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         if self._pass is not None:
             self._pass = _InheritedPass(self._pass)
 

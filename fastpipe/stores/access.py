@@ -1,4 +1,4 @@
-"""The stores of one opening, which share their connections and their zips' directories."""
+"""Makes the stores of one `open_sources` call, which share connections and zip directories."""
 
 import os
 from collections.abc import Hashable, Mapping
@@ -19,7 +19,7 @@ LIBRARIES = {"http": "aiohttp", "https": "aiohttp", "s3": "s3fs", "gs": "gcsfs",
 
 class Access:
     def __init__(self, storage_options: Mapping[str, Any] | None) -> None:
-        self._options, self._patience = split_options(storage_options)
+        self._options, self._retry_options = split_options(storage_options)
         self._zips: dict[Hashable, ZipStore] = {}
         self._spill = Spill()
         self._connections: dict[Any, Connection] = {}
@@ -51,7 +51,7 @@ class Access:
         self, system: Any, root: str, url: str, spellings: Mapping[str, str] = {}
     ) -> RemoteStore:
         name = (type(system), repr(system.storage_args), repr(system.storage_options))
-        connection = self._connections.setdefault(name, Connection(system, self._patience))
+        connection = self._connections.setdefault(name, Connection(system, self._retry_options))
         return RemoteStore(connection, root, url, spellings)
 
     def zip(self, container: Store, key: str, directory: Directory | None = None) -> ZipStore:

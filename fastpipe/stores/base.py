@@ -13,7 +13,7 @@ from fastpipe.support.parallel import Item, Result, settle
 
 ByteRange = tuple[int, int]  # start and length
 
-_MOST_GAP = 2**14  # unwanted bytes that are cheaper to read than to step over
+_MOST_GAP = 2**14  # between two ranges, up to which one read is cheaper than two
 _MOST_MERGED = 16 * 2**20
 _MOST_CONCURRENT = 64  # requests of one call of `each`
 
@@ -22,16 +22,16 @@ NO_BYTES = memoryview(b"")
 
 
 class Wanted(NamedTuple):
-    """`length` bytes from `start`, or the last ones if that is END; fewer if the value is short.
+    """A request for `length` bytes from `start`, or for the last ones if `start` is END.
 
-    With no `start` it is the whole value, which is refused if it is longer than `length`.
+    A short value gives fewer. `start=None` asks for the whole value, of at most `length` bytes.
     """
 
     start: int | None
     length: int
 
     def within(self, size: int) -> ByteRange:
-        """The bytes that are meant, in a value of that size."""
+        """The range that this request covers, in a value of that size."""
         if self.start is None:
             if size > self.length:
                 raise too_long(self.length)
@@ -50,11 +50,11 @@ ABOUT = Wanted(0, 0)  # only whether the value is there, and its size and stamp
 class Reply(NamedTuple):
     data: memoryview
     size: int | None = None  # of the whole value
-    # Changes when the value is written again. "" where nothing does; None where it was not told.
+    # A version tag such as an ETag. "" if the store has none; None if this reply did not carry it.
     stamp: str | None = None
 
     def is_like(self, other: "Reply") -> bool | None:
-        """Whether the two come from one writing of a value; None if nothing shows."""
+        """Whether both come from the same version of a value. None if that cannot be told."""
         pairs = ((self.size, other.size), (self.stamp, other.stamp))
         known = [ours == theirs for ours, theirs in pairs if None not in (ours, theirs)]
         return all(known) if known else None
@@ -64,7 +64,7 @@ class Store(ABC):
     """Read-only, safe on many threads and across a fork, and picklable.
 
     A read returns None only where the key is known to be absent. Every other failure raises.
-    Coroutines are run by `wait` or `start`, and may call no method that blocks.
+    Run its coroutines with `wait` or `start`. They must not call a method that blocks.
     """
 
     name: str  # free of credentials
@@ -107,7 +107,7 @@ class Store(ABC):
     def read_into(self, key: str, buffers: Sequence[memoryview], start: int | None) -> int | None:
         """Fill the buffers in turn, from `start` or with the whole value, and count the bytes.
 
-        This is a short cut for local files. None, or a count that falls short, proves nothing.
+        This is a short cut for local files. After None or a short count, ask `get`.
         """
         return None
 
@@ -115,7 +115,7 @@ class Store(ABC):
         return network.wait(work) if self.is_remote else network.finish(work)
 
     def start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
-        """Unless `work` waits on a network, it is done here and now."""
+        """Start `work` without waiting for a network. A local store finishes it at once."""
         if self.is_remote:
             return network.start(work)
         future: Future[Result] = Future()
@@ -143,31 +143,31 @@ class Store(ABC):
                 task.cancel()
         return [results[number] for number in range(len(items))]
 
-    async def aside(self, work: Callable[[], Result]) -> Result:
-        """Do what blocks, without holding up other requests."""
+    async def run_blocking(self, work: Callable[[], Result]) -> Result:
+        """Run a blocking call, on a thread of its own if it would stall the event loop."""
         return await network.in_thread(work) if self.is_remote else work()
 
-    def turn(self, purpose: str, key: str = "") -> AbstractAsyncContextManager[Any]:
-        """See `network.turn`. Turns for different purposes may nest."""
-        return network.turn((self, purpose, key)) if self.is_remote else nullcontext()
+    def lock(self, purpose: str, key: str = "") -> AbstractAsyncContextManager[Any]:
+        """A `network.lock` of this store's. Locks for different purposes may nest."""
+        return network.lock((self, purpose, key)) if self.is_remote else nullcontext()
 
     def check_intact(self, key: str) -> None:  # noqa: B027
-        """Raise if the store is in such a state that an absence proves nothing. `key` was there."""
+        """Raise if damage or deletion could make chunks look absent. `key` is known to exist."""
 
     def forget(self, key: str, span: ByteRange | None) -> None:  # noqa: B027
-        """Drop any copy kept of what turned out to be damaged or out of date."""
+        """Drop any cached copy of these bytes, which turned out to be damaged or out of date."""
 
     def address(self, key: str) -> Hashable:
-        """Equal for one value, however it was reached. Unlike a name, it may hold credentials."""
+        """A key for the value that is the same by any route to it. It may hold credentials."""
         return self, key
 
     def identity(self, key: str) -> str:
-        """Text that sets this remote store, with `key` as last read, apart from every other."""
+        """A cache key for this remote store, which changes when the value at `key` does."""
         raise NotImplementedError
 
 
 def merge_spans(spans: Iterable[ByteRange]) -> list[tuple[ByteRange, list[ByteRange]]]:
-    """Longer spans, each with those that it covers."""
+    """Merges nearby ranges. Returns each merged range with the ranges that it covers."""
     runs: list[tuple[int, int, list[ByteRange]]] = []
     for start, length in sorted(spans):
         first, end, parts = start, start + length, list[ByteRange]()

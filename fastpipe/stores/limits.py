@@ -1,4 +1,4 @@
-"""Limits on what a store may ask of us. Each is checked before anything is allocated."""
+"""Limits on the sizes that stored metadata may declare, checked before any allocation."""
 
 METADATA_BYTES = 64 * 2**20  # one JSON document, consolidated ones included
 ZIP_DIRECTORY_BYTES = 2**30  # about ten million entries

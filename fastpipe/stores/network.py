@@ -1,7 +1,7 @@
-"""The one thread on which a process waits for all of its requests.
+"""The process's one event loop for network requests, on a thread of its own.
 
-Reading is written once, as coroutines. Those of a remote store run here. Those of a local store
-never suspend, so `finish` runs them on the caller's thread, with no event loop.
+Every store reads through coroutines. A remote store's run on this loop. A local store's never
+suspend, so `finish` runs them on the caller's thread, with no event loop.
 """
 
 import asyncio
@@ -22,10 +22,11 @@ class _Network:
         self.thread = threading.Thread(
             target=self.loop.run_forever, name="fastpipe-network", daemon=True
         )
-        self.turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+        self.locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
 
-# By process id. A forked child keeps its parent's: to close that would unhook the parent's sockets.
+# By process id. A forked child never closes the loop that it inherits, since that would remove the
+# parent's sockets from the selector that they share.
 _NETWORKS: dict[int, _Network] = {}
 
 
@@ -41,7 +42,7 @@ def _network() -> _Network:
 
 
 def start(work: Coroutine[Any, Any, Result]) -> Future[Result]:
-    """Never blocks. The future's callbacks run on the loop's thread; to cancel it ends `work`."""
+    """Never blocks. The future's callbacks run on the loop's thread. Cancelling it stops `work`."""
     return asyncio.run_coroutine_threadsafe(work, _network().loop)
 
 
@@ -52,7 +53,7 @@ def wait(work: Coroutine[Any, Any, Result]) -> Result:
     future = start(work)
     try:
         while not future.done():
-            concurrent.futures.wait([future], timeout=1)  # on Windows, Ctrl-C ends no wait
+            concurrent.futures.wait([future], timeout=1)  # so that Ctrl-C works on Windows
         return future.result()
     finally:
         future.cancel()
@@ -61,8 +62,8 @@ def wait(work: Coroutine[Any, Any, Result]) -> Result:
 def close_soon(loop: asyncio.AbstractEventLoop, client: Any) -> None:
     """A finalizer for a client that was opened on the loop.
 
-    fsspec's own waits for the loop. But the collector may run on a thread that the loop is
-    waiting for, and then all requests stand still for a second, for each client.
+    fsspec's finalizer blocks until the loop has closed the client. If the garbage collector runs it
+    on a thread that the loop is waiting for, all requests stall for a second.
     """
     own = _NETWORKS.get(os.getpid())
     if own is not None and own.loop is loop:  # else it is a parent's, as are its sockets
@@ -83,7 +84,7 @@ def finish(work: Coroutine[Any, Any, Result]) -> Result:
 
 
 async def in_thread(work: Callable[[], Result]) -> Result:
-    """For a library that blocks. Unlike a pool's thread, this one never holds up an exit."""
+    """Run a blocking call on a daemon thread. A pool's thread would hold up Python's exit."""
     future: Future[Result] = Future()
     threading.Thread(
         target=settle, args=(future, work), name="fastpipe-request", daemon=True
@@ -91,6 +92,6 @@ async def in_thread(work: Callable[[], Result]) -> Result:
     return await asyncio.wrap_future(future)
 
 
-def turn(name: Hashable) -> asyncio.Lock:
-    """Held while fetching what many requests need, so that it is fetched once."""
-    return _network().turns.setdefault(name, asyncio.Lock())
+def lock(name: Hashable) -> asyncio.Lock:
+    """The lock of that name. Hold it to fetch only once what many requests need."""
+    return _network().locks.setdefault(name, asyncio.Lock())

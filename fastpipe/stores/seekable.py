@@ -1,4 +1,4 @@
-"""A stored value as the Python file that other libraries want."""
+"""A read-only Python file object over a function that reads byte ranges."""
 
 import io
 from collections.abc import Callable

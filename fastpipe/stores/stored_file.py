@@ -29,17 +29,17 @@ class Stamp(NamedTuple):
 
 
 def written_at(status: os.stat_result) -> str:
-    """For comparing across runs. Archives fix a file's modification time, but cannot fix this."""
+    """A version tag to compare across runs. Unpacking an archive can set mtime, but not ctime."""
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 class StoredFile(NamedTuple):
-    """Offsets are found once, so a file that changes afterwards is refused."""
+    """Formats work out their offsets once, so reading raises if the file has changed since."""
 
     store: Store
     key: str
     head: bytes  # its first bytes, by which a format knows it
-    path: str | None = None  # these two are None unless it is a file of its own on this machine
+    path: str | None = None  # this and `stamp` are None for a remote file or a zip entry
     stamp: Stamp | None = None
     about: tuple[int | None, str | None] = (None, None)  # its size and stamp, from its store
 
@@ -88,7 +88,7 @@ class StoredFile(NamedTuple):
 
     @contextmanager
     def opened(self) -> Iterator[int]:
-        """A descriptor of the local file, as it was when found."""
+        """A descriptor of the local file. Raises if the file has changed since it was found."""
         assert self.path is not None
         descriptor = os.open(self.path, READ_FLAGS)
         try:

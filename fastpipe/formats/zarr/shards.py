@@ -110,7 +110,7 @@ class Shards:
         entry = _CACHE.entry((self._owner, key), self._decoder.nbytes)
         if (index := entry.index) is None:
             # Remote reads take turns on one thread, and local ones run on many.
-            async with self._store.turn("index", key):
+            async with self._store.lock("index", key):
                 with entry.lock:
                     index = entry.index = entry.index or await self._read_index(key)
         return index

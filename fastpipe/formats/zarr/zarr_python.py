@@ -180,7 +180,7 @@ class _AsyncStore(_ObjectStore):
             if is_from(self._backend, "obstore"):
                 return await request(*arguments)
             # Any other store may be bound to zarr's own event loop.
-            return await self.aside(lambda: _wait(request(*arguments)))
+            return await self.run_blocking(lambda: _wait(request(*arguments)))
         except (OSError, MemoryError):
             raise
         except Exception as error:  # obstore, for one, has exceptions of its own

@@ -60,7 +60,7 @@ class ForeignLoader(Stage):
         self._latest: _Claim | None = None
         self._has_warned_of_ranks = False
         # An abandoned pass may still be inside the loader when the next one starts.
-        self._turn: PerProcess[threading.RLock] = PerProcess()
+        self._lock: PerProcess[threading.RLock] = PerProcess()
 
     @property
     def sampler(self) -> Any:
@@ -79,8 +79,8 @@ class ForeignLoader(Stage):
 
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
         self._warn_if_unsharded()
-        turn = self._turn.get(threading.RLock)
-        with turn:
+        lock = self._lock.get(threading.RLock)
+        with lock:
             self._forget_unwanted_state()
             start, resumed, self._loaded = self.cursor.begin_pass(), self._loaded is not None, None
             iterator, earlier = iter(self.loader), self._latest
@@ -89,7 +89,7 @@ class ForeignLoader(Stage):
                 earlier.overtaken = True
             self._latest = claim = _Claim(id(iterator))
         rank = torch.distributed.get_rank() if has_process_group() else 0
-        return _ForeignPass(self._marked(iterator, start, rank, resumed, claim), claim, turn)
+        return _ForeignPass(self._marked(iterator, start, rank, resumed, claim), claim, lock)
 
     @contextmanager
     def keeping_position(self) -> Iterator[None]:
@@ -152,7 +152,7 @@ class ForeignLoader(Stage):
     def _load(self, place: _ForeignPlace, loader_state: Any) -> None:
         self._resume_at(place)
         self._loaded = place
-        with self._turn.get(threading.RLock):
+        with self._lock.get(threading.RLock):
             if is_accelerates(self.loader):
                 self.loader.set_epoch(place.epoch)
             if loader_state is not None:
@@ -234,12 +234,12 @@ class _ForeignPass:
     """May be closed from any thread, even while another is inside the loader."""
 
     def __init__(
-        self, marked: Iterator[tuple[Mark, Any]], claim: _Claim, turn: "threading.RLock"
+        self, marked: Iterator[tuple[Mark, Any]], claim: _Claim, lock: "threading.RLock"
     ) -> None:
-        self._marked, self._claim, self._turn = marked, claim, turn
+        self._marked, self._claim, self._lock = marked, claim, lock
 
     def __next__(self) -> tuple[Mark, Any]:
-        with self._turn:
+        with self._lock:
             if self._claim.overtaken and not self._claim.ended:
                 raise RuntimeError(
                     "a newer pass has restarted the wrapped loader, which has only one iterator, "

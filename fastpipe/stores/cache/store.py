@@ -12,7 +12,7 @@ from fastpipe.stores.cache.disk_cache import DiskCache
 _HEADER = struct.Struct("<dqH")  # when it was fetched, the value's size, and its stamp's length
 _UNKNOWN, _ABSENT = -1, -2  # in place of a size
 
-_Part = ByteRange | str | None  # None is the whole value, and "now" its stamp or absence alone
+_Part = ByteRange | str | None  # a range; None for the whole value; "now" for its current stamp
 _Some = TypeVar("_Some", bound=_Part)
 _Replies = list[Reply | None]
 
@@ -23,16 +23,16 @@ class _Kept(NamedTuple):
 
 
 class CachedStore(Store):
-    """Keeps each range by itself, since the next epoch will merge them in other ways.
+    """Caches each range separately, since the next epoch will merge ranges differently.
 
-    An entry holds its value's stamp. What an earlier run fetched is used once the server has been
-    seen, in this run, to give the same stamp. An absence is believed for this run alone.
+    An entry holds its value's stamp. One from an earlier run is used only after the server has
+    given the same stamp in this run. A cached "not found" is trusted only in the run that got it.
     """
 
     is_remote = True
 
     def __init__(self, inner: Store, cache: DiskCache, identity: str, is_one_file: bool) -> None:
-        """If it `is_one_file`, `identity` holds that file's stamp, and vouches for every entry."""
+        """With `is_one_file`, `identity` includes that file's stamp, so no entry needs a check."""
         self._inner, self._cache, self._identity, self.name = inner, cache, identity, inner.name
         self._is_one_file, self._started = is_one_file, time.time()
 
@@ -77,7 +77,7 @@ class CachedStore(Store):
 
     async def _stamp_now(self, key: str) -> str | None:
         """Asked once a run. It is kept on disk, since a store may have millions of keys."""
-        async with self.turn("stamp", key):
+        async with self.lock("stamp", key):
             entry = await asyncio.to_thread(self._load, key, "now")
             if entry and entry.fetched >= self._started:
                 return entry.reply.stamp if entry.reply else None

@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit, urlunsplit
 
 from fastpipe.stores import limits, network
 from fastpipe.stores.base import ABOUT, END, Reply, Wanted
-from fastpipe.stores.remote.replies import MOST_UNRANGED, Refusal, range_header, read_reply
+from fastpipe.stores.remote.replies import MOST_UNRANGED, HttpError, range_header, read_reply
 from fastpipe.stores.remote.transports import Transport
 
 CONNECTIONS = 128
@@ -37,7 +37,7 @@ def as_sent(url: str) -> str:
 
 
 def url_of(root: str, key: str, spellings: Mapping[str, str]) -> str:
-    """The query, which may hold a signature, goes with every key."""
+    """The URL of a key. It keeps the root's query, which may hold a signature."""
     base, mark, query = root.partition("?")
     if spellings or _NEEDS_QUOTING.search(key):  # quoting is a tenth of a request's cost
         key = "/".join(spellings.get(name) or quote(name) for name in key.split("/"))
@@ -57,7 +57,7 @@ def proxy_for(url: str) -> str | None:
 def client_timeout(silence: float) -> Any:
     import aiohttp
 
-    # The total ends a reply that trickles on for ever.
+    # `total` stops a reply that is never silent for long, yet never ends.
     return aiohttp.ClientTimeout(total=30 * silence, sock_connect=silence, sock_read=silence)
 
 
@@ -67,7 +67,7 @@ async def open_session(**options: Any) -> Any:
     options.pop("loop", None)
     if "connector" not in options:
         options["connector"] = aiohttp.TCPConnector(limit=CONNECTIONS)
-    # A redirect may lead to a signed URL.
+    # A redirect may lead to a signed URL, which quoting it again would break.
     defaults: dict[str, Any] = {"requote_redirect_url": False, "read_bufsize": 2**20}
     return aiohttp.ClientSession(**{**defaults, **options})
 
@@ -85,11 +85,11 @@ class HttpTransport(Transport):
     async def get(self, path: str, wanted: Wanted) -> Reply | None:
         try:
             return await (self._get_end if wanted.start == END else self._get)(path, wanted)
-        except Refusal as refusal:
+        except HttpError as refusal:
             return refusal.as_reply(wanted)
 
     async def list(self, path: str) -> list[str]:
-        """The links of the folder's index page, which is as much listing as HTTP has."""
+        """The names that the folder's index page links to. HTTP has no other listing."""
         base, mark, query = path.partition("?")
         folder = base.rstrip("/") + "/"
         page = await self.get(folder + mark + query, Wanted(None, limits.METADATA_BYTES))
@@ -114,7 +114,7 @@ class HttpTransport(Transport):
         if self._has_suffixes.get(origin, True):
             try:
                 return await self._get(url, wanted)
-            except Refusal as refusal:
+            except HttpError as refusal:
                 is_known = self._has_suffixes.get(origin)
                 if is_known or refusal.status not in (400, 416, 501):
                     raise
@@ -141,18 +141,18 @@ class HttpTransport(Transport):
         async with session.get(URL(url, encoded=True), **options) as response:
             status, headers = response.status, response.headers
             if status not in (200, 206):
-                raise await Refusal.of(response)
+                raise await HttpError.of(response)
             if wanted.start == END and status == 206:
                 self._has_suffixes[origin] = True
             elif wanted.start == END and (response.content_length or 0) > (
                 wanted.length + _CHEAP_TO_SKIP
             ):
                 self._has_suffixes[origin] = False
-                raise Refusal(501, "by ignoring the range")
+                raise HttpError(501, "by ignoring the range")
             is_decoded = headers.get("content-encoding", "identity") != "identity"
             if not (is_decoded and status == 206):
                 return await read_reply(status, headers, response.content.read, wanted, is_decoded)
-        # The value is kept compressed, and a range of that is of no use.
+        # The server sent a range of the Content-Encoded bytes, which cannot be decoded alone.
         return await self._get_by_whole(url, wanted)
 
     def _request_options(self, system: Any, url: str) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-# A secret may hold slashes; a colon before the first one tells it from a path, if it is no port.
+# Matches "user:password@". A password may hold slashes, so it is told from a path by a colon that
+# comes before the first slash and does not start a port.
 _USER = re.compile(r"(?<=://)(?:[^/\s:\[]*:(?!\d+/)\S*@|[^/\s]*@)")
 _QUERY = re.compile(r"(https?://[^\s?]*|\S(?=\?\S*=))\?[^\s'\"]*")
 _HARMLESS_OPTIONS = ("endpoint_url", "region_name", "project")

@@ -1,4 +1,4 @@
-"""Asking for bytes over HTTP, and checking what comes. S3 speaks it too."""
+"""HTTP range requests and the checks of their replies, for web servers and S3."""
 
 import re
 from collections.abc import Mapping
@@ -9,11 +9,11 @@ from fastpipe.errors import StoreError
 from fastpipe.stores.base import END, NO_BYTES, Reply, Wanted, too_long
 from fastpipe.support.allocation import new_buffer
 
-MOST_UNRANGED = 2**30  # of a value that must come whole, though only a part is wanted
+MOST_UNRANGED = 2**30  # the largest value that is fetched whole for the sake of one range
 _RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
 _ERROR_CODE = re.compile(rb"<Code>(\w{1,64})</Code>")
-# S3 and its imitators send these with 400, 403 or 503, as each sees fit.
-_PASSING_CODES = {
+# Error codes that are worth a retry. S3-compatible servers send them with 400, 403 or 503.
+_TRANSIENT_CODES = {
     *("SlowDown", "Throttling", "ThrottlingException", "ThrottledException", "RequestThrottled"),
     *("RequestThrottledException", "TooManyRequests", "TooManyRequestsException"),
     *("RequestLimitExceeded", "LimitExceededException", "BandwidthLimitExceeded"),
@@ -22,7 +22,7 @@ _PASSING_CODES = {
 }
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     """The server answered with an error."""
 
     def __init__(self, status: int, reason: str, retry_after: str = "") -> None:
@@ -31,11 +31,11 @@ class Refusal(Exception):
         self.retry_after = int(retry_after) if retry_after.isdecimal() else 0
 
     @property
-    def may_pass(self) -> bool:
-        return is_passing_status(self.status) or self.reason in _PASSING_CODES
+    def is_transient(self) -> bool:
+        return is_transient_status(self.status) or self.reason in _TRANSIENT_CODES
 
     def as_reply(self, wanted: Wanted) -> Reply | None:
-        """What it says of the value. It raises itself if it says nothing."""
+        """None for "not found", and no bytes for a range past the end. Any other is raised."""
         if self.status == 404 and self.reason not in ("NoSuchBucket", "ContainerNotFound"):
             return None
         if self.status == 416 and wanted.start is not None:  # the value ends before that
@@ -43,7 +43,7 @@ class Refusal(Exception):
         raise self from None
 
     @classmethod
-    async def of(cls, response: Any) -> "Refusal":
+    async def of(cls, response: Any) -> "HttpError":
         """From aiohttp's response. An object store gives its code in the body."""
         body = b""
         with suppress(Exception):  # the status says enough
@@ -54,7 +54,7 @@ class Refusal(Exception):
         return cls(response.status, reason, response.headers.get("Retry-After", ""))
 
 
-def is_passing_status(status: int) -> bool:
+def is_transient_status(status: int) -> bool:
     return status in (408, 429) or (500 <= status < 600 and status != 501)
 
 
@@ -68,7 +68,7 @@ def range_header(wanted: Wanted) -> dict[str, str]:
 async def read_reply(
     status: int, headers: Mapping[str, str], read: Any, wanted: Wanted, is_decoded: bool = False
 ) -> Reply:
-    """Take in a successful reply, which must be all that was asked for and no more.
+    """Read a successful reply, which must be all that was asked for and no more.
 
     `is_decoded` says that `read` undoes a Content-Encoding, so the headers' lengths do not apply.
     """
@@ -78,7 +78,7 @@ async def read_reply(
     length = int(declared) if declared.isdecimal() and not is_decoded else None
     if wanted.start is None:
         if status != 200:
-            raise Refusal(status, "where the whole value was asked for")
+            raise HttpError(status, "where the whole value was asked for")
         data = await _read_body(read, length, wanted.length)
         return Reply(data, len(data), stamp)
     if status == 200:  # the server ignores ranges, so all of it comes
@@ -93,7 +93,7 @@ async def read_reply(
         return Reply(memoryview(bytes(wanted.cut_from(data))), len(data), stamp)
     match = _RANGE.fullmatch(headers.get("content-range", "").strip())
     if match is None:
-        raise Refusal(status, "without saying which bytes it sent")
+        raise HttpError(status, "without saying which bytes it sent")
     first, last = int(match[1]), int(match[2])
     size = None if match[3] == "*" else int(match[3])
     sent = wanted._replace(length=max(1, wanted.length))

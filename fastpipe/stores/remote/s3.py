@@ -1,8 +1,8 @@
 """Requests to S3.
 
-A request through botocore's client costs milliseconds. So the client, which s3fs sets up, makes
-the first to each bucket, and settles the address, the region and the credentials. Later ones
-repeat that request with another key, signed here and sent by aiohttp.
+A request through botocore's client costs milliseconds of CPU. So that client, which s3fs sets up,
+makes only the first request to each bucket, to find the address, the region and the credentials.
+Later requests copy that one with another key, and are signed here and sent by aiohttp.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from fastpipe.stores import network
 from fastpipe.stores.base import Reply, Wanted
 from fastpipe.stores.remote import sigv4 as signing
 from fastpipe.stores.remote.http import CONNECTIONS, client_timeout, open_session, proxy_for
-from fastpipe.stores.remote.replies import Refusal, range_header, read_reply
+from fastpipe.stores.remote.replies import HttpError, range_header, read_reply
 from fastpipe.stores.remote.transports import Transport
 
 _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=[^,]*/([^/,]+)/s3/aws4_request,")
@@ -60,10 +60,10 @@ class S3Transport(Transport):
                 return reply
             request = self._get_by_client(system, bucket, key, wanted)
             return await asyncio.wait_for(request, 30 * self.timeout)
-        except Refusal as refusal:
+        except HttpError as refusal:
             return refusal.as_reply(wanted)
         except OSError as error:
-            if (refused := _refusal_in(error)) is None:
+            if (refused := _http_error_in(error)) is None:
                 raise
             return refused.as_reply(wanted)
 
@@ -71,7 +71,7 @@ class S3Transport(Transport):
         try:
             return await super().list(path)
         except OSError as error:
-            raise _refusal_in(error) or error from None
+            raise _http_error_in(error) or error from None
 
     async def _open(self) -> Any:
         settings = self.options.get("config_kwargs") or {}
@@ -86,7 +86,7 @@ class S3Transport(Transport):
         system.retries, system.close_session = 1, network.close_soon
         await system.set_session()
         is_plain = settings.keys() <= _PLAIN_SETTINGS and not self.options.get("session")
-        # On the file system, so that a forked child keeps and replaces the two alike.
+        # Stored on the file system object, so that each process has its own of both.
         system.fastpipe_routes = _Routes(_verification(system) if is_plain else None, self.timeout)
         return system
 
@@ -116,7 +116,7 @@ class _Routes:
         self._session: Any = None
 
     async def learn(self, bucket: str, key: str, request: Any, signer: Any) -> None:
-        """From a request of the client's that succeeded."""
+        """Remember how a successful request of the client's reached the bucket."""
         from yarl import URL
 
         path, authorization = _quoted(key), request.headers.get("Authorization")
@@ -153,7 +153,7 @@ class _Routes:
             if response.status in (200, 206):
                 read = response.content.read
                 return await read_reply(response.status, response.headers, read, wanted)
-            refusal = await Refusal.of(response)
+            refusal = await HttpError.of(response)
         if refusal.status >= 400 and refusal.reason != "AuthorizationHeaderMalformed":
             raise refusal
         self._routes.pop(bucket, None)  # it has moved, and the client knows how to follow
@@ -197,10 +197,10 @@ def _verification(system: Any) -> bool | str:
     return os.fspath(get_cert_path(verify)) if verify else False
 
 
-def _refusal_in(error: OSError) -> Refusal | None:
-    """The answer that s3fs turned into `error`, less its text, which may quote a key."""
+def _http_error_in(error: OSError) -> HttpError | None:
+    """The reply that s3fs turned into `error`, without its text, which may quote credentials."""
     answer = getattr(error.__cause__, "response", None)
     if not isinstance(answer, dict):
         return None
     code = str(answer.get("Error", {}).get("Code"))
-    return Refusal(answer["ResponseMetadata"]["HTTPStatusCode"], code)
+    return HttpError(answer["ResponseMetadata"]["HTTPStatusCode"], code)

@@ -17,7 +17,7 @@ from fastpipe.errors import StoreError
 from fastpipe.stores.base import Reply, Store, Wanted, join, too_long
 from fastpipe.stores.remote.http import HttpTransport, as_sent, url_of
 from fastpipe.stores.remote.redaction import scrub, without_credentials
-from fastpipe.stores.remote.replies import Refusal, is_passing_status
+from fastpipe.stores.remote.replies import HttpError, is_transient_status
 from fastpipe.stores.remote.s3 import S3Transport
 from fastpipe.stores.remote.transports import Transport
 from fastpipe.support.arguments import whole_number
@@ -32,14 +32,14 @@ _STAMPED = (*_ARRAY_FILES, ".zip")
 _TRUSTED_SECONDS = 1.0  # so that a sparse array does not cost two requests for each absent chunk
 _JITTER = random.SystemRandom()  # the global generator is the user's, and ranks seed it alike
 _TRANSPORTS = {"fsspec.implementations.http": HttpTransport, "s3fs.core": S3Transport}
-# The parts of a query that say who may read, and change from run to run: AWS, Google, Azure.
+# The query parameters of AWS, Google and Azure signed URLs, which change from run to run.
 _SIGNING = re.compile(
     r"(x-amz-.*|x-goog-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
     r"|sig|s[eprstv]|spr|srt|sip|sk[a-z]+)=.*",
     re.IGNORECASE,
 )
 # By name, since each comes from a library that may not be installed.
-_PASSING_FAULTS = {
+_TRANSIENT_FAULTS = {
     "ClientConnectionError",
     "ClientPayloadError",
     "HTTPClientError",
@@ -50,15 +50,15 @@ _PASSING_FAULTS = {
 
 
 class Connection:
-    """A file system and the patience to show it. Any number of stores may share one."""
+    """An fsspec file system, with its time-out and retries. Many stores may share one."""
 
-    def __init__(self, system: Any, patience: Mapping[str, float]) -> None:
-        # By class: other libraries' file systems, and wrappers, answer to the same protocols.
+    def __init__(self, system: Any, retry_options: Mapping[str, float]) -> None:
+        # Chosen by class, since other libraries and wrappers register the same protocols.
         modules = {base.__module__ for base in type(system).__mro__}
         kind = next((_TRANSPORTS[name] for name in modules & _TRANSPORTS.keys()), Transport)
-        timeout = patience.get("timeout", TIMEOUT_SECONDS)
+        timeout = retry_options.get("timeout", TIMEOUT_SECONDS)
         self.transport = kind(type(system), system.storage_args, system.storage_options, timeout)
-        self.retries = int(patience.get("retries", RETRIES))
+        self.retries = int(retry_options.get("retries", RETRIES))
 
 
 def split_options(options: Mapping[str, Any] | None) -> tuple[dict[str, Any], dict[str, float]]:
@@ -81,17 +81,17 @@ class RemoteStore(Store):
     def __init__(
         self, connection: Connection, root: str, url: str, spellings: Mapping[str, str] = {}
     ) -> None:
-        """`root` is the file system's own spelling of `url`; `spellings`, the user's of names."""
+        """`root` is `url` as fsspec gives it. `spellings` has names as the user quoted them."""
         self._transport: Transport = connection.transport
         self._retries = connection.retries
         self._is_http = isinstance(self._transport, HttpTransport)
         self._root = as_sent(root) if self._is_http else root
         self._spellings, self.name = spellings, without_credentials(url).rstrip("/")
         self._stamps: dict[str, str] = {}  # of the metadata read so far; "" if the server gave none
-        self._confirmed: dict[str, float] = {}  # when that metadata last vouched for an absence
+        self._confirmed: dict[str, float] = {}  # when each array was last seen to exist
 
     async def get(self, key: str, wanted: Wanted) -> Reply | None:
-        reply = await self._persist(self._transport.get, self._path(key), wanted)
+        reply = await self._retrying(self._transport.get, self._path(key), wanted)
         if reply is None:
             if key[-1:].isdigit():
                 await self._check_array_remains(key)
@@ -102,10 +102,10 @@ class RemoteStore(Store):
         return reply
 
     async def stamp(self, key: str) -> str | None:
-        return await self._persist(self._transport.stamp, self._path(key))
+        return await self._retrying(self._transport.stamp, self._path(key))
 
     def children(self, path: str) -> list[str]:
-        return self.wait(self._persist(self._transport.list, self._path(path)))
+        return self.wait(self._retrying(self._transport.list, self._path(path)))
 
     def address(self, key: str) -> Hashable:
         return self._transport, self._path(key)
@@ -129,19 +129,19 @@ class RemoteStore(Store):
         return join(self._root.rstrip("/") or self._root, key)
 
     async def _check_array_remains(self, chunk_key: str) -> None:
-        """Every chunk of a deleted array is "not found" too."""
+        """Raise if the chunk's array is gone, whose chunks would otherwise read as fill values."""
         parts = chunk_key.split("/")
         folders = ("/".join(parts[:depth]) for depth in reversed(range(len(parts))))
         nearest = (join(folder, name) for folder in folders for name in _ARRAY_FILES)
         if (key := next((key for key in nearest if key in self._stamps), None)) is None:
             return
-        async with self.turn("presence", key):
+        async with self.lock("presence", key):
             if abs(time.time() - self._confirmed.get(key, 0)) >= _TRUSTED_SECONDS:
                 if await self.get(key, Wanted(0, 1)) is None:
                     raise OSError(errno.ENOENT, "the array has been deleted or moved")
                 self._confirmed[key] = time.time()
 
-    async def _persist(self, attempt: Callable[..., Awaitable[Result]], *arguments: Any) -> Result:
+    async def _retrying(self, attempt: Callable[..., Awaitable[Result]], *arguments: Any) -> Result:
         tries = 0
         while True:
             tries += 1
@@ -150,16 +150,16 @@ class RemoteStore(Store):
             except (StoreError, MemoryError, ImportError):
                 raise
             except Exception as error:
-                if tries > self._retries or not _may_pass(error):
+                if tries > self._retries or not _is_transient(error):
                     failure = self._failure(error, tries)
                     break
                 wait = FIRST_WAIT_SECONDS * 2 ** min(tries - 1, 10) * _JITTER.uniform(0.5, 1)
                 wait = max(wait, getattr(error, "retry_after", 0))
             await sleep(min(wait, _LONGEST_WAIT_SECONDS))
-        raise failure  # out here, so that it is not chained to one that quotes credentials
+        raise failure  # outside `except`, or it would chain to an error that quotes credentials
 
     def _failure(self, error: Exception, tries: int) -> OSError:
-        is_ours = isinstance(error, Refusal | UnsupportedOperation)
+        is_ours = isinstance(error, HttpError | UnsupportedOperation)
         text = str(error) if is_ours else f"{type(error).__name__}: {error}"
         url = self._root if "://" in self._root else ""  # a bucket's path is no secret
         text = scrub(text, [url, self._transport.options]).rstrip(": ")
@@ -174,7 +174,7 @@ class RemoteStore(Store):
             or "Timeout" in type(error).__name__
         ):
             return TimeoutError(errno.ETIMEDOUT, f"timed out: {text}")
-        if isinstance(error, Refusal) and error.status == 404:
+        if isinstance(error, HttpError) and error.status == 404:
             return FileNotFoundError(errno.ENOENT, text)
         return OSError(
             errno.ENOTSUP if isinstance(error, UnsupportedOperation) else errno.EIO, text
@@ -192,17 +192,17 @@ def _status(error: BaseException) -> int:
 def _is_denial(error: Exception) -> bool:
     is_from_gcsfs = str(error).startswith("Forbidden")
     is_denied = isinstance(error, PermissionError) or _status(error) in (401, 403) or is_from_gcsfs
-    return is_denied and not _may_pass(error)
+    return is_denied and not _is_transient(error)
 
 
-def _may_pass(error: BaseException) -> bool:
-    if isinstance(error, Refusal):
-        return error.may_pass
-    if is_passing_status(_status(error)):
+def _is_transient(error: BaseException) -> bool:
+    if isinstance(error, HttpError):
+        return error.is_transient
+    if is_transient_status(_status(error)):
         return True
     names = {kind.__name__ for kind in type(error).__mro__}
-    if names & {"ClientSSLError", "SSLError"}:  # a certificate will not mend by waiting
+    if names & {"ClientSSLError", "SSLError"}:  # a retry will not fix a certificate
         return False
-    if names & _PASSING_FAULTS or isinstance(error, TimeoutError | asyncio.TimeoutError):
+    if names & _TRANSIENT_FAULTS or isinstance(error, TimeoutError | asyncio.TimeoutError):
         return True
-    return error.__cause__ is not None and _may_pass(error.__cause__)
+    return error.__cause__ is not None and _is_transient(error.__cause__)

@@ -10,14 +10,15 @@ from typing import Any
 from fastpipe.stores import network
 from fastpipe.stores.base import ABOUT, END, Reply, Wanted
 from fastpipe.stores.remote.forks import refuse_after_fork
-from fastpipe.stores.remote.replies import Refusal
+from fastpipe.stores.remote.replies import HttpError
 
-# Kept for ever: their finalizers would wait on an event loop that a forked child does not run.
+# A forked child keeps its parent's file systems for ever: their finalizers would wait on an event
+# loop that the child does not run.
 _INHERITED: list[Any] = []
 
 
 class Transport:
-    """Its file system is made anew in each process. Subclasses see the replies themselves."""
+    """Makes its file system anew in each process. Subclasses speak HTTP directly instead."""
 
     replies_have_stamps = False
 
@@ -38,7 +39,7 @@ class Transport:
         """None if, and only if, the value was not found."""
         with suppress(FileNotFoundError, NotADirectoryError):
             return await self._read(path, wanted)
-        # Those that wrap HTTP call any failure "not found", and keep its cause only here.
+        # File systems built on HTTP report any failure as "not found". Only `size` keeps the cause.
         try:
             await self._call("size", path)
         except (FileNotFoundError, NotADirectoryError) as error:
@@ -71,7 +72,7 @@ class Transport:
         """This process's result of `_open`."""
         pid = os.getpid()
         if pid not in self._made:
-            async with network.turn(self):
+            async with network.lock(self):
                 if pid not in self._made:
                     self._made[pid] = await self._open()
         return self._made[pid]
@@ -85,7 +86,7 @@ class Transport:
         return self._kind(*self._arguments, **options)
 
     async def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
-        """Only a file system that has no coroutines takes a thread."""
+        """Call the file system's coroutine of that name, or else its method on a thread."""
         from fsspec.asyn import AsyncFileSystem
 
         system = await self._opened()
@@ -99,7 +100,7 @@ class Transport:
         if start is None and "gcs" in (await self._opened()).protocol:
             start, length = 0, length + 1  # a size would cost two more requests
         elif start is None or start == END or not length:
-            size = await self._call("size", path)  # these cannot stop a reply halfway
+            size = await self._call("size", path)  # first, since `cat_file` has no limit
             if size is None and length:
                 whole = memoryview(await self._call("cat_file", path))
                 return Reply(wanted.cut_from(whole), len(whole))
@@ -124,12 +125,12 @@ class Transport:
 
 
 def _hidden_failure(error: BaseException) -> BaseException | None:
-    """What lies behind a "not found" that was no 404."""
+    """The real cause of a FileNotFoundError, unless that was a 404."""
     cause = error.__cause__
     if cause is None:
         return None
     if isinstance(cause, asyncio.TimeoutError) or type(cause).__module__.startswith("aiohttp"):
         if (status := getattr(cause, "status", 0)) == 404:
             return None
-        return Refusal(status, getattr(cause, "message", "")) if status else cause
+        return HttpError(status, getattr(cause, "message", "")) if status else cause
     return _hidden_failure(cause)

@@ -14,7 +14,7 @@ _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 
 
 class Entry(NamedTuple):
-    name: bytes  # as its own header should spell it
+    name: bytes  # as the entry's local header should spell it
     offset: int  # of that header
     stored: int
     size: int
@@ -70,7 +70,7 @@ def read_directory(container: Store, key: str) -> Directory:
 
 
 def _as_file(container: Store, key: str) -> Seekable:
-    # The directory's own record lies within this much of the end.
+    # The end-of-directory record lies within this many bytes of the end.
     tail = container.wait(container.get(key, Wanted(END, 2**16 + 22)))
     if tail is None:
         raise FileNotFoundError("there is no such zip")

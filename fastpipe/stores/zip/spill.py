@@ -17,7 +17,7 @@ _SHARE_OF_FREE_SPACE = 4
 
 
 class _SpillFile:
-    """It has no name, so that even a kill leaves nothing behind."""
+    """An unnamed temporary file, so that even a killed process leaves nothing behind."""
 
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -40,7 +40,7 @@ class _SpillState:
 
 
 class Spill:
-    """Shared by the zips of one opening. A file that is full is dropped, and another begun."""
+    """Shared by zips that were opened together. A full file is dropped, and a new one begun."""
 
     def __init__(self) -> None:
         self._state: PerProcess[_SpillState] = PerProcess()

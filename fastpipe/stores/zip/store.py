@@ -43,7 +43,7 @@ class ZipStore(Store):
         self.name, self.is_remote = join(container.name, key), container.is_remote
         self.local_path = container.local_path and join(container.local_path, key)
         self._directory = directory
-        self._extra = 0  # a guess at the next header's extra field, which one writer seldom varies
+        self._extra = 0  # the last header's extra field length, which the next usually has too
         self._summed: set[str] = set()  # the entries whose checksum has passed in `read_into`
         self._checked: dict[str, _CheckedEntry] = {}  # those that may be read in parts
         self._is_intact = False
@@ -87,8 +87,8 @@ class ZipStore(Store):
 
     async def get(self, key: str, wanted: Wanted) -> Reply | None:
         if self._directory is None:
-            async with self.turn("directory"):
-                await self.aside(lambda: self.directory)
+            async with self.lock("directory"):
+                await self.run_blocking(lambda: self.directory)
         entry = self.directory.entries.get(key)
         if entry is None:
             return None
@@ -101,7 +101,9 @@ class ZipStore(Store):
             data = await self._part(key, entry, start, length)
         else:
             name, inflate = (self._container.address(self._key), key), partial(self._pieces, entry)
-            data = await self.aside(lambda: self._spill.read(name, entry.size, span, inflate))
+            data = await self.run_blocking(
+                lambda: self._spill.read(name, entry.size, span, inflate)
+            )
         return Reply(data, entry.size, "")
 
     async def stamp(self, key: str) -> str:
@@ -130,7 +132,7 @@ class ZipStore(Store):
         return (await self._reply(start, length)).data
 
     async def _part(self, key: str, entry: Entry, start: int, length: int) -> memoryview:
-        """A zip that has only grown still holds the entry, so a change means another check."""
+        """If the zip has changed, the entry is checked again: it may only have been appended to."""
         found = await self._check(key, entry)
         reply = await self._reply(found.start + start, length)
         if (reply.stamp or reply.size) in (found.written, None):
@@ -160,11 +162,11 @@ class ZipStore(Store):
     async def _check(self, key: str, entry: Entry) -> _CheckedEntry:
         """Where a stored entry's data starts.
 
-        Its checksum covers all of it, so on a disk all of it is read once. Across a network that
+        A local entry is read once in full, to test its CRC-32. A remote one is not, since that
         would fetch a whole shard for the sake of one chunk.
         """
         if (found := self._checked.get(key)) is None:
-            async with self.turn("header", key):
+            async with self.lock("header", key):
                 found = self._checked.get(key) or await self._locate(entry)
                 if entry.size != entry.stored:
                     raise _failed_checksum()
@@ -184,7 +186,7 @@ class ZipStore(Store):
             data = await self._raw(entry.offset + start, entry.stored)
         if entry.method != zipfile.ZIP_STORED:
             inflated = _inflate(entry, [data], entry.size + 1)
-            data = await self.aside(lambda: memoryview(b"".join(_verified(entry, inflated))))
+            data = await self.run_blocking(lambda: memoryview(b"".join(_verified(entry, inflated))))
         elif len(data) != entry.size or zlib_ng.crc32(data) != entry.crc:
             raise _failed_checksum()
         return data
@@ -213,7 +215,7 @@ def _inflate(entry: Entry, stored: Iterable[_Piece], most: int) -> Iterator[_Pie
         while not stream.eof:
             try:
                 piece = stream.decompress(data, most)
-            except Exception as error:  # each library has its own
+            except Exception as error:  # zlib and bz2 raise different types
                 raise StoreError(f"the zip is damaged ({error})") from error
             yield piece
             data = getattr(stream, "unconsumed_tail", b"")  # bzip2 keeps that itself
