@@ -22,7 +22,7 @@ _FORMAT = VersionedFormat(
 _FIGURES = {"meanstd": ("mean", "std"), "minmax": ("min", "max"), "quantile": ("q01", "q99")}
 _LEAST_SPREAD = 1e-7  # below this a dimension counts as constant, and is only centred
 _WILDEST_VALUE = 1000  # after scaling
-_ROUNDING_STEPS = 4  # a spread of so few steps between floats is no motion
+_ROUNDING_STEPS = 4  # a spread of at most so many float epsilons is only rounding noise
 
 Name = str | int
 
@@ -154,7 +154,7 @@ class Normalize:
             return next(iter(self.stats)) if len(self.stats) == 1 else None
         names: tuple[Name, ...] = ("/".join(map(str, path)), path[-1])
         if len(path) > 1 and not isinstance(path[-1], str):
-            names = names[:1]  # a position means one at the top
+            names = names[:1]  # a bare number names a position in the outermost tuple only
         return next((name for name in names if name in self.stats), None)
 
     def _scale(self, name: Name, value: torch.Tensor, inverse: bool) -> torch.Tensor:
@@ -206,7 +206,7 @@ def _centre_and_scale(
 def _warn_if_idle(
     name: Name, figures: Mapping[str, torch.Tensor], centre: torch.Tensor, scale: torch.Tensor
 ) -> None:
-    """Of a joint that rests nearly always, or that only ever differs by rounding."""
+    """Warn of a dimension that hardly varies, such as a resting joint, which would blow up."""
     is_idle = scale <= _ROUNDING_STEPS * torch.finfo(scale.dtype).eps * centre.abs()
     for extreme in (figures[end] for end in ("min", "max") if end in figures):
         if extreme.shape == centre.shape:

@@ -1,7 +1,7 @@
 """Walks nested batches. torch's pytree skips dataclasses and breaks `PackedSequence`.
 
-Mappings, lists, tuples and dataclasses are containers, and keep their types. All else is a leaf,
-and so are an object with its own `.to`, and a column of text: a list of strings or of bytes, or,
+Mappings, lists, tuples and dataclasses are containers, and keep their types. Everything else is a
+leaf. So is any object with its own `.to`, and a batch of text: a list of str or of bytes, or,
 inside a container, a list of such lists.
 """
 
@@ -63,7 +63,7 @@ def path_name(path: Path, root: str = "batch") -> str:
 
 
 def moves_itself(value: Any) -> bool:
-    """Whether the value has a `.to` method. Attribute dicts only seem to, so ask the type."""
+    """Whether its class has a `.to` method. A dict with `__getattr__` would only seem to."""
     return callable(getattr(type(value), "to", None))
 
 

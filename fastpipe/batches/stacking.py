@@ -18,7 +18,7 @@ from fastpipe.support.files import local_path
 
 Stack = torch.Tensor | list[Any]  # one value of many samples; text stays a list
 _PYTHON_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
-_LONGEST_UNPACKED = 8  # a sample that is itself a short list is an (x, y) to be unpacked
+_LONGEST_UNPACKED = 8  # a sample that is a list of at most so many numbers stays a list
 # Pillow's modes whose channels would be taken for grey, RGB or RGBA, and are not.
 _READABLE_MODES = {"1": "L", "La": "LA", "RGBa": "RGBA"} | dict.fromkeys(
     ("CMYK", "YCbCr", "HSV", "LAB", "RGBX"), "RGB"
@@ -26,7 +26,7 @@ _READABLE_MODES = {"1": "L", "La": "LA", "RGBa": "RGBA"} | dict.fromkeys(
 
 
 class Stacker:
-    """Every sample must look like the first."""
+    """Stacks samples that must all be like `first`. For `joins_lists`, see `with_lists_joined`."""
 
     def __init__(self, first: Any, joins_lists: bool) -> None:
         joined = with_lists_joined(first, batched=False) if joins_lists else first
@@ -68,7 +68,7 @@ class Stacker:
 
 
 def assemble(template: Any, paths: Sequence[Path], columns: Iterable[Stack]) -> Any:
-    """A batch, unless its lists of text would be taken for other values than they are."""
+    """Puts the columns into the template. Raises if text would then be read as other leaves."""
     batch = replace_leaves(template, columns)
     found = [path for path, _ in leaves_with_paths(batch)]
     if found != list(paths):
@@ -81,10 +81,10 @@ def assemble(template: Any, paths: Sequence[Path], columns: Iterable[Stack]) -> 
 
 
 def with_lists_joined(node: Any, *, batched: bool, is_top: bool = True) -> Any:
-    """With each list of numbers as one tensor. DataLoader makes a value of every number.
+    """Turns each list of numbers into one array, where DataLoader makes a tensor of each number.
 
-    In a batch, such a list is one of tensors with a single axis. It stays a list if a narrow
-    float among them would round the others.
+    With `batched`, the list holds those one-dimensional tensors. It then stays a list if stacking
+    would round some of them to a narrow float type.
     """
     is_row = type(node) is list and len(node) > (_LONGEST_UNPACKED if is_top else 0)
     if is_row and not batched and _holds_numbers(node):
@@ -116,7 +116,7 @@ def _joined_tensors(items: Any) -> torch.Tensor | None:
 
 
 def _is_all_text(sample: Any) -> bool:
-    """In a batch that would be one column. As a whole sample, it is several values."""
+    """Whether it is a tuple or list of strings: one leaf in a batch, but several in a sample."""
     is_row = type(sample) in (tuple, list) and len(sample) > 0
     return is_row and all(type(value) in (str, bytes) for value in sample)
 

@@ -93,7 +93,7 @@ def to_zarr(
 
 
 def _chosen_windows(dataset: ChunkDataset | None, episodes: Any) -> SampleIndex | None:
-    """The samples of a selection whose windows need the other rows too, in the rows written."""
+    """For a selection with windows, its samples in the store's row numbers. Otherwise None."""
     if dataset is None or dataset.index.chosen is None or not dataset.has_windows:
         return None
     if episodes is not None:
@@ -108,14 +108,14 @@ def _chosen_windows(dataset: ChunkDataset | None, episodes: Any) -> SampleIndex 
 
 
 def _at_anchors(written: ChunkDataset, chosen: SampleIndex) -> ChunkDataset:
-    """Not by the samples' numbers, which shift if the transform drops a value with a window."""
+    """Selects by anchor row, since sample numbers shift if the transform drops a window."""
     anchors = chosen.anchors()
     renumbered = chosen.episodes.numbers.searchsorted(anchors.episodes)
     return written.select(written.index.at_anchors(anchors.rows, renumbered).chosen)
 
 
 def _episodes(given: Any, source: RowReader, columns: Columns) -> Integers | str | None:
-    """Their ends, or the array to find those in once it is written."""
+    """The episodes' ends, or the name of the array that will give them once it is written."""
     if given is None or (isinstance(given, str) and given == "auto"):
         return source.episode_ends()
     if not isinstance(given, str):
@@ -191,7 +191,7 @@ def _write(
 def _rows_to_keep(
     draft: Draft, layout: Any, source: RowReader, columns: Columns, first: RowBlock
 ) -> int:
-    """The rows of an earlier run, if batches spread over them recompute to the same bits."""
+    """How many rows of an earlier run to keep: all if some batches recompute alike, else none."""
     done, earlier_layout = draft.progress()
     if not done or not draft.store.exists():
         return 0
@@ -215,7 +215,7 @@ def _rows_to_keep(
 
 
 def _is_sound(draft: Draft, columns: Columns, done: int) -> bool:
-    """A power cut or a cleaner of scratch folders may have cost any chunk, not only the last."""
+    """Checks every chunk written so far: a power cut or a clean-up may have lost any of them."""
     [store] = open_sources(draft.store)
     arrays = [store.open_array(column.array) for column in columns.all]
     # Later chunks may be absent, but not damaged: writing a part of one reads it first.

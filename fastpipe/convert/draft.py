@@ -23,7 +23,7 @@ _LOCK_SECONDS = 5  # the workers of a killed run hold its lock for up to this lo
 
 
 class Draft:
-    """A context that one process at a time may enter. Written rows outlive it until `publish`."""
+    """A context that locks the folder. Rows written in it stay there until `publish`."""
 
     def __init__(self, target: Path) -> None:
         self._target = target
@@ -57,7 +57,7 @@ class Draft:
         finally:
             self._lock.release()
         if is_empty:
-            with suppress(OSError):  # another call has moved in
+            with suppress(OSError):  # another call has begun to use the folder
                 (self.folder / _LOCK).unlink(missing_ok=True)
                 self.folder.rmdir()
 

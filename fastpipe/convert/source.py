@@ -1,4 +1,4 @@
-"""What `to_zarr` reads: rows, by way of the user's transform."""
+"""The input of `to_zarr`: batches of rows, after the user's transform."""
 
 import os
 from collections.abc import Generator, Iterator, Mapping
@@ -92,7 +92,7 @@ class RowReader:
         return read_in_order(self._reader, range(start, stop), self.batch_size, _READ_AHEAD)
 
     def episode_ends(self) -> Integers | None:
-        """In the rows that are written. A gap in a selection ends an episode too."""
+        """In the store's row numbers. A gap in a selection ends an episode too."""
         if isinstance(self._reader, SampleReader):
             return None
         index = self._reader.index

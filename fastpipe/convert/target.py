@@ -17,7 +17,7 @@ from fastpipe.support.sizes import format_size
 
 _MARKERS = ("zarr.json", ".zgroup", ".zarray")
 _OTHER_METADATA = (".zattrs", ".zmetadata", ".DS_Store", "Thumbs.db", "desktop.ini")
-_CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*(\.\w+\.partial)?")  # the last is zarr's, after a kill
+_CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*(\.\w+\.partial)?")  # a kill leaves zarr's .partial
 _COMPRESSION_SAMPLE = 2**22
 
 
@@ -93,7 +93,7 @@ def _is_store(path: Path) -> bool:
 
 
 def _is_within(inner: Path, outer: Path) -> bool:
-    """By identity: on some file systems, names that differ in case are the same folder."""
+    """By `samefile`, since on some file systems names that differ in case are one folder."""
     return outer.exists() and any(
         folder.exists() and folder.samefile(outer) for folder in (inner, *inner.parents)
     )

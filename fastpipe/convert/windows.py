@@ -47,7 +47,7 @@ def window_arguments(source: ChunkDataset, columns: Columns) -> dict[str, Any]:
 
 
 def warn_if_windowed(parts: Iterable[Any], columns: Columns, block: RowBlock) -> None:
-    """For a dataset whose windows cannot be taken off: a Subset, say, or the user's own class."""
+    """Warn if samples are windows to be written in full, as for a Subset or a user's class."""
     lengths = {
         repr(field.name): len(field.window.steps)
         for part in parts

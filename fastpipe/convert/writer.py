@@ -11,7 +11,8 @@ import numpy as np
 from fastpipe.convert.columns import RowBlock, count_bytes
 from fastpipe.support.cpus import usable_cores
 
-# Rows are written once this many bytes or seconds have gathered. A kill loses two such rounds.
+# Rows are buffered for this many bytes or seconds, and then written in one round. A kill loses the
+# round being written and the one being buffered.
 _ROUND_BYTES = 32 * 2**20
 _ROUND_SECONDS = 5.0
 _MOST_THREADS = 16
@@ -57,7 +58,7 @@ class Writer:
             self._round = self._rounds.submit(self._write, blocks)
 
     def _finish_round(self) -> None:
-        """A failed round raises here every time, so that no later row takes its rows' place."""
+        """A failed round raises here every time, or later rows would be written in its place."""
         if self._round is not None:
             self._round.result()
 

@@ -1,1 +1,1 @@
-"""What a sample is: from what the user wrote and what the sources hold, to its fields."""
+"""Datasets: from the user's arguments and the stored arrays to the fields of a sample."""

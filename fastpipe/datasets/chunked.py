@@ -1,4 +1,4 @@
-"""ChunkDataset: what a sample is."""
+"""ChunkDataset: a map-style dataset over stored arrays, with windows and episodes."""
 
 import copy
 import os
@@ -303,7 +303,7 @@ class ChunkDataset(Dataset[Any]):
             raise ValueError(f"{self.table.sources[0].name} gives no samples: {cause}.")
 
     def _adapt(self, field: Field) -> Field:
-        """For a subclass whose samples give a stored value in another form."""
+        """A subclass may change here how a stored value appears in its samples."""
         return field
 
     def _rows_needed(self) -> int:

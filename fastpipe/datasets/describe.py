@@ -17,7 +17,7 @@ def describe(title: str, table: Table, fields: Mapping[Path, Field], index: Samp
         f"{title}({table.sources[0].name}{more}: {len(index):,} samples, "
         f"{len(index.counts):,} episode(s), {rows:,} rows)"
     ]
-    # As `windows`, `stats` and Normalize know them.
+    # The names by which `windows`, `stats` and Normalize know the values.
     names = [
         "/".join([*(key for key in place[:-1] if isinstance(key, str)), field.name])
         for place, field in fields.items()

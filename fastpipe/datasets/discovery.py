@@ -77,7 +77,8 @@ def _per_frame(source: Source, shapes: Shapes, rows: int | None, padded: bool) -
     if rows is None:
         rows = _common_length(source, shapes)
     if padded:
-        # Padding stops short of doubling, except in a tiny episode; a faster stream does not.
+        # Take the shortest arrays that fit, and any less than twice as long as the stated length.
+        # A longer one is a stream at a higher rate, not a padded array.
         least = min((shape[0] for shape in shapes.values() if shape[0] >= rows), default=rows)
         names = [n for n, s in shapes.items() if s[0] == least or rows <= s[0] < 2 * rows]
     else:
@@ -103,7 +104,7 @@ def _on_frame_axis(source: Source, shapes: Shapes) -> Shapes:
 
 
 def _common_length(source: Source, shapes: Shapes) -> int:
-    """The length of the most arrays, provided that they also hold the most values."""
+    """The commonest length, provided that arrays of that length also hold the most values."""
     arrays: Counter[int] = Counter()
     values: Counter[int] = Counter()
     for shape in shapes.values():

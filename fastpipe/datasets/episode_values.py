@@ -30,7 +30,7 @@ def read_episode_values(
     episodes: Episodes,
     open_array: _Open,
 ) -> dict[str, EpisodeValues]:
-    """`counts` has the number of episodes in each source, unless one lies in several."""
+    """`counts` has each source's number of episodes, or is None if an episode spans two."""
     found = {}
     for name, spec in _checked(episode_keys).items():
         where, values = f"episode_keys[{name!r}]", spec
@@ -81,7 +81,7 @@ def _stored(
 
 
 def _as_array(values: Any, where: str) -> NDArray[Any]:
-    """A copy. Text stays exactly as it is, which numpy's own types for it do not promise."""
+    """A copy. Text is kept as objects, since numpy's string types drop trailing zero bytes."""
     try:
         array = np.array(np.asarray(values))
         if array.dtype.kind not in "OSU" and fits_a_batch(array.dtype):

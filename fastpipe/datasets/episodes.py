@@ -18,7 +18,7 @@ from fastpipe.support.arguments import list_choices
 def stored_episodes(
     source: Source, episodes: Any, rows: int | None, padded: bool
 ) -> tuple[StoredEpisodes | None, bool]:
-    """Those that the argument `episodes` refers to in the source, and whether a column gave them.
+    """The source's episodes, as `episodes=` defines them, and whether a column gave them.
 
     `rows` is the source's row count, if that is known yet; `padded` arrays may be longer.
     """
@@ -67,7 +67,7 @@ def join_episodes(
     given_numbers = [own.numbers for own in stored if own is not None and own.numbers is not None]
     if len(given_numbers) == len(stored):
         numbers = np.concatenate(given_numbers)
-        if (np.diff(numbers) > 0).all():  # those of joined sources may collide
+        if (np.diff(numbers) > 0).all():  # else joined sources reuse numbers, so count from 0
             return joined._replace(numbers=numbers)
     return joined
 
@@ -84,7 +84,7 @@ def in_subset(
                 + list_choices(name, subsets)
             )
         flags.append(subsets[name])
-    # By rows, since `episodes=` may have cut them otherwise than the sources do.
+    # Compared by rows, since `episodes=` may cut the episodes differently from the sources.
     stored = join_episodes(sources, source_rows, ask_each(sources, lambda s: s.episodes()), "auto")
     inside = np.concatenate(flags)
     rows_inside = np.where(inside, stored.ends - stored.starts, 0)
@@ -133,7 +133,7 @@ def choose(episodes: Episodes, numbers: Any) -> Episodes:
 
 
 def check_mask(mask: Any, each: str, *lengths: int) -> NDArray[np.bool_]:
-    """A user's bool for each row, sample or episode, of which there are one of `lengths`."""
+    """Checks a mask with a bool for `each` row, sample or episode. It has one of `lengths`."""
     flags = np.asarray(mask)
     if flags.dtype != np.bool_:
         raise TypeError(f"Give a bool for each {each}, such as values > 0; got {flags.dtype}")
@@ -163,7 +163,7 @@ def split(episodes: Episodes, ratio: float, seed: int | None) -> tuple[Episodes,
         return episodes._replace(ends=cut), episodes._replace(starts=cut)
     held = np.arange(count) >= count - _held_out(count, ratio)
     if seed is not None:
-        # numpy's generator, for once: Diffusion Policy draws its validation episodes this way.
+        # numpy's generator, so that a seed holds out the same episodes as in Diffusion Policy.
         drawn = np.random.default_rng(seed).choice(count, _held_out(count, ratio), replace=False)
         held = np.isin(np.arange(count), drawn)
     return episodes.select(np.flatnonzero(~held)), episodes.select(np.flatnonzero(held))

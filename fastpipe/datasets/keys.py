@@ -21,7 +21,7 @@ class Leaf(NamedTuple):
     array: str
     name: str  # its key in a dict; elsewhere the array's name
     path: str  # the names from the top of the sample, joined by "/"
-    short_name: str = ""  # another that settings may call it by
+    short_name: str = ""  # the name without "data/", which `windows` may use too
 
 
 def parse_keys(
@@ -100,7 +100,7 @@ def lay_out(
 ) -> tuple[list[Field], Any]:
     """The fields to read, and the sample's structure with a field's number at each leaf.
 
-    `extras` follow from a sample's anchor, and are added at its top.
+    `extras`, such as "row_index", need no stored array. They go into the outermost dict.
     """
     fields: list[Field] = []
 
@@ -138,7 +138,7 @@ def lay_out(
 
 
 def fill(structure: Any, values: Sequence[Any], sequence: Callable[[Any], Any]) -> Any:
-    """The structure with its values, and with `sequence` (list or tuple) for each tuple."""
+    """Replaces field numbers by their values, and each tuple by a `sequence`: list or tuple."""
     if isinstance(structure, int):
         return values[structure]
     if isinstance(structure, dict):
@@ -166,7 +166,7 @@ def _offsets(name: object, offsets: Any) -> tuple[int, ...]:
 
 
 def _by_leaf(leaves: Sequence[Leaf], settings: Mapping[str, Any], argument: str) -> dict[Leaf, Any]:
-    """A leaf takes the setting under its path, else under its name, else under a glob."""
+    """Each leaf's setting. A match of its path beats one of its name, which beats a glob."""
     found: dict[Leaf, list[tuple[int, str]]] = {}
     for pattern in settings:
         if not (closeness := _matched_by(pattern, leaves)):

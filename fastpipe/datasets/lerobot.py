@@ -203,7 +203,7 @@ def _snapshots(hub: Path, repo_id: str) -> Iterator[Path]:
     for revision in _REVISIONS:
         with suppress(OSError):
             yield repository / "snapshots" / (repository / "refs" / revision).read_text().strip()
-    # A download by commit leaves no ref. Among several such, none is the obvious one.
+    # A download by commit hash leaves no ref, so it is used only if it is the only snapshot.
     if len(snapshots := list(repository.glob("snapshots/*"))) == 1:
         yield snapshots[0]
 

@@ -1,4 +1,4 @@
-"""Arrays whose shapes fit, but whose values may not mean what a sample takes them for."""
+"""Checks of xarray-style data whose shapes fit: packed values, swapped axes and other units."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,13 +12,13 @@ from fastpipe.formats.cf import encoding_of
 from fastpipe.formats.protocol import ask_each
 from fastpipe.support.parallel import map_concurrently
 
-_SOURCES_COMPARED = 8  # for what must be read from each
+_SOURCES_COMPARED = 8  # units and coordinates cost a read from each
 _LONGEST_COORDINATE = 2**20
 Axes = tuple[str | None, ...]
 
 
 def warn_if_encoded(arrays: Mapping[str, Sequence[StoredArray]]) -> None:
-    """Going by the first and the last source."""
+    """Warn of CF-encoded values that will come raw. Only the first and last source are read."""
 
     def encoding(array: StoredArray) -> list[str]:
         with suppress(OSError, StoreError):  # raw values need no attributes
@@ -102,7 +102,7 @@ def _other_units(
 
 
 def _other_order(named: Mapping[str, Axes], sources: Sequence[Source], at: int) -> str | None:
-    """Latitudes from north to south in one store, say, and from south to north in the next."""
+    """Finds coordinates in another order, such as latitudes that one store has reversed."""
     for axis in dict.fromkeys(axis for axes in named.values() for axis in axes[1:] if axis):
         if sources[0].has_array(axis) and sources[at].has_array(axis):
             one, other = sources[0].open_array(axis), sources[at].open_array(axis)

@@ -30,7 +30,7 @@ _REMOTE_THREADS = 32
 
 
 def of_rows(name: str, column: Column, index: SampleIndex, last_axes: int | None) -> Figures:
-    """Over the rows at which the index's samples are anchored."""
+    """The statistics of a column, over the anchor rows of the index's samples."""
     if column.dtype.kind not in "biuf":
         raise TypeError(f"{name!r} holds {column.dtype}; statistics need real numbers")
     summary, step = _Summary(len(index), last_axes), _batch_length(column.row_bytes)
@@ -49,7 +49,7 @@ def of_samples(
     make_batch: Callable[[list[Any]], Any],
     last_axes: int | None,
 ) -> dict[Any, Figures]:
-    """Over the named values of the batches that `make_batch` makes from the fields' values."""
+    """The statistics of the named values in the batches that `make_batch` returns."""
     read = list(fields.values())
     size = sum(field.column.row_bytes * len(field.window.steps) for field in read if field.column)
     step, summaries = _batch_length(size), {}
@@ -123,7 +123,7 @@ def _scan(
 
 
 class _Summary:
-    """One figure for each element of a row, or of its `last_axes` last axes."""
+    """Running statistics for each element of a row, or of its `last_axes` last axes."""
 
     def __init__(self, total_rows: int, last_axes: int | None) -> None:
         self._total_rows, self._last_axes = total_rows, last_axes

@@ -81,7 +81,7 @@ class Table:
         return self.columns.get(name) or self._join(name, self._open([name])[name])
 
     def warn_of_unused_episodes(self) -> None:
-        """For a dataset with windows, where a column knows of edges that `episodes` does not."""
+        """Warn if a column such as "episode_index" marks episodes that windows would cross."""
         source = self.sources[0]
         for name in _EPISODE_COLUMNS if self._may_have_more_episodes else ():
             # To look for a remote array costs requests.
@@ -116,8 +116,8 @@ class Table:
     def _choose_keys(
         self, keys: Any, episodes: Any, rows: list[int | None], episode_keys: Any, with_index: bool
     ) -> tuple[Any, _BySource | None]:
-        """What `keys` stands for; and the sources' episodes, if it took those to find out."""
-        # Asked of all, since it is where a source says that it is unfinished.
+        """Resolves `keys=None`. Also returns the sources' episodes, if they had to be read."""
+        # Every source is asked, since this is the call in which an unfinished store raises.
         default = ask_each(self.sources, lambda source: source.default_keys())[0]
         if keys is not None:
             return keys, None
@@ -142,7 +142,7 @@ class Table:
         return keys, stored
 
     def _stored_episodes(self, episodes: Any, rows: list[int | None]) -> tuple[_BySource, bool]:
-        """Each source's own, and whether a column gave the first source's."""
+        """Each source's episodes, and whether a column gave those of the first."""
         known = dict(zip(self.sources, rows, strict=True))
         found = ask_each(
             self.sources,
@@ -165,7 +165,7 @@ class Table:
         return cf.decoded([array])[0] if self._decode_cf and array.shape else array
 
     def _open(self, names: Sequence[str]) -> dict[str, list[StoredArray]]:
-        """Source by source, since a format keeps only a few files open."""
+        """Each name's array in every source. It goes source by source, as few files stay open."""
         first = self.sources[0]
         for name in names:
             find_array(first, name)

@@ -1,4 +1,4 @@
-"""The choice of device, and the one seam to streams and pinned memory."""
+"""The choice of device, and all use of CUDA streams and pinned memory."""
 
 from fastpipe.device.buffers import Allocate
 from fastpipe.device.choice import DeviceLike, resolve_device

@@ -46,7 +46,7 @@ class BufferPool:
             memory = idle.pop()
         except IndexError:
             memory = lasting_empty((capacity,), np.dtype(np.uint8))
-        # A tensor's storage holds the array, which so dies with the last alias of that tensor.
+        # A tensor's storage refers to the array, so that lives until the tensor's last view dies.
         array = memory[:size].view(dtype).reshape(shape)
         weakref.finalize(array, idle.append, memory).atexit = False
         return array

@@ -49,8 +49,8 @@ def _cuda_device(chosen: torch.device) -> torch.device:
         raise _unavailable(chosen, f"PyTorch {torch.__version__} sees {count} CUDA devices")
     if index is None:
         index = torch.cuda.current_device()
-        # GPU 0 is current until someone chooses, so it counts as chosen only once it is in use.
-        # Even then the rank's own wins if it is in use too: a checkpoint often loads onto GPU 0.
+        # GPU 0 is current by default, so it counts as the user's choice only if it holds tensors
+        # and the local rank's GPU holds none. (A checkpoint often loads onto GPU 0 by accident.)
         rank, in_use = _local_rank() % count, torch.cuda.memory_allocated
         if index == 0 and rank and (in_use(rank) or not in_use(0)):
             index = rank

@@ -13,7 +13,7 @@ _VERSION = attrgetter("_version")
 
 
 class OverwriteWatch:
-    """A tensor that is on the device already is not copied, so working ahead would spoil it."""
+    """Watches tensors' version counters, since those already on the device are not copied."""
 
     def __init__(self, depth: int) -> None:
         self._in_flight: deque[list[torch.Tensor]] = deque(maxlen=depth)

@@ -1,4 +1,4 @@
-"""The one seam to streams, events and pinned memory. The tests put a simulated device behind it."""
+"""Every call to CUDA streams, events and pinned memory, so that tests can simulate a device."""
 
 from functools import cache
 from typing import Any
@@ -83,7 +83,7 @@ class Streams:
 
 @cache
 def streams_for(device: torch.device) -> Streams | None:
-    """The seam for a resolved device, or None where copies must block."""
+    """The streams of a resolved device, or None where copies must block."""
     return Streams(device) if device.type == "cuda" else None
 
 

@@ -13,13 +13,13 @@ from fastpipe.batches.tensors import as_tensor, move_blocking, move_leaf, tensor
 from fastpipe.device.streams import DeviceEvent, Stream, Streams
 
 _HOST = torch.device("cpu")
-# Torch has only 32 streams to give, and caches memory for each. So every device's side streams
-# last as long as the process: here they are, beside a heap of the numbers of those that are idle.
+# torch has a pool of only 32 streams, and caches memory for each, so side streams are reused. For
+# each device: the streams made so far, and a heap of the numbers of the idle ones.
 _SIDE_STREAMS: "WeakKeyDictionary[Streams, tuple[list[Stream], list[int]]]" = WeakKeyDictionary()
 
 
 class Transfer:
-    """One pass's way to a device without streams: the CPU, or one that needs blocking copies.
+    """Moves one pass's batches to a device without streams, such as the CPU or MPS.
 
     The background thread calls `start`, then `receive`, `wait_for`, `move`, `seal` and `settle`
     for each batch. The consumer's thread makes the object, calls `steps_so_far` and `hand_over`
@@ -37,10 +37,10 @@ class Transfer:
         """Prepare the calling thread."""
 
     def close(self) -> None:
-        """Give back what the pass has borrowed. The garbage collector may call this anywhere."""
+        """Release the pass's side stream. The garbage collector may call this anywhere."""
 
     def steps_so_far(self) -> DeviceEvent:
-        """Marks all that the consumer has queued on the device."""
+        """An event that follows all the work that the consumer has queued on the device."""
 
     def wait_for(self, steps: DeviceEvent) -> None:
         """Block the background thread until the device has done those steps."""
@@ -74,13 +74,13 @@ class Transfer:
         return sealed if self.target == _HOST else move_blocking(sealed, self.target)
 
     def _move_leaf(self, leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray):  # copied, since nothing would show the loader refilling it
+        if isinstance(leaf, np.ndarray):  # copied: it has no version counter to show a refill
             return as_tensor(np.array(leaf))
         return move_leaf(leaf, _HOST) if self.target == _HOST else leaf
 
 
 class StreamTransfer(Transfer):
-    """One pass's way to a CUDA device, through pinned memory and, to work ahead, a side stream."""
+    """Moves them to a CUDA device through pinned memory, on a side stream if `ahead`."""
 
     def __init__(self, streams: Streams, *, ahead: bool) -> None:
         self.device = self.target = streams.device

@@ -41,7 +41,7 @@ def encoding_of(array: StoredArray) -> list[str]:
     found = {
         "scale_factor": _attribute(array, "scale_factor") not in (None, 1),
         "add_offset": _attribute(array, "add_offset") not in (None, 0),
-        # Zarr's own default of 0 seldom marks a gap, though xarray takes it so.
+        # Zarr's default fill value of 0 seldom means missing data, though xarray masks it.
         "a fill value": any(gaps) or bool(gaps and {"_FillValue", "missing_value"} & {*attributes}),
         "_Unsigned": _stored_type(array) != array.dtype,
         "time units": _is_time(array),
@@ -50,7 +50,7 @@ def encoding_of(array: StoredArray) -> list[str]:
 
 
 def decoded(arrays: Sequence[StoredArray]) -> list[StoredArray]:
-    """One array of every joined source, each by its own attributes, and all to one type."""
+    """Decodes a column: each source's array by its own attributes, and all to one type."""
     if any(array.dtype.kind not in "iuf" for array in arrays):
         return list(arrays)
     steps = [_Unpack.of(array) for array in arrays]

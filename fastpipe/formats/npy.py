@@ -23,7 +23,8 @@ from fastpipe.stores.stored_file import StoredFile
 from fastpipe.support.parallel import map_concurrently, then
 
 _MAGIC = b"\x93NUMPY"
-# In Fortran order a band is a short run from every column. Orders depend on both figures.
+# In Fortran order a band is a short run of bytes from every column. These set its length, on which
+# shuffle orders depend.
 _RUN_BYTES, _MOST_BAND_BYTES = 512, 4 * 2**20
 
 
@@ -114,7 +115,7 @@ class FortranArray(ContiguousArray):
             runs = b"".join(fetched or self._file.read(self._runs(band)))
             out[...] = np.frombuffer(runs, self.dtype).reshape(*self.shape[:0:-1], -1).T[: len(out)]
             return
-        # Mapped for this band alone, so that the file's pages never count as ours for long.
+        # Mapped for this band alone, so that the file's pages do not pile up in our resident set.
         with self._file.opened() as descriptor:
             mapped = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
         whole = np.ndarray(self.shape, self.dtype, mapped, self._start, order="F")

@@ -82,7 +82,8 @@ class _Opener:
             matches = list(map(Path, match_files(str(outer))))
             files = [match for match in matches if match.is_file()]
             inner = "/".join(path.relative_to(outer).parts)
-            # Beside folders and zips, any other file is a stray. A folder may be a lost episode.
+            # If folders or zips match, other files are skipped. No folder is, since one that does
+            # not open may be a damaged episode.
             holders = [
                 match
                 for match in matches
@@ -119,7 +120,7 @@ class _Opener:
             at += _FIRST_NAME
             return self._recogniser.probe_file(store_at(at), names[at], "/".join(names[at + 1 :]))
 
-        is_chain = "::" in url and not is_http  # whose zips and globs are fsspec's own affair
+        is_chain = "::" in url and not is_http  # fsspec handles a chain's zips and globs
         places = range(_FIRST_NAME, 0 if is_chain else len(parts))
         special = (at for at in places if is_pattern(parts[at]) or is_zip_name(parts[at]))
         cut = next(special, len(parts))

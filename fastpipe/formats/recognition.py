@@ -22,7 +22,7 @@ from fastpipe.stores.globs import is_pattern, match_keys, natural_order
 from fastpipe.stores.stored_file import StoredFile
 from fastpipe.support.parallel import map_concurrently
 
-# Asked in this order. Those that need a folder listed come last.
+# Tried in this order. Those that must list a folder come last.
 FORMATS: tuple[type[Format], ...] = (
     ZarrFormat,
     LeRobotFormat,
@@ -31,7 +31,7 @@ FORMATS: tuple[type[Format], ...] = (
 )
 _MOST_NEIGHBOURS = 200
 _TEXT_BYTES = bytes([9, 10, 13, *range(32, 256)])
-# These only set the order of asking a server, where each wrong guess costs round trips.
+# Content decides the format. A suffix only says what to try first, which saves round trips.
 _FILE_SUFFIXES = (".npy", ".npz", *HDF5_SUFFIXES)
 
 Found = Sequence[Source]
@@ -51,7 +51,7 @@ def is_outage(error: OSError) -> bool:
 
 
 class Recogniser:
-    """A zip is no format: it holds a folder, which is recognised like any other."""
+    """Finds the format that opens a source. A zip is treated as the folder that it holds."""
 
     def __init__(self, access: Access) -> None:
         self._access, self._formats = access, [kind(access) for kind in FORMATS]
@@ -81,7 +81,7 @@ class Recogniser:
         return self._zip(store, key, inner)
 
     def open_files(self, files: Sequence[tuple[Store, str]], inner: str) -> Found:
-        """A glob's matches, without the strays: those named unlike any that a format knows."""
+        """Opens a glob's matches. A file is skipped if no file with its suffix is a source."""
         is_remote = any(store.is_remote for store, _ in files)
         opened = map_concurrently(lambda file: self._file(*file, inner), files, is_remote)
         suffixes = [os.path.splitext(key)[1] for _, key in files]
@@ -94,7 +94,7 @@ class Recogniser:
         ]
 
     def probe_file(self, store: Store, key: str, inner: str) -> Found | None:
-        """For a name on a server that may be no file at all."""
+        """Opens a name on a server as a file. None if it is no file, and so may be a folder."""
         try:
             file = StoredFile.find(store, key)
         except (OSError, StoreError) as error:
@@ -130,7 +130,7 @@ class Recogniser:
         )
 
     def _in_files(self, store: Store, parts: Sequence[str], at: int) -> Found | None:
-        """Supposing that `parts[at]` names files, and the rest lies inside them."""
+        """Tries `parts[at]` as the name of files, and the later parts as a path inside them."""
         outer, inner = "/".join(parts[: at + 1]), "/".join(parts[at + 1 :])
         try:
             files = [(store, key) for key in _matches(store, outer)]
@@ -204,7 +204,11 @@ class Recogniser:
 def folder_or_file(
     names: Sequence[str], as_folder: Callable[[], Found], as_file: Callable[[int], Found | None]
 ) -> Found:
-    """Only asking tells a file from a folder. `as_file` supposes that one of `names` is a file."""
+    """Opens a path on a server or in a zip, where any of its `names` may turn out to be a file.
+
+    `as_file(at)` tries `names[at]` as one. Names with a known suffix are tried first, then the
+    whole path as a folder, then the other names.
+    """
     likely = [at for at, name in enumerate(names) if is_file_name(name)]
     if found := next(filter(None, map(as_file, likely)), None):
         return found

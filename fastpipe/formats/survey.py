@@ -1,4 +1,4 @@
-"""Reading arrays for their own sake: to measure what they cost, or to find damage."""
+"""Reads arrays to measure what they cost to decode, or to find damage."""
 
 import itertools
 import math
@@ -70,7 +70,7 @@ def _cost_of(array: StoredArray, band: int, room: NDArray[Any], is_warm: bool) -
 
 
 def seconds_to_read_decoded(size: float) -> float:
-    """What `decoded_dir` costs for so many bytes that the system has cached: a copy and a CRC."""
+    """The time to read `size` bytes of `decoded_dir` from the page cache: a copy and a CRC."""
     source, target = np.ones(_COPIED_BYTES, np.uint8), np.ones(_COPIED_BYTES, np.uint8)
     start = time.perf_counter()
     np.copyto(target, source)
@@ -82,7 +82,7 @@ def verify_bands(arrays: Iterable[StoredArray], threads: int) -> Iterator[list[b
     """For each band of each array, in order: each chunk's error, or else whether it is present."""
     bands = ((array, band) for array in arrays for band in range(array.band_count))
     with ThreadPoolExecutor(threads) as pool:
-        # In lots, since `map` would queue a billion bands at once.
+        # A few at a time, since `map` would queue a billion bands at once.
         while lot := list(itertools.islice(bands, 32 * threads)):
             yield from pool.map(lambda item: _verify(*item), lot)
 

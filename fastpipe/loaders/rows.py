@@ -59,7 +59,7 @@ def has_plain_samples(dataset: Any) -> bool:
 
 
 def rows_to_copy(dataset: ChunkDataset) -> tuple[ChunkDataset, ChunkDataset]:
-    """The same samples without the episodes that a selection passes over, and their rows."""
+    """The dataset without any episode that gives no sample, and a dataset of the rows it needs."""
     if not dataset.has_windows:
         return dataset, dataset
     if dataset.index.chosen is not None:
@@ -108,7 +108,7 @@ def _as_tree(node: Any, place: Path, before: Any) -> Any:
 def read_in_order(
     rows: ChunkDataset, wanted: range, batch_size: int, read_ahead: int
 ) -> Generator[Any, None, None]:
-    """Batches of these rows, on every rank, with `read_ahead` bytes for what comes next."""
+    """Batches of the `wanted` rows, not sharded by rank, with `read_ahead` bytes of buffer."""
     memory = read_ahead + 2 * least_memory(rows.fields, rows.index)
     part = rows if len(wanted) == len(rows) else rows.take(np.arange(wanted.start, wanted.stop))
     with ChunkLoader(part, batch_size, memory=memory, rank=0, world_size=1) as loader:

@@ -1,8 +1,8 @@
-"""What every loader and every wrapper is.
+"""`Stage`, the base class of every loader and wrapper, and the iterator that the user gets.
 
-Stages work ahead of the user, yet a checkpoint must count delivered batches only. So each batch
-travels with a `Mark`, and the user's iterator, on handing the batch over, reports that mark to the
-one `Cursor` that a loader shares with its wrappers.
+Stages read ahead of the user, yet a checkpoint must count delivered batches only. So each batch
+travels with a `Mark`, its position. When the iterator hands the batch over, it records that
+position in the `Cursor` that a loader shares with its wrappers.
 """
 
 import os
@@ -20,7 +20,7 @@ _StageT = TypeVar("_StageT", bound="Stage")
 
 
 def apply_transform(transform: Callable[..., Any], *arguments: Any) -> Any:
-    """Call it, so that a StopIteration of its own cannot pass for the end of the epoch."""
+    """Call a transform. If it raises StopIteration, that must not look like the epoch's end."""
     try:
         return transform(*arguments)
     except StopIteration as error:
@@ -28,7 +28,7 @@ def apply_transform(transform: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class Mark(NamedTuple):
-    """Where a batch stands. An unbroken run and a resumed one give a batch the same mark."""
+    """The position of a batch. An unbroken run and a resumed one give a batch the same mark."""
 
     epoch: int
     rank: int
@@ -52,7 +52,7 @@ class Stage(ABC):
 
     @abstractmethod
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
-        """Fix the epoch now, and return its marked batches without counting them as delivered.
+        """Start the next epoch, and return its batches and marks without recording them.
 
         A stage that fills host tensors takes them from `allocate`, when given.
         """
@@ -86,7 +86,7 @@ class Stage(ABC):
             iterator.close()
 
     def _resume_at(self, place: Any) -> None:
-        """For `load_state_dict`: loops under way go on from there too."""
+        """Move to a loaded position. Loops that are running continue from there too."""
         self.cursor.move_to(place)
         for iterator in _iterators(self.cursor):
             iterator.abandon_pass()
@@ -122,7 +122,7 @@ class StageIterator(Iterator[Any]):
         self._pass: Pass | None = None
         self._epoch = 0
         self._closed = False
-        self._lock = threading.RLock()  # `close` does without, so that it can end a wait
+        self._lock = threading.RLock()  # `close` does not take it, so it can end a wait
         _ITERATORS[self] = None
 
     def __next__(self) -> Any:
@@ -153,7 +153,11 @@ class StageIterator(Iterator[Any]):
         self._drop_pass()
 
     def abandon_pass(self) -> None:
-        """The next batch comes from the cursor's new place, unless the loop must turn first."""
+        """After a state is loaded, continue from its position.
+
+        If that is the start of an epoch, and a later one or one that the sampler is not set to,
+        the iterator ends instead, so that the user's loop over epochs moves on.
+        """
         place = self.cursor.upcoming
         awaits_set_epoch = self.cursor.sampler.current not in (None, place.epoch)
         if self._pass is not None and not place.batches:
@@ -161,7 +165,7 @@ class StageIterator(Iterator[Any]):
         self._drop_pass()
 
     def leave_to_parent(self) -> None:
-        """After a fork. Even closing the pass could wait on a thread that is not here."""
+        """In a forked child. The pass is never closed, since that would wait for its threads."""
         self._lock = threading.RLock()
         if self._pass is not None:
             self._pass = _InheritedPass(self._pass)

@@ -1,8 +1,8 @@
-"""The one check of every `transform=`.
+"""Checks a `transform=`, and catches the wrong use of torchvision's transforms on a batch.
 
-torchvision's transforms accept a batch, make one draw for all of it, and take the last two axes
-for height and width. They are usually hidden in a lambda, which may also use them rightly, so the
-first call is watched to see what they are really given.
+Those accept a batch, but make one random draw for all of it, and take the last two axes for height
+and width. They are usually hidden in a lambda, which may also use them correctly, so a forward
+hook watches the first call to see what they are given.
 """
 
 import re
@@ -27,7 +27,7 @@ _PER_SAMPLE_ADVICE = (
 
 
 def checked_transform(transform: Transform | None, *, once: bool = False) -> Transform | None:
-    """What to call in its place. `once` says that its results are stored, and never made again."""
+    """The transform, checked on its first call. `once` says that its results will be stored."""
     if transform is not None and not callable(transform):
         raise TypeError(f"transform must map a batch to a batch; got {transform!r}")
     if transform is None or "torchvision" not in sys.modules:

@@ -1,4 +1,4 @@
-"""A lazily made object that must not cross a fork or a pickle."""
+"""An object that is made on first use, and made again after a fork or unpickling."""
 
 import os
 from collections.abc import Callable

@@ -4,7 +4,7 @@ from typing import Any
 
 
 def progress_bar(total: float | None, description: str, unit: str = "samples") -> Any:
-    """A tqdm bar on stderr. It stays hidden for quick work, and when nobody is watching."""
+    """A tqdm bar on stderr. It stays hidden for quick work, and if stderr is no terminal."""
     from tqdm.auto import tqdm
 
     return tqdm(

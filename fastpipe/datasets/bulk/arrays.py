@@ -17,7 +17,7 @@ class Arrays:
 
     def __init__(self, data: Any, rows: Any = None) -> None:
         self._data = _with_array_lists(data)
-        self._rows = rows  # a Subset's choice
+        self._rows = rows  # a Subset's indices
         self._columns = leaves_with_paths(self._data)
         if not self._columns:
             raise ValueError(f"there is no data in {data!r}")
@@ -75,7 +75,7 @@ def _length(column: Any) -> int:
 
 
 def _with_array_lists(node: Any) -> Any:
-    """A list is a column here, where in a batch it would be a container."""
+    """Turns lists into arrays: here a list has a row for each sample, and is no container."""
     if isinstance(node, Mapping):
         return {key: _with_array_lists(value) for key, value in node.items()}
     if isinstance(node, tuple | list) and node and all(type(v) in (str, bytes) for v in node):
@@ -89,7 +89,7 @@ def _with_array_lists(node: Any) -> Any:
 
 
 def _as_array(rows: list[Any]) -> Any:
-    """numpy's own text types would drop trailing zeros, and spell out any number beside them."""
+    """Text stays objects: numpy's string types drop trailing zeros, and turn numbers to text."""
     array = np.asarray(rows)
     if array.dtype.kind not in "SU":
         return array

@@ -76,15 +76,15 @@ class SampleReader:
         stacker = None
         if self._workers and self._forking:
             (stacker,) = self._run(_stacker_if_readable, [self._joins_lists])
-            # Perhaps it uses a GPU, which a forked process cannot. Any other error comes again.
+            # It may use a GPU, which a forked process cannot, so try threads. Other errors recur.
             self._forking = stacker is not None
         if stacker is None:
             (stacker,) = self._run(_stacker_for, [self._joins_lists])
         return cast(Stacker, stacker)
 
     def _run(self, read: workers.Read, tasks: Sequence[Any]) -> Generator[Any, None, None]:
-        # With workers, even one read goes to a worker: a file that the dataset opened here, on
-        # first use, would be inherited by all of them along with its offset.
+        # With workers, even a single read goes to one. If the dataset opened a file in this process
+        # on first use, all workers would inherit that file and share its offset.
         if not self._workers:
             return (read(self._source, task) for task in tasks)
         run = workers.in_processes if self._forking else workers.in_threads

@@ -1,4 +1,4 @@
-"""Groups, and opening a path so that opening it again costs next to nothing."""
+"""`open_arrays` and its groups. Opened paths are remembered, so opening one again is cheap."""
 
 import os
 from collections import OrderedDict

@@ -66,7 +66,7 @@ def _open_key(store: Store, key: str, inner: str) -> Sequence[Source]:
 
 
 def _unusual_suffixes(store: Store, keys: Sequence[str]) -> Iterator[str]:
-    """Those whose first file is HDF5, where none is named as usual."""
+    """If no file has a usual HDF5 suffix, the suffixes whose first file is HDF5 by content."""
     firsts = {suffix_of(key): key for key in reversed(keys)}
     if firsts.keys() & set(SUFFIXES) or len(firsts) > _MOST_SUFFIXES_TRIED:
         return

@@ -1,7 +1,7 @@
-"""Lending out h5py files, for indexing and for the values that only h5py can read.
+"""A small cache of open h5py files, for indexing and for the values that only h5py can read.
 
 h5py reads through a file object of ours, local files too. Such a handle holds no descriptor and no
-lock, and HDF5 does not share it with the user's own. So it may stay open between questions,
+lock, and HDF5 does not share it with the user's own. So it may stay open between uses,
 survives a fork, and never stops anybody from opening the file in any mode.
 """
 
@@ -44,7 +44,7 @@ class _BytesForH5py:
     def __init__(self, file: StoredFile, size: int) -> None:
         self._file, self._size = file, size
         self._block_bytes = _REMOTE_BLOCK_BYTES if file.path is None else _LOCAL_BLOCK_BYTES
-        self.failure: BaseException | None = None  # HDF5 may lose it, or call it damage
+        self.failure: BaseException | None = None  # HDF5 may swallow it, or report damage
 
     def __call__(self, start: int, length: int) -> memoryview:
         try:
@@ -77,7 +77,7 @@ _read_once = lru_cache(_MOST_BLOCKS)(_read)
 def borrowed(file: StoredFile, size: int) -> Iterator[Any]:
     """An h5py.File, for this thread alone. What h5py raises meanwhile becomes a StoreError."""
     if file.store.is_remote:
-        _BytesForH5py(file, size).block(0)  # before the lock, so that many files wait together
+        _BytesForH5py(file, size).block(0)  # outside the lock, so that files fetch concurrently
     with _lock, _without_collection(file.store.is_remote):
         if _exiting.is_set() and threading.current_thread() is not threading.main_thread():
             raise RuntimeError("Python is exiting, so only the main thread may open HDF5 files")
@@ -88,7 +88,8 @@ def borrowed(file: StoredFile, size: int) -> Iterator[Any]:
                     handle = _open(Seekable(size, source))
                 yield handle
         finally:
-            # HDF5 holds `source`, whose failure holds this frame: the collector cannot see that.
+            # Close it to break a cycle that the garbage collector cannot see: HDF5 refers to
+            # `source`, whose failure's traceback refers to this frame.
             if handle is not None and (source.failure is not None or _exiting.is_set()):
                 handle.close()
             if source.failure is not None:
@@ -161,8 +162,10 @@ def _explained() -> Iterator[None]:
 
 @contextmanager
 def _without_collection(is_needed: bool) -> Iterator[None]:
-    """h5py holds its lock while it waits for a network thread, and freeing its objects takes that
-    lock too. So a garbage collection on that thread could hang both."""
+    """Pauses the garbage collector, which could deadlock if it ran on the network thread.
+
+    h5py holds its lock while it waits for that thread, and freeing an h5py object takes the lock.
+    """
     pauses = is_needed and gc.isenabled()
     if pauses:
         gc.disable()

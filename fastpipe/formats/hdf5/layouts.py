@@ -23,7 +23,7 @@ from fastpipe.stores.stored_file import StoredFile
 from fastpipe.support.arguments import list_choices
 
 _NUMBERED = re.compile(r"(.*?)[-_ ]?\d+")
-# Groups named so are episodes whatever stands beside them, and the second kind never are.
+# Numbered groups named by the first pattern are always episodes, and by the second never.
 _EPISODE_WORD = re.compile(r"(.*[-_ ])?(demo(nstration)?|traj(ectory)?|ep(isode)?|rollout)", re.I)
 _DEVICE_WORD = re.compile(r"(.*[-_ ])?(cam(era)?|view|sensor|robot|arm|agent|channel)", re.I)
 _SUBSETS = "mask"
@@ -95,7 +95,7 @@ class _WholeFile:
 
 
 class GroupOfFile(Hdf5Source):
-    """What the user named, or one of its episodes."""
+    """The group or array that the user named, or one of the episode groups inside it."""
 
     def __init__(
         self, whole: _WholeFile, path: str, entry: TreeEntry, named: Hdf5Source | None = None
@@ -157,7 +157,7 @@ def _numbered_groups(holder: TreeEntry) -> dict[str, TreeEntry]:
         kinds = set(stems.values())
         if len(stems) < 2 or len(kinds) > 1 or _DEVICE_WORD.fullmatch(kinds.pop()):
             return {}
-        # Frames beside them would make them parts of one episode.
+        # If arrays lie beside the numbered groups, those are parts of one episode.
         others = filter(None, map(holder.find, holder.names.keys() - stems.keys()))
         if any(isinstance(other.node, ArrayNode) and other.node.shape for other in others):
             return {}

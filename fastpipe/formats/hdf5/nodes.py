@@ -28,7 +28,7 @@ class Link(NamedTuple):
 
 class GroupNode(NamedTuple):
     links: dict[str, Link | None]  # None for an ordinary member
-    address: tuple[int, int]  # sets it apart within its file, whichever links lead to it
+    address: tuple[int, int]  # identifies it within its file, by whichever link it is reached
     has_attributes: bool
 
 
@@ -62,7 +62,7 @@ def encoded(path: str) -> bytes:
 
 
 def describe(handle: Any, path: str) -> GroupNode | ArrayNode | None:
-    """None for a named type, and for an array that has not even a shape."""
+    """None for a named datatype, and for an empty dataset, which has no shape."""
     found = h5py.h5o.open(handle.id, encoded(path))
     if isinstance(found, h5py.h5g.GroupID):
         return _group(found)
@@ -71,7 +71,7 @@ def describe(handle: Any, path: str) -> GroupNode | ArrayNode | None:
 
 
 def attribute_names(stored: Any) -> list[str]:
-    """Of an h5py group or dataset."""
+    """The user's own attributes of an h5py group or dataset."""
     names: Iterable[str] = stored.attrs
     is_scale = "CLASS" in names and isinstance(stored, h5py.Dataset) and stored.is_scale
     hidden = _BOOKKEEPING | {"CLASS", "NAME"} if is_scale else _BOOKKEEPING

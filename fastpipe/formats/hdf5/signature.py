@@ -1,4 +1,4 @@
-"""Knowing an HDF5 file without h5py."""
+"""Recognising an HDF5 file without h5py."""
 
 import os
 
@@ -7,7 +7,7 @@ from fastpipe.stores.foreign_files import refuse_lookalike
 from fastpipe.stores.stored_file import StoredFile
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-# Only so that a damaged file is reported and not left out. Any other name is judged by content.
+# A file with one of these that is not HDF5 is reported as damaged. Others are judged by content.
 SUFFIXES = (".h5", ".hdf5", ".he5", ".hdf", ".nc", ".nc4")
 
 

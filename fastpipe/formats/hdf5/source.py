@@ -42,7 +42,7 @@ class Hdf5Source(GroupSource):
         return {path: found[path] for path in sorted(found, key=natural_order)}
 
     def frame_shapes(self) -> Shapes:
-        """Without what writers keep beside the frames as a matter of course."""
+        """Without scalars, ALOHA's JPEG lengths and netCDF's placeholder dimensions."""
         shapes = super().frame_shapes()
         return {
             name: shape
@@ -100,7 +100,7 @@ class Hdf5Source(GroupSource):
     ) -> Iterator[tuple[str, tuple[int, ...] | None]]:
         try:
             entry, node = self._find(path), self._array_node(path)
-        except StoreError:  # opening it says why
+        except StoreError:  # `open_array` will report the cause
             yield path, None
             return
         if node is not None:

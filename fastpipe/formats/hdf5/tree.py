@@ -83,7 +83,7 @@ class Hdf5File:
 
 
 class TreeEntry(NamedTuple):
-    """A node, and where it really lies."""
+    """A group or an array, with its file and path after links have been followed."""
 
     file: Hdf5File
     path: str

@@ -34,7 +34,8 @@ from fastpipe.formats.lerobot.tables import FrameTables
 from fastpipe.plan import Integers
 from fastpipe.support.per_process import PerProcess
 
-# Orders depend on these four. A band has a fixed cost, which small frames should share.
+# These four set the length of bands, on which shuffle orders depend. Each band has a fixed cost, so
+# one of small frames holds several.
 _BAND_PIXELS, _ENOUGH_FRAMES = 400_000, 8
 # An image can only be reached by reading its row group up to it, so their bands are longer.
 _IMAGE_BAND_PIXELS, _LEAST_IMAGES = 2**22, 32
@@ -44,7 +45,7 @@ _IMAGE_FORMATS = ("PNG", "JPEG", "TIFF", "WEBP", "BMP")
 
 class _IndexedVideo(NamedTuple):
     packets: PacketIndex
-    firsts: dict[int, int | str]  # by episode: its first frame, or why that is in doubt
+    firsts: dict[int, int | str]  # by episode: its first frame, or an error message
 
 
 class VideoFeature(FeatureArray):
@@ -120,7 +121,10 @@ class VideoFeature(FeatureArray):
         return index, first + skip
 
     def _index_alone(self, episode: int) -> PacketIndex | None:
-        """For the first few episodes read of a long video: a first batch needs a little of many."""
+        """Indexes one episode of a long video, so that the first batch need not index them all.
+
+        None once a few episodes of that video have been read, or if it is short.
+        """
         key, lengths = self._keys[episode], self._catalogue.lengths
         own = self._episodes[key]
         if key in self._videos or len(own) <= _EPISODES_ALONE:
@@ -163,10 +167,10 @@ class VideoFeature(FeatureArray):
         return self._keys[episode], kind
 
     def _band_firsts(self, probed: str, least: int) -> Integers:
-        """Whole groups of pictures, of about `least` frames or more, within an episode.
+        """Each band's first row. A band is whole groups of pictures, about `least` frames or more.
 
-        Where a few files agree on one keyframe interval, the rest are taken to, and stay
-        unopened. A file that differs is still read rightly, from the keyframe before the band.
+        If a few files agree on one keyframe interval, the others are assumed to, and stay unopened.
+        A file that differs is still read correctly, from the keyframe before the band.
         """
         keys = list(self._episodes)
         sampled = self._keyframes({probed, keys[len(keys) // 2], keys[-1]})
@@ -186,7 +190,7 @@ class VideoFeature(FeatureArray):
         return np.unique(np.concatenate(firsts))
 
     def _keyframes(self, keys: Iterable[str]) -> dict[int, Integers]:
-        """By readable episode of these files, counted from its start."""
+        """The keyframes of each readable episode in these files, counted from its start."""
         found = {}
         for key in keys:
             with suppress(StoreError):

@@ -23,7 +23,7 @@ _MATRICES = {1: "ITU709", 4: "FCC", 7: "SMPTE240M"}
 
 
 class FrameForm(NamedTuple):
-    """How a dataset wants its frames."""
+    """The size and the order of axes in which frames are delivered."""
 
     size: tuple[int, int] | None = None  # height and width; None leaves them as stored
     channels_first: bool = False
@@ -109,7 +109,7 @@ def check_size(found: tuple[int, ...], wanted: tuple[int, ...], may_scale: bool)
 
 
 class _VideoDecoder:
-    """It is fed packets and holds no file, so it serves any video of its kind."""
+    """An FFmpeg decoder that is fed packets and holds no file, so other videos can reuse it."""
 
     def __init__(self, kind: VideoKind) -> None:
         self._av = av = library("av")
@@ -117,8 +117,8 @@ class _VideoDecoder:
         for name in ("extradata", "width", "height", "color_range", "colorspace"):
             setattr(context, name, getattr(kind, name))
         context.thread_count = 1  # our own threads fill the cores
-        # Damage must not be painted over. H.264 marks such frames, and would also "explode" at
-        # a sound keyframe that opens a group.
+        # FFmpeg conceals damage unless told to "explode". H.264 would then also fail at some valid
+        # keyframes, so there we rely on `is_corrupt`.
         context.options = {} if kind.codec == "h264" else {"err_detect": "explode"}
         self._converter = av.video.reformatter.VideoReformatter()
         self._settings = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
@@ -138,7 +138,7 @@ class _VideoDecoder:
         height, width = planes.shape[1:]
         is_scaled = (frame.height, frame.width) != (height, width)
         check_size((frame.height, frame.width), (height, width), may_scale)
-        # Unscaled planes spare a transposition, but equal FFmpeg's usual rgb24 only in this case.
+        # Planar RGB spares a transposition. Unscaled, it equals rgb24's values only in this case.
         is_planar = is_scaled or (
             planes.flags.c_contiguous
             and frame.format.name == "yuv420p"
@@ -173,7 +173,8 @@ class _DecoderPool:
 
     @contextmanager
     def borrowed(self, kind: VideoKind, file: StoredFile) -> Iterator[_VideoDecoder]:
-        # Each AV1 keyframe states all its settings. Elsewhere one file's can outlast a flush.
+        # Each AV1 keyframe states all its settings, so files can share a decoder. With other
+        # codecs, one file's settings can survive a flush.
         purpose = kind if kind.codec == "av1" else (kind, file.path or file.name)
         with self._lock:
             fitting = [at for at, (own, _) in enumerate(self._idle) if own == purpose]

@@ -1,4 +1,4 @@
-"""Features as arrays: what they share, and those that are columns of numbers or text."""
+"""LeRobot's features as arrays: their base class, and the columns of numbers or text."""
 
 import math
 from abc import abstractmethod
@@ -33,14 +33,14 @@ class FeatureArray(StoredArray, Describable):
 
     @abstractmethod
     def _read_rows(self, episode: int, skip: int, out: NDArray[Any]) -> None:
-        """Fill `out` with rows from so far into an episode."""
+        """Fill `out` with an episode's rows, starting at its row `skip`."""
 
     def key_of(self, episode: int) -> str:
         """The episode's file."""
         return self._tables.key_of(episode)
 
     def check_present(self, episode: int) -> None:
-        """Raise what is known, without decoding, to keep the episode from being read."""
+        """Raise if the episode's file is missing or known to be faulty. Nothing is decoded."""
         self._tables.locate(episode)
 
     def read_band(self, band: int, out: NDArray[Any], fetched: Any = None) -> None:
@@ -60,7 +60,7 @@ class FeatureArray(StoredArray, Describable):
         return self._folder.reading(self.key_of(episode), about)
 
     def _probe(self, look: Callable[[int], _Probed]) -> _Probed:
-        """`look` at the first episode that allows it. Declared shapes and types are often wrong."""
+        """Calls `look` on the first readable episode, since declared shapes are often wrong."""
         absent: list[StoreError] = []
         faulty: list[StoreError] = []
         for episode in np.flatnonzero(self._catalogue.lengths).tolist():
@@ -142,7 +142,7 @@ class TableFeature(FeatureArray):
         return values if self._column == self._feature else self._texts(values)
 
     def _count(self, episode: int, rows: int) -> Iterator[NDArray[Any]]:
-        """A column that the writer left out, for whole episodes until there are so many rows."""
+        """Computes a counter that the table lacks, episode by episode, for at least `rows` rows."""
         catalogue = self._catalogue
         while rows > 0:
             frames = np.arange(catalogue.lengths[episode])
@@ -173,7 +173,7 @@ class TableFeature(FeatureArray):
 
 
 def _choose_type(declared: str, stored: np.dtype[Any]) -> np.dtype[Any]:
-    """The declared one, unless that would lose what is stored."""
+    """The declared type, unless the stored values are of a kind that it cannot hold."""
     with suppress(TypeError, ValueError, SyntaxError):
         dtype = np.dtype(declared)
         if stored.kind in "biuf" and dtype.kind in ("f" if stored.kind == "f" else "biuf"):

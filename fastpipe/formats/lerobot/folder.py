@@ -37,7 +37,7 @@ class DatasetFolder:
         self._found: dict[str, StoredFile] = {}
 
     def find(self, key: str) -> StoredFile:
-        """The file as it was when first asked for."""
+        """The file. It is looked up once, so reading it raises after any later change."""
         if key not in self._found:
             file = StoredFile.find(self.store, join(self._path, key))
             if file is None:
@@ -103,7 +103,7 @@ class DatasetFolder:
             ) from error
 
     def row_groups(self, key: str) -> Integers:
-        """Of a sound parquet file: each row group's first row, then the count of rows."""
+        """The first row of each row group of a parquet file, and then its count of rows."""
         return _footer(self.find(key))[1]
 
     def reading(self, key: str, about: str = "") -> AbstractContextManager[None]:
@@ -138,7 +138,7 @@ def opened(file: StoredFile) -> Iterator[Any]:
 
 @lru_cache(maxsize=16)
 def _footer(file: StoredFile) -> tuple[Any, Integers]:
-    """With a row group for each of a thousand episodes, this costs more than the rows do."""
+    """Cached, since parsing a footer with a thousand row groups costs more than reading rows."""
     with opened(file) as content:
         footer = library("pyarrow.parquet").read_metadata(content)
     rows = [footer.row_group(at).num_rows for at in range(footer.num_row_groups)]

@@ -30,7 +30,7 @@ _PLACEHOLDERS = ("episode_chunk", "episode_index", "chunk_index", "file_index", 
 
 
 class Catalogue:
-    """Episodes are known by their place in `numbers`."""
+    """A dataset's metadata. In this folder, `episode` is an index into `numbers`."""
 
     def __init__(self, folder: DatasetFolder, info: dict[str, Any]) -> None:
         self.folder, self.info = folder, info
@@ -62,7 +62,7 @@ class Catalogue:
         return [None if values is None else values[at] for at in self._order.tolist()]
 
     def files(self, camera: str | None = None) -> list[str]:
-        """Each episode's table, or its video."""
+        """The key of each episode's parquet file, or with `camera` of its video."""
         setting = "data_path" if camera is None else "video_path"
         chunks, files = self.numbers // self._chunk_size, self.numbers
         if self.is_v3:
@@ -152,7 +152,7 @@ class Catalogue:
 
 
 def camera_settings(feature: Mapping[str, Any]) -> dict[str, Any]:
-    """Older datasets call them video_info."""
+    """A camera's "info", which older datasets call "video_info"."""
     parts = [feature.get(name) for name in ("video_info", "info")]
     return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
 
@@ -195,7 +195,7 @@ def _features(declared: Any) -> dict[str, dict[str, Any]]:
         shape = feature.get("shape") or [1] if isinstance(feature, dict) else None
         if not isinstance(shape, list) or not isinstance(feature.get("dtype"), str):
             raise StoreError(f"the feature {brief(name)} needs a dtype and a shape")
-        # A side that is left open is read from the data, as all are in the end.
+        # An unknown side becomes 0. The true shape is read from the data in any case.
         features[name] = {**feature, "shape": tuple(int(n) if _is_whole(n) else 0 for n in shape)}
     for name, dtype in COUNTERS.items():
         features.setdefault(name, {"dtype": dtype, "shape": (1,), "names": None})
@@ -203,7 +203,7 @@ def _features(declared: Any) -> dict[str, dict[str, Any]]:
 
 
 def _template(text: Any, setting: str) -> str:
-    """Python's format language can reach attributes and ask for gigabytes, so little is allowed."""
+    """Checks a path template, since `str.format` could read attributes or allocate gigabytes."""
     try:
         parts = [part[1:] for part in Formatter().parse(text) if part[1] is not None]
     except (ValueError, TypeError):

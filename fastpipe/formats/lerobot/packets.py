@@ -20,7 +20,7 @@ _EXACT_SECONDS = 1e-4  # LeRobot's own tolerance
 
 
 class VideoKind(NamedTuple):
-    """All that a decoder must be told."""
+    """The codec parameters that set up a decoder."""
 
     decoder: str
     codec: str
@@ -33,7 +33,7 @@ class VideoKind(NamedTuple):
 
 
 class PacketIndex(NamedTuple):
-    """Frames are numbered as they are shown, and packets as they are decoded."""
+    """A video's packets, numbered in decoding order, and its frames, in display order."""
 
     kind: VideoKind
     lost: int  # packets that the file lists, but that were cut off its end
@@ -45,7 +45,7 @@ class PacketIndex(NamedTuple):
     key_frames: NDArray[Any]  # for each of those, the first frame that can be decoded from it
 
     def packets_for(self, first: int, count: int) -> tuple[slice, int]:
-        """What to decode for these frames, and the first frame that that gives."""
+        """The packets to decode for these frames, and the first frame that they will give."""
         key = int(self.key_frames.searchsorted(first, "right")) - 1
         if key < 0:
             raise StoreError("the video does not begin with a keyframe")
@@ -70,7 +70,7 @@ def index_episode(
 ) -> PacketIndex | None:
     """An index of only these frames, if counts and times all agree that they are the episode's.
 
-    `rows` counts those of all the file's episodes.
+    `rows` is the total of all the file's episodes, and `span` is this one's start and end time.
     """
     with _video_of(file) as (_, stream):
         if (own := _own_entries(stream)) is None:
@@ -126,10 +126,10 @@ def place_episodes(
     fps: float,
     row_times: Callable[[int], _Seconds],
 ) -> list[int | str]:
-    """For each of a file's episodes, in order of time: its first frame, or why that is in doubt.
+    """For each of a file's episodes, in order of time: its first frame, or an error message.
 
-    `spans` has the seconds from and to which the metadata says that each lies. Where the counts
-    agree, they decide; times only serve to tell which episodes a disagreement concerns.
+    `spans` has each one's start and end time from the metadata. If the file has as many frames as
+    the episodes have rows, counting decides. Otherwise the times show which episodes are affected.
     """
     total, rows = len(times), int(lengths.sum())
     counted = offsets_of(lengths)[:-1]
@@ -146,7 +146,8 @@ def place_episodes(
     timed = _nearest(times, spans[:, 0]) if total else counted
     is_key = np.isin(timed, index.key_frames)
     if total == rows:
-        # A short episode can hide behind a long one. Episodes are joined at keyframes.
+        # The totals also agree if one episode's video is too short and another's too long. That
+        # shows as times that differ from the counts, and all fall on keyframes.
         surplus = (spans[:, 1] - spans[:, 0]) * fps - lengths
         if (timed == counted).all() or not (
             is_key.all() and (surplus >= 0.5).any() and (surplus <= -0.5).any()
@@ -210,7 +211,7 @@ def _kind_of(context: Any) -> VideoKind:
 
 
 def _own_entries(stream: Any) -> tuple[Any, str] | None:
-    """The file's own table of packets, which PyAV shows from version 17, and its name for time.
+    """The file's own table of packets, which PyAV 17 shows, and its attribute for time.
 
     It spares reading all of the file. Its times are those of decoding, so it serves only where
     frames are not reordered.
@@ -231,5 +232,5 @@ def _table_of(packets: Iterable[Any], time: str) -> Integers:
 
 
 def _compact(numbers: Integers) -> NDArray[Any]:
-    """An index stays for as long as its dataset does."""
+    """As int32 where possible, since an index stays in memory as long as its dataset."""
     return numbers.astype(np.int32 if numbers.max(initial=0) < 2**31 else np.int64)

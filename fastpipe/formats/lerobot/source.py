@@ -106,7 +106,7 @@ class LeRobotSource(Source):
         return self.catalogue.splits()
 
     def check_episodes(self, chosen: Integers, paths: Sequence[str]) -> None:
-        # All that the tables hold is there or not together.
+        # All features in the tables share their files, so one of them stands for all.
         arrays = {
             path if isinstance(array, VideoFeature) else "": array
             for path, array in zip(paths, map(self.open_array, paths), strict=True)

@@ -13,7 +13,7 @@ from fastpipe.formats.lerobot.folder import library
 from fastpipe.formats.lerobot.metadata import Catalogue
 from fastpipe.plan import Integers, segment_of
 
-_BAND_ROWS = 512  # orders depend on it
+_BAND_ROWS = 512  # shuffle orders depend on it
 
 
 class TableRun(NamedTuple):
@@ -41,7 +41,7 @@ class FrameTables:
         return self.declared[episode] if isinstance(run, str) else run.key
 
     def locate(self, episode: int) -> TableRun:
-        """Raises unless its file is there. A v2 file is not opened."""
+        """Where the episode's rows are. Raises if its file is missing. A v2 file is not opened."""
         run = self._runs[episode]
         if isinstance(run, str):
             raise StoreError(run)
@@ -65,7 +65,7 @@ class FrameTables:
         return np.array(starts, np.int64)
 
     def read(self, episode: int, name: str, skip: int, count: int) -> Any:
-        """`count` rows, from so far into an episode, as an Arrow array; None for no such column."""
+        """`count` rows from an episode's row `skip`, as an Arrow array; None for no such column."""
         with self._opened(episode) as (file, run):
             if name not in file.schema_arrow.names:
                 return None
@@ -127,7 +127,7 @@ class FrameTables:
         def choose(number: int, length: int, key: str, index: Any) -> TableRun | str:
             runs = found.get(number, [])
             own = [run for run in runs if run.key == key]
-            if key in unreadable:  # then only a run with the right index is more than a stale copy
+            if key in unreadable:  # then a copy elsewhere counts only if its index is right
                 runs = [run for run in runs if run.first_index == index and run.length == length]
                 if not runs:
                     return unreadable[key]

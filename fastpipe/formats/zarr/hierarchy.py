@@ -20,10 +20,10 @@ class Node(NamedTuple):
 
 
 class Hierarchy:
-    """Remembers what it has read.
+    """Reads each metadata document once.
 
-    Consolidated metadata goes stale when a store changes, so it is used only where a server will
-    not say what it holds.
+    Consolidated metadata goes stale when a store changes, so it is used only where a server
+    refuses to list a folder or to serve a document.
     """
 
     def __init__(self, store: Store, version: int | None = None) -> None:
@@ -75,7 +75,7 @@ class Hierarchy:
                 continue
             try:
                 document = self._document(join(path, name))
-            except PermissionError as error:  # S3's "not found", to those who may not list
+            except PermissionError as error:  # S3 answers 403 for 404 without the right to list
                 refusal = refusal or error
                 continue
             if document is None:

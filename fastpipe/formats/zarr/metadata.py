@@ -87,7 +87,7 @@ def parse_document(data: memoryview) -> Document:
 
 
 def parse_array(document: Document) -> ArrayMetadata:
-    """Of a node that `Hierarchy` has found, and whose format it has thus checked."""
+    """`document` comes from `Hierarchy`, which has checked its zarr_format."""
     return _parse_v2(document) if document["zarr_format"] == 2 else _parse_v3(document)
 
 

@@ -1,4 +1,4 @@
-"""Knowing a Zarr group or lone array, and opening it for reading."""
+"""Recognising a Zarr group or lone array, and opening it for reading."""
 
 import os
 import re
@@ -34,7 +34,7 @@ class ZarrFormat(Format):
     def __init__(self, access: Access) -> None:
         super().__init__(access)
         self._zips: dict[Store, Hierarchy] = {}  # so that groups in one zip share its metadata
-        self._warned: set[str] = set()  # so that what joined sources all lack is reported once
+        self._warned: set[str] = set()  # so that joined sources give each warning only once
 
     def open_folder(self, store: Store, path: str) -> list[Source] | None:
         return self._open(store, path, None)
@@ -200,7 +200,7 @@ class ZarrSource(GroupSource):
                 )
 
     def _holds_data(self, path: str) -> bool:
-        """Whether a folder that is no node has chunks or nodes in it."""
+        """Whether a folder without metadata of its own holds chunks, groups or arrays."""
         store = self._hierarchy.store
         if not store.is_remote:  # to list a stray file, a web server would send all of it
             with suppress(OSError, StoreError):

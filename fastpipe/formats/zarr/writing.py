@@ -10,8 +10,8 @@ import zarr
 
 CODECS = ("blosc-lz4", "blosc-zstd", "zstd", "gzip", "none")
 NEWEST_FORMAT = 2 if zarr.__version__.startswith("2.") else 3
-# For `to_zarr`: what decodes fastest, of the standard codecs that notice damage. LZ4 loads 1.6
-# times as fast as zstd, but only Zarr format 3 can put a checksum after it.
+# For `to_zarr`: the fastest standard codec that has a checksum. LZ4 loads 1.6 times as fast as
+# zstd, but only Zarr format 3 can put a checksum after it.
 CHECKED_CODEC = "zstd" if NEWEST_FORMAT == 2 else "blosc-lz4+crc32c"
 _BYTES = bytes if zarr.__version__.startswith("3.0.") else "variable_length_bytes"
 _LEVEL = 1  # higher levels gain little on camera frames, and cost several times the time

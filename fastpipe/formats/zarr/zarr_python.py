@@ -28,7 +28,7 @@ class Unwrapped(NamedTuple):
 
 def unwrap(source: Any) -> Unwrapped | None:
     """None if `source` is not a group, an array or a store."""
-    zarr = sys.modules.get("zarr")  # whoever holds one of its objects has imported it
+    zarr = sys.modules.get("zarr")  # if it was never imported, this is none of its objects
     if zarr is not None and _is_version_3(zarr):
         if isinstance(source, zarr.Group | zarr.Array | zarr.AsyncGroup | zarr.AsyncArray):
             found = _unwrap_v3_store(zarr, source.store)
@@ -81,7 +81,7 @@ def _unwrap_v2_store(zarr: Any, store: Any) -> Unwrapped:
         return Unwrapped(store.path)
     if isinstance(store, zarr.storage.ZipStore):
         return _unwrap_zip(store.path, store.zf)
-    if type(store) is zarr.storage.FSStore:  # itself, it reports any I/O error as an absent key
+    if type(store) is zarr.storage.FSStore:  # bypassed, as it reports I/O errors as absent keys
         return Unwrapped((store.fs, store.path))
     return Unwrapped(_MappingStore(store))
 
@@ -106,7 +106,7 @@ class _ObjectStore(Store):
 
     def __init__(self, store: Any) -> None:
         self._store, self.name = store, f"<{type(store).__name__}>"  # its repr may hold secrets
-        self._identity = uuid.uuid4().hex  # nothing says whether a later run's is the same store
+        self._identity = uuid.uuid4().hex  # so cached chunks are never reused by a later run
 
     def identity(self, key: str) -> str:
         return self._identity

@@ -51,7 +51,7 @@ def _rows_in(leaf: Any) -> int | None:
 
 
 def _collated(samples: list[Any]) -> Any:
-    """`default_collate` would turn a window of text on its side."""
+    """As `default_collate`, which would transpose each sample's list of strings."""
     first = samples[0]
     if isinstance(first, list) and first and isinstance(first[0], str | bytes):
         return samples

@@ -99,7 +99,7 @@ class PreloadedDataset(Dataset[Any]):
 
 
 def _labels_of(dataset: Any) -> dict[str, Any]:
-    """What training code asks of a torchvision dataset. A Subset has its own part of them."""
+    """torchvision's `classes`, `class_to_idx` and `targets`. A Subset gets its own `targets`."""
     names = ("classes", "class_to_idx", "targets")
     found = {name: getattr(dataset, name) for name in names if hasattr(dataset, name)}
     if not isinstance(dataset, Subset):

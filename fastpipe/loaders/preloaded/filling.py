@@ -71,7 +71,7 @@ def _allocate(
             else np.empty(rows, object)
             for path, value in values.items()
         }
-    except torch.cuda.OutOfMemoryError:  # free, but in pieces, or just taken by another process
+    except torch.cuda.OutOfMemoryError:  # the free memory is fragmented, or has just been taken
         pass
     raise _too_large(sizes[device], device)
 

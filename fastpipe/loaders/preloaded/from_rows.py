@@ -25,7 +25,7 @@ def preload_rows(
     dataset, rows = rows_to_copy(dataset)
     if not len(rows):
         return DeviceTable(device, None, [], [], dataset.index)
-    if transform is None:  # then fractions stay bytes until they are gathered
+    if transform is None:  # keep frames as uint8, and divide by 255 only when gathering
         rows = copy.copy(rows)
         rows.fields = [field._replace(as_fraction=False) for field in rows.fields]
     step = rows_per_batch(sum(field.column.row_bytes for field in rows.fields if field.column))

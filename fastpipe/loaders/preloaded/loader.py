@@ -57,7 +57,7 @@ class PreloadedLoader(PlannedLoader):
         given = [name for name in DATASET_ARGUMENTS if name in dataloader_arguments]
         if is_source(dataset, transform) or (given and isinstance(dataset, list)):
             dataset = ChunkDataset(dataset, **{n: dataloader_arguments.pop(n) for n in given})
-        # The length alone at first, so that a wrong argument is refused before the long load.
+        # Only the length is needed yet, so a wrong argument is refused before the long load.
         sized = (
             dataset
             if isinstance(dataset, ChunkDataset | PreloadedDataset)

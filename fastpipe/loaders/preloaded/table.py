@@ -21,7 +21,7 @@ from fastpipe.plan import Integers
 from fastpipe.plan.samples import SampleIndex
 from fastpipe.plan.windows import Window
 
-# Gathering only moves bits, and many kernels know no uint16 or float8.
+# Many kernels lack uint16 and float8, so those are gathered as integers of the same size.
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _GATHERED_AS_THEY_ARE = {*_BITS.values(), torch.float32, torch.float64, torch.bool, torch.float16}
 # Row numbers go to the device for many batches at once, but never more than about this many.
@@ -32,14 +32,14 @@ _SMALLEST_POOLED = 4 * 2**20
 
 @dataclass(frozen=True)
 class DeviceTable:
-    """`fields` are the leaves of `template`, in order, and `values` has the rows of each."""
+    """A preloaded dataset. `template` is a sample's structure, with a field for each leaf."""
 
     device: torch.device
     template: Any
     fields: list[Field]
-    values: list[DeviceColumn | None]  # None for what follows from the anchors
-    index: SampleIndex | None = None  # in the source's rows
-    packed: SampleIndex | None = None  # in the rows held here; None where sample i is row i
+    values: list[DeviceColumn | None]  # each field's rows; None for masks and indexes
+    index: SampleIndex | None = None  # the samples, in the source's row numbers
+    packed: SampleIndex | None = None  # the same in our rows; None where sample i is row i
     chosen: Integers | None = None  # a subset's sample numbers
 
     def __len__(self) -> int:
@@ -47,7 +47,7 @@ class DeviceTable:
 
     @property
     def columns(self) -> list[DeviceColumn]:
-        """Each once."""
+        """The columns without repeats, since two fields may share one."""
         return list({id(held): held for held in self.values if held is not None}.values())
 
     def gather(
@@ -72,10 +72,10 @@ class DeviceTable:
                 yield [take(batch) for take in takers]
 
     def fingerprint(self) -> dict[str, str]:
-        """What a saved position depends on, short of the values themselves."""
+        """What a saved state must agree on. The values themselves are not compared."""
         columns = [(list(c.shape), str(c.dtype)) for c in self.columns]
         for field, held in zip(self.fields, self.values, strict=True):
-            if held is None and field.kind in ("episode", "row"):  # saved states count these
+            if held is None and field.kind in ("episode", "row"):  # as in stored states
                 columns.append(([len(self.columns[0])], "torch.int64"))
         windows = [(field.window.offsets, field.window.pad_mode) for field in self.fields]
         names = [path for path, _ in leaves_with_paths(self.template)]
@@ -149,12 +149,12 @@ class DeviceTable:
     def _selector(
         self, column: torch.Tensor, plan: "_WindowRows", allocate: Allocate | None
     ) -> Callable[[int], torch.Tensor]:
-        """A batch's rows, one after another."""
+        """A function from a batch's number to its rows of the column, in one flat run."""
         if not (column.is_cpu and column.is_contiguous()):  # numpy would copy all of it first
             indices = plan.indices
             return lambda batch: torch.index_select(column, 0, indices[batch])
-        # Behind a wrapper, torch would start a second team of threads, which slows a step on
-        # the CPU by a fifth.
+        # Through numpy: on a wrapper's thread, torch would start a second OpenMP thread pool, which
+        # slows a step on the CPU by a fifth.
         array, rows = column.numpy(), plan.host_indices
         if allocate is None and array[0].nbytes * len(rows[0]) >= _SMALLEST_POOLED:
             allocate = self._pool.empty
@@ -170,7 +170,7 @@ class DeviceTable:
 
 
 class _WindowRows:
-    """One window's rows for some batches. Each part goes to the device once, when first needed."""
+    """The row numbers and padding masks of one window for some batches, uploaded when needed."""
 
     def __init__(self, rows: Integers, is_pad: Any, bounds: list[int], device: torch.device):
         self._rows, self.is_pad, self._bounds, self._device = rows, is_pad, bounds, device
@@ -204,7 +204,7 @@ class _WindowRows:
         return values.tolist()
 
     def upload(self, array: Any) -> torch.Tensor:
-        """Without making the host wait for the steps that are queued."""
+        """Copy to the device, without waiting for the steps that are queued there."""
         tensor = torch.from_numpy(np.ascontiguousarray(array))
         if self._device.type == "cpu":
             return tensor

@@ -1,4 +1,4 @@
-"""The one way in which a wrapper works ahead: a pass that runs on a background thread."""
+"""Prefetching for every wrapper: a pass that runs ahead of the user on a background thread."""
 
 import atexit
 import contextvars
@@ -36,15 +36,15 @@ _THREAD = threading.local()
 
 
 def seconds_behind_device() -> float:
-    """How long this thread has waited for batches while its device still had steps to do.
+    """How long this thread has waited for batches while its device was still running steps.
 
-    A step that never synchronises waits here for the GPU, and not for the loader.
+    A loop that never synchronises is held back here by the GPU, so this is not the loader's fault.
     """
     return getattr(_THREAD, "seconds_behind_device", 0.0)
 
 
 class Feed:
-    """A wrapper's way to its device.
+    """Opens a wrapper's passes, each with a background thread and, on CUDA, a side stream.
 
     Feeds nest in any order. The inner one hands its batches to the outer one's side stream, just
     as it would to the user's stream, and nothing that is on the device is copied again.
@@ -72,7 +72,7 @@ class Feed:
         streams = seam.streams_for(device)
         layers = layers_of(inner)
         is_tied = streams is None and any(map(_needs_users_thread, layers))
-        # Read ahead, Accelerate would have gradients synced and metrics trimmed at the wrong batch.
+        # Accelerate syncs gradients and trims metrics when its last batch is read: not early.
         if is_accelerates(layers[-1]) or is_tied:
             depth = 0
         if streams is None:
@@ -88,7 +88,7 @@ def _needs_users_thread(layer: Any) -> bool:
 
 
 class _AheadPass:
-    """The consumer's end. The thread holds no reference to it, so dropping it stops the thread."""
+    """The user's end of the queue. The thread does not refer to it, so dropping it stops that."""
 
     def __init__(
         self, source: Pass, transfer: Transfer, work: Work, finish: Finish | None, depth: int
@@ -110,7 +110,7 @@ class _AheadPass:
 
 
 class _Inline:
-    """Does a worker's job on the consumer's thread, and so not ahead."""
+    """Stands in for `_Worker` where reading ahead is unsafe, and works on the user's thread."""
 
     def __init__(self, source: Pass, transfer: Transfer, work: Work) -> None:
         self._source, self._transfer, self._work = source, transfer, work
@@ -134,7 +134,7 @@ class _Worker:
         self._depth = depth
         self._stopped = False
         self._started = False
-        self._asked: SimpleQueue[seam.DeviceEvent] = SimpleQueue()  # the steps before each `take`
+        self._asked: SimpleQueue[seam.DeviceEvent] = SimpleQueue()  # a device event for each `take`
         self._results: SimpleQueue[tuple[Mark, Any] | BaseException] = SimpleQueue()
         self._thread = threading.Thread(
             target=contextvars.copy_context().run,
@@ -148,7 +148,7 @@ class _Worker:
         asked_at, steps = time.perf_counter(), self._transfer.steps_so_far()
         self._asked.put(steps)
         if not (self._started or self._stopped):
-            # No sooner: Ctrl-C may come during `start`, and only now can the caller stop us.
+            # Not in `__init__`: after a Ctrl-C there, nothing could stop the thread.
             self._started = True
             self._thread.start()
         while not self._stopped:
@@ -181,7 +181,7 @@ class _Worker:
                 self._results.get_nowait()
 
     def wait_while_busy(self, deadline: float) -> None:
-        """A thread that is merely blocked may never end, and does no harm."""
+        """Wait while the thread uses the CPU. A blocked one may never end, and does no harm."""
         while self._thread.is_alive() and time.monotonic() < deadline:
             before = time.process_time()
             self._thread.join(_POLL_SECONDS)
@@ -211,10 +211,11 @@ class _Worker:
         if self._stopped:
             return
         first = self._make(watch, steps)
-        # The consumer is waiting, so any draw was the loader's. Made beside a step, its draws would
-        # mix with dropout's, and raise during a graph's capture. So it runs only when it is asked.
+        # The user was waiting, so if the GPU's random state has changed, the loader drew numbers.
+        # During a step its draws would mix with dropout's, or break a CUDA graph's capture. So such
+        # a loader runs only while the user waits for a batch.
         room = self._depth if transfer.random_state() == random_state else 0
-        # What is queued holds its batches' memory, so stay within `depth` steps of the device.
+        # Steps that are queued on the GPU keep their batches alive, so stay within `depth` of it.
         queued = deque([steps], maxlen=1 + self._depth - room)
         self._results.put(first)
         del first

@@ -29,7 +29,7 @@ def cycle(loader: Iterable[_Batch]) -> Generator[_Batch, None, None]:
 def _epochs(loader: Iterable[_Batch]) -> Generator[_Batch, None, None]:
     cursor = loader.cursor if isinstance(loader, Stage) else Cursor(sampler_epoch_of(loader))
     empty_passes = 0
-    while empty_passes < 2:  # one can be empty for having been resumed at its very end
+    while empty_passes < 2:  # one pass may be empty because it resumed at the epoch's end
         empty_passes += 1
         start = cursor.upcoming
         if start.epoch not in (0, cursor.sampler.current) and not start.batches:

@@ -47,7 +47,7 @@ class _ForeignPlace(NamedTuple):
 
 
 class ForeignLoader(Stage):
-    """Counts epochs and batches for a loader that has no marks of its own."""
+    """Counts the epochs and batches of another library's loader, so that wrappers can resume."""
 
     def __init__(self, loader: Iterable[Any]) -> None:
         _check_is_loader(loader)
@@ -56,7 +56,7 @@ class ForeignLoader(Stage):
         if is_accelerates(loader):
             self.cursor.set_epoch(cast(Any, loader).iteration)
         self._stateful = is_stateful(loader)
-        self._loaded: _ForeignPlace | None = None  # until a pass opens
+        self._loaded: _ForeignPlace | None = None  # a loaded position, until a pass opens
         self._latest: _Claim | None = None
         self._has_warned_of_ranks = False
         # An abandoned pass may still be inside the loader when the next one starts.
@@ -70,7 +70,7 @@ class ForeignLoader(Stage):
 
     @property
     def batch_sampler(self) -> Any:
-        """Lightning calls `batch_sampler.sampler.set_epoch` too, so we hear of every epoch here."""
+        """A proxy whose `sampler.set_epoch` is ours, since Lightning calls that for every epoch."""
         real = getattr(self.loader, "batch_sampler", None)
         if real is None:
             return None
@@ -159,7 +159,7 @@ class ForeignLoader(Stage):
                 self.loader.load_state_dict(loader_state)
 
     def _forget_unwanted_state(self) -> None:
-        """Another epoch was named after a state was loaded. Only a pass makes a loader drop it."""
+        """If `set_epoch` has overruled a loaded state, start a pass so that the loader drops it."""
         loaded = self._loaded
         if loaded and loaded.loader_state is not None and self.cursor.upcoming is not loaded:
             self._loaded = None
@@ -176,7 +176,7 @@ class ForeignLoader(Stage):
         """Each mark holds the loader's state just after its batch, since the loader runs ahead."""
         epoch, count, told, loader_state = start
         if loader_state is None:
-            iterator = islice(iterator, count, None)  # no way to seek but to read
+            iterator = islice(iterator, count, None)  # the only way to skip batches
         for batch in iterator:
             if count == start.batches:
                 self._check_sampler_stayed(told if resumed else None)
@@ -184,7 +184,7 @@ class ForeignLoader(Stage):
             yield Mark(epoch, rank, count, place), batch
             count += 1
         if count == 0 and loader_state is not None:
-            # Saved after an epoch's last batch, the loader had yet to notice that epoch's end.
+            # The state was saved after an epoch's last batch, so that pass was empty. Run the next.
             start = start._replace(loader_state=None)
             yield from self._marked(iter(self.loader), start, rank, resumed, claim)
         claim.ended = True
@@ -193,7 +193,7 @@ class ForeignLoader(Stage):
         return copy.deepcopy(self.loader.state_dict()) if self._stateful else None
 
     def _check_sampler_stayed(self, resumed_in: int | None) -> None:
-        """An epoch that the loader itself names as it starts is this pass's, not the next one's."""
+        """Some loaders set their sampler's epoch in `iter()`. Ignore that, or warn on resuming."""
         named = self.cursor.sampler.poll()
         if named is not None and resumed_in is not None and named < resumed_in:
             warn(
@@ -223,7 +223,7 @@ class ForeignLoader(Stage):
 
 @dataclass
 class _Claim:
-    """A pass's hold on the loader's iterator."""
+    """Which iterator of the wrapped loader a pass reads, and whether it still may."""
 
     iterator_id: int  # a reference would keep the loader's workers alive
     overtaken: bool = False  # a newer pass has started the same iterator again
@@ -248,8 +248,8 @@ class _ForeignPass:
             return next(self._marked)
 
     def close(self) -> None:
-        # Dropped and not closed: the iterator may be the user's own generator, or a DataLoader's
-        # persistent one. Any other ends with its last reference.
+        # The iterator is dropped, not closed: it may be the user's own generator, or a DataLoader's
+        # persistent one. Any other kind stops when its last reference goes.
         self._marked = iter(())
 
 

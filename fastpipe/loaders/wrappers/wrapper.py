@@ -1,4 +1,4 @@
-"""The base of every stage that wraps a loader."""
+"""The base class of every stage that wraps a loader."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
