@@ -12,7 +12,7 @@ RELEASE := 5ccf38d
 PINS := $(shell $(PYTHON) -c 'import sys; print("-c requirements/constraints.txt" * (sys.version_info >= (3, 11)))')
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PINS)
 
-STORAGE_TESTS := tests/stores tests/formats tests/datasets tests/engine tests/cli/test_inspect.py \
+STORAGE_TESTS := tests/stores tests/formats tests/datasets tests/native tests/engine tests/cli/test_inspect.py \
 	tests/cli/test_bench.py
 
 .PHONY: demo test test-python test-sanitized test-zarr2 selfcheck lint bench peers lerobot
@@ -34,7 +34,7 @@ test-sanitized: $(VENV)/dev.stamp
 		$(BIN)/python -m pip install --quiet --no-deps --target build/sanitized .
 	cp -r tests build/sanitized && cd build/sanitized && FASTPIPE_STRICT_BUILD=1 FASTPIPE_EXAMPLES=1000 \
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(abspath $(BIN))/python -m pytest -q -s -c /dev/null tests/engine/test_native.py
+		ASAN_OPTIONS=detect_leaks=0 $(abspath $(BIN))/python -m pytest -q -s -c /dev/null tests/native
 
 selfcheck: $(VENV)/dev.stamp
 	$(BIN)/fastpipe selfcheck --device cpu --report .benchmarks/selfcheck.json
@@ -78,7 +78,7 @@ lerobot: .tools/lerobot/stamp
 	mkdir -p $(@D)
 	git archive $(RELEASE) fastpipe | tar -x -C $(@D)
 
-$(VENV)/core.stamp: pyproject.toml setup.py requirements/constraints.txt $(wildcard fastpipe/*/*.c fastpipe/native/core/*)
+$(VENV)/core.stamp: pyproject.toml setup.py requirements/constraints.txt $(wildcard fastpipe/native/*.c fastpipe/native/core/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@echo "Installing fastpipe and torch into $(VENV). The first time, this takes some minutes."
 	$(INSTALL) --editable .

@@ -13,8 +13,7 @@ import numpy as np
 
 from benchmarks.workload import seconds
 from fastpipe import ZarrDataset, native
-from fastpipe.engine.caches import load_table
-from fastpipe.engine.groups import one_group_per_column
+from fastpipe.formats.reading import Load, Reader, carry_out
 from fastpipe.support.allocation import aligned_empty
 from fastpipe.support.cpus import usable_cores
 
@@ -33,11 +32,13 @@ class Floor:
         dataset = ZarrDataset(store, keys)
         self.samples, self._jobs = len(dataset), []
         self.files = [f for key in keys for f in Path(store, "data", key).rglob("*") if f.is_file()]
-        for group in one_group_per_column(dataset.fields, dataset.index):
-            bands = np.arange(group.grid.band_count)
-            table, reader = load_table(group, bands, 0 * bands), native.ColumnReader(*group.columns)
-            self._jobs += [(reader, part) for part in np.array_split(table, min(len(table), 32))]
-        self._band = (group.grid.longest_band, *reader.column.row_shape)
+        for column in dataset.table.columns.values():
+            (array,), reader = column.arrays, Reader(column.arrays, column.dtype)
+            runs = np.array(
+                [[0, n, 0, len(array.rows_of(n)), 0, 0] for n in range(array.band_count)]
+            )
+            self._jobs += [(reader, part) for part in np.array_split(runs, min(len(runs), 32))]
+        self._band = (array.band_rows, *column.row_shape)
 
     def __call__(self):
         jobs, threads = deque(self._jobs), usable_cores()
@@ -55,7 +56,7 @@ class Floor:
                 reader, table = jobs.popleft()
             except IndexError:
                 return
-            native.carry_out([], [native.Load(reader, table, hot, len(hot))], bytearray(1))
+            carry_out([], [Load(reader, table, hot)], bytearray(1))
 
 
 @contextmanager

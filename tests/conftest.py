@@ -8,8 +8,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fastpipe.engine import gather, native, workers
-from fastpipe.formats import StoredArray
+from fastpipe.engine import gather, workers
+from fastpipe.formats import StoredArray, reading
 from fastpipe.formats.cache import CACHE
 from fastpipe.stores.remote import store as remote
 from fastpipe.support import allocation as scratch
@@ -44,19 +44,23 @@ def one_thread():
 @pytest.fixture
 def decoded(monkeypatch):
     """Counts each decoding, by (array, band)."""
-    counts, lock = Counter(), threading.Lock()
+    counts, lock, inside = Counter(), threading.Lock(), threading.local()
 
     def counting(takes, loads, *rest):
         with lock:
             for load in loads:
-                bands = load.table[load.table[:, 2] > 0, :2].tolist()
-                counts.update((load.reader.column.arrays[at].name, band) for at, band in bands)
-        native.carry_out(takes, loads, *rest)
+                bands = load.runs[reading.band_cuts(load.runs)[:-1], :2].tolist()
+                counts.update((load.reader.arrays[at].name, band) for at, band in bands)
+        inside.job = True
+        try:
+            reading.carry_out(takes, loads, *rest)
+        finally:
+            inside.job = False
 
-    def counting_one(array, band, new_band=StoredArray.new_band):
+    def counting_one(array, band, fetched=None, new_band=StoredArray.new_band):
         with lock:
-            counts[array.name, band] += 1
-        return new_band(array, band)
+            counts[array.name, band] += not getattr(inside, "job", False)
+        return new_band(array, band, fetched)
 
     CACHE.clear()
     monkeypatch.setattr(workers, "carry_out", counting)

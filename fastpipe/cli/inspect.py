@@ -20,7 +20,6 @@ from fastpipe.engine.budget import (
     memory_to_mix_well,
     smaller_chunks_advice,
 )
-from fastpipe.engine.native import is_native
 from fastpipe.errors import FastpipeWarning
 from fastpipe.formats import Source, StoredArray, open_sources
 from fastpipe.formats.abilities import Describable, Storage
@@ -143,7 +142,7 @@ def _print_table(entries: list[_Listing]) -> None:
                 format_size(rows * cost.decoded_bytes) if cost else "-",
                 "~" + format_size(rows * cost.stored_bytes) if cost else "-",
                 duration(cost.decode_seconds) if cost else "-",
-                "native" if is_native(array) else "tuned" if layout.is_tuned else "fallback",
+                "native" if array.described() else "tuned" if layout.is_tuned else "fallback",
             ]
         table.append([path or "(array)", *cells, *[""] * (len(table[0]) - 1 - len(cells))])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]

@@ -1,24 +1,26 @@
 """All of a loader's caches, and the jobs that fill them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
 
+from fastpipe.datasets.fields import Column
 from fastpipe.engine.budget import Budget
 from fastpipe.engine.cache import Admission, Cache, Pressure
 from fastpipe.engine.groups import Group
-from fastpipe.engine.native import Load, Readers
 from fastpipe.engine.paged import PagedCache, StringCache
 from fastpipe.engine.pieces import Piece
 from fastpipe.engine.requests import Job
 from fastpipe.engine.whole import FirstComeCache, WholeCache
 from fastpipe.formats.abilities import Fetchable
+from fastpipe.formats.reading import Load, Reader
 from fastpipe.plan import Integers
 
 _REQUEST_BYTES = 8 * 2**20
 _MOST_BANDS_PER_REQUEST = 256
 _STRING_SLACK = 1.1
+Readers = Mapping[Column, Reader]
 
 
 class Caches:
@@ -63,9 +65,17 @@ class Caches:
 
 
 def load_table(group: Group, bands: Integers, pages: Integers) -> Integers:
-    """See `Load.table`."""
+    """For each band: its source, its number there, its count of rows, and its pages."""
     first, end = group.grid.bounds(bands)
     return np.column_stack([*group.grid.origin(bands), end - first, pages])
+
+
+def runs_of(table: Integers, page_rows: int) -> Integers:
+    """A run for each page of a `load_table`."""
+    counts = np.minimum(table[:, 2:3] - page_rows * np.arange(table.shape[1] - 3), page_rows)
+    bands, pages = np.nonzero(counts > 0)
+    places = pages * page_rows, counts[bands, pages], table[bands, 3 + pages]
+    return np.column_stack([table[bands, :2], *places, 0 * bands])
 
 
 def make_jobs(cache: Cache, readers: Readers, table: Integers, job_bytes: int) -> list[Job]:
@@ -75,22 +85,22 @@ def make_jobs(cache: Cache, readers: Readers, table: Integers, job_bytes: int) -
         reader = readers[column]
         band_bytes = cache.group.grid.longest_band * column.row_bytes
         if column.is_remote:
-            jobs += _remote_jobs(Load(reader, table, arena, cache.page_rows), band_bytes)
+            jobs += _remote_jobs(Load(reader, table, arena), cache.page_rows, band_bytes)
             continue
         parts = min(len(table), -(-len(table) * band_bytes // job_bytes))
         for start, stop in pairwise(len(table) * part // parts for part in range(parts + 1)):
             if loads and size + (stop - start) * band_bytes > job_bytes:
                 jobs.append(Job(loads, size))
                 loads, size = [], 0
-            loads.append(Load(reader, table[start:stop], arena, cache.page_rows))
+            loads.append(Load(reader, runs_of(table[start:stop], cache.page_rows), arena))
             size += (stop - start) * band_bytes
     return [*jobs, Job(loads, size)] if loads else jobs
 
 
-def _remote_jobs(load: Load, band_bytes: int) -> list[Job]:
+def _remote_jobs(load: Load, page_rows: int, band_bytes: int) -> list[Job]:
     requests: dict[tuple[int, int], list[int]] = {}
-    arrays = load.reader.column.arrays
-    for at, (source, band) in enumerate(load.table[:, :2].tolist()):
+    arrays = load.reader.arrays
+    for at, (source, band) in enumerate(load.runs[:, :2].tolist()):
         array = arrays[source]
         request = array.request_of(band) if isinstance(array, Fetchable) else band
         requests.setdefault((source, request), []).append(at)
@@ -100,8 +110,7 @@ def _remote_jobs(load: Load, band_bytes: int) -> list[Job]:
         array = arrays[source]
         remote = array if array.is_remote and isinstance(array, Fetchable) else None
         for part in (same[at : at + step] for at in range(0, len(same), step)):
-            table = load.table[part] if len(part) > 1 else load.table[part[0] : part[0] + 1]
-            own = Load(load.reader, table, load.out, load.page_rows)
+            own = load._replace(runs=runs_of(load.runs[part], page_rows))
             jobs.append(Job([own], len(part) * band_bytes, remote))
     return jobs
 

@@ -14,16 +14,22 @@ from fastpipe.device import Allocate
 from fastpipe.device.buffers import BufferPool
 from fastpipe.engine.budget import Budget
 from fastpipe.engine.cache import Admission
-from fastpipe.engine.caches import Caches, load_table
+from fastpipe.engine.caches import Caches, load_table, runs_of
 from fastpipe.engine.groups import Group
-from fastpipe.engine.native import LEFT_ROW, Load, Take, blanked, carry_out
 from fastpipe.engine.pieces import Piece
 from fastpipe.engine.requests import Request, Supply
 from fastpipe.engine.whole import FirstComeCache
+from fastpipe.formats.reading import Load, carry_out
+from fastpipe.native.calls import LEFT_ROW, Take
 from fastpipe.plan import Integers
 from fastpipe.plan.windows import Window
 
 _FLOAT = np.dtype(np.float32)
+
+
+def blanked(rows: Integers) -> Integers:
+    """Marks rows to be cleared. Applied again, it gives them back."""
+    return -3 - rows
 
 
 def decodable_in_batch(fields: Sequence[Field], budget: Budget) -> list[Group]:
@@ -62,9 +68,7 @@ class Gatherer:
                 if isinstance(cache, FirstComeCache):
                     table = _direct_table(piece, cache.group, window, rows)
                 for column, arena in zip(cache.group.columns, cache.arenas, strict=True):
-                    direct = (
-                        None if table is None else Load(caches.readers[column], table, arena, 1)
-                    )
+                    direct = None if table is None else Load(caches.readers[column], table, arena)
                     found[column, window] = Supply(arena, rows, direct)
         own_rows = np.arange(piece.cuts[0], piece.cuts[-1])
         return [
@@ -95,8 +99,8 @@ class Gatherer:
             takes.append(Take(arena, rows[first:end], part))
             if direct is not None:
                 steps = rows.size // len(rows)
-                table = direct.table[first * steps : end * steps]
-                loads.append(Load(direct.reader, table, out.reshape(-1, *arena.shape[1:]), 1))
+                table = runs_of(direct.runs[first * steps : end * steps], 1)
+                loads.append(Load(direct.reader, table, out.reshape(-1, *arena.shape[1:])))
         carry_out(takes, loads, stop)
         for levels, part in fractions:
             np.divide(levels, np.float32(255), out=part)

@@ -11,11 +11,11 @@ from fastpipe.device.buffers import BufferPool
 from fastpipe.engine.budget import Budget
 from fastpipe.engine.caches import Caches
 from fastpipe.engine.gather import Gatherer, decodable_in_batch
-from fastpipe.engine.native import ColumnReader
 from fastpipe.engine.pieces import pieces_of
 from fastpipe.engine.planner import Pace, Planner
 from fastpipe.engine.workers import Stopped, Workers
 from fastpipe.formats.decoded_dir import DecodedDir
+from fastpipe.formats.reading import Reader
 from fastpipe.plan.samples import SampleIndex
 from fastpipe.plan.schedule import Span
 from fastpipe.support.cpus import usable_cores
@@ -54,7 +54,11 @@ class Engine:
         depth = min(threads + 1, _MOST_DEPTH) if threads else 0
         rows = sum(len(window.steps) for window in {field.window for field in fields})
         self.pace = Pace(threads, depth, jobs_ahead, self.sample_bytes, rows)
-        self.readers = {f.column: ColumnReader(f.column, decoded_dir) for f in fields if f.column}
+        self.readers = {
+            f.column: Reader(f.column.arrays, f.column.dtype, decoded_dir)
+            for f in fields
+            if f.column
+        }
         self.pool = BufferPool(most_idle=4 * len(fields) + 8)
         self.turn = threading.Lock()  # held by the pass that is making a batch
         self.caches: Caches | None = None
@@ -64,6 +68,8 @@ class Engine:
         self, spans: Iterator[Span], allocate: Allocate | None, build: Callable[[list[Any]], Any]
     ) -> "EnginePass":
         """`build` makes a batch from one value per field."""
+        for reader in self.readers.values():
+            reader.check_copies_again()
         return EnginePass(_Run(self, spans, allocate), build)
 
 

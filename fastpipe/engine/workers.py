@@ -14,9 +14,9 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from fastpipe.engine.gather import Gatherer
-from fastpipe.engine.native import carry_out
 from fastpipe.engine.planner import Pace
 from fastpipe.engine.requests import Job, Request
+from fastpipe.formats.reading import carry_out
 from fastpipe.support.cpus import usable_cores
 
 _HURRIED_BATCHES = 8  # after the consumer has had to wait
@@ -242,4 +242,4 @@ class Workers:
 
 def _fetch(job: Job) -> Future[list[Any]]:
     assert job.remote is not None
-    return job.remote.fetch(job.loads[0].table[:, 1].tolist())
+    return job.remote.fetch(list(dict.fromkeys(job.loads[0].runs[:, 1].tolist())))

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError
 from fastpipe.formats.abilities import Describable, Fetchable, Storage
-from fastpipe.formats.chunk_map import ChunkMap, InRows, swapped_width
 from fastpipe.formats.protocol import StoredArray
+from fastpipe.native.chunk_map import ChunkMap, InRows, swapped_width
 from fastpipe.stores.base import ByteRange
 from fastpipe.stores.failures import located
 from fastpipe.stores.stored_file import StoredFile
 
-# Orders depend on these, so saved loader states rely on their never changing.
-_BAND_BYTES = 4096  # a disk reads no less, so rows of over 2 KiB are shuffled exactly
+# Saved loader states record the length of bands, so these never change.
+_BAND_BYTES = 4096  # a disk reads no less
 _REMOTE_BAND_BYTES = 256 * 1024
 
 _REQUEST_BYTES = 4 * 2**20
@@ -51,7 +51,7 @@ class ContiguousArray(StoredArray, Fetchable, Describable):
         if self._file.path is None or self._file.stamp is None:
             return None
         where = InRows(self._file.path, self._file.stamp, self._start)
-        return ChunkMap(where, swap=swapped_width(self._stored))
+        return ChunkMap(where, self.chunk_shape, swap=swapped_width(self._stored))
 
     def fetch(self, bands: Sequence[int]) -> Future[list[Any]]:
         return self._file.fetch(list(map(self._range_of, bands)))

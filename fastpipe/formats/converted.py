@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fastpipe.formats.abilities import Fetchable
 from fastpipe.formats.protocol import StoredArray
+from fastpipe.plan import Integers
 
 # Fills its second argument from the stored rows in its first. Its repr says what it does.
 Conversion = Callable[[NDArray[Any], NDArray[Any]], None]
@@ -46,6 +47,15 @@ class _Converted(StoredArray):
         stored = np.empty((len(out), *self._inner.shape[1:]), self._inner.dtype)
         self._inner.read_band(band, stored, fetched)
         self._conversion(stored, out)
+
+    def read_rows(
+        self, band: int, places: Integers, out: NDArray[Any], targets: Integers, fetched: Any = None
+    ) -> None:
+        stored = np.empty((len(places), *self._inner.shape[1:]), self._inner.dtype)
+        self._inner.read_rows(band, places, stored, np.arange(len(places)), fetched)
+        rows = np.empty((len(places), *self.shape[1:]), self.dtype)
+        self._conversion(stored, rows)
+        out[targets] = rows
 
     def identity(self, band: int) -> str | None:
         stored = self._inner.identity(band)

@@ -1,41 +1,88 @@
 """Decoded bands on a local disk, for later epochs, other ranks and later runs.
 
-Version 1: an entry of `DiskCache`, named by the array, the rows and their shape and type, holds
-the values in C order and then 16 bytes of hash of the band's `identity`. So a changed source
-misses, and its new values take the place of the old.
+A band's copy is one file: blocks of whole rows, each followed by 8 bytes that check it, so that a
+row can be read by itself. Those bytes are the block's number and its CRC-32, XORed with a hash of
+the band's `identity`. So a changed source misses, and its new values take the place of the old.
 """
 
 import hashlib
+import math
 import os
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
+from zlib_ng import zlib_ng
 
 from fastpipe.formats.protocol import StoredArray
+from fastpipe.native import calls
+from fastpipe.native.chunk_map import ChunkMap, InCopies
+from fastpipe.plan import Integers
 from fastpipe.stores.cache.disk_cache import DiskCache
 
-FOLDER = "fastpipe-decoded-v1"
+FOLDER = "fastpipe-decoded-v2"
+_BLOCK_BYTES, _CHECK_BYTES = 16384, 8
 # Under a shuffle, evicting what is in use would only replace one band by another no more useful.
 _SPARED_SECONDS = 7 * 24 * 3600
 
 
 class DecodedDir:
     def __init__(self, folder: str | os.PathLike[str], limit: int) -> None:
-        self._cache = DiskCache(folder, limit, FOLDER, _SPARED_SECONDS)
+        self._cache, self.limit = DiskCache(folder, limit, FOLDER, _SPARED_SECONDS), limit
+        self.is_full = False  # whether a band has been turned away
 
-    def read_band(
-        self, array: StoredArray, band: int, out: NDArray[Any], fetched: Any = None
-    ) -> None:
-        """`array.read_band`, from the disk if an earlier call has left the band there."""
-        identity = array.identity(band) if out.size and not out.dtype.hasobject else None
-        if identity is None:
-            array.read_band(band, out, fetched)
-            return
-        name = f"{array.name}\n{array.rows_of(band).start} {out.shape} {out.dtype.str}"
-        wanted = hashlib.blake2b(identity.encode("utf-8", "surrogatepass"), digest_size=16).digest()
-        values, found = out.reshape(-1).view("u1").data, memoryview(bytearray(len(wanted)))
-        if self._cache.read_into(name, values, found) and found == wanted:
-            return
-        array.read_band(band, out, fetched)
-        if array.identity(band) == identity:  # else it changed while it was being read
-            self._cache.put(name, values, wanted)
+    def key(self, array: StoredArray, band: int) -> int:
+        """What the band's copy must carry in order to be valid. 0 if it may have none."""
+        if array.dtype.hasobject or 0 in array.shape or (identity := array.identity(band)) is None:
+            return 0
+        text = f"{identity} {array.rows_of(band)} {array.shape[1:]} {array.dtype.str}"
+        digest = hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()
+        return int.from_bytes(digest, "little", signed=True)
+
+    def describe(self, array: StoredArray) -> calls.Described | None:
+        """For the native core, which reads the copies as `read_rows` does."""
+        chunks = ChunkMap(InCopies(self._prefix(array)), (_block_rows(array), *array.shape[1:]))
+        return calls.describe(chunks, array.shape, array.band_rows, array.dtype.itemsize)
+
+    def read_rows(
+        self, array: StoredArray, band: int, key: int, places: Integers
+    ) -> NDArray[Any] | None:
+        """The rows at these places in the band, or None unless the disk has a valid copy."""
+        rows, count = _block_rows(array), len(array.rows_of(band))
+        blocks, which = np.unique(places // rows, return_inverse=True)
+        values = np.empty((len(blocks), rows, *array.shape[1:]), array.dtype)
+        path = f"{self._prefix(array)}{band}"
+        with suppress(OSError), open(path, "rb") as file:
+            for block, room in zip(blocks.tolist(), values, strict=True):
+                file.seek(block * (room.nbytes + _CHECK_BYTES))
+                data = _bytes_of(room[: count - block * rows])
+                file.readinto(data)
+                if file.read(_CHECK_BYTES) != _check(key, block, data):
+                    return None
+            with suppress(OSError):  # another user's folder is still worth reading
+                os.utime(path)
+            return np.asarray(values[which, places % rows])
+        return None
+
+    def write(self, array: StoredArray, band: int, key: int, values: NDArray[Any]) -> None:
+        rows, parts = _block_rows(array), list[bytes | memoryview]()
+        for block, first in enumerate(range(0, len(values), rows)):
+            data = _bytes_of(values[first : first + rows])
+            parts += [data, _check(key, block, data)]
+        self.is_full |= not self._cache.write(f"{self._prefix(array)}{band}", parts)
+
+    def _prefix(self, array: StoredArray) -> str:
+        return f"{self._cache.path_of(f'{array.name} {array.shape[1:]} {array.dtype.str}')}-"
+
+
+def _block_rows(array: StoredArray) -> int:
+    return max(1, _BLOCK_BYTES // (math.prod(array.shape[1:]) * array.dtype.itemsize))
+
+
+def _bytes_of(values: NDArray[Any]) -> memoryview:
+    return values.reshape(-1).view(np.uint8).data
+
+
+def _check(key: int, block: int, data: memoryview) -> bytes:
+    return ((key ^ (block << 32 | zlib_ng.crc32(data))) % 2**64).to_bytes(_CHECK_BYTES, "little")

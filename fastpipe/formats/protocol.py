@@ -6,12 +6,16 @@ format may add to that is in `abilities.py`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastpipe.formats.chunk_map import ChunkMap
+from fastpipe.errors import StoreError
+from fastpipe.native import calls
+from fastpipe.native.chunk_map import ChunkMap
 from fastpipe.plan import Integers
 from fastpipe.stores.access import Access
 from fastpipe.stores.base import Store
@@ -22,6 +26,8 @@ from fastpipe.support.parallel import map_concurrently
 Position = tuple[int, ...]  # of a chunk, in its array's grid of chunks
 Shapes = dict[str, tuple[int, ...]]
 _Answer = TypeVar("_Answer")
+# Kept outside the arrays, so that those stay picklable.
+_DESCRIBED: "WeakKeyDictionary[StoredArray, calls.Described | None]" = WeakKeyDictionary()
 
 
 class StoredArray(ABC):
@@ -51,13 +57,37 @@ class StoredArray(ABC):
         """The least that can be decoded by itself."""
         return (self.band_rows, *self.shape[1:]) if self.shape else ()
 
-    def read_chunk(self, position: Position) -> NDArray[Any]:
+    def read_chunk(self, position: Position, fetched: Any = None) -> NDArray[Any]:
         """One chunk in fresh memory, cut at the array's edges. Its first coordinate is its band."""
-        return self.new_band(position[0]) if position else self.new_band(0).reshape(())
+        return self.new_band(position[0], fetched) if position else self.new_band(0).reshape(())
+
+    def read_rows(
+        self, band: int, places: Integers, out: NDArray[Any], targets: Integers, fetched: Any = None
+    ) -> None:
+        """`out[targets] = the_band[places]`, with no more than a chunk decoded at a time."""
+        sides = self.chunk_shape[1:]
+        across = (range(-(-n // side)) for n, side in zip(self.shape[1:], sides, strict=True))
+        for position in product(*across):
+            cuts = (slice(at * n, at * n + n) for at, n in zip(position, sides, strict=True))
+            part = out[(slice(None), *cuts)]
+            part[targets] = self.read_chunk((band, *position), fetched)[places]
 
     def chunk_map(self) -> ChunkMap | None:
         """What the native core needs in order to fill bands by itself, if it can. Asked once."""
         return None
+
+    def described(self) -> calls.Described | None:
+        """The native core's record of this array, if the core reads it."""
+        if calls.core is None or self.dtype.hasobject:
+            return None
+        if self not in _DESCRIBED:
+            try:
+                chunks = self.chunk_map()
+            except (OSError, StoreError):  # reading a band in Python explains it
+                return None
+            layout = self.shape, self.band_rows, self.dtype.itemsize
+            _DESCRIBED.setdefault(self, chunks and calls.describe(chunks, *layout))
+        return _DESCRIBED[self]
 
     def identity(self, band: int) -> str | None:
         """Text that changes whenever the band's values may. None keeps it out of `decoded_dir`."""
@@ -83,10 +113,12 @@ class StoredArray(ABC):
         first = band * self.band_rows
         return range(first, min(first + self.band_rows, (self.shape or (1,))[0]))
 
-    def new_band(self, band: int) -> NDArray[Any]:
+    def new_band(self, band: int, fetched: Any = None) -> NDArray[Any]:
         """One band, in fresh memory. A scalar counts as one row."""
         out = aligned_empty((len(self.rows_of(band)), *self.shape[1:]), self.dtype)
-        self.read_band(band, out)
+        described = self.described() if fetched is None else None
+        if not (described and calls.read_band(described, band, out)):
+            self.read_band(band, out, fetched)
         return out
 
     def room_for_chunk(self, position: Position) -> NDArray[Any]:

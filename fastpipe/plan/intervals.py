@@ -26,6 +26,11 @@ class Intervals:
     def __len__(self) -> int:
         return int(self.offsets[-1])
 
+    def values(self) -> Integers:
+        """Every integer, in order."""
+        values: Integers = np.repeat(self.starts - self.offsets[:-1], self.lengths)
+        return values + np.arange(len(values))
+
     def locate(self, places: Integers) -> tuple[Integers, Integers]:
         """The value at each place, and which range it is in."""
         which = segment_of(self.offsets, places)

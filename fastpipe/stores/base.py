@@ -104,13 +104,6 @@ class Store(ABC):
         reply = self.wait(self.get(key, Wanted(start, length)))
         return None if reply is None else reply.data
 
-    def read_into(self, key: str, buffers: Sequence[memoryview], start: int | None) -> int | None:
-        """Fill the buffers in turn, from `start` or with the whole value, and count the bytes.
-
-        This is a short cut for local files. After None or a short count, ask `get`.
-        """
-        return None
-
     def wait(self, work: Coroutine[Any, Any, Result]) -> Result:
         return network.wait(work) if self.is_remote else network.finish(work)
 

@@ -10,7 +10,7 @@ from fastpipe.errors import StoreError
 from fastpipe.stores.base import ABOUT, NO_BYTES, ByteRange, Reply, Store, Wanted, join
 from fastpipe.stores.cache.disk_cache import DiskCache
 from fastpipe.stores.cache.store import CachedStore
-from fastpipe.stores.local.files import READ_FLAGS, scatter
+from fastpipe.stores.local.files import READ_FLAGS, fill
 from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.seekable import Seekable
 
@@ -82,7 +82,7 @@ class StoredFile(NamedTuple):
     def read_into(self, out: memoryview, start: int) -> None:
         if self.path is not None:
             with self.opened() as descriptor:
-                if scatter(descriptor, [out], start) == len(out):
+                if fill(descriptor, start, out) == len(out):
                     return
         out[:] = self.read([(start, len(out))])[0]
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-MOST_KEPT = 64 * 2**20
+_MOST_KEPT = 64 * 2**20
 _ALIGNMENT, _SMALLEST_ALIGNED = 64, 2**16
 _SMALLEST_MAPPED, _SMALLEST_IN_HUGE_PAGES = 2**16, 2**21
 _BYTE = np.dtype(np.uint8)
@@ -55,17 +55,11 @@ class Scratch(threading.local):
 
     def take(self, size: int) -> memoryview:
         """`size` bytes, valid until this thread's next call."""
-        if size > MOST_KEPT:
+        if size > _MOST_KEPT:
             return new_buffer(size)
         if len(self._buffer) < size:
             self._buffer = lasting_empty((size + size // 8,), _BYTE).data  # stored sizes vary
         return self._buffer[:size]
 
 
-STORED = Scratch()
 DECODED = Scratch()
-
-
-def copy_bytes(source: memoryview, target: memoryview) -> None:
-    """Through numpy, which lets go of the GIL while it copies."""
-    np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import fastpipe
+from fastpipe import native
 from fastpipe.cli import inspect as command
 from fastpipe.cli.main import main
-from fastpipe.engine import native
 from fastpipe.formats.survey import Cost
 from fastpipe.native import decoding_path
 from tests.formats.helpers import (

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastpipe import ChunkDataset, ChunkLoader, FastpipeWarning
-from fastpipe.engine import native
 from fastpipe.engine.budget import least_memory
 from fastpipe.formats import Source, StoredArray
+from fastpipe.native import calls as native
 from tests.datasets.stores import numbered, write_store
 from tests.formats.helpers import write_v2
 

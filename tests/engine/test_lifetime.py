@@ -19,8 +19,9 @@ import torch
 
 from fastpipe import ChunkLoader, GPUPrefetcher, StoreError
 from fastpipe.device.buffers import BufferPool
-from fastpipe.engine import native, planner, workers
+from fastpipe.engine import planner, workers
 from fastpipe.engine.workers import Workers
+from fastpipe.formats import reading
 from tests.datasets.stores import numbered, write_store
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too few to mix well")
@@ -136,7 +137,7 @@ def test_a_waiting_consumer_can_be_stopped(store, monkeypatch, request, ending):
             else:
                 os.kill(os.getpid(), signal.SIGINT)
             time.sleep(0.3)
-        native.carry_out(*arguments)
+        reading.carry_out(*arguments)
 
     monkeypatch.setattr(workers, "carry_out", slow)
     # A shell's background job starts with Ctrl-C ignored.
@@ -211,7 +212,7 @@ def test_ctrl_c_while_threads_stop_spoils_no_pass(store, monkeypatch, request, i
 
     def slow(takes, loads, stop, fetched):
         if next(calls) != 2:
-            native.carry_out(takes, loads, stop, fetched)
+            reading.carry_out(takes, loads, stop, fetched)
             return
         entered.set()
         while not stop[0]:
@@ -220,7 +221,7 @@ def test_ctrl_c_while_threads_stop_spoils_no_pass(store, monkeypatch, request, i
         signal.pthread_kill(main.ident, signal.SIGINT)
         time.sleep(0.3)
         for load in loads:  # a band that was under way is written to its end
-            load.out[load.table[:, 3:] + range(10)] = -1
+            load.out[load.runs[:, 4:5] + range(10)] = -1
         finished.set()
 
     monkeypatch.setattr(workers, "carry_out", slow)

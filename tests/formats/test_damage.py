@@ -13,7 +13,7 @@ import pytest
 
 from fastpipe import StoreError
 from fastpipe.formats import open_sources
-from fastpipe.formats.codecs import libraries
+from fastpipe.native import calls
 from tests.formats.helpers import (
     BYTES,
     CRC32C,
@@ -65,8 +65,7 @@ def assert_refused(source, message, error=StoreError, path=""):
 @pytest.mark.parametrize("name", CODECS)
 def test_chunks_of_a_wrong_length(tmp_path, monkeypatch, name):
     if "Windows" in name:
-        monkeypatch.setattr(libraries, "zstd_decompress", None)
-        monkeypatch.setattr(libraries, "blosc_decompress", None)
+        monkeypatch.setattr(calls, "core", None)
     codec = CODECS[name]
     path = write_v2(tmp_path / "cam", DATA, (1, 24, 32, 3), codec)
     if name != "jpeg":

@@ -12,14 +12,25 @@ import pytest
 import torch
 
 from fastpipe import ChunkLoader, FastpipeWarning, StoreError
-from fastpipe.formats import StoredArray
-from fastpipe.formats.decoded_dir import FOLDER, DecodedDir
+from fastpipe.formats import decoded_dir
+from fastpipe.formats.decoded_dir import FOLDER
+from fastpipe.formats.reading import Reader
 from fastpipe.formats.zarr.array import ZarrArray
+from fastpipe.native import calls
 from fastpipe.stores.cache import disk_cache
-from tests.formats.helpers import BYTES, ZSTD, sharding, values, write_v2, write_v3, zip_folder
+from tests.formats.helpers import (
+    BYTES,
+    ZSTD,
+    sharding,
+    snapshot,
+    values,
+    write_v2,
+    write_v3,
+    zip_folder,
+)
 
 DATA = values((64, 500))
-ENTRY_BYTES = 4 * 500 + 16 + 4
+ENTRY_BYTES = 4 * 500 + 8
 pytestmark = pytest.mark.filterwarnings("ignore:.*to mix well")
 
 
@@ -30,13 +41,13 @@ def store(tmp_path):
 
 @pytest.fixture
 def decodings(monkeypatch):
-    counts, read_band = Counter(), ZarrArray.read_band
+    counts, new_band = Counter(), ZarrArray.new_band
 
     def counting(array, band, *rest):
         counts[band] += 1
-        read_band(array, band, *rest)
+        return new_band(array, band, *rest)
 
-    monkeypatch.setattr(ZarrArray, "read_band", counting)
+    monkeypatch.setattr(ZarrArray, "new_band", counting)
     return counts
 
 
@@ -128,12 +139,11 @@ def test_damaged_entries_are_decoded_again(store, tmp_path, decodings):
 
 def test_a_kill_in_mid_write_leaves_no_wrong_frame(store, tmp_path):
     program = (
-        "import os, sys, numpy as np\n"
-        "from fastpipe.formats import decoded_dir, open_sources\n"
-        "from fastpipe.stores import disk_cache\n"
-        "disk_cache._checksum = lambda *_: os._exit(9)\n"
-        "array = open_sources(sys.argv[1])[0].open_array('')\n"
-        "decoded_dir.DecodedDir(sys.argv[2], 10**6).read_band(array, 0, np.empty((4, 500), 'u1'))\n"
+        "import builtins, os, sys, fastpipe\n"
+        "from fastpipe.stores.cache import disk_cache\n"
+        "is_entry = lambda path, mode: mode == 'r+b' and not str(path).endswith('used')\n"
+        "disk_cache.open = lambda *a: os._exit(9) if is_entry(*a) else builtins.open(*a)\n"
+        "list(fastpipe.ChunkLoader(sys.argv[1], threads=0, decoded_dir=sys.argv[2]))\n"
     )
     assert subprocess.run([sys.executable, "-c", program, store, tmp_path / "kept"]).returncode == 9
     assert len(entries(tmp_path)) == 1
@@ -158,9 +168,8 @@ def test_a_full_disk_is_told_once_and_costs_only_speed(store, tmp_path, monkeypa
     def no_room(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(
-        disk_cache, *{"before": ("_LEFT_FREE", 2**62), "during": ("_checksum", no_room)}[when]
-    )
+    change = {"before": ("_LEFT_FREE", 2**62), "during": ("open", no_room)}[when]
+    monkeypatch.setattr(disk_cache, *change, raising=False)
     with pytest.warns(FastpipeWarning, match="cannot write to the cache") as caught:
         assert np.array_equal(epoch(store, tmp_path, threads=1), DATA)
     assert len(caught) == 1 and not entries(tmp_path)
@@ -172,18 +181,23 @@ def test_it_is_never_put_inside_the_source(store):
     assert not (store / "kept").exists()
 
 
-class Undecodable(StoredArray):
-    name, shape, dtype, band_rows = "/data/run/cam", (4, 3), np.dtype("<i2"), 2
+@pytest.mark.parametrize("width", [500, 5000, 20_000])
+def test_the_core_and_python_read_each_others_copies(tmp_path, monkeypatch, decodings, width):
+    data = values((70, width))
+    store = write_v2(tmp_path / "x", data, (40, width), numcodecs.GZip())
+    with monkeypatch.context() as python:
+        python.setattr(calls, "core", None)
+        for _ in range(2):
+            assert np.array_equal(epoch(store, tmp_path), data)
+    if calls.core is not None:
+        monkeypatch.delattr(Reader, "read_in_python")
+        monkeypatch.delattr(decoded_dir.DecodedDir, "read_rows")
+    assert np.array_equal(epoch(store, tmp_path), data)
+    assert decodings == Counter(range(2))
 
-    def identity(self, band):
-        return f"written once, band {band}"
 
-    def read_band(self, band, out, fetched=None):
-        raise AssertionError("it should have been found on the disk")
-
-
-def test_version_1_keeps_opening(tmp_path):
-    shutil.copytree(Path(__file__).with_name("fixtures") / FOLDER, tmp_path / FOLDER)
-    out = np.zeros((2, 3), "<i2")
-    DecodedDir(tmp_path, 10**6).read_band(Undecodable(), 1, out)
-    assert out.tolist() == [[1, 2, 3], [400, 500, -600]]
+def test_an_earlier_releases_folder_is_left_alone(store, tmp_path):
+    old = Path(__file__).with_name("fixtures") / "fastpipe-decoded-v1"
+    before = snapshot(shutil.copytree(old, tmp_path / "kept" / old.name))
+    assert np.array_equal(epoch(store, tmp_path), DATA)
+    assert snapshot(tmp_path / "kept" / old.name) == before

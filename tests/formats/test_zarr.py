@@ -1,6 +1,5 @@
 """Valid stores give the right values."""
 
-import gc
 import json
 import warnings
 
@@ -13,10 +12,10 @@ from hypothesis import strategies as st
 
 from fastpipe import FastpipeWarning
 from fastpipe.formats import open_sources
-from fastpipe.formats.codecs import libraries
 from fastpipe.formats.zarr import shards
+from fastpipe.native import calls
 from fastpipe.stores.base import END
-from fastpipe.stores.local import files, folder
+from fastpipe.stores.local import folder
 from tests.formats.helpers import (
     BIG,
     BYTES,
@@ -239,7 +238,7 @@ def streamed_zstd(data):
 @pytest.mark.parametrize("portable", [False, True])
 def test_chunks_of_several_frames_or_of_no_declared_size(tmp_path, monkeypatch, portable):
     if portable:
-        monkeypatch.setattr(libraries, "zstd_decompress", None)
+        monkeypatch.setattr(calls, "core", None)
     data = values((64,))
     raw, zstd, gzip = data.tobytes(), numcodecs.Zstd().encode, numcodecs.GZip().encode
     skipped = b"\x50\x2a\x4d\x18\x02\0\0\0xx"
@@ -249,7 +248,7 @@ def test_chunks_of_several_frames_or_of_no_declared_size(tmp_path, monkeypatch, 
         (numcodecs.Zstd(), streamed_zstd(raw[:9]) + streamed_zstd(raw[9:])),
         (numcodecs.GZip(), bytes(gzip(raw[:9])) + bytes(gzip(raw[9:]))),
     ]:
-        is_old = libraries.zstd_decompress is None and numcodecs.__version__ < "0.16.2"
+        is_old = calls.core is None and numcodecs.__version__ < "0.16.2"
         if is_old and stored.startswith(streamed_zstd(raw[:9])):
             continue  # refused, which docs/stores.md says
         write_v2(tmp_path, data, (64,), codec)
@@ -260,9 +259,7 @@ def test_chunks_of_several_frames_or_of_no_declared_size(tmp_path, monkeypatch, 
 @pytest.mark.parametrize("portable", [False, True])
 def test_blosc_chunks_stored_as_is_beside_compressed_ones(tmp_path, monkeypatch, portable):
     if portable:  # what Windows runs
-        monkeypatch.setattr(libraries, "blosc_decompress", None)
-        for module in (files, folder):
-            monkeypatch.setattr(module, "scatter", files.scatter_by_seeking)
+        monkeypatch.setattr(calls, "core", None)
     data = values((9, 4096), most=256)
     data[[2, 3, 6]] = 7
     write_v2(tmp_path / "v2", data, (1, 4096), numcodecs.Blosc())
@@ -274,7 +271,7 @@ def test_blosc_chunks_stored_as_is_beside_compressed_ones(tmp_path, monkeypatch,
         assert_same(read(tmp_path / name), data)
 
 
-@pytest.mark.skipif(libraries.blosc_decompress is None, reason="numcodecs does not export it here")
+@pytest.mark.skipif(calls.core is None, reason="needs the native core")
 def test_blosc_stays_off_its_global_context(tmp_path, monkeypatch):
     data = values((4, 1000), most=3)
     write_v2(tmp_path, data, (4, 1000), numcodecs.Blosc())
@@ -297,9 +294,9 @@ def test_each_shard_index_is_read_once_into_a_bounded_cache(tmp_path, monkeypatc
     assert (array.band_rows, [array.request_of(band) for band in (0, 3, 4)]) == (2, [0, 0, 1])
     read_all(array), read_all(array, fetch=True)
     assert reads == [f"c/{n}/0" for n in range(5)]
-    monkeypatch.setattr(shards, "_CACHE_BYTES", 1500)
+    monkeypatch.setattr(shards._INDEXES, "limit", 1500)
     assert_same(read(tmp_path), data)
-    assert len(shards._CACHE._entries) == 2
+    assert len(shards._INDEXES._entries) == 2
 
 
 @pytest.mark.parametrize(("chunks", "dtype"), [((2100, 1000), "<f4"), ((3500, 600), ">f4")])
@@ -382,14 +379,3 @@ def test_one_warning_for_an_array_with_no_chunk(tmp_path):
         for source in open_sources(tmp_path / "*"):
             read_all(source.open_array("x")), read_all(source.open_array("y"))
     assert len(caught) == 1
-
-
-def test_the_shard_indexes_of_a_dropped_array_are_let_go(tmp_path):
-    write_v3(tmp_path, values((40, 2)), (8, 2), [sharding((2, 2))])
-    shards._CACHE.clear()
-    kept = open_array(tmp_path)
-    read_all(kept)
-    for _ in range(3):
-        read_all(open_array(tmp_path))
-        gc.collect()
-    assert len(shards._CACHE._entries) == 10  # those of `kept`, and of the last one dropped

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, get_worker_info
 
-from fastpipe.formats.codecs.libraries import entry_point
+from fastpipe.native.calls import entry_point
 
 Read = Callable[[Any, Any], Any]  # (dataset, task) -> result
 

@@ -10,7 +10,7 @@ from numcodecs import lz4
 from zlib_ng import zlib_ng
 
 from fastpipe.errors import StoreError
-from fastpipe.formats.codecs import blosc, libraries, zstd
+from fastpipe.formats.codecs import blosc, zstd
 from fastpipe.formats.codecs.step import Decoder, Size
 
 _LZMA_MEMORY = 2**28  # four times what the strongest preset needs
@@ -42,16 +42,6 @@ def inflate(
         data = stream.unused_data
 
 
-def _deflated(
-    name: str, bits: int, data: memoryview, size: Size, out: memoryview | None
-) -> memoryview:
-    if size.is_exact:
-        out = size.buffer(size.most, out)
-        if libraries.inflate_into(name, data, out):
-            return out
-    return inflate(partial(zlib_ng.decompressobj, bits), data, size, out)
-
-
 def _lzma(configuration: dict[str, Any]) -> Any:
     container = configuration.get("format", lzma.FORMAT_XZ)
     if container != lzma.FORMAT_RAW:
@@ -66,8 +56,8 @@ _DECODERS: dict[str, Decoder] = {
     "blosc": blosc.decode,
     "zstd": zstd.decode,
     "lz4": _lz4,
-    "gzip": partial(_deflated, "gzip", 31),
-    "zlib": partial(_deflated, "zlib", 15),
+    "gzip": partial(inflate, partial(zlib_ng.decompressobj, 31)),
+    "zlib": partial(inflate, partial(zlib_ng.decompressobj, 15)),
     "bz2": partial(inflate, bz2.BZ2Decompressor),
 }
 

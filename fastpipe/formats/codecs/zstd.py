@@ -6,9 +6,7 @@ from typing import NamedTuple
 from numcodecs import zstd
 
 from fastpipe.errors import StoreError
-from fastpipe.formats.codecs import libraries
 from fastpipe.formats.codecs.step import Size
-from fastpipe.support.allocation import new_buffer
 
 _MAGIC = b"\x28\xb5\x2f\xfd"
 _HAS_CHECKSUM = 0x04
@@ -22,11 +20,6 @@ class _Frame(NamedTuple):
 
 
 def decode(data: memoryview, size: Size, out: memoryview | None) -> memoryview:
-    if size.is_exact:
-        out = new_buffer(size.most) if out is None else out
-        if libraries.zstd_into(data, len(data), out) == size.most:
-            return out
-    # What follows explains a failure, and serves where there is no native entry point.
     if size.is_exact and _header(data)[0] == size.most:
         out = size.buffer(size.most, out)
         zstd.decompress(data, out)
@@ -38,9 +31,6 @@ def decode(data: memoryview, size: Size, out: memoryview | None) -> memoryview:
     most = sum(frame.most for frame in frames)
     if most > 2 * size.most + 2**26:
         raise StoreError(f"it is too long: it inflates past {size.most:,} bytes")
-    room = new_buffer(most)
-    if (count := libraries.zstd_into(data, len(data), room)) is not None:
-        return room[:count]
     parts = [zstd.decompress(frame.data) for frame in frames if frame.most]
     return memoryview(b"".join(parts))
 

@@ -14,13 +14,12 @@ from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError
 from fastpipe.formats.abilities import Fetchable, Storage, Verifiable
-from fastpipe.formats.chunk_map import ChunkMap, InTable, swapped_width
-from fastpipe.formats.codecs.step import Size
-from fastpipe.formats.hdf5.filters import decoding_steps, encoding_of, own_filters, require_filters
+from fastpipe.formats.hdf5.filters import encoding_of, own_filters, require_filters, undo_filters
 from fastpipe.formats.hdf5.library import LibraryArray
 from fastpipe.formats.hdf5.nodes import ArrayNode
 from fastpipe.formats.hdf5.tree import TreeEntry
 from fastpipe.formats.protocol import Position
+from fastpipe.native.chunk_map import ChunkMap, InTable, swapped_width
 from fastpipe.plan import Integers
 from fastpipe.stores import limits
 from fastpipe.stores.base import ByteRange
@@ -53,7 +52,7 @@ class ChunkedArray(LibraryArray, Fetchable, Verifiable):
         if self._filters is None:
             return None
         where = InTable(self._file.path, self._file.stamp, table)
-        return ChunkMap(where, self._filters, swapped_width(self._node.dtype))
+        return ChunkMap(where, self.chunk_shape, self._filters, swapped_width(self._node.dtype))
 
     def identity(self, band: int) -> str | None:
         # A copy of uncompressed chunks would be no faster to read than they are.
@@ -66,15 +65,16 @@ class ChunkedArray(LibraryArray, Fetchable, Verifiable):
         if self._filters is None and (self._missing == "fill" or self._table()[band, ..., 1].all()):
             super().read_band(band, out)
             return
-        stored = iter(fetched)
         for position in positions:
             sides = zip(position[1:], self.chunk_shape[1:], strict=True)
             part = out[(slice(None), *(slice(at * n, at * n + n) for at, n in sides))]
-            self._place(position, stored, part)
+            self._place(position, fetched, part)
 
-    def read_chunk(self, position: Position) -> NDArray[Any]:
+    def read_chunk(self, position: Position, fetched: Any = None) -> NDArray[Any]:
+        if self._grid and math.prod(self._grid[1:]) == 1:
+            return self.new_band(position[0], fetched)
         out = self.room_for_chunk(position)
-        self._place(position, iter(self._read([position])), out)
+        self._place(position, self._read([position]) if fetched is None else fetched, out)
         return out
 
     def verify(self, band: int) -> Iterator[bool | Exception]:
@@ -101,9 +101,9 @@ class ChunkedArray(LibraryArray, Fetchable, Verifiable):
 
         def by_band(found: list[memoryview]) -> list[Any]:
             stored = iter(found)
-            return [list(itertools.islice(stored, len(ranges))) for ranges in wanted]
+            return [dict(zip(ranges, stored, strict=False)) for ranges in wanted]
 
-        return then(self._file.fetch([span for ranges in wanted for span in ranges]), by_band)
+        return then(self._file.fetch([span for own in wanted for span in own.values()]), by_band)
 
     def request_of(self, band: int) -> int:
         return band * self._chunk_bytes * math.prod(self._grid[1:]) // _REQUEST_BYTES
@@ -133,23 +133,29 @@ class ChunkedArray(LibraryArray, Fetchable, Verifiable):
     def _positions(self, band: int) -> list[Position]:
         return list(itertools.product([band], *map(range, self._grid[1:])))
 
-    def _ranges(self, positions: Sequence[Position]) -> list[ByteRange]:
+    def _ranges(self, positions: Sequence[Position]) -> dict[Position, ByteRange]:
         """Of those chunks that are present, and that we decode."""
         table = self._table()
         if self._filters is None:
-            return []
-        rows = (table[position].tolist() for position in positions)
-        return [(start, length) for start, length, _ in rows if length]
+            return {}
+        rows = ((position, table[position].tolist()) for position in positions)
+        return {position: (start, length) for position, (start, length, _) in rows if length}
 
-    def _read(self, positions: Sequence[Position]) -> list[memoryview]:
+    def _read(self, positions: Sequence[Position]) -> dict[Position, memoryview]:
         ranges = self._ranges(positions)
         try:
-            return self._file.read(ranges) if ranges else []
+            return (
+                dict(zip(ranges, self._file.read([*ranges.values()]), strict=True))
+                if ranges
+                else {}
+            )
         except (OSError, StoreError) as error:
             raise self._failed(error, positions[0]) from error
 
-    def _place(self, position: Position, stored: Iterator[memoryview], out: NDArray[Any]) -> None:
-        """Fill `out` from the chunk's first corner. A chunk that we decode takes from `stored`."""
+    def _place(
+        self, position: Position, stored: dict[Position, memoryview], out: NDArray[Any]
+    ) -> None:
+        """Fill `out` from the chunk's first corner."""
         start, length, skipped = self._table()[position].tolist()
         try:
             if not length and self._missing == "raise":
@@ -157,21 +163,15 @@ class ChunkedArray(LibraryArray, Fetchable, Verifiable):
             if self._filters is None:
                 self._read_with_h5py(self._corner(position), out)
             elif length:
-                out[...] = self._decode(next(stored), skipped)[tuple(map(slice, out.shape))]
+                dtype, room = self._node.dtype, DECODED.take(self._chunk_bytes)
+                data = undo_filters(self._filters, skipped, dtype.itemsize, stored[position], room)
+                values = np.frombuffer(data, dtype).reshape(self.chunk_shape)
+                out[...] = values[tuple(map(slice, out.shape))]
             else:
                 out[...] = self._fill_value(position)
         except (OSError, StoreError) as error:
             self._file.store.forget(self._file.key, (start, length))
             raise self._failed(error, position) from error
-
-    def _decode(self, data: memoryview, skipped: int) -> NDArray[Any]:
-        """Valid until this thread decodes another."""
-        dtype = self._node.dtype
-        steps = decoding_steps(self._filters or (), skipped, self._chunk_bytes, dtype.itemsize)
-        for step in steps:
-            data = step.run(data, DECODED.take(self._chunk_bytes) if step is steps[-1] else None)
-        Size(self._chunk_bytes, True).check(len(data))
-        return np.frombuffer(data, dtype).reshape(self.chunk_shape)
 
     def _fill_value(self, absent: Position) -> NDArray[Any]:
         if self._fill is None:

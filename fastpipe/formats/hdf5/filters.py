@@ -10,11 +10,10 @@ import numpy as np
 from numcodecs import Fletcher32
 
 from fastpipe.errors import StoreError
-from fastpipe.formats.codecs import libraries
 from fastpipe.formats.codecs.compressors import compressor
 from fastpipe.formats.codecs.step import CodecStep, Size, as_bytes
 from fastpipe.formats.hdf5.nodes import Filter
-from fastpipe.support.allocation import new_buffer
+from fastpipe.native import calls
 
 # By their numbers in HDF5's register, to their names in a ChunkMap.
 _OURS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32000: "lzf", 32001: "blosc", 32015: "zstd"}
@@ -26,7 +25,7 @@ def own_filters(filters: Sequence[Filter], item_bytes: int) -> tuple[str, ...] |
     for name, filter in zip(names, filters, strict=True):
         if name == "shuffle" and filter.settings != (item_bytes,):
             return None
-    return None if "" in names or ("lzf" in names and not libraries.lzf_decompress()) else names
+    return None if "" in names or ("lzf" in names and not calls.can_decode(names)) else names
 
 
 def require_filters(filters: Sequence[Filter]) -> None:
@@ -54,22 +53,32 @@ def _label(filter: Filter) -> str:
     return f"{filter.number} ({name})" if name else str(filter.number)
 
 
-def decoding_steps(
-    names: Sequence[str], skipped: int, chunk_bytes: int, item_bytes: int
-) -> list[CodecStep]:
-    """In the order of decoding, for a chunk with a bit set for each filter that it skipped."""
+def undo_filters(
+    names: tuple[str, ...], skipped: int, item_bytes: int, data: memoryview, room: memoryview
+) -> memoryview:
+    """A chunk's bytes, perhaps in `room`, which has their size.
+
+    `skipped` has a bit for each filter that was not applied to this chunk.
+    """
+    if names and calls.decode(names, item_bytes, data, room, skipped):
+        return room
     steps: list[CodecStep] = []
-    size = Size(chunk_bytes, True)
+    size = Size(len(room), True)
     for name in (name for at, name in enumerate(names) if not skipped >> at & 1):
         if name == "shuffle":
             step = CodecStep(name, partial(_unshuffle, item_bytes), size, size)
         elif name == "fletcher32":
             step = CodecStep(name, _fletcher32, size, Size(size.most + 4, size.is_exact))
-        else:
-            step = CodecStep(name, compressor(name, {}) or _lzf, size, size.compressed())
+        elif decode := compressor(name, {}):
+            step = CodecStep(name, decode, size, size.compressed())
+        else:  # only the core decodes lzf. Without it, `own_filters` leaves the array to h5py.
+            raise StoreError(f"{name} could not decode it")
         steps.insert(0, step)
         size = step.encoded
-    return steps
+    for step in steps:
+        data = step.run(data, room if step is steps[-1] else None)
+    Size(len(room), True).check(len(data))
+    return data
 
 
 def _unshuffle(item_bytes: int, data: memoryview, size: Size, out: memoryview | None) -> memoryview:
@@ -90,12 +99,3 @@ def _fletcher32(data: memoryview, size: Size, out: memoryview | None) -> memoryv
         return as_bytes(Fletcher32().decode(data))
     except RuntimeError:
         raise StoreError("its fletcher32 checksum failed") from None
-
-
-def _lzf(data: memoryview, size: Size, out: memoryview | None) -> memoryview:
-    out = new_buffer(size.most) if out is None else out
-    decompress, address = libraries.lzf_decompress(), libraries.address
-    count = decompress(address(data), len(data), address(out), len(out))
-    if not count:
-        raise StoreError("lzf could not decode it")
-    return out if count == len(out) else out[:count]

@@ -50,7 +50,7 @@ class LibraryArray(StoredArray, Describable):
     def chunk_shape(self) -> tuple[int, ...]:
         return self._node.chunks or super().chunk_shape
 
-    def read_chunk(self, position: Position) -> NDArray[Any]:
+    def read_chunk(self, position: Position, fetched: Any = None) -> NDArray[Any]:
         out = self.room_for_chunk(position)
         try:
             self._read_with_h5py(self._corner(position), out)

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError, warn
 from fastpipe.formats.abilities import Describable, Fetchable, Storage, Verifiable
-from fastpipe.formats.chunk_map import ChunkMap
 from fastpipe.formats.protocol import Position, StoredArray
 from fastpipe.formats.zarr.chunks import Chunks, Fetched
 from fastpipe.formats.zarr.decoder import ChunkDecoder, ChunkSpec
-from fastpipe.formats.zarr.direct import DirectReader
 from fastpipe.formats.zarr.hierarchy import Hierarchy
-from fastpipe.formats.zarr.mapping import identify_band, map_chunks
+from fastpipe.formats.zarr.mapping import identify_band, map_chunks, native_filters
 from fastpipe.formats.zarr.metadata import ArrayMetadata, Named
+from fastpipe.native import calls
+from fastpipe.native.chunk_map import ChunkMap
 from fastpipe.stores import limits
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.cache.disk_cache import DiskCache
@@ -50,13 +50,10 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
         nesting = int(bool(self.chunks.shards))
         spec = ChunkSpec(self.chunk_shape, self.dtype, metadata.fill, nesting, missing != "raise")
         self.decoder = ChunkDecoder(self.chunks.codecs, spec)
-        self._direct = None
+        self._filters = native_filters(self.chunks.codecs, self.dtype.itemsize)
         self._may_be_pointer = not nesting and self.decoder.stored == (SELF_SIZED_BYTES, True)
-        if store.local_path is not None and self.decoder.is_plain and not self._may_be_pointer:
-            self._direct = DirectReader(store, self.decoder)
         self._band_is_chunk = bool(self.shape) and self.chunks.shape[1:] == self.shape[1:]
         self._other_axes = (0,) * (len(self.shape) - 1)
-        self._chunk_bytes = self.decoder.nbytes if self._band_is_chunk else None
         # Listing a remote array is dear, so that waits until a chunk turns out to be absent.
         self._may_be_empty = self.is_remote
         self._warns_of_loss = missing == "warn"
@@ -76,19 +73,14 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
     def chunk_shape(self) -> tuple[int, ...]:
         return (self.band_rows, *self.chunks.shape[1:]) if self.shape else ()
 
-    def read_chunk(self, position: Position) -> NDArray[Any]:
+    def read_chunk(self, position: Position, fetched: Fetched | None = None) -> NDArray[Any]:
+        if self._band_is_chunk:
+            return self.new_band(position[0], fetched)
         out = self.room_for_chunk(position)
-        self._read_chunk(position, out, None)
+        self._read_chunk(position, out, fetched)
         return out
 
     def read_band(self, band: int, out: NDArray[Any], fetched: Fetched | None = None) -> None:
-        if self._direct and fetched is None and out.nbytes == self._chunk_bytes:
-            # The commonest case, ahead of the layers below: they cost a tenth of a small chunk.
-            try:
-                if self.chunks.read_band_directly(self._direct, band, out.data.cast("B")):
-                    return
-            except (OSError, StoreError) as error:
-                raise self._failed(error, (int(band), *self._other_axes)) from error
         if self._band_is_chunk:
             self._read_chunk((int(band), *self._other_axes), out, fetched)
             return
@@ -174,25 +166,10 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
 
     def _read_chunk(self, position: Position, out: NDArray[Any], fetched: Fetched | None) -> bool:
         """Fill `out` from the chunk's first corner, and say whether the chunk is present."""
-        decoder, room = self.decoder, None
-        in_place = decoder.is_plain and out.nbytes == decoder.nbytes and out.flags.c_contiguous
-        if in_place:
-            room = out.data.cast("B")
-        elif decoder.steps or self._direct:
-            room = DECODED.take(decoder.nbytes)
         if fetched is None:
-            try:
-                if (
-                    self._direct
-                    and room
-                    and self.chunks.read_directly(self._direct, position, room)
-                ):
-                    if not in_place:
-                        copy_corner(np.frombuffer(room, self.dtype).reshape(self.chunks.shape), out)
-                    return True
-            except (OSError, StoreError) as error:
-                raise self._failed(error, position) from error
-            fetched = self._store.wait(self.chunks.fetch_neighbours([position], decoder.stored))
+            fetched = self._store.wait(
+                self.chunks.fetch_neighbours([position], self.decoder.stored)
+            )
         try:
             if (data := fetched.get(position)) is None:
                 out[...] = self._absent()
@@ -200,12 +177,23 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
             if self._may_be_pointer:
                 refuse_pointer(data)
             # numpy skips this copy where the values were decoded in place.
-            copy_corner(decoder.decode(data, room), out)
+            copy_corner(self._decode(data, out), out)
             return True
         except (OSError, StoreError) as error:
             if self.is_remote and data is not None:
                 self._store.wait(self.chunks.forget(position))
             raise self._failed(error, position) from error
+
+    def _decode(self, data: memoryview, out: NDArray[Any]) -> NDArray[Any]:
+        """The chunk's values: in `out` if they fit it exactly, else until this thread's next."""
+        decoder = self.decoder
+        if not decoder.steps:
+            return decoder.decode(data)
+        in_place = decoder.is_plain and out.nbytes == decoder.nbytes and out.flags.c_contiguous
+        room = out.reshape(-1).view(np.uint8).data if in_place else DECODED.take(decoder.nbytes)
+        if self._filters and calls.decode(self._filters, self.dtype.itemsize, data, room):
+            return decoder.to_values(room)
+        return decoder.decode(data, room)
 
     def _failed(self, error: OSError | StoreError, position: Position) -> Exception:
         return self._store.wait(self.chunks.failed(error, position))

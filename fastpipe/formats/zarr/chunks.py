@@ -8,7 +8,6 @@ from contextlib import suppress
 from fastpipe.errors import StoreError
 from fastpipe.formats.codecs.step import Size
 from fastpipe.formats.protocol import Position
-from fastpipe.formats.zarr.direct import DirectReader
 from fastpipe.formats.zarr.metadata import ArrayMetadata
 from fastpipe.formats.zarr.shards import Shards
 from fastpipe.stores.base import ByteRange, Reply, Store, Wanted, join, too_long
@@ -29,7 +28,6 @@ class Chunks:
         self.shape = (self.shards or metadata).chunk_shape
         self.codecs = (self.shards or metadata).codecs
         self.grid = tuple(-(-n // c) for n, c in zip(metadata.shape, self.shape, strict=True))
-        self._other_axes = (0,) * (len(self.grid) - 1)
         self._name_keys_by(metadata)
 
     def in_band(self, band: int) -> Iterator[Position]:
@@ -40,20 +38,6 @@ class Chunks:
     def key(self, position: Position) -> str:
         """The key of a chunk, or of its shard."""
         return self._key_format % (self.shards.split(position)[0] if self.shards else position)
-
-    def read_band_directly(self, direct: DirectReader, band: int, out: memoryview) -> bool:
-        """`read_directly` for the first chunk of a band, in a fraction of the time."""
-        if self.shards is None:
-            return direct.read(out, self._band_key_format % band)
-        outer, inner = divmod(band, self.shards.grid[0])
-        key = self._band_key_format % outer
-        return self.shards.read_directly(direct, key, (inner, *self._other_axes), out)
-
-    def read_directly(self, direct: DirectReader, position: Position, out: memoryview) -> bool:
-        if self.shards is None:
-            return direct.read(out, self._key_format % position)
-        outer, inner = self.shards.split(position)
-        return self.shards.read_directly(direct, self._key_format % outer, inner, out)
 
     async def fetch(self, positions: Iterable[Position], size: Size) -> Fetched:
         """The bytes of those chunks that are present, by as few requests as will do."""
@@ -126,10 +110,7 @@ class Chunks:
         return found is None
 
     def _name_keys_by(self, metadata: ArrayMetadata) -> None:
-        path = self._path.replace("%", "%%")
-        first_in_band = metadata.key_format.replace("%d", "0").replace("0", "%d", 1)
-        self._key_format = join(path, metadata.key_format)
-        self._band_key_format = join(path, first_in_band)
+        self._key_format = join(self._path.replace("%", "%%"), metadata.key_format)
         self.metadata = metadata
 
     async def _pointer_at(self, position: Position) -> StoreError | None:

@@ -42,13 +42,13 @@ class ChunkDecoder:
             registry.refuse_pickle(codec)
         _check_size(spec)
         self.nbytes = spec.nbytes
-        self.is_plain = False  # whether `decode_bytes` gives the very bytes of the values
+        self.is_plain = False  # whether `steps` give the very bytes of the values
         self.is_tuned = True
         self._array_steps: list[Callable[[NDArray[Any]], NDArray[Any]]] = []
         rest = list(codecs)
         while rest and (inner := self._add_array_step(rest[0], spec)):
             spec, rest = inner, rest[1:]
-        self._to_values, self.stored = self._serializer(rest, spec)
+        self.to_values, self.stored = self._serializer(rest, spec)
         self.steps: list[CodecStep] = []  # in the order of decoding
         for codec in rest:
             self.steps.insert(0, _bytes_step(codec, spec, self.stored))
@@ -57,20 +57,18 @@ class ChunkDecoder:
                 raise StoreError(f"its codecs may enlarge a chunk to {self.stored.most:,} bytes")
         self.is_tuned &= all(step.is_tuned for step in self.steps)
 
-    def decode_bytes(self, data: memoryview, room: memoryview | None) -> memoryview:
-        """`room`, of `nbytes` bytes, may be used for the result."""
+    def decode(self, data: memoryview, room: memoryview | None = None) -> NDArray[Any]:
+        """The values, in any byte and axis order, perhaps as a view of `data` or `room`.
+
+        `room` has `nbytes` bytes.
+        """
         self.stored.check(len(data))
         for step in self.steps:
-            data = step.run(data, room if step is self.steps[-1] else None)
-        return data
-
-    def decode(self, data: memoryview, room: memoryview | None = None) -> NDArray[Any]:
-        """The values, in any byte and axis order, perhaps as a view of `data` or `room`."""
-        if self.steps and self.steps[-1].decoded != (self.nbytes, True):
-            room = None
-        values = self._to_values(self.decode_bytes(data, room))
-        for step in self._array_steps:
-            values = step(values)
+            fits = step is self.steps[-1] and step.decoded == (self.nbytes, True)
+            data = step.run(data, room if fits else None)
+        values = self.to_values(data)
+        for undo in self._array_steps:
+            values = undo(values)
         return values
 
     def _add_array_step(self, codec: Named, spec: ChunkSpec) -> ChunkSpec | None:

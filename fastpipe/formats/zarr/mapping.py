@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from zlib_ng import zlib_ng
 
-from fastpipe.formats.chunk_map import FILTERS, ChunkMap, InFiles, InShards, InTable, swapped_width
 from fastpipe.formats.zarr.chunks import Chunks
 from fastpipe.formats.zarr.metadata import ArrayMetadata, Named
 from fastpipe.formats.zarr.registry import short_name
+from fastpipe.native.chunk_map import FILTERS, ChunkMap, InFiles, InShards, InTable, swapped_width
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.foreign_files import SELF_SIZED_BYTES
 from fastpipe.stores.local.folder import FolderStore
@@ -20,9 +20,9 @@ from fastpipe.stores.zip.store import ZipStore
 
 
 def map_chunks(store: Store, path: str, metadata: ArrayMetadata, chunks: Chunks) -> ChunkMap | None:
-    if not chunks.grid or 0 in chunks.grid or chunks.codecs[0].name != "bytes":
+    if not chunks.grid or 0 in chunks.grid:
         return None
-    filters = _filters(chunks.codecs[1:], metadata.dtype.itemsize)
+    filters = native_filters(chunks.codecs, metadata.dtype.itemsize)
     chunk_bytes = math.prod(chunks.shape) * metadata.dtype.itemsize
     if filters is None or (not filters and not chunks.shards and chunk_bytes == SELF_SIZED_BYTES):
         return None
@@ -33,7 +33,7 @@ def map_chunks(store: Store, path: str, metadata: ArrayMetadata, chunks: Chunks)
         where = _in_zip(store, chunks)
     is_big = chunks.codecs[0].configuration.get("endian") == "big"
     stored = metadata.dtype.newbyteorder(">" if is_big else "<")
-    return where and ChunkMap(where, filters, swapped_width(stored))
+    return where and ChunkMap(where, chunks.shape, filters, swapped_width(stored))
 
 
 def identify_band(
@@ -57,7 +57,11 @@ def identify_band(
     return f"{files[0]} {keys[0]} {stamps} {metadata.chunk_shape} {metadata.codecs} {metadata.fill}"
 
 
-def _filters(codecs: Sequence[Named], item_bytes: int) -> tuple[str, ...] | None:
+def native_filters(codecs: Sequence[Named], item_bytes: int) -> tuple[str, ...] | None:
+    """The filters after the "bytes" codec, if the native core can undo them all."""
+    if codecs[0].name != "bytes":
+        return None
+    codecs = codecs[1:]
     names = tuple(map(short_name, codecs))
     for name, codec in zip(names, codecs, strict=True):
         if (
@@ -84,7 +88,7 @@ def _in_folder(folder: str, metadata: ArrayMetadata, chunks: Chunks) -> InFiles 
     if chunks.shards is None:
         return named
     index = chunks.shards.layout.index_codecs
-    if [codec.name for codec in index] != ["bytes", "crc32c"] or _filters(index[1:], 8) is None:
+    if [codec.name for codec in index] != ["bytes", "crc32c"] or native_filters(index, 8) is None:
         return None
     if index[0].configuration.get("endian") == "big":
         return None

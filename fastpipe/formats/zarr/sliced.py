@@ -13,9 +13,11 @@ from fastpipe.formats.protocol import Position
 from fastpipe.formats.zarr.array import ZarrArray, copy_corner
 from fastpipe.formats.zarr.chunks import Fetched
 from fastpipe.formats.zarr.metadata import ArrayMetadata
+from fastpipe.native.chunk_map import ChunkMap
 from fastpipe.stores.base import ABOUT, ByteRange, Store, Wanted
+from fastpipe.stores.local.folder import FolderStore
 
-# The order of an epoch depends on band_rows, so saved loader states rely on these never changing.
+# Saved loader states record the length of bands, so these never change.
 _SLICED_ABOVE_BYTES = 8 * 2**20
 _SLICE_BYTES = 2**20
 
@@ -42,19 +44,22 @@ class SlicedArray(ZarrArray):
         for position, rows, span in self._slices(int(band)):
             self._fill_slice(position, span, self._part(out[rows], position), fetched)
 
-    def chunk_map(self) -> None:
-        return None
+    def chunk_map(self) -> ChunkMap | None:
+        # The core would check a zip's entry in one piece.
+        return super().chunk_map() if isinstance(self._store, FolderStore) else None
 
     def file_of(self, position: Position) -> str | None:
         return super().file_of(
             (position[0] * self.band_rows // self.chunks.shape[0], *position[1:])
         )
 
-    def read_chunk(self, position: Position) -> NDArray[Any]:
+    def read_chunk(self, position: Position, fetched: Fetched | None = None) -> NDArray[Any]:
+        if self._band_is_chunk:
+            return self.new_band(position[0], fetched)
         out = self.room_for_chunk(position)
         for stored, rows, span in self._slices(position[0]):
             if stored[1:] == position[1:]:
-                self._fill_slice(stored, span, out[rows], None)
+                self._fill_slice(stored, span, out[rows], fetched)
         return out
 
     def _fill_slice(

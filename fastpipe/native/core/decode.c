@@ -1,14 +1,14 @@
-/* Undoing a chunk's filters. A result of any other size than the expected one is refused. */
+/* Undoing all of a chunk's filters. A result of any other size than the expected one is refused. */
 #include "core.h"
 
 #include <string.h>
 
-enum { BLOSC_HEADER = 16, BLOSC_AS_IS = 0x2, BLOSC_RESERVED = 0x8, CHECKSUM = 4 };
+enum { CHECKSUM = 4 };
 
 Codecs codecs;
 
 /* Blosc trusts its header, so it is shown only one that fits the data. */
-static bool blosc_fits(const uint8_t *header, size_t length, size_t size) {
+bool blosc_fits(const uint8_t *header, size_t length, size_t size) {
     return little_endian(header + 4, 4) == size && little_endian(header + 12, 4) == length;
 }
 
@@ -74,18 +74,8 @@ void swap_bytes(uint8_t *bytes, size_t size, size_t width) {
         }
 }
 
-/* Where compression did not pay, Blosc stores the values as they are, behind its header. */
-static bool read_blosc_as_is(const Scratch *scratch, Extent extent, uint8_t *target, size_t size) {
-    uint8_t header[BLOSC_HEADER];
-    return (size_t)extent.length == size + BLOSC_HEADER &&
-           read_at(scratch, header, BLOSC_HEADER, extent.start) && header[0] == 2 &&
-           (header[2] & (BLOSC_AS_IS | BLOSC_RESERVED)) == BLOSC_AS_IS && header[3] &&
-           little_endian(header + 8, 4) - 1 < size && /* Blosc itself asks for these */
-           blosc_fits(header, size + BLOSC_HEADER, size) &&
-           read_at(scratch, target, size, extent.start + BLOSC_HEADER);
-}
-
-static uint8_t *undo_filters(Scratch *scratch, const Array *array, Extent extent, uint8_t *target) {
+static const uint8_t *undo_filters(Scratch *scratch, const Array *array, Extent extent,
+                                   uint8_t *target) {
     enum Filter filters[MOST_FILTERS];
     size_t sizes[MOST_FILTERS], size = array->chunk_bytes, length = (size_t)extent.length;
     int count = 0;
@@ -100,12 +90,13 @@ static uint8_t *undo_filters(Scratch *scratch, const Array *array, Extent extent
         size += filter > SHUFFLE ? CHECKSUM : 0;
     }
     if (is_compressed ? length > size + size / 4 + 65536 : length != size) return NULL;
-    if (target && count == 1 && filters[0] == BLOSC &&
-        read_blosc_as_is(scratch, extent, target, size))
-        return target;
-    int spare = 1;
-    uint8_t *data = target && !count ? target : room_in(&scratch->buffers[0], length);
-    if (!data || !read_at(scratch, data, length, extent.start)) return NULL;
+    int spare = SPARE;
+    const uint8_t *data = extent.memory;
+    if (!data) {
+        uint8_t *room = target && !count ? target : room_in(&scratch->buffers[STORED], length);
+        if (!room || !read_at(scratch, room, length, extent.start)) return NULL;
+        data = room;
+    }
     while (count--) {
         enum Filter filter = filters[count];
         if (filter > SHUFFLE) {
@@ -121,14 +112,14 @@ static uint8_t *undo_filters(Scratch *scratch, const Array *array, Extent extent
         if (!out) return NULL;
         if (filter == SHUFFLE) unshuffle(data, out, length, array->item_bytes);
         else if (!decompress(scratch, filter, data, length, out, size)) return NULL;
-        data = out, length = size, spare = !spare;
+        data = out, length = size, spare = spare == SPARE ? STORED : SPARE;
     }
     return data;
 }
 
-/* The chunk's values, in `target` if that is given and saves a copy; or NULL. */
+/* The chunk's values in their stored byte order, or NULL. They are in `target` if that is given. */
 const uint8_t *decode_chunk(Scratch *scratch, const Array *array, Extent extent, uint8_t *target) {
-    uint8_t *values = undo_filters(scratch, array, extent, target);
-    if (values) swap_bytes(values, array->chunk_bytes, array->swap);
-    return values;
+    const uint8_t *values = undo_filters(scratch, array, extent, target);
+    return values && target && values != target ? memcpy(target, values, array->chunk_bytes)
+                                                : values;
 }

@@ -11,7 +11,6 @@ enum {
     PAST_CACHE_BYTES = 1 << 20, /* a take of this size would not stay in a core's cache anyway */
     NOT_NATIVE = 1,             /* handles up to this one are no addresses */
 };
-enum { SOURCE, BAND, ROWS, PAGES }; /* the columns of a load's table */
 
 static PyObject *refuse(const char *cause) {
     PyErr_SetString(PyExc_ValueError, cause);
@@ -55,7 +54,8 @@ static int64_t set_geometry(Array *array, const char *axes) {
         row *= (double)array->shape[axis], band *= (double)array->grid[axis];
         suffixes *= (double)((array->grid[axis] - 1) / array->shard_grid[axis] + 1);
     }
-    if (row < 1 || row > MOST_CHUNK_BYTES || chunk > MOST_CHUNK_BYTES ||
+    if (row < 1 || row > MOST_CHUNK_BYTES ||
+        chunk > (array->filter_count ? MOST_CHUNK_BYTES : 0x1p60) ||
         shard > MOST_CHUNK_BYTES / 16 || row * (double)array->shape[0] > 0x1p60)
         return -1;
     array->row_bytes = (size_t)row, array->chunk_bytes = (size_t)chunk;
@@ -77,23 +77,31 @@ static bool set_names(Array *array, const char *names, size_t length, int64_t su
     return at == length && prefix < LONGEST_PATH;
 }
 
+static bool set_filters(Array *array, const char *filters) {
+    for (int at = 0; at < array->filter_count; at++)
+        if ((array->filters[at] = (uint8_t)filters[at]) >= FILTER_COUNT) return false;
+    return true;
+}
+
 static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *axes, *filters, *names, *table;
     Py_ssize_t axes_length, filter_count, names_length, table_length, item_bytes, swap;
-    long long size, modified, start;
+    long long band_rows, size, modified, start;
     int where;
-    if (!PyArg_ParseTuple(arguments, "iy#nny#y#y#LLL", &where, &axes, &axes_length, &item_bytes,
-                          &swap, &filters, &filter_count, &names, &names_length, &table,
+    if (!PyArg_ParseTuple(arguments, "iy#Lnny#y#y#LLL", &where, &axes, &axes_length, &band_rows,
+                          &item_bytes, &swap, &filters, &filter_count, &names, &names_length, &table,
                           &table_length, &size, &modified, &start))
         return NULL;
     if (axes_length < 24 || axes_length > 24 * MOST_AXES || filter_count > MOST_FILTERS ||
-        where < IN_ROWS || where > IN_SHARDS_INDEX_LAST || item_bytes < 1 || swap < 0 || start < 0)
+        where < IN_ROWS || where > IN_SHARDS_INDEX_LAST || item_bytes < 1 || swap < 0 ||
+        start < 0 || band_rows < 1)
         Py_RETURN_NONE;
     Array *array = calloc(1, sizeof *array);
     PyObject *capsule = array ? PyCapsule_New(array, "Array", free_array) : PyErr_NoMemory();
     if (!capsule) return free(array), NULL;
     *array = (Array){.where = (enum Where)where,
                      .rank = (int)axes_length / 24,
+                     .band_rows = band_rows,
                      .filter_count = (int)filter_count,
                      .item_bytes = (size_t)item_bytes,
                      .swap = (size_t)swap,
@@ -102,9 +110,8 @@ static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *arguments) {
                      .start = start};
     int64_t suffixes = set_geometry(array, axes);
     bool is_valid = suffixes > 0 &&
-                    set_names(array, names, (size_t)names_length, where < IN_FILES ? 0 : suffixes);
-    for (int at = 0; at < filter_count; at++)
-        is_valid &= (array->filters[at] = (uint8_t)filters[at]) < FILTER_COUNT;
+                    set_names(array, names, (size_t)names_length, where < IN_COPIES ? 0 : suffixes) &&
+                    set_filters(array, filters);
     if (is_valid && (where == IN_TABLE || where == IN_ZIP))
         is_valid = table_length / 24 == array->grid[0] * array->chunks_per_band &&
                    (array->table = copy_of(table, (size_t)table_length));
@@ -120,7 +127,7 @@ static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 static void trim_scratch(Scratch *scratch, size_t most) {
     close_file(scratch);
-    for (Buffer *buffer = scratch->buffers; buffer < scratch->buffers + 2; buffer++)
+    for (Buffer *buffer = scratch->buffers; buffer < scratch->buffers + BUFFER_COUNT; buffer++)
         if (buffer->size > most) free(buffer->bytes), *buffer = (Buffer){0};
 }
 
@@ -140,26 +147,26 @@ static PyObject *new_scratch(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no
     return capsule ? capsule : (free(scratch), NULL);
 }
 
-/* A take is (arena, rows, out, row_bytes, 0), and a load (handles, table, out, row_bytes,
- * page_rows). All three buffers are C-contiguous, and the integers are int64. */
+/* A take is (arena, rows, out, row_bytes, False), and a load (handles, runs, out, row_bytes, True).
+ * All three buffers are C-contiguous, and the integers are int64. */
 typedef struct {
     Py_buffer from, numbers, out;
-    Py_ssize_t row_bytes, page_rows;
+    Py_ssize_t row_bytes, run_count;
+    int is_load;
 } Part;
 
 static bool parse_part(PyObject *tuple, Part *part) {
     PyObject *from, *numbers, *out;
-    if (!PyArg_ParseTuple(tuple, "OOOnn", &from, &numbers, &out, &part->row_bytes,
-                          &part->page_rows) ||
+    if (!PyArg_ParseTuple(tuple, "OOOnp", &from, &numbers, &out, &part->row_bytes, &part->is_load) ||
         PyObject_GetBuffer(from, &part->from, PyBUF_ND) ||
         PyObject_GetBuffer(numbers, &part->numbers, PyBUF_ND) ||
         PyObject_GetBuffer(out, &part->out, PyBUF_ND | PyBUF_WRITABLE))
         return false;
-    bool is_load = part->page_rows > 0;
+    part->run_count = part->is_load ? part->numbers.len / (Py_ssize_t)sizeof(Run) : 0;
     if (part->row_bytes > 0 && part->numbers.itemsize == 8 &&
-        (is_load
-             ? part->from.itemsize == 8 && part->numbers.ndim == 2 && part->numbers.shape[1] > PAGES
-             : part->out.len == part->numbers.len / 8 * part->row_bytes))
+        (part->is_load ? part->from.itemsize == 8 && part->numbers.ndim == 2 &&
+                             part->numbers.shape[1] == sizeof(Run) / 8
+                       : part->out.len == part->numbers.len / 8 * part->row_bytes))
         return true;
     return refuse("a part's arrays do not fit each other");
 }
@@ -174,24 +181,25 @@ static bool run_take(const Part *part) {
     return true;
 }
 
-/* Sets a flag in `declined` for each band that it leaves to Python. */
+/* Sets a flag in `declined` for each run that it leaves to Python. */
 static bool run_load(Scratch *scratch, const Part *part, const volatile char *stop,
                      char *declined) {
     const uint64_t *handles = part->from.buf;
-    int64_t width = part->numbers.shape[1], room = part->out.len / part->row_bytes;
-    for (Py_ssize_t at = 0; at < part->numbers.shape[0] && !*stop; at++) {
-        const int64_t *entry = (const int64_t *)part->numbers.buf + at * width;
-        Destination to = {part->out.buf, entry + PAGES, part->page_rows, entry[ROWS],
-                          (size_t)part->row_bytes};
-        if (entry[SOURCE] < 0 || entry[SOURCE] >= part->from.len / 8) return false;
-        for (int64_t row = 0, page = 0; row < to.rows; row += to.page_rows, page++)
-            if (PAGES + page >= width || to.pages[page] < 0 ||
-                to.pages[page] > room - least(to.page_rows, to.rows - row))
-                return false;
-        uint64_t handle = __atomic_load_n(&handles[entry[SOURCE]], __ATOMIC_ACQUIRE);
-        if (to.rows > 0)
-            declined[at] = handle <= NOT_NATIVE ||
-                           !fill_band(scratch, (const Array *)(uintptr_t)handle, entry[BAND], &to);
+    const Run *first = part->numbers.buf, *last = first + part->run_count;
+    for (const Run *run = first; run < last; run++)
+        if (run->source < 0 || run->source >= part->from.len / 8 || run->band < 0 ||
+            run->first < 0 || run->first > INT64_MAX / 4 || run->count < 1 || run->to < 0 ||
+            run->count > part->out.len / part->row_bytes - run->to)
+            return false;
+    for (Runs runs = {first, first, part->out.buf}; runs.end < last && !*stop;) {
+        const Run *run = runs.begin = runs.end;
+        uint64_t handle = __atomic_load_n(&handles[run->source], __ATOMIC_ACQUIRE);
+        const Array *array = handle > NOT_NATIVE ? (const Array *)(uintptr_t)handle : NULL;
+        while (runs.end < last && runs.end->source == run->source &&
+               (runs.end->band == run->band || (array && array->where == IN_ROWS)))
+            runs.end++;
+        if (!array || array->row_bytes != (size_t)part->row_bytes || !fill_band(scratch, array, runs))
+            memset(declined + (run - first), 1, (size_t)(runs.end - run));
     }
     return true;
 }
@@ -202,27 +210,26 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Scratch *scratch = PyCapsule_GetPointer(capsule, "Scratch");
     if (!scratch) return NULL;
     const char *stopped = PyByteArray_AsString(stop);
-    Py_ssize_t count = PyList_Size(tuples), bands = 0;
+    Py_ssize_t count = PyList_Size(tuples), runs = 0;
     Part *parts = calloc((size_t)count + 1, sizeof *parts);
     bool is_sound = parts || PyErr_NoMemory();
     for (Py_ssize_t at = 0; is_sound && at < count; at++)
-        if ((is_sound = parse_part(PyList_GetItem(tuples, at), &parts[at])) &&
-            parts[at].page_rows > 0)
-            bands += parts[at].numbers.shape[0];
-    char *declined = is_sound ? calloc((size_t)bands + 1, 1) : NULL, *next = declined;
+        if ((is_sound = parse_part(PyList_GetItem(tuples, at), &parts[at])))
+            runs += parts[at].run_count;
+    char *declined = is_sound ? calloc((size_t)runs + 1, 1) : NULL, *next = declined;
     if (declined) {
         Py_BEGIN_ALLOW_THREADS
         for (const Part *part = parts; is_sound && part < parts + count; part++) {
-            is_sound =
-                part->page_rows > 0 ? run_load(scratch, part, stopped, next) : run_take(part);
-            next += part->page_rows > 0 ? part->numbers.shape[0] : 0;
+            is_sound = part->is_load ? run_load(scratch, part, stopped, next) : run_take(part);
+            next += part->run_count;
         }
+        finish_copies();
         trim_scratch(scratch, MOST_KEPT_BYTES);
         Py_END_ALLOW_THREADS
         if (!is_sound) refuse("a row lies outside its array");
         else
             result =
-                PyBytes_FromStringAndSize(declined, memchr(declined, 1, (size_t)bands) ? bands : 0);
+                PyBytes_FromStringAndSize(declined, memchr(declined, 1, (size_t)runs) ? runs : 0);
     } else if (is_sound) {
         PyErr_NoMemory();
     }
@@ -233,10 +240,58 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return result;
 }
 
+/* Undoes the filters of a chunk that is in memory, into exactly all of `out`. */
+static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *capsule;
+    const char *filters;
+    Py_ssize_t filter_count, item_bytes;
+    unsigned long long skipped;
+    Py_buffer data, out;
+    if (!PyArg_ParseTuple(arguments, "Oy#nKy*w*", &capsule, &filters, &filter_count, &item_bytes,
+                          &skipped, &data, &out))
+        return NULL;
+    Scratch *scratch = PyCapsule_GetPointer(capsule, "Scratch");
+    Array array = {.filter_count = (int)filter_count,
+                   .item_bytes = (size_t)item_bytes,
+                   .chunk_bytes = (size_t)out.len};
+    bool is_done = scratch && filter_count <= MOST_FILTERS && set_filters(&array, filters) &&
+                   item_bytes > 0 && data.len > 0 && out.len > 0 && out.len <= MOST_CHUNK_BYTES;
+    if (is_done) {
+        Py_BEGIN_ALLOW_THREADS
+        is_done = decode_chunk(scratch, &array, (Extent){0, data.len, skipped, data.buf}, out.buf);
+        trim_scratch(scratch, MOST_KEPT_BYTES);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&data), PyBuffer_Release(&out);
+    return scratch ? PyBool_FromLong(is_done) : NULL;
+}
+
+/* How a band's first chunk would be read in parts: its way, and the size of Blosc's blocks. */
+static PyObject *peek(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *capsule, *described;
+    long long band;
+    if (!PyArg_ParseTuple(arguments, "OOL", &capsule, &described, &band)) return NULL;
+    Scratch *scratch = PyCapsule_GetPointer(capsule, "Scratch");
+    const Array *array = scratch ? PyCapsule_GetPointer(described, "Array") : NULL;
+    if (!array) return NULL;
+    if (band < 0 || band > (array->shape[0] - 1) / array->band_rows) return refuse("no such band");
+    int64_t position[MOST_AXES] = {band * array->band_rows / array->chunk[0]};
+    Extent extent;
+    Chunk chunk = {.way = RANGES};
+    bool is_found = array->where == IN_ROWS ||
+                    locate(scratch, array, position, position[0] * array->chunks_per_band, &extent);
+    if (is_found && array->where != IN_ROWS) plan_chunk(scratch, array, extent, true, &chunk);
+    close_file(scratch);
+    if (!is_found) Py_RETURN_NONE;
+    return Py_BuildValue("iK", (int)chunk.way, (unsigned long long)little_endian(chunk.header + 8, 4));
+}
+
 static PyMethodDef functions[] = {
     {"link_codec", link_codec, METH_VARARGS, NULL},
     {"describe", describe, METH_VARARGS, NULL},
     {"new_scratch", new_scratch, METH_NOARGS, NULL},
+    {"decode", decode, METH_VARARGS, NULL},
+    {"peek", peek, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

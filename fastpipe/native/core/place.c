@@ -1,4 +1,4 @@
-/* Copying: a chunk to its part of a band's rows, and cached rows to a batch. */
+/* Copying: a chunk's rows to their part of the array's rows, and cached rows to a batch. */
 #include "core.h"
 
 #include <string.h>
@@ -21,7 +21,7 @@ static inline void scatter(uint8_t *restrict out, const uint8_t *restrict in, Lo
 #define HAS_SCATTER_CHANNEL
 
 /* One colour of RGB pixels, as h5py's guessed chunks hold it: 16 values go to every third of 46
- * bytes. The bytes between them are this band's too, so no other thread writes them. */
+ * bytes. The bytes between them belong to the same row, so no other thread writes them. */
 __attribute__((target("ssse3"))) static void scatter_channel(uint8_t *out, const uint8_t *in,
                                                              Loop pixels, Loop lines) {
     /* For the bytes from 0, 16 and 30 on: which value each takes, or -1 to stay as it is. */
@@ -71,28 +71,23 @@ static void copy_block(uint8_t *out, const uint8_t *in, const Loop *loops, int d
     else scatter(out, in, loops[0], run);
 }
 
-void place_chunk(const Array *array, const int64_t *position, const uint8_t *chunk,
-                 const Destination *to) {
+/* `rows` are some consecutive ones of the chunk at `position`, and `out` as many whole rows. */
+void place_rows(const Array *array, const int64_t *position, const uint8_t *rows, int64_t row_count,
+                uint8_t *out) {
     Loop loops[MOST_AXES];
     int depth = 0;
     size_t run = array->item_bytes, from_stride = run, to_stride = run, corner = 0;
     for (int axis = array->rank - 1; axis >= 0; axis--) {
         int64_t first = axis ? position[axis] * array->chunk[axis] : 0;
-        size_t count = (size_t)least(array->chunk[axis], array->shape[axis] - first);
+        size_t count = (size_t)(axis ? least(array->chunk[axis], array->shape[axis] - first)
+                                     : row_count);
         corner += (size_t)first * to_stride;
         if (axis && !depth && run == from_stride && run == to_stride) run *= count;
         else loops[depth++] = (Loop){count, from_stride, to_stride};
         from_stride *= (size_t)array->chunk[axis];
         to_stride *= (size_t)array->shape[axis];
     }
-    Loop *rows = &loops[depth - 1];
-    bool are_whole = depth == 1 && run == rows->from && run == rows->to;
-    for (int64_t row = 0, page = 0; row < to->rows; row += to->page_rows, page++) {
-        rows->count = (size_t)least(to->page_rows, to->rows - row);
-        copy_block(to->arena + (size_t)to->pages[page] * to->row_bytes + corner,
-                   chunk + (size_t)row * rows->from, loops, are_whole ? 0 : depth,
-                   are_whole ? run * rows->count : run);
-    }
+    copy_block(out + corner, rows, loops, depth, run);
 }
 
 /* A plain store first reads the line that it overwrites, and pushes the training step's data out
@@ -108,6 +103,18 @@ static void copy_past_cache(uint8_t *out, const uint8_t *in, size_t size) {
                              _mm_loadu_si128((const __m128i *)(in + part)));
 #endif
     memcpy(out + at, in + at, size - at);
+}
+
+/* For memory that will not be read soon. `finish_copies` must follow before another thread looks. */
+void copy_out(uint8_t *out, const uint8_t *in, size_t size) {
+    if (size >= 4096) copy_past_cache(out, in, size);
+    else memcpy(out, in, size);
+}
+
+void finish_copies(void) {
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
 }
 
 static inline void take_each(const uint8_t *arena, const int64_t *rows, size_t count, size_t size,
@@ -126,7 +133,4 @@ void take_rows(const uint8_t *arena, const int64_t *rows, size_t count, size_t r
     else if (row_bytes == 4) take_each(arena, rows, count, 4, out, false);
     else if (row_bytes == 8) take_each(arena, rows, count, 8, out, false);
     else take_each(arena, rows, count, row_bytes, out, past_cache && row_bytes >= 1024);
-#ifdef __SSE2__
-    _mm_sfence();
-#endif
 }

@@ -8,7 +8,7 @@ import re
 import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from fastpipe.stores.local.folder import FolderStore
 
 # Another format would take another folder, so no release ever reads what it cannot understand.
 FOLDER = "fastpipe-cache-v1"
-_ENTRY_NAME = re.compile(r"[0-9a-f]{38}")
+_ENTRY_NAME = re.compile(r"[0-9a-f]{38}(-\d+)?")
 _LEFT_FREE = 256 * 2**20  # of the disk, which a cache must not take from checkpoints and logs
 _RETRY_SECONDS = 300  # before a cache that was full is counted again
 _turns: dict[int, threading.Lock] = {}  # by process id, since a fork may copy one that is held
@@ -45,40 +45,38 @@ class DiskCache:
         key = _key(name)
         with suppress(OSError):
             entry = self._files.read(key, 2**62)
-            if entry is not None and self._is_whole(key, entry[-4:], entry[:-4]):
+            if entry is not None and _checksum(key, entry[:-4]) == entry[-4:]:
+                with suppress(OSError):  # another user's cache is still worth reading
+                    os.utime(self.path_of(name))
                 return entry[:-4]
         return None
 
-    def read_into(self, name: str, *parts: memoryview) -> bool:
-        """Whether the parts now hold the entry, which must be exactly as long as they are."""
-        key, checksum = _key(name), memoryview(bytearray(5))
-        with suppress(OSError):
-            count = self._files.read_into(key, (*parts, checksum), None)
-            return count == sum(map(len, parts)) + 4 and self._is_whole(key, checksum[:4], *parts)
-        return False
-
     def put(self, name: str, *parts: bytes | memoryview) -> None:
-        key = _key(name)
-        path, size = self._folder / key, sum(map(len, parts)) + 4
+        self.write(self.path_of(name), (*parts, _checksum(_key(name), *parts)))
+
+    def path_of(self, name: str) -> str:
+        """Where an entry lies. Several files may share a name, by adding "-" and a number."""
+        return str(self._folder / _key(name))
+
+    def write(self, path: str, parts: Sequence[bytes | memoryview]) -> bool:
+        """Whether there was room. For a caller that checks the file's contents itself."""
+        size = sum(map(len, parts))
         try:
-            if _size_of(path) == size or self._reserve(path, size):
-                # Another process may evict it at any moment; it must not then be made anew.
-                with suppress(FileNotFoundError), open(path, "r+b") as file:
-                    file.writelines((*parts, _checksum(key, *parts)))
+            if not (_size_of(Path(path)) == size or self._reserve(Path(path), size)):
+                return False
+            # Another process may evict it at any moment; it must not then be made anew.
+            with suppress(FileNotFoundError), open(path, "r+b") as file:
+                file.writelines(parts)
+            return True
         except OSError as error:
             self._full_until = time.time() + _RETRY_SECONDS
-            self.discard(name)
+            with suppress(OSError):
+                os.unlink(path)
             warn(
                 f"cannot write to the cache in {self._folder} ({error.strerror}), so what it lacks "
                 "will be read from the source again. Choose another folder, or lower cache_size."
             )
-
-    def _is_whole(self, key: str, checksum: memoryview, *parts: memoryview) -> bool:
-        if _checksum(key, *parts) != checksum:
             return False
-        with suppress(OSError):  # another user's cache is still worth reading
-            os.utime(f"{self._files.local_path}/{key}")
-        return True
 
     def discard(self, name: str) -> None:
         with suppress(OSError):

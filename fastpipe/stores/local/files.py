@@ -1,10 +1,6 @@
-"""Reading local files with few system calls, since each one gives up and retakes the GIL.
-
-No descriptor outlives a call, so any number of stores may be open and a fork shares nothing.
-"""
+"""Reading local files. No descriptor outlives a call, so any number of stores may be open."""
 
 import os
-from collections.abc import Sequence
 
 from fastpipe.support.allocation import new_buffer
 
@@ -12,28 +8,17 @@ from fastpipe.support.allocation import new_buffer
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
-def scatter_by_seeking(descriptor: int, buffers: Sequence[memoryview], offset: int, /) -> int:
-    """`os.preadv` for systems that lack it."""
-    total = 0
+def fill(descriptor: int, offset: int, buffer: memoryview) -> int:
+    """Reads until the buffer is full or the file ends, and counts the bytes."""
+    filled = 0
     with open(descriptor, "rb", buffering=0, closefd=False) as file:
         file.seek(offset)
-        for buffer in buffers:
-            count = file.readinto(buffer) or 0
-            total += count
-            if count < len(buffer):
-                break
-    return total
-
-
-scatter = getattr(os, "preadv", scatter_by_seeking)
+        while filled < len(buffer) and (count := file.readinto(buffer[filled:])):
+            filled += count
+    return filled
 
 
 def read_fully(descriptor: int, offset: int, length: int) -> memoryview:
     """`length` bytes, or as many as the file has."""
-    buffer, filled = new_buffer(length), 0
-    while filled < length:
-        count = scatter(descriptor, [buffer[filled : filled + 2**30]], offset + filled)
-        if not count:
-            break
-        filled += count
-    return buffer[:filled]
+    buffer = new_buffer(length)
+    return buffer[: fill(descriptor, offset, buffer)]

@@ -2,10 +2,10 @@
 
 import errno
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 
 from fastpipe.stores.base import Reply, Store, Wanted
-from fastpipe.stores.local.files import READ_FLAGS, read_fully, scatter
+from fastpipe.stores.local.files import READ_FLAGS, read_fully
 
 
 class FolderStore(Store):
@@ -16,16 +16,6 @@ class FolderStore(Store):
         # Resolved now, so that neither a later chdir nor a moved link changes what is read.
         self.local_path = os.path.realpath(folder)
         self._prefix = os.path.join(self.local_path, "")
-
-    def read_into(self, key: str, buffers: Sequence[memoryview], start: int | None) -> int | None:
-        try:
-            descriptor = os.open(self._prefix + key, READ_FLAGS)
-        except FileNotFoundError:
-            return None
-        try:
-            return scatter(descriptor, buffers, start or 0)
-        finally:
-            os.close(descriptor)
 
     async def get(self, key: str, wanted: Wanted) -> Reply | None:
         descriptor = self._open(key)

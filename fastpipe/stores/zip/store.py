@@ -4,7 +4,7 @@ import bz2
 import struct
 import zipfile
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -44,7 +44,6 @@ class ZipStore(Store):
         self.local_path = container.local_path and join(container.local_path, key)
         self._directory = directory
         self._extra = 0  # the last header's extra field length, which the next usually has too
-        self._summed: set[str] = set()  # the entries whose checksum has passed in `read_into`
         self._checked: dict[str, _CheckedEntry] = {}  # those that may be read in parts
         self._is_intact = False
 
@@ -56,34 +55,6 @@ class ZipStore(Store):
         if self._directory is None:
             self._directory = read_directory(self._container, self._key)
         return self._directory
-
-    def read_into(self, key: str, buffers: Sequence[memoryview], start: int | None) -> int | None:
-        entry = self.directory.entries.get(key)
-        if entry is None or entry.method != zipfile.ZIP_STORED or self.is_remote:
-            return None
-        if start is not None:
-            if start + sum(map(len, buffers)) > entry.size:
-                return None
-            found = self._checked.get(key) or self.wait(self._check(key, entry))
-            count = self._container.read_into(self._key, buffers, found.start + start)
-            return count if self.wait(self._container.stamp(self._key)) == found.written else None
-        header = memoryview(bytearray(_HEADER.size + len(entry.name) + self._extra))
-        parts, left = [], entry.size
-        for buffer in buffers:
-            if left:
-                parts.append(buffer[:left])
-                left -= len(parts[-1])
-        count = self._container.read_into(self._key, (header, *parts), entry.offset)
-        if left or count != len(header) + entry.size or self._header(entry, header) != len(header):
-            return None
-        if key not in self._summed:
-            crc = 0
-            for part in parts:
-                crc = zlib_ng.crc32(part, crc)
-            if crc != entry.crc:
-                return None
-            self._summed.add(key)
-        return entry.size
 
     async def get(self, key: str, wanted: Wanted) -> Reply | None:
         if self._directory is None:

@@ -38,7 +38,7 @@ def test_a_file_that_changes_after_it_was_opened(path, storage):
     [
         ({"fletcher32": True}, "fletcher32 checksum failed"),
         ({"compression": "gzip"}, "zlib could not decode"),
-        ({"compression": "lzf"}, "lzf could not decode|too short"),
+        ({"compression": "lzf"}, "lzf could not decode|filter returned failure"),
         ({"scaleoffset": 0, "compression": "gzip"}, "damaged or cut short"),
     ],
     ids=str,

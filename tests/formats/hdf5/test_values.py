@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from fastpipe import ChunkDataset, ChunkLoader, StoreError
 from fastpipe.formats import open_sources
 from fastpipe.formats.abilities import Fetchable
-from fastpipe.formats.codecs.libraries import entry_point
 from fastpipe.formats.hdf5 import handles
+from fastpipe.native import calls
 from tests.formats.helpers import assert_same, open_array, read, read_all, values
 
 DTYPES = ("u1", "<i2", ">i2", "<f2", "<f4", ">f4", ">f8", "<u8", "?", "<c8", ">c16", "S5")
@@ -109,6 +109,8 @@ def test_once_indexed_the_usual_storage_needs_no_h5py(path, storage, monkeypatch
     with h5py.File(path, "w", userblock_size=userblock) as file:
         file.create_dataset("x", data=stored, **storage)
     array = open_array(path, "x")
+    if "lzf" in storage.values() and calls.core is None:
+        pytest.skip("without the native core, h5py decodes lzf")
     assert array.chunk_map() is not None and array.storage().is_tuned
     monkeypatch.setattr(handles, "_lock", None)
     assert_same(read_all(array), stored)
@@ -169,7 +171,7 @@ def test_what_only_h5py_reads(path, tmp_path, monkeypatch):
 
 
 def test_edge_chunks_that_a_writer_left_unfiltered(path):
-    address = entry_point("h5py.defs", "H5Pset_chunk_opts")
+    address = calls.entry_point("h5py.defs", "H5Pset_chunk_opts")
     if address is None:
         pytest.skip("h5py's HDF5 does not export the call that writes them")
     stored, creation = values((10, 9), "i4"), h5py.h5p.create(h5py.h5p.DATASET_CREATE)

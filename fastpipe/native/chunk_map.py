@@ -8,9 +8,9 @@ absent chunks included, and `StoredArray.read_band` then reads it or explains it
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fastpipe.plan import Integers
-from fastpipe.stores.stored_file import Stamp
+Stamp = tuple[int, int]  # a file's size and modification time, as `stores` notes them
 
 # What the core can undo. "shuffle" is by the size of an item, "lz4" has numcodecs' header, and
 # "lzf" and "fletcher32" are HDF5's.
@@ -33,8 +33,14 @@ class InTable(NamedTuple):
     # A row for each chunk: its start, its length (0 if absent), and a bit for each filter that it
     # skipped. In a zip: the start of its header, its length, and its CRC-32, above which
     # lie the top 31 bits of its name's.
-    table: Integers
+    table: NDArray[np.int64]
     is_zip: bool = False
+
+
+class InCopies(NamedTuple):
+    """Band b is the file `f"{prefix}{b}"` in `decoded_dir`, in checked blocks of one chunk each."""
+
+    prefix: str
 
 
 class InFiles(NamedTuple):
@@ -54,7 +60,8 @@ class InShards(NamedTuple):
 
 
 class ChunkMap(NamedTuple):
-    where: InRows | InTable | InFiles | InShards
+    where: InRows | InTable | InCopies | InFiles | InShards
+    chunk_shape: tuple[int, ...]
     filters: tuple[str, ...] = ()  # of FILTERS, in the order of encoding
     swap: int = 0  # the width of the numbers whose bytes are stored in reverse, if they are
 

@@ -1,4 +1,4 @@
-/* Finding a band's chunks in their files. */
+/* Finding a chunk's bytes in its file. */
 #include "core.h"
 
 #include <errno.h>
@@ -57,12 +57,12 @@ static int64_t modified(const Scratch *scratch) {
 }
 
 /* Offsets found in a file hold only until it is written again. */
-static bool open_unchanged(Scratch *scratch, const Array *array) {
+bool open_unchanged(Scratch *scratch, const Array *array) {
     return open_file(scratch, array->path) && scratch->status.st_size == array->size &&
            modified(scratch) == array->modified;
 }
 
-static bool open_numbered(Scratch *scratch, const Array *array, int64_t number, int64_t suffix) {
+bool open_numbered(Scratch *scratch, const Array *array, int64_t number, int64_t suffix) {
     char path[LONGEST_PATH], digits[20];
     char *end = stpcpy(path, array->path);
     int count = 0;
@@ -83,7 +83,7 @@ static bool locate_in_zip(Scratch *scratch, int64_t *entry, Extent *extent) {
         uint32_t own = (uint32_t)little_endian(header + 14, 4); /* the header's copy of the CRC */
         if (own && own != (uint32_t)check && !(header[6] & ZIP_CRC_FOLLOWS)) return false;
         size_t name = little_endian(header + 26, 2), skip = name + little_endian(header + 28, 2);
-        uint8_t *rest = room_in(&scratch->buffers[0], skip + (size_t)entry[1]);
+        uint8_t *rest = room_in(&scratch->buffers[STORED], skip + (size_t)entry[1]);
         if (!rest || !read_at(scratch, rest, skip + (size_t)entry[1], entry[0] + ZIP_HEADER) ||
             codecs.crc32(0, rest, name) >> 1 != check >> 32 ||
             codecs.crc32(0, rest + skip, (size_t)entry[1]) != (uint32_t)check)
@@ -118,7 +118,7 @@ static bool locate_in_shard(Scratch *scratch, const Array *array, int64_t shard,
     for (int at = 0; at < 4; at++) hash = (hash ^ hash >> 29 ^ facts[at]) * 0x9E3779B97F4A7C15u;
     uint64_t *sound = &array->sound_shards[(size_t)shard % array->sound_count];
     if (__atomic_load_n(sound, __ATOMIC_RELAXED) != (hash |= 1)) {
-        uint8_t *index = room_in(&scratch->buffers[0], (size_t)entries + CHECKSUM);
+        uint8_t *index = room_in(&scratch->buffers[STORED], (size_t)entries + CHECKSUM);
         if (!index || !read_at(scratch, index, (size_t)entries + CHECKSUM, index_start) ||
             codecs.crc32c(index, (size_t)entries) != little_endian(index + entries, CHECKSUM))
             return false;
@@ -130,16 +130,18 @@ static bool locate_in_shard(Scratch *scratch, const Array *array, int64_t shard,
     if (!read_at(scratch, entry, INDEX_ENTRY, index_start + inner * INDEX_ENTRY) ||
         !is_within(entry, first, end))
         return false;
-    *extent = (Extent){(int64_t)little_endian(entry, 8), (int64_t)little_endian(entry + 8, 8), 0};
+    *extent = (Extent){(int64_t)little_endian(entry, 8), (int64_t)little_endian(entry + 8, 8), 0,
+                       NULL};
     return true;
 }
 
 /* Opens the chunk's file. `number` counts chunks in C order. */
-static bool locate(Scratch *scratch, const Array *array, const int64_t *position, int64_t number,
-                   Extent *extent) {
+bool locate(Scratch *scratch, const Array *array, const int64_t *position, int64_t number,
+            Extent *extent) {
     if (array->table) {
         int64_t *entry = array->table + 3 * number;
-        *extent = (Extent){entry[0], entry[1], array->where == IN_ZIP ? 0 : (uint64_t)entry[2]};
+        *extent = (Extent){entry[0], entry[1], array->where == IN_ZIP ? 0 : (uint64_t)entry[2],
+                           NULL};
         if (entry[0] < 0 || entry[1] <= 0 || entry[0] > array->size ||
             entry[1] > array->size - entry[0] || !open_unchanged(scratch, array))
             return false;
@@ -155,50 +157,7 @@ static bool locate(Scratch *scratch, const Array *array, const int64_t *position
     }
     int64_t outer = position[0] / array->shard_grid[0];
     if (!open_numbered(scratch, array, outer, suffix)) return false;
-    *extent = (Extent){0, scratch->status.st_size, 0};
+    *extent = (Extent){.length = scratch->status.st_size};
     return array->where == IN_FILES ||
            locate_in_shard(scratch, array, outer * suffixes + suffix, inner, extent);
-}
-
-static bool fill_from_rows(Scratch *scratch, const Array *array, int64_t band,
-                           const Destination *to) {
-    if (!open_unchanged(scratch, array)) return false;
-    for (int64_t row = 0, page = 0; row < to->rows; row += to->page_rows, page++) {
-        uint8_t *out = to->arena + (size_t)to->pages[page] * to->row_bytes;
-        size_t size = (size_t)least(to->page_rows, to->rows - row) * to->row_bytes;
-        int64_t start = array->start + (band * array->chunk[0] + row) * (int64_t)to->row_bytes;
-        if (!read_at(scratch, out, size, start)) return false;
-        swap_bytes(out, size, array->swap);
-    }
-    return true;
-}
-
-/* Where the band's one chunk can be decoded with no placing after, if anywhere. */
-static uint8_t *in_one_piece(const Array *array, const Destination *to) {
-    if (array->chunks_per_band != 1 || to->rows != array->chunk[0] ||
-        array->chunk_bytes != (size_t)to->rows * to->row_bytes)
-        return NULL;
-    for (int64_t row = 0, page = 0; row < to->rows; row += to->page_rows, page++)
-        if (to->pages[page] != to->pages[0] + row) return NULL;
-    return to->arena + (size_t)to->pages[0] * to->row_bytes;
-}
-
-bool fill_band(Scratch *scratch, const Array *array, int64_t band, const Destination *to) {
-    if (band < 0 || band >= array->grid[0] || to->row_bytes != array->row_bytes ||
-        to->rows > least(array->chunk[0], array->shape[0] - band * array->chunk[0]))
-        return false;
-    if (array->where == IN_ROWS) return fill_from_rows(scratch, array, band, to);
-    uint8_t *target = in_one_piece(array, to);
-    int64_t position[MOST_AXES] = {band};
-    for (int64_t number = 0; number < array->chunks_per_band; number++) {
-        Extent extent;
-        if (!locate(scratch, array, position, band * array->chunks_per_band + number, &extent))
-            return false;
-        const uint8_t *chunk = decode_chunk(scratch, array, extent, target);
-        if (!chunk) return false;
-        if (chunk != target) place_chunk(array, position, chunk, to);
-        for (int axis = array->rank - 1; axis > 0 && ++position[axis] == array->grid[axis]; axis--)
-            position[axis] = 0;
-    }
-    return true;
 }

@@ -12,9 +12,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastpipe import StoreError
-from fastpipe.datasets.fields import Column
-from fastpipe.engine import native
+from fastpipe import ChunkDataset, StoreError, open_arrays
+from fastpipe.formats.codecs.step import CodecStep
+from fastpipe.formats.reading import Load, Reader, carry_out
+from fastpipe.native import calls as native
 from fastpipe.native import decoding_path
 from tests.formats.helpers import (
     BIG,
@@ -22,6 +23,7 @@ from tests.formats.helpers import (
     CRC32C,
     GZIP,
     ZSTD,
+    flip,
     open_array,
     sharding,
     values,
@@ -55,7 +57,7 @@ def arrays(draw):
     return values(shape, dtype, draw(st.integers(0, 9)), draw(st.sampled_from([2, 100]))), chunks
 
 
-def write(folder, data, chunks, draw):
+def write(folder, data, chunks, draw, hdf5=HDF5):
     """The array's source and path, and the files that hold its chunks."""
     kind = draw(st.sampled_from(["v2", "v3", "shards", "zip", "npy", "hdf5"]))
     order = BYTES if data.dtype.isnative else BIG
@@ -66,7 +68,7 @@ def write(folder, data, chunks, draw):
         with pytest.importorskip("h5py").File(folder / "x.h5", "w") as file:
             chunks = tuple(map(min, chunks, data.shape))
             stored = file.create_dataset(
-                "x", data=data, chunks=chunks, **draw(st.sampled_from(HDF5))
+                "x", data=data, chunks=chunks, **draw(st.sampled_from(hdf5))
             )
             first = stored.id.get_chunk_info(0)
         return folder / "x.h5", "x", [(folder / "x.h5", first.byte_offset, first.size)]
@@ -86,27 +88,33 @@ def write(folder, data, chunks, draw):
     return folder / "x", "", [(file, 0, file.stat().st_size) for file in files]
 
 
-def load(array, page_rows):
-    """Every band, into pages that lie in reverse order in memory that holds old data."""
-    column = Column("x", [array], np.array(array.shape[:1]))
-    widest = -(-column.grid.longest_band // page_rows)
-    starts = np.arange(array.band_count * widest)[::-1].reshape(-1, widest) * page_rows
-    counts = [len(array.rows_of(band)) for band in range(array.band_count)]
-    table = np.column_stack([[0] * len(counts), range(len(counts)), counts, starts])
-    out = np.empty((starts.size * page_rows, *array.shape[1:]), array.dtype)
+def read_runs(array, runs):
+    """Runs of (band, first, count), laid in reverse order in memory that holds old data."""
+    counts = np.array([count for _, _, count in runs])
+    starts = np.cumsum(counts[::-1] + 1)[::-1] - counts
+    table = np.column_stack([0 * counts, runs, starts, 0 * counts])
+    out = np.empty((counts.sum() + len(runs) + 1, *array.shape[1:]), array.dtype)
     out.view("u1")[...] = 0xEE
-    native.carry_out(
-        [], [native.Load(native.ColumnReader(column), table, out, page_rows)], bytearray(1)
-    )
-    rows = (starts[:, :, None] + np.arange(page_rows)).reshape(len(counts), -1)
-    used = np.concatenate([own[:count] for own, count in zip(rows, counts, strict=True)])
+    carry_out([], [Load(Reader([array], array.dtype), table, out)], bytearray(1))
+    used = np.concatenate([start + np.arange(n) for start, n in zip(starts, counts, strict=True)])
     assert (np.delete(out, used, axis=0).view("u1") == 0xEE).all()
-    return out[used].tobytes()
+    return out[used]
+
+
+def load(array, page_rows):
+    """Every band, in runs of so many rows."""
+    lengths = [len(array.rows_of(band)) for band in range(array.band_count)]
+    runs = [
+        (band, first, min(page_rows, length - first))
+        for band, length in enumerate(lengths)
+        for first in range(0, length, page_rows)
+    ]
+    return read_runs(array, runs).tobytes()
 
 
 @contextmanager
 def without_python():
-    with patch.object(native, "_load", side_effect=AssertionError("the core declined")):
+    with patch.object(Reader, "read_in_python", side_effect=AssertionError("the core declined")):
         yield
 
 
@@ -131,7 +139,7 @@ def test_the_core_alone_reads_sound_arrays(tmp_path_factory, made, page_rows, mo
     source, path, _ = write(tmp_path_factory.mktemp("a"), *made, more.draw)
     expected = made[0].astype(made[0].dtype.newbyteorder("=")).tobytes()
     array = open_array(source, path)
-    if native.is_native(array):
+    if array.described():
         with without_python():
             assert load(array, page_rows) == expected
     else:  # a raw chunk that may be a Git LFS pointer
@@ -144,7 +152,8 @@ def test_the_core_alone_reads_sound_arrays(tmp_path_factory, made, page_rows, mo
 @settings(max_examples=2 * EXAMPLES)
 @given(arrays(), st.integers(1, 8), st.data())
 def test_both_paths_make_the_same_of_damage(tmp_path_factory, made, page_rows, more):
-    source, path, files = write(tmp_path_factory.mktemp("a"), *made, more.draw)
+    ours = [kind for kind in HDF5 if "lzf" not in kind.values()]  # without the core, lzf is h5py's
+    source, path, files = write(tmp_path_factory.mktemp("a"), *made, more.draw, ours)
     if not files:
         return
     file, start, size = more.draw(st.sampled_from(files))
@@ -190,29 +199,105 @@ def test_both_paths_heed_every_byte_of_a_zip_entrys_header(tmp_path):
 def test_a_take_copies_leaves_and_clears(width, count, seed):
     arena, rows = values((9, width), seed=seed), np.random.default_rng(seed).integers(-3, 9, count)
     out = np.full((count + 2, width), 0xEE, "u1")
-    native.carry_out([native.Take(arena, rows, out[1:-1])], [], bytearray(1))
+    carry_out([native.Take(arena, rows, out[1:-1])], [], bytearray(1))
     expected = [arena[row] if row >= 0 else [0xEE * (row == -1)] * width for row in [-1, *rows, -1]]
     assert np.array_equal(out, expected)
 
 
 @needs_core
 @pytest.mark.parametrize(
-    "entry", [[1, 0, 4, 0], [-1, 0, 4, 0], [0, 0, 4, 5], [0, 0, 4, -1], [0, 0, 5, 0]]
+    "run", [[1, 0, 0, 4, 0], [-1, 0, 0, 4, 0], [0, 0, 0, 4, 5], [0, 0, 0, 4, -1], [0, 0, -1, 4, 0]]
 )
-def test_the_core_writes_nowhere_outside_its_arrays(tmp_path, entry):
-    array = open_array(write_v2(tmp_path, values((8, 3)), (4, 3)))
-    reader, out = native.ColumnReader(Column("x", [array], np.array([8]))), np.zeros((8, 3), "u1")
+def test_the_core_writes_nowhere_outside_its_arrays(tmp_path, run):
+    array, out = open_array(write_v2(tmp_path, values((8, 3)), (4, 3))), np.zeros((8, 3), "u1")
+    handles = np.array([array.described().handle], np.uint64)
     with pytest.raises(ValueError, match="outside"):
-        native.carry_out([], [native.Load(reader, np.array([entry]), out, 4)], bytearray(1))
+        native.run([], [(handles, np.array([[*run, 0]]), out)], bytearray(1))
     with pytest.raises(ValueError, match="outside"):
-        native.carry_out([native.Take(out, np.array([8]), out[:1].copy())], [], bytearray(1))
+        carry_out([native.Take(out, np.array([8]), out[:1].copy())], [], bytearray(1))
+    assert native.run([], [(handles, np.array([[0, 1, 2, 3, 0, 0]]), out)], bytearray(1)).all()
 
 
 def test_a_stopped_job_reads_nothing(tmp_path):
-    array = open_array(write_v2(tmp_path, values((8, 3)), (4, 3)))
-    reader, out = native.ColumnReader(Column("x", [array], np.array([8]))), np.zeros((8, 3), "u1")
-    job = [native.Load(reader, np.array([[0, 0, 4, 0]]), out, 4)]
-    native.carry_out([], job, bytearray([1]))
+    array, out = open_array(write_v2(tmp_path, values((8, 3)), (4, 3))), np.zeros((8, 3), "u1")
+    job = [Load(Reader([array], array.dtype), np.array([[0, 0, 0, 4, 0, 0]]), out)]
+    carry_out([], job, bytearray([1]))
     assert not out.any()
-    native.carry_out([], job, bytearray(1))
+    carry_out([], job, bytearray(1))
     assert out[:4].all()
+
+
+LARGE = {  # a codec, and how the core reads parts of its chunks
+    "raw": (None, "ranges"),
+    "blosc as is": (numcodecs.Blosc(clevel=0), "ranges"),
+    "blosc lz4": (numcodecs.Blosc("lz4", blocksize=70_000), "blocks"),
+    "blosc zstd, bits shuffled": (numcodecs.Blosc("zstd", 1, 2), "blocks"),
+    "zstd": (numcodecs.Zstd(), "streamed"),
+    "lz4": (numcodecs.LZ4(), "whole"),
+}
+
+
+def large_array(folder, name, width=10_007):
+    """Chunks of 4.4 MB or more, whose rows cross the edges of Blosc's blocks."""
+    data = values((500, 10_007), ">i2", most=4)
+    return data, open_array(write_v2(folder, data, (440, width), LARGE[name][0]))
+
+
+@needs_core
+@pytest.mark.parametrize("width", [10_007, 5100])
+@pytest.mark.parametrize("name", LARGE)
+def test_parts_of_large_chunks(tmp_path, name, width):
+    data, array = large_array(tmp_path, name, width)
+    assert native.peek(array.described(), 0)[0] == LARGE[name][1]
+    draw, lengths = np.random.default_rng(0), np.diff([*range(0, 500, array.band_rows), 500])
+    for order in (sorted, list):  # the second time, runs overlap and go backwards
+        runs = [
+            (band, first, min(draw.integers(1, 3 if order is sorted else 70), length - first))
+            for band, length in enumerate(lengths)
+            for first in order(draw.permutation(np.r_[0 : length - 2 : 3, length - 1])[:20])
+        ]
+        rows = [b * array.band_rows + first + n for b, first, count in runs for n in range(count)]
+        with without_python():
+            assert np.array_equal(read_runs(array, runs), data[rows])
+        with patch.object(native, "core", None):
+            assert np.array_equal(read_runs(array, runs), data[rows])
+
+
+@needs_core
+def test_a_row_costs_only_its_own_blosc_blocks(tmp_path):
+    data, array = large_array(tmp_path, "blosc lz4")
+    stored = bytearray((tmp_path / "0.0").read_bytes())
+    stored[20:24] = b"\xff" * 4  # the offset of the second block
+    (tmp_path / "0.0").write_bytes(stored)
+    assert np.array_equal(read_runs(array, [(0, 300, 2), (0, 439, 1)]), data[[300, 301, 439]])
+    with pytest.raises(StoreError, match=r"chunk 0\.0"):
+        read_runs(array, [(0, 0, 40)])
+
+
+@needs_core
+@pytest.mark.parametrize("name", [name for name in LARGE if name != "raw"])
+@pytest.mark.parametrize("damage", ["cut", "extended", "start"])
+def test_a_part_of_a_damaged_chunk_is_refused(tmp_path, name, damage):
+    _, array = large_array(tmp_path, name)
+    file = tmp_path / "0.0"
+    if damage == "start":
+        flip(file, 0, 0x40)
+    else:
+        file.write_bytes(file.read_bytes()[:-1] if damage == "cut" else file.read_bytes() + b"x")
+    with pytest.raises(StoreError, match=r"chunk 0\.0"):
+        read_runs(array, [(0, 3, 1)])
+
+
+@needs_core
+@pytest.mark.parametrize("place", ["folder", "deflated zip", "server"])
+@pytest.mark.parametrize("chunks", [(4, 6), (4, 3)])
+def test_every_way_of_reading_decodes_in_the_core(server, tmp_path, place, chunks):
+    data = values((16, 6), "i2")
+    source = write_v2(server.folder / "x", data, chunks, numcodecs.Zstd())
+    if place != "folder":
+        zipped = zip_folder(source, tmp_path / "x.zip", zipfile.ZIP_DEFLATED)
+        source = f"{server.url}/x" if place == "server" else zipped
+    with patch.object(CodecStep, "run", side_effect=AssertionError("Python decoded it")):
+        assert np.array_equal(open_arrays(source)[2:9, 1], data[2:9, 1])
+        assert np.array_equal(ChunkDataset(source)[5], data[5])
+        assert load(open_array(source), 3) == data.tobytes()

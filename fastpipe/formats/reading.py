@@ -1,0 +1,140 @@
+"""Reads runs of rows from many bands: in one call of the native core, and what that declines, in
+Python.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from itertools import pairwise, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastpipe.formats.decoded_dir import DecodedDir
+from fastpipe.formats.protocol import StoredArray
+from fastpipe.native import calls
+from fastpipe.native.calls import BAND, COUNT, FIRST, KEY, SOURCE, TO, Described, Take
+from fastpipe.plan import Integers
+from fastpipe.plan.intervals import Intervals
+
+_LOCKS, _MOST_KEYS = 64, 2**18
+
+
+class _Handles:
+    """Describes each source's array to the core when its first band is wanted."""
+
+    def __init__(
+        self, arrays: Sequence[StoredArray], describe: Callable[[StoredArray], Described | None]
+    ) -> None:
+        self._arrays, self._describe = arrays, describe
+        self._handles = np.zeros(len(arrays), np.uint64)
+        self._described: dict[int, Described | None] = {}  # the handles point into these
+
+    def covering(self, runs: Integers) -> NDArray[np.uint64]:
+        if len(self._described) < len(self._arrays) or not self._handles.all():
+            sources = runs[:, SOURCE]
+            for source in set(sources[self._handles[sources] == 0].tolist()):
+                found = self._described.setdefault(source, self._describe(self._arrays[source]))
+                self._handles[source] = found.handle if found else calls.NOT_NATIVE
+        return self._handles
+
+
+class Reader:
+    """Reads one array of each of some joined sources. Safe on many threads."""
+
+    def __init__(
+        self, arrays: Sequence[StoredArray], dtype: np.dtype[Any], disk: DecodedDir | None = None
+    ) -> None:
+        """`dtype` is that of the memory to fill. Strings may be narrower in some sources."""
+        self.arrays, self.disk = arrays, disk if all(a.dtype == dtype for a in arrays) else None
+        self._stored = _Handles(arrays, lambda a: a.described() if a.dtype == dtype else None)
+        if self.disk is not None:
+            self._copies = _Handles(arrays, self.disk.describe)
+            self._keys: dict[int, int] = {}
+            self._locks = [threading.Lock() for _ in range(_LOCKS)]
+
+    def check_copies_again(self) -> None:
+        """Whether a source has changed is asked once for each band, until this is called."""
+        self._keys = {}
+
+    def for_core(self, runs: Integers) -> list[tuple[NDArray[np.uint64], Integers]]:
+        """The runs, each with the handles of where to look first: its copy, or else its source."""
+        if self.disk is None:
+            return [(self._stored.covering(runs), runs)]
+        runs = runs.copy()
+        runs[:, KEY] = self._keys_of(runs, self.disk)
+        parts = (self._copies, runs[runs[:, KEY] != 0]), (self._stored, runs[runs[:, KEY] == 0])
+        return [(handles.covering(part), part) for handles, part in parts if len(part)]
+
+    def read_in_python(self, runs: Integers, out: NDArray[Any], fetched: Any = None) -> None:
+        """The runs of one band."""
+        source, band, first, count, to, key = runs[0].tolist()
+        array = self.arrays[source]
+        if len(runs) == 1 and not (first or key) and array.dtype == out.dtype:
+            array.read_band(band, out[to : to + count], fetched)
+            return
+        places, targets = (Intervals(runs[:, at], runs[:, COUNT]).values() for at in (FIRST, TO))
+        if self.disk is None or not key:
+            array.read_rows(band, places, out, targets, fetched)
+        elif (found := self.disk.read_rows(array, band, key, places)) is not None:
+            out[targets] = found
+        else:
+            with self._locks[(source + band) % _LOCKS]:  # another thread may be making the copy
+                out[targets] = _through_disk(self.disk, array, band, key, places)
+
+    def _keys_of(self, runs: Integers, disk: DecodedDir) -> Integers:
+        if len(self._keys) > _MOST_KEYS:
+            self.check_copies_again()
+        keys, names = self._keys, (runs[:, BAND] * len(self.arrays) + runs[:, SOURCE]).tolist()
+        for name in set(names).difference(keys):
+            band, source = divmod(name, len(self.arrays))
+            keys[name] = disk.key(self.arrays[source], band)
+        return np.fromiter(map(keys.get, names, repeat(0)), np.int64, len(names))
+
+
+class Load(NamedTuple):
+    """Rows to be read into `out`. `native/calls.py` has the columns of `runs`."""
+
+    reader: Reader
+    runs: Integers
+    out: NDArray[Any]
+
+
+def carry_out(
+    takes: Sequence[Take], loads: Sequence[Load], stop: bytearray, fetched: Sequence[Any] = ()
+) -> None:
+    """Ends early, with work undone, once `stop[0]` is set.
+
+    `fetched` has the stored bytes of each band of a lone remote load.
+    """
+    parts = [
+        (handles, Load(reader, part, out))
+        for reader, runs, out in loads
+        if out.size and len(runs)
+        for handles, part in reader.for_core(runs)
+    ]
+    native = [(handles, load.runs, load.out) for handles, load in parts]
+    if (declined := calls.run(takes, native, stop)) is None:
+        return
+    for _, (reader, runs, out) in parts:
+        left, declined = runs[declined[: len(runs)]], declined[len(runs) :]
+        for number, (start, end) in enumerate(pairwise(band_cuts(left))):
+            if not stop[0]:
+                reader.read_in_python(left[start:end], out, fetched[number] if fetched else None)
+
+
+def band_cuts(runs: Integers) -> list[int]:
+    """Where each band's runs begin, and then their count."""
+    changes = (runs[1:, :FIRST] != runs[:-1, :FIRST]).any(axis=1)
+    return [0, *(np.flatnonzero(changes) + 1).tolist(), len(runs)] if len(runs) else [0]
+
+
+def _through_disk(
+    disk: DecodedDir, array: StoredArray, band: int, key: int, places: Integers
+) -> NDArray[Any]:
+    if (found := disk.read_rows(array, band, key, places)) is not None:
+        return found
+    values = array.new_band(band)
+    if disk.key(array, band) == key:  # else it changed while it was being read
+        disk.write(array, band, key, values)
+    return values[places]

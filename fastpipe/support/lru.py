@@ -1,0 +1,62 @@
+"""A cache of limited size that drops the least recently used entries first."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+_Value = TypeVar("_Value")
+_ENTRY_BYTES = 512  # Python's share of an entry
+
+
+class Entry(Generic[_Value]):
+    """Whoever finds it empty takes its lock and fills it, so that a value is made only once."""
+
+    __slots__ = ("lock", "nbytes", "value")
+
+    def __init__(self) -> None:
+        self.value: _Value | None = None
+        self.lock, self.nbytes = threading.Lock(), 0
+
+
+class LeastRecentlyUsed(Generic[_Value]):
+    """For the life of a process, and safe on many threads. The newest entry always stays."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.clear()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.clear)  # another thread may have held a lock
+
+    def clear(self) -> None:
+        self._entries: OrderedDict[Hashable, Entry[_Value]] = OrderedDict()
+        self._lock, self._held, self.evictions = threading.Lock(), 0, 0
+
+    def entry(self, name: Hashable) -> Entry[_Value]:
+        with self._lock:
+            entry = self._entries.get(name) or self._entries.setdefault(name, Entry())
+            self._entries.move_to_end(name)
+            return entry
+
+    def fill(self, name: Hashable, entry: Entry[_Value], value: _Value, nbytes: int) -> _Value:
+        with self._lock:
+            entry.value = value
+            if self._entries.get(name) is entry:  # else it was dropped while it was being made
+                self._held += nbytes + _ENTRY_BYTES - entry.nbytes
+                entry.nbytes = nbytes + _ENTRY_BYTES
+            self._evict()
+        return value
+
+    def trim(self) -> None:
+        # A finalizer may call this on a thread that holds the lock, and that thread trims anyway.
+        if self._lock.acquire(blocking=False):
+            try:
+                self._evict()
+            finally:
+                self._lock.release()
+
+    def _evict(self) -> None:
+        while self._held > self.limit and len(self._entries) > 1:
+            self._held -= self._entries.popitem(last=False)[1].nbytes
+            self.evictions += 1
