@@ -1,7 +1,7 @@
 """What the arguments of a line copied from DataLoader mean to our loaders."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, default_collate
@@ -22,6 +22,8 @@ _WITHOUT_EFFECT = (
     "in_order",
 )
 DATALOADER_ARGUMENTS = (*_WITHOUT_EFFECT, "sampler", "batch_sampler", "generator", "collate_fn")
+
+Shuffle = bool | Literal["chunks"] | None
 
 
 class _DefaultSeed(int):
@@ -48,7 +50,7 @@ class OrderSettings:
     def __init__(
         self,
         batch_size: int,
-        shuffle: bool,
+        shuffle: Shuffle,
         drop_last: bool,
         seed: int | None,
         rank: int | None,
@@ -56,6 +58,9 @@ class OrderSettings:
         even: bool = True,
     ) -> None:
         self.batch_size = whole_number(batch_size, "batch_size", least=1)
+        self.by_chunks = isinstance(shuffle, str)
+        if self.by_chunks and shuffle != "chunks":
+            raise ValueError(f'shuffle must be True, False or "chunks"; got {shuffle!r}')
         self.shuffle, self.drop_last, self.even = bool(shuffle), bool(drop_last), bool(even)
         self.seed = 0 if seed is None else int(whole_number(seed, "seed", least=None))
         self.seed_from = "default" if seed is DEFAULT_SEED else "torch" if seed is None else "user"

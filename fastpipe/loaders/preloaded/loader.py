@@ -11,7 +11,7 @@ from fastpipe.datasets.bulk import SampleReader
 from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.device import Allocate, DeviceLike, resolve_device
 from fastpipe.loaders.chunked import DATASET_ARGUMENTS
-from fastpipe.loaders.dropin import DEFAULT_SEED, OrderSettings
+from fastpipe.loaders.dropin import DEFAULT_SEED, OrderSettings, Shuffle
 from fastpipe.loaders.planned import PlannedLoader
 from fastpipe.loaders.preloaded.dataset import PreloadedDataset
 from fastpipe.loaders.rows import is_source
@@ -42,7 +42,7 @@ class PreloadedLoader(PlannedLoader):
         self,
         dataset: Any,
         batch_size: int = 1,
-        shuffle: bool = False,
+        shuffle: Shuffle = False,
         *,
         drop_last: bool = False,
         seed: int | None = DEFAULT_SEED,
