@@ -69,6 +69,41 @@ def test_bands_are_whole_groups_of_pictures(tmp_path):
     assert regular.band_edges.tolist() == [0, 8, 13, 21, 29, 33]
     uneven = camera_of(write_dataset(tmp_path / "b", lengths=(13, 20), encoding="h264-uneven"))
     assert uneven.band_edges.tolist() == [0, 12, 13, 25, 33]
+    assert regular.keyframe_edges.tolist() == [*range(0, 13, 2), *range(13, 33, 2), 33]
+    assert uneven.keyframe_edges.tolist() == [0, 3, 12, 13, 16, 25, 26, 33]
+
+
+@pytest.mark.parametrize("encoding", ["av1", "h264-uneven", "h264-open", "hevc-open", "images"])
+def test_some_rows_of_a_band_equal_those_of_the_whole(tmp_path, encoding):
+    source = open_sources(write_dataset(tmp_path, lengths=(13, 20), encoding=encoding))[0]
+    random = np.random.default_rng(0)
+    for array in map(source.open_array, [CAMERA, "gripper", "task"]):
+        for band, count in itertools.product(range(array.band_count), (0, 1, 2, 3, 9)):
+            whole = array.new_band(band)
+            places, targets = (
+                random.integers(len(whole), size=count),
+                random.permutation(12)[:count],
+            )
+            out = np.zeros((12, *whole.shape[1:]), whole.dtype)
+            expected = out.copy()
+            expected[targets] = whole[places]
+            array.read_rows(band, places, out, targets)
+            assert np.array_equal(out, expected)
+
+
+def test_only_what_some_rows_need_is_decoded(tmp_path, monkeypatch):
+    camera = camera_of(write_dataset(tmp_path, lengths=(13,), encoding="h264-plain"))
+    decoder, fed, converted = decoders._VideoDecoder, [], []
+    decode, to_rgb = decoder._decoded, decoder.to_rgb
+    monkeypatch.setattr(
+        decoder, "_decoded", lambda self, run: decode(self, (fed.append(p[0]) or p for p in run))
+    )
+    monkeypatch.setattr(
+        decoder, "to_rgb", lambda self, f, *more: converted.append(f.pts) or to_rgb(self, f, *more)
+    )
+    out = np.empty((3, *camera.shape[1:]), np.uint8)
+    camera.read_rows(0, np.array([4, 1, 4]), out, np.arange(3))
+    assert (rows_spelled(out), fed, converted) == ([4, 1, 4], [0, 1, 4], [1, 4])
 
 
 def test_a_file_with_other_keyframes_than_the_sampled_ones_is_read_rightly(tmp_path):

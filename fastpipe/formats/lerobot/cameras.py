@@ -4,6 +4,7 @@ import io
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -70,7 +71,17 @@ class VideoFeature(FeatureArray):
         height, width = form.size or (self._kind.height, self._kind.width)
         least = min(_ENOUGH_FRAMES, -(-_BAND_PIXELS // (height * width)))
         row_shape = form.row_shape(height, width, 3 if self._depths is None else 1)
-        self._lay_bands(self._band_firsts(key, least), row_shape)
+        self._keyframe_interval = self._common_interval(key)
+        self._lay_bands(self._band_firsts(least), row_shape)
+
+    @cached_property
+    def keyframe_edges(self) -> Integers:
+        """The first row of each group of pictures, then the row count. It includes `band_edges`."""
+        if self._keyframe_interval:
+            return np.append(self._every(self._keyframe_interval), self.shape[0])
+        found, offsets = self._keyframes(self._episodes), self._catalogue.offsets
+        firsts = (offsets[episode] + own for episode, own in found.items())
+        return np.unique(np.concatenate([self.band_edges, *firsts]))
 
     def key_of(self, episode: int) -> str:
         return self._keys[episode]
@@ -102,10 +113,11 @@ class VideoFeature(FeatureArray):
         index, first = self._find(*self._place_of(band))
         return int(index.sizes[index.packets[first:][: len(self.rows_of(band))]].sum())
 
-    def _read_rows(self, episode: int, skip: int, out: NDArray[Any]) -> None:
-        index, first = self._find(episode, skip)
+    def _fill(self, episode: int, rows: Integers, out: NDArray[Any], targets: Integers) -> None:
+        index, first = self._find(episode, 0)
+        wanted = {row: out[at] for row, at in zip((first + rows).tolist(), targets, strict=True)}
         file = self._folder.find(self._keys[episode])
-        decode_frames(file, index, first, out, self._form, self._depths)
+        decode_frames(file, index, wanted, self._form, self._depths)
 
     def _find(self, episode: int, skip: int) -> tuple[PacketIndex, int]:
         try:
@@ -166,21 +178,24 @@ class VideoFeature(FeatureArray):
             self._depths = depth_values(camera_settings(declared))
         return self._keys[episode], kind
 
-    def _band_firsts(self, probed: str, least: int) -> Integers:
-        """Each band's first row. A band is whole groups of pictures, about `least` frames or more.
+    def _common_interval(self, probed: str) -> int:
+        """The keyframe interval on which a few files agree, or 0.
 
-        If a few files agree on one keyframe interval, the others are assumed to, and stay unopened.
-        A file that differs is still read correctly, from the keyframe before the band.
+        The others are assumed to have it too, and stay unopened. A file that differs is still read
+        correctly, from the keyframe before the band.
         """
-        keys = list(self._episodes)
+        keys, lengths = list(self._episodes), self._catalogue.lengths
         sampled = self._keyframes({probed, keys[len(keys) // 2], keys[-1]})
         step = max((int(own[1]) for own in sampled.values() if len(own) > 2), default=0)
-        lengths, offsets = self._catalogue.lengths, self._catalogue.offsets
-        if step and all(
-            np.array_equal(own, np.arange(0, lengths[e], step)) for e, own in sampled.items()
-        ):
+        agree = (np.array_equal(own, np.arange(0, lengths[e], step)) for e, own in sampled.items())
+        return step if step and all(agree) else 0
+
+    def _band_firsts(self, least: int) -> Integers:
+        """Each band's first row. A band is whole groups of pictures, of about `least` frames."""
+        if step := self._keyframe_interval:
             return self._every(-(-least // step) * step)
-        found = self._keyframes(keys)
+        lengths, offsets = self._catalogue.lengths, self._catalogue.offsets
+        found = self._keyframes(self._episodes)
         firsts = [offsets[:-1][lengths > 0]]
         for episode, own in found.items():
             firsts.append(offsets[episode] + own[np.unique(own // least, return_index=True)[1]])
@@ -211,7 +226,7 @@ class ImageFeature(FeatureArray):
     def __init__(self, tables: FrameTables, feature: str, form: FrameForm) -> None:
         super().__init__(tables, feature)
         self._form, declared = form, self._catalogue.features[feature]
-        image = self._probe(lambda episode: next(self._images(episode, 0, 1)))
+        image = self._probe(lambda episode: next(self._images(episode, [0])))
         # As in LeRobot, wide pixels are measurements, and grey or alpha is kept.
         is_wide = image.mode[0] in "IF"
         self._mode = "F" if is_wide else image.mode if image.mode in ("L", "RGBA") else "RGB"
@@ -240,10 +255,10 @@ class ImageFeature(FeatureArray):
     def stored_bytes(self, band: int) -> int:
         return self._share_of_table(band, self._feature)
 
-    def _read_rows(self, episode: int, skip: int, out: NDArray[Any]) -> None:
+    def _fill(self, episode: int, rows: Integers, out: NDArray[Any], targets: Integers) -> None:
         may_scale = self._form.size is not None
-        for image, row in zip(self._images(episode, skip, len(out)), out, strict=True):
-            planes = self._form.planes(row)
+        for image, target in zip(self._images(episode, rows.tolist()), targets, strict=True):
+            planes = self._form.planes(out[target])
             loses_colour = self._mode == "L" and image.mode not in ("1", "L", "LA")
             if loses_colour or (image.mode[0] in "IF") != (self._mode == "F"):
                 raise StoreError(
@@ -259,13 +274,13 @@ class ImageFeature(FeatureArray):
                 image = image.resize(planes.shape[:0:-1], library("PIL.Image").Resampling.BILINEAR)
             planes[...] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
-    def _images(self, episode: int, skip: int, count: int) -> Iterator[Any]:
-        cells = self._tables.read(episode, self._feature, skip, count)
+    def _images(self, episode: int, rows: list[int]) -> Iterator[Any]:
+        cells = self._tables.read(episode, self._feature, rows[0], rows[-1] + 1 - rows[0])
         if cells is None:
             raise StoreError("the table has no such column")
         pillow = library("PIL.Image")
-        for frame, cell in enumerate(cells, skip):
-            data = cell.as_py()
+        for frame in rows:
+            data = cells[frame - rows[0]].as_py()
             data = data.get("bytes") if isinstance(data, dict) else data
             if not isinstance(data, bytes):
                 raise StoreError(f"the image of frame {frame:,} is not embedded in the table")

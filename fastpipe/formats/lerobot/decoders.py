@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -40,29 +40,25 @@ class FrameForm(NamedTuple):
 def decode_frames(
     file: StoredFile,
     index: PacketIndex,
-    first: int,
-    out: NDArray[Any],
+    wanted: dict[int, NDArray[Any]],
     form: FrameForm,
     depths: NDArray[np.float32] | None,
 ) -> None:
-    """Fill `out` with the frames from `first`. For a depth map, `depths` has each code's value."""
-    av, (packets, earliest) = library("av"), index.packets_for(first, len(out))
-    stored = zip(file.read(index.ranges(packets)), index.frames[packets].tolist(), strict=True)
-    due, end, may_scale = earliest, first + len(out), form.size is not None
+    """`wanted` maps ascending frames to the rows to fill. `depths` has each depth code's value."""
+    av, runs = library("av"), index.runs_for(np.fromiter(wanted, np.int64))
+    stored = iter(file.read([part for run in runs for part in index.ranges(run.packets)]))
+    may_scale = form.size is not None
     try:
         with _POOL.get(_DecoderPool).borrowed(index.kind, file) as decoder:
-            for frame in decoder.frames(stored):
-                if frame.pts is None or not earliest <= frame.pts < end:
-                    continue
-                if frame.pts != due or frame.is_corrupt:
-                    break
-                if due >= first and depths is None:
-                    decoder.to_rgb(frame, form.planes(out[due - first]), may_scale)
-                elif due >= first and depths is not None:
-                    _to_depth(frame, form.planes(out[due - first])[0], depths, may_scale)
-                due += 1
-            if due < end:  # raised here, so that the decoder is not used again
-                raise StoreError("it is damaged: some frames do not decode, or come out of order")
+            for run in runs:
+                packets = zip(index.frames[run.packets].tolist(), stored, strict=False)
+                for frame in decoder.frames(packets, run.frames):
+                    if (row := wanted.get(frame.pts)) is None:
+                        continue
+                    if depths is None:
+                        decoder.to_rgb(frame, form.planes(row), may_scale)
+                    else:
+                        _to_depth(frame, form.planes(row)[0], depths, may_scale)
     except av.FFmpegError as error:
         raise StoreError(f"it is damaged: some frames do not decode ({error.strerror})") from error
 
@@ -124,9 +120,23 @@ class _VideoDecoder:
         self._settings = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
         self.pixels = kind.width * kind.height
 
-    def frames(self, packets: Iterator[tuple[memoryview, int]]) -> Iterator[Any]:
-        """Each frame has the number of its packet as its `pts`."""
-        for data, number in packets:
+    def frames(self, packets: Iterable[tuple[int, memoryview]], due: range) -> Iterator[Any]:
+        """Each of the frames `due`, with its number as its `pts`."""
+        number = due.start
+        for frame in self._decoded(packets):
+            if frame.pts is None or frame.pts not in due:
+                continue
+            if frame.pts != number or frame.is_corrupt:
+                break
+            yield frame
+            number += 1
+        else:
+            if number == due.stop:
+                return
+        raise StoreError("it is damaged: some frames do not decode, or come out of order")
+
+    def _decoded(self, packets: Iterable[tuple[int, memoryview]]) -> Iterator[Any]:
+        for number, data in packets:
             packet = self._av.Packet(len(data))  # with the padding that decoders read into
             packet.update(data)
             packet.pts = number

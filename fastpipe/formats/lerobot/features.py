@@ -32,8 +32,8 @@ class FeatureArray(StoredArray, Describable):
         self.name, self.is_remote = f"{self._folder.name}/{feature}", self._folder.store.is_remote
 
     @abstractmethod
-    def _read_rows(self, episode: int, skip: int, out: NDArray[Any]) -> None:
-        """Fill `out` with an episode's rows, starting at its row `skip`."""
+    def _fill(self, episode: int, rows: Integers, out: NDArray[Any], targets: Integers) -> None:
+        """Fill `out[targets]`. `rows` ascend, never repeat, and count from the episode's start."""
 
     def key_of(self, episode: int) -> str:
         """The episode's file."""
@@ -44,10 +44,22 @@ class FeatureArray(StoredArray, Describable):
         self._tables.locate(episode)
 
     def read_band(self, band: int, out: NDArray[Any], fetched: Any = None) -> None:
+        places = np.arange(len(out))
+        self.read_rows(band, places, out, places)
+
+    def read_rows(
+        self, band: int, places: Integers, out: NDArray[Any], targets: Integers, fetched: Any = None
+    ) -> None:
+        if not len(places):
+            return
         episode, skip = self._place_of(band)
+        unique, firsts = np.unique(places, return_index=True)
         with self._reading(episode):
-            if len(out):
-                self._read_rows(episode, skip, out)
+            self._fill(episode, skip + unique, out, targets[firsts])
+        if len(unique) < len(places):
+            originals = targets[firsts[unique.searchsorted(places)]]
+            is_repeat = targets != originals
+            out[targets[is_repeat]] = out[originals[is_repeat]]
 
     def _place_of(self, band: int) -> tuple[int, int]:
         """The episode in which a band begins, and how far into it."""
@@ -102,7 +114,7 @@ class TableFeature(FeatureArray):
         """`narrows` makes every float a float32 and every integer an int64, as LeRobot does."""
         super().__init__(tables, feature)
         self._column = feature if feature in self._catalogue.features else "task_index"
-        row = self._probe(lambda episode: self._values(episode, 0, 1))
+        row = self._probe(lambda episode: self._values(episode, 1))
         declared = self._catalogue.features.get(feature, {"dtype": "string", "shape": (1,)})
         shape = declared["shape"] if math.prod(declared["shape"]) == row.size else row.shape[1:]
         self.dtype = _choose_type(declared["dtype"], row.dtype)
@@ -119,20 +131,21 @@ class TableFeature(FeatureArray):
     def stored_bytes(self, band: int) -> int:
         return self._share_of_table(band, self._column)
 
-    def _read_rows(self, episode: int, skip: int, out: NDArray[Any]) -> None:
-        values = self._values(episode, skip, len(out))
-        if values.size != out.size or values.dtype.hasobject != (out.dtype.kind in "OU"):
+    def _fill(self, episode: int, rows: Integers, out: NDArray[Any], targets: Integers) -> None:
+        values, shape = self._values(episode, int(rows[-1]) + 1)[rows], self.shape[1:]
+        is_text = self.dtype.kind in "OU"
+        if values.size != len(rows) * math.prod(shape) or values.dtype.hasobject != is_text:
             raise StoreError(
-                f"a row is {values.dtype} {values.shape[1:]} here, and {out.dtype} "
-                f"{out.shape[1:]} in another episode"
+                f"a row is {values.dtype} {values.shape[1:]} here, and {self.dtype} {shape} in "
+                "another episode"
             )
         with np.errstate(invalid="ignore"):
-            out[...] = values = values.reshape(out.shape)
-        if out.dtype.kind in "biu" and out.dtype != values.dtype and (out != values).any():
+            out[targets] = values = values.reshape(len(rows), *shape)
+        if out.dtype.kind in "biu" and out.dtype != values.dtype and (out[targets] != values).any():
             raise StoreError(f"it holds values that do not fit its declared type, {out.dtype}")
 
-    def _values(self, episode: int, skip: int, count: int) -> NDArray[Any]:
-        stored = self._tables.read(episode, self._column, skip, count)
+    def _values(self, episode: int, count: int) -> NDArray[Any]:
+        stored = self._tables.read(episode, self._column, 0, count)
         if stored is not None:
             values = as_numpy(stored)
         elif self._column in COUNTERS:

@@ -32,6 +32,13 @@ class VideoKind(NamedTuple):
     colorspace: int
 
 
+class PacketRun(NamedTuple):
+    """Consecutive packets that begin with a keyframe, and the frames that they must give."""
+
+    packets: slice
+    frames: range
+
+
 class PacketIndex(NamedTuple):
     """A video's packets, numbered in decoding order, and its frames, in display order."""
 
@@ -44,14 +51,20 @@ class PacketIndex(NamedTuple):
     key_packets: NDArray[Any]
     key_frames: NDArray[Any]  # for each of those, the first frame that can be decoded from it
 
-    def packets_for(self, first: int, count: int) -> tuple[slice, int]:
-        """The packets to decode for these frames, and the first frame that they will give."""
-        key = int(self.key_frames.searchsorted(first, "right")) - 1
-        if key < 0:
+    def runs_for(self, wanted: Integers) -> list[PacketRun]:
+        """What to decode for these ascending frames: from each keyframe to the last one wanted."""
+        keys = self.key_frames.searchsorted(wanted, "right") - 1
+        if keys[0] < 0:
             raise StoreError("the video does not begin with a keyframe")
-        earliest = int(self.key_frames[key])
-        last = max(self.packets[earliest : first + count].tolist())
-        return slice(self.key_packets[key], last + 1), earliest
+        runs: list[PacketRun] = []
+        for key, last in dict(zip(keys.tolist(), wanted.tolist(), strict=True)).items():
+            start, first = int(self.key_packets[key]), int(self.key_frames[key])
+            if runs and start <= runs[-1].packets.stop:  # nothing to skip, so the run goes on
+                previous = runs.pop()
+                start, first = previous.packets.start, previous.frames.start
+            stop = max(self.packets[first : last + 1].tolist()) + 1
+            runs.append(PacketRun(slice(start, stop), range(first, last + 1)))
+        return runs
 
     def ranges(self, packets: slice) -> list[ByteRange]:
         return list(zip(self.starts[packets].tolist(), self.sizes[packets].tolist(), strict=True))
