@@ -41,6 +41,12 @@ def one_thread():
     torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """Loaders draw their seeds from torch."""
+    torch.default_generator.manual_seed(0)
+
+
 @pytest.fixture
 def decoded(monkeypatch):
     """Counts each decoding, by (array, band)."""

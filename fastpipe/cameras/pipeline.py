@@ -22,6 +22,7 @@ from fastpipe.device import Allocate, DeviceLike
 from fastpipe.device.buffers import BufferPool
 from fastpipe.device.streams import streams_for
 from fastpipe.device.transfer import Transfer
+from fastpipe.loaders.seeds import Seed
 from fastpipe.loaders.stage import Pass
 from fastpipe.loaders.wrappers.ahead import Feed
 from fastpipe.loaders.wrappers.wrapper import Wrapper, layers_of
@@ -72,8 +73,8 @@ class MultiCameraPipeline(Wrapper):
         backend: "dali", "torch", or "auto": DALI on a CUDA device if it is installed, else torch.
         device: where batches go. None is the current accelerator, else the CPU.
         threads: for decoding. None suits the machine.
-        seed: with the epoch, the rank and the batch's position, it fixes every draw. None takes
-            one from torch's generator, and so follows `torch.manual_seed`.
+        seed: with the epoch, the rank and the batch's position, it fixes every draw. None draws
+            one from torch, and takes rank 0's.
     """
 
     def __init__(
@@ -104,7 +105,7 @@ class MultiCameraPipeline(Wrapper):
         backend: str = "auto",
         device: DeviceLike = None,
         threads: int | None = None,
-        seed: int | None = 0,
+        seed: int | None = None,
     ) -> None:
         super().__init__(loader)
         self._patterns = parse_cameras(cameras)
@@ -135,10 +136,8 @@ class MultiCameraPipeline(Wrapper):
         self._stack = stack
         self._dtype = dtype
         self._threads = None if threads is None else max(1, whole_number(threads, "threads"))
-        self._drew_seed = seed is None
-        if seed is None:
-            seed = int(torch.randint(2**48, (), device="cpu"))
-        self._seed = whole_number(seed, "seed", least=None)
+        self._seed = Seed(seed, self._given_world_size)
+        self._agreed_seed()  # now if possible: one rank alone may look at a batch later
         self._graphs = KeptGraphs()
         self._pool = BufferPool()  # kept between passes, since page faults are slow
         self._feed = Feed(device)
@@ -165,12 +164,15 @@ class MultiCameraPipeline(Wrapper):
         self._graphs.release()
         self._pool = BufferPool()
 
+    def _agreed_seed(self) -> int | None:
+        return self._seed.agree(f"a pipeline of {self._patterns}") if self._train else None
+
     def _work(self, stack: str | None, allocate: Allocate | None) -> BatchWork:
         plan = CameraPlan(
             patterns=self._patterns,
             follow=self._follow,
             settings=self._settings,
-            seed=self._seed if self._train else None,
+            seed=self._agreed_seed(),
             stack=stack,
             dtype=self._dtype,
             time_first=getattr(layers_of(self)[-1], "collate_fn", None) is default_collate,
@@ -181,15 +183,16 @@ class MultiCameraPipeline(Wrapper):
 
     def state_dict(self) -> dict[str, Any]:
         return saved.with_entry(
-            super().state_dict(), saved.entry(self._settings, self._seed, self._train)
+            super().state_dict(), saved.entry(self._settings, self._seed.value, self._train)
         )
 
     def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
-        own = saved.entry(self._settings, None if self._drew_seed else self._seed, self._train)
+        given = self._seed.value if self._seed.is_given else None
+        own = saved.entry(self._settings, given, self._train)
         inner_state, seed = saved.without_entry(state, own, strict=strict)
         super().load_state_dict(inner_state, strict=strict)
         if seed is not None:
-            self._seed = seed
+            self._seed.value = seed
 
     def __repr__(self) -> str:
         return (

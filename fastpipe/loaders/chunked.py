@@ -18,7 +18,7 @@ from fastpipe.engine.budget import DEFAULT_MEMORY, memory_to_mix_well, mixes_poo
 from fastpipe.engine.reader import DEFAULT_REQUESTS, Engine, default_threads
 from fastpipe.errors import warn
 from fastpipe.formats.decoded_dir import DecodedDir
-from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, DEFAULT_SEED, OrderSettings
+from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, OrderSettings
 from fastpipe.loaders.planned import PlannedLoader
 from fastpipe.plan import Integers, offsets_of
 from fastpipe.plan.deck import open_blocks
@@ -39,8 +39,7 @@ class ChunkLoader(PlannedLoader):
 
     Args:
         dataset: A ChunkDataset or a Subset of one; or any source, with a ChunkDataset's arguments.
-        seed: With the epoch, fixes the order. A number must be the same on every rank.
-            `torch.manual_seed` has no effect unless this is None.
+        seed: With the epoch, fixes the order. None draws one from torch, and takes rank 0's.
         memory: The cap on decoded data held, in bytes or as text such as "512MiB". Data that fits
             is decoded once and shuffled exactly; other data is shuffled as widely as this allows.
         threads: For decoding. None suits the machine, and 0 uses none.
@@ -67,7 +66,7 @@ class ChunkLoader(PlannedLoader):
         shuffle: bool = False,
         *,
         drop_last: bool = False,
-        seed: int | None = DEFAULT_SEED,
+        seed: int | None = None,
         memory: int | str = DEFAULT_MEMORY,
         threads: int | None = None,
         pin_memory: bool = False,

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-import torch
 from torch.utils.data import BatchSampler, DistributedSampler, default_collate
 
 from fastpipe.loaders.samplers import ignores_ranks
+from fastpipe.loaders.seeds import Seed
 from fastpipe.support.arguments import whole_number
 
 # These tune worker processes, and we have none.
@@ -24,24 +24,6 @@ _WITHOUT_EFFECT = (
 DATALOADER_ARGUMENTS = (*_WITHOUT_EFFECT, "sampler", "batch_sampler", "generator", "collate_fn")
 
 Shuffle = bool | Literal["chunks"] | None
-
-
-class _DefaultSeed(int):
-    """Zero, but told apart from a zero that the user wrote, which `generator=` must not replace."""
-
-
-DEFAULT_SEED = _DefaultSeed(0)
-
-
-def has_process_group() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
-def from_rank_zero(value: Any) -> Any:
-    """Every rank of the process group must call this, in the same order."""
-    shared = [value]
-    torch.distributed.broadcast_object_list(shared)
-    return shared[0]
 
 
 class OrderSettings:
@@ -62,10 +44,7 @@ class OrderSettings:
         if self.by_chunks and shuffle != "chunks":
             raise ValueError(f'shuffle must be True, False or "chunks"; got {shuffle!r}')
         self.shuffle, self.drop_last, self.even = bool(shuffle), bool(drop_last), bool(even)
-        self.seed = 0 if seed is None else int(whole_number(seed, "seed", least=None))
-        self.seed_from = "default" if seed is DEFAULT_SEED else "torch" if seed is None else "user"
-        self.needs_agreement = seed is None
-        self.generator_seed: int | None = None
+        self._given_seed = seed
         self.distributed_sampler: DistributedSampler[Any] | None = None  # stands for its settings
         self.batches: Iterable[Any] | None = None  # from any other sampler: followed as it is
         self.rank, self.world_size = rank, world_size
@@ -75,6 +54,14 @@ class OrderSettings:
             self.world_size = whole_number(self.world_size, "world_size", least=1)
             if self.rank is not None and self.rank >= self.world_size:
                 raise ValueError(f"rank={self.rank} must be below world_size={self.world_size}")
+
+    @property
+    def seed(self) -> int:
+        return self._seed.value
+
+    @seed.setter
+    def seed(self, value: int) -> None:
+        self._seed.value = value
 
     @property
     def pads_ranks(self) -> bool:
@@ -94,33 +81,20 @@ class OrderSettings:
                 "nothing here will do it, so equally seeded ranks get the same batches. Use "
                 "shuffle=True or weights=, or a sampler that shards."
             )
-        if self.seed_from == "generator" and self.batches is None:
-            return (
-                "The order is seeded from generator=, which must be the same on every rank, or "
-                "samples are lost. Pass seed= instead."
-            )
-        if self.needs_agreement and self.shuffle:
-            return (
-                "With seed=None and no process group, the ranks cannot agree on an order, and "
-                "samples are lost unless torch is seeded alike on all. Pass a number as seed=."
-            )
         return None
 
     def agree_on_seed(self) -> int:
-        """The seed. One that was drawn becomes rank 0's, once there is a process group."""
-        if self.needs_agreement and self.world_size != 1 and has_process_group():
-            self.seed, self.needs_agreement = from_rank_zero(self.seed), False
-        return self.seed
+        return self._seed.agree(f"a loader of {self._size} samples in batches of {self.batch_size}")
 
     def seed_to_resume(self, state: Any) -> int:
-        """A state may bring a seed that was drawn, or that `generator=` gave in place of a 0."""
+        """A state brings its seed unless one was given. In 0.1.0, `generator=` beat a given 0."""
         facts = state.get("fingerprint") if isinstance(state, Mapping) else None
         saved = facts.get("seed") if isinstance(facts, Mapping) else None
-        may_differ = self.seed_from == "torch" or saved == self.generator_seed
+        may_differ = not self._seed.is_given or saved == self._generator_seed
         return saved if may_differ and isinstance(saved, int) else self.seed
 
     def adopt(self, arguments: dict[str, Any], dataset_size: int) -> None:
-        """Take in DataLoader's own arguments."""
+        """Take in DataLoader's own arguments, and draw the seed."""
         if arguments.get("collate_fn") not in (None, default_collate):
             raise TypeError(
                 "collate_fn is not supported, since batches are never built sample by sample. "
@@ -128,15 +102,8 @@ class OrderSettings:
                 "fastpipe.DataLoader, which takes any collate_fn."
             )
         generator = arguments.get("generator")
-        if generator is not None:
-            self.generator_seed = generator.initial_seed()
-        if self.seed_from == "torch" and (self.world_size or 1) > 1 and not has_process_group():
-            # Ranks that cannot talk still agree, if seeded alike, whatever each has drawn since.
-            self.seed = (generator or torch.default_generator).initial_seed()
-        elif self.seed_from == "torch":
-            self.seed = int(torch.randint(2**48, (), generator=generator, device="cpu"))
-        elif self.seed_from == "default" and self.generator_seed is not None:
-            self.seed, self.seed_from = self.generator_seed, "generator"
+        self._generator_seed = None if generator is None else generator.initial_seed()
+        self._seed, self._size = Seed(self._given_seed, self.world_size, generator), dataset_size
         sampler, batch_sampler = arguments.get("sampler"), arguments.get("batch_sampler")
         if sampler is None and batch_sampler is None:
             return
@@ -152,8 +119,7 @@ class OrderSettings:
             self.batch_size = getattr(batch_sampler, "batch_size", None) or 1
         elif sampler is not None and _only_shuffles(sampler, dataset_size):
             self.distributed_sampler = sampler
-            self.shuffle, self.seed, self.seed_from = True, sampler.seed, "user"
-            self.needs_agreement = False
+            self.shuffle, self._seed = True, Seed(sampler.seed, None)
             self.rank, self.world_size = sampler.rank, sampler.num_replicas
         else:
             assert sampler is not None

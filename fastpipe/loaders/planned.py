@@ -10,8 +10,9 @@ from fastpipe.batches.nested import Transform
 from fastpipe.device import Allocate
 from fastpipe.errors import warn
 from fastpipe.loaders.cursor import Cursor
-from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, OrderSettings, has_process_group
+from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, OrderSettings
 from fastpipe.loaders.samplers import SamplerEpoch, SamplerView
+from fastpipe.loaders.seeds import has_process_group
 from fastpipe.loaders.stage import Mark, Pass, Stage, apply_transform
 from fastpipe.loaders.transforms import checked_transform
 from fastpipe.plan import Integers
@@ -49,6 +50,7 @@ class PlannedLoader(Stage):
         self._recipe = Recipe("exact" if settings.shuffle else "sequential")
         self._positions: Integers | None = None  # in `dataset`, if not the plan's own numbers
         self.cursor = Cursor(SamplerEpoch(settings.sampler, settings.batches))
+        self._given_world_size = settings.world_size
         self._has_warned_of_ranks = False
         if settings.shuffle:
             settings.agree_on_seed()  # now if possible: one rank alone may look at a batch later

@@ -111,5 +111,5 @@ def read_in_order(
     """Batches of the `wanted` rows, not sharded by rank, with `read_ahead` bytes of buffer."""
     memory = read_ahead + 2 * least_memory(rows.fields, rows.index)
     part = rows if len(wanted) == len(rows) else rows.take(np.arange(wanted.start, wanted.stop))
-    with ChunkLoader(part, batch_size, memory=memory, rank=0, world_size=1) as loader:
+    with ChunkLoader(part, batch_size, seed=0, memory=memory, world_size=1) as loader:
         yield from loader

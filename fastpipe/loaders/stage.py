@@ -49,6 +49,7 @@ class Stage(ABC):
     """A loader, or a wrapper of one. Not a DataLoader, since frameworks rebuild those."""
 
     cursor: Cursor
+    _given_world_size: int | None = None  # the loader's, which a wrapper's seed follows
 
     @abstractmethod
     def open_pass(self, allocate: Allocate | None = None) -> Pass:

@@ -9,8 +9,8 @@ from torch import distributed
 from fastpipe.batches.tensors import tensors_in
 from fastpipe.convert import to_zarr
 from fastpipe.datasets.chunked import ChunkDataset
-from fastpipe.loaders.dropin import has_process_group
 from fastpipe.loaders.rows import rows_to_copy
+from fastpipe.loaders.seeds import has_process_group
 from fastpipe.reference.policy import DiTPolicy
 
 _HASHED_ROWS = 8

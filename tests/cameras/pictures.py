@@ -38,7 +38,7 @@ def padded_rows(encoded):
 
 def run(batch, cameras="cam", **arguments):
     """One batch through the pipeline."""
-    (result,) = MultiCameraPipeline([batch], cameras, **{"device": "cpu", **arguments})
+    (result,) = MultiCameraPipeline([batch], cameras, **{"device": "cpu", "seed": 0, **arguments})
     return result
 
 

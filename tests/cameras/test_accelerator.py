@@ -115,7 +115,7 @@ def test_dali_keeps_one_pipeline_with_one_decoder_over_epochs_until_closed(dali,
     monkeypatch.setattr(dali.Pipeline, "build", lambda self: built.add(self) or build(self))
     monkeypatch.setattr(dali_graph, "decoder", decoder := Mock(wraps=dali_graph.decoder))
     batches = [{f"cam{n}": encode(pictures(size, seed=n)) for n in range(3)} for size in (4, 2)]
-    pipeline = MultiCameraPipeline(batches, "*", backend="dali", device="cpu", **EVERYTHING)
+    pipeline = MultiCameraPipeline(batches, "*", backend="dali", device="cpu", seed=0, **EVERYTHING)
     assert [len(list(pipeline)) for _ in range(3)] == [2, 2, 2]
     assert (len(built), decoder.call_count) == (1, 1)
     pipeline.close()
@@ -160,11 +160,11 @@ def test_a_slow_consumer_on_a_gpu_sees_the_right_batches(backend, inside, outsid
         for n in range(24)
     ]
     seen = []
-    pipeline = MultiCameraPipeline(inside(batches), "cam*", backend=backend, **EVERYTHING)
+    pipeline = MultiCameraPipeline(inside(batches), "cam*", backend=backend, seed=0, **EVERYTHING)
     for batch in outside(pipeline):
         torch.cuda._sleep(20_000_000)  # the batch is dropped long before it is read
         seen.append({camera: images.clone() for camera, images in batch.items()})
-    on_host = MultiCameraPipeline(batches, "cam*", device="cpu", **EVERYTHING)
+    on_host = MultiCameraPipeline(batches, "cam*", device="cpu", seed=0, **EVERYTHING)
     for result, wanted in zip(seen, on_host, strict=True):
         for camera, images in result.items():
             assert images.is_cuda

@@ -26,7 +26,7 @@ def tiles(path):
 
 def test_a_sheet_shows_the_batch_that_comes_next(tmp_path):
     batch = {name: pictures(5, size=(70, 70), seed=n) for n, name in enumerate(["左", "right"])}
-    arguments = {"crop": 64, "jitter": 0.3, "stack": "images"}
+    arguments = {"crop": 64, "jitter": 0.3, "seed": 0, "stack": "images"}
     loader = GPUPrefetcher(
         MultiCameraPipeline([batch], "*", device="cpu", **arguments, **NORMALISE)
     )

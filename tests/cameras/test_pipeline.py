@@ -35,9 +35,13 @@ def batches(sizes=(4, 4, 4, 2)):
     ]
 
 
-def pipeline(loader=None, **arguments):
+def pipeline(loader=None, seed=0, **arguments):
     return MultiCameraPipeline(
-        batches() if loader is None else loader, "cam*", device="cpu", **RANDOM | arguments
+        batches() if loader is None else loader,
+        "cam*",
+        device="cpu",
+        seed=seed,
+        **RANDOM | arguments,
     )
 
 

@@ -184,5 +184,7 @@ def test_stored_jpeg_is_augmented_as_by_pillow(outside_data, backend, camera):
     images = [Image.open(io.BytesIO(row.tobytes())) for row in stored]
     arguments = {"resize": (14, 18), "crop": (12, 15), "flip": True, "jitter": (0, 0.3, 0)}
     loader = ChunkLoader(stores / "jpeg_bytes.zarr", 64, keys={"cam": camera})
-    (batch,) = MultiCameraPipeline(loader, "cam", backend=backend, device="cpu", **arguments)
+    (batch,) = MultiCameraPipeline(
+        loader, "cam", backend=backend, device="cpu", seed=0, **arguments
+    )
     assert gap(levels(batch["cam"]), by_pillow(images, **arguments)) < 3

@@ -177,13 +177,13 @@ def test_a_lazy_model_is_refused_untouched():
 
 
 def preloaded():
-    return fastpipe.PreloadedLoader(torch.arange(40), batch_size=4, shuffle=True, device="cpu")
+    return fastpipe.PreloadedLoader(torch.arange(40), 4, shuffle=True, seed=0, device="cpu")
 
 
 def from_zarr():
     import zarr
 
-    return fastpipe.ChunkLoader(zarr.array(np.arange(40), chunks=(8,)), 4, shuffle=True)
+    return fastpipe.ChunkLoader(zarr.array(np.arange(40), chunks=(8,)), 4, shuffle=True, seed=0)
 
 
 @pytest.mark.parametrize(

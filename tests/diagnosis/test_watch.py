@@ -52,7 +52,7 @@ def test_it_reports_every_so_often_and_after_a_break():
 
 def test_it_is_still_the_loader():
     def make():
-        return fastpipe.PreloadedLoader(torch.arange(12), batch_size=4, shuffle=True, device="cpu")
+        return fastpipe.PreloadedLoader(torch.arange(12), 4, shuffle=True, seed=0, device="cpu")
 
     plain, watched = make(), fastpipe.watch(make(), log=None)
     assert "no batch yet" in str(watched)

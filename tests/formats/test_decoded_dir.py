@@ -60,7 +60,7 @@ def entries(folder):
 
 
 def test_later_runs_and_other_ranks_decode_nothing(store, tmp_path, decodings):
-    streaming = {"shuffle": True, "memory": 12_000}
+    streaming = {"shuffle": True, "seed": 0, "memory": 12_000}
     order = list(ChunkLoader(store, 8, **streaming).sampler)
     assert np.array_equal(epoch(store, tmp_path, **streaming), DATA[order])
     assert decodings == Counter(range(16))

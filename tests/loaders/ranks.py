@@ -65,6 +65,8 @@ def main(store, folder):
         with late.keeping_position():
             next(iter(late))  # must not wait for the other rank
     result["drawn in the group"] = numbers(late)
+    drawn = make_stage("cameras", store, 8, True, seed=None).state_dict()
+    result["seeds"] = [drawn["fingerprint"]["seed"], drawn["augmentation"][0]["seed"]]
     result["uneven"] = numbers(make_stage("kept", store, 8, False, even=False))
 
     accelerator = accelerate.Accelerator(cpu=True)

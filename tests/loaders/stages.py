@@ -3,7 +3,6 @@ import warnings
 import torch
 
 import fastpipe
-from fastpipe.loaders.dropin import DEFAULT_SEED
 
 STAGES = ["kept", "streamed", "preloaded", "prefetched", "cameras", "whole stack", "own"]
 
@@ -20,8 +19,9 @@ class Rows:
 
 
 def make_stage(kind, store, batch_size, shuffle, **arguments):
+    seed = arguments.setdefault("seed", 0)
     if kind == "own":  # on threads, since forking for each of these passes would take a minute
-        arguments = {"seed": DEFAULT_SEED, "memory": 12_000, "threads": 2, **arguments}
+        arguments = {"memory": 12_000, "threads": 2, **arguments}
         return fastpipe.DataLoader(Rows(store), batch_size, shuffle, **arguments)
     dataset = fastpipe.ChunkDataset(store)
     if kind in ("preloaded", "cameras"):
@@ -33,7 +33,7 @@ def make_stage(kind, store, batch_size, shuffle, **arguments):
             loader = fastpipe.ChunkLoader(dataset, batch_size, shuffle, memory=memory, **arguments)
     if kind in ("cameras", "whole stack"):
         loader = fastpipe.MultiCameraPipeline(
-            loader, ["image"], crop=4, jitter=0.4, flip=True, backend="torch", device="cpu"
+            loader, "image", crop=4, jitter=0.4, flip=True, backend="torch", device="cpu", seed=seed
         )
     if kind in ("prefetched", "whole stack"):
         loader = fastpipe.GPUPrefetcher(loader, "cpu")

@@ -7,6 +7,7 @@ import pickle
 import signal
 import sys
 import threading
+from datetime import timedelta
 from itertools import islice
 from pathlib import Path
 
@@ -18,7 +19,6 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from fastpipe import (
     ChunkDataset,
     ChunkLoader,
-    FastpipeWarning,
     GPUPrefetcher,
     PreloadedLoader,
     cycle,
@@ -324,26 +324,24 @@ def test_a_forked_child_needs_an_iterator_of_its_own(make):
     assert len(list(batches)) == 18
 
 
-def test_seed_none_follows_torch_and_a_state_brings_its_own():
-    def seeded(torch_seed, **arguments):
-        torch.manual_seed(torch_seed)
-        return ours(shuffle=True, **arguments)
-
-    assert take(seeded(1)) == take(seeded(2))
-    whole = take(seeded(1, seed=None))
-    assert take(ours(shuffle=True, seed=None)) != whole != take(seeded(2, seed=None))
-    killed, resumed = seeded(1, seed=None), seeded(2, seed=None)
-    before = take(killed, 1)
-    resumed.load_state_dict(killed.state_dict())
-    assert before + take(resumed) == whole
-
-
-def test_ranks_without_a_group_agree_if_seeded_alike_and_are_told_so():
-    torch.manual_seed(3)
-    loaders = [ours(shuffle=True, seed=None, rank=rank, world_size=2) for rank in range(2)]
-    with pytest.warns(FastpipeWarning, match="a number as seed="):
-        seen = torch.cat([batch for loader in loaders for batch in loader])
-    assert sorted(seen.tolist()) == list(range(24))
+def test_ranks_take_the_seed_that_rank_zero_drew(monkeypatch):
+    store = torch.distributed.HashStore()
+    store.set_timeout(timedelta(milliseconds=1))
+    monkeypatch.setattr(torch.distributed.distributed_c10d, "_get_default_store", lambda: store)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    shares = []
+    for rank in range(2):
+        monkeypatch.setattr(torch.distributed, "get_rank", lambda rank=rank: rank)
+        if rank == 0:
+            PreloadedLoader(DATA, 2, True)  # the others never ask for this one's seed
+        shares.append([take(ours(shuffle=True)) for _ in range(2)])
+    assert shares[0][0] != shares[0][1]
+    for first, second in zip(*shares, strict=True):
+        assert sorted(np.ravel(first + second)) == list(range(24))
+    assert len(take(ours(shuffle=True, world_size=1))) == 4
+    with pytest.raises(RuntimeError, match=r"rank 0's seed for a loader of 24 samples"):
+        ours(shuffle=True)
 
 
 def test_a_loader_over_no_samples_is_empty(stores):
@@ -356,8 +354,8 @@ def test_a_loader_over_no_samples_is_empty(stores):
 def test_a_seed_of_zero_beats_the_generator_but_not_an_older_state():
     generator = torch.Generator().manual_seed(5)
     loader = ours(shuffle=True, seed=0, generator=generator)
-    assert take(loader) == take(ours(shuffle=True))
-    loader.load_state_dict(ours(shuffle=True, generator=generator).state_dict())
+    assert take(loader) == take(ours(shuffle=True, seed=0))
+    loader.load_state_dict(ours(shuffle=True, seed=5).state_dict())
     assert take(loader) == take(ours(shuffle=True, seed=5))
 
 

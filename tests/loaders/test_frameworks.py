@@ -173,6 +173,7 @@ def test_torchrun_with_ddp_lightning_and_accelerate(stores, tmp_path):
             "accelerate": False,
             "fabric": False,
         }
+    assert results[0]["seeds"] == results[1]["seeds"] != [0, 0]
     assert results[0]["weights"] == results[1]["weights"]
     for name, kind in [
         *zip(STAGES, STAGES, strict=True),

@@ -54,8 +54,8 @@ def store(tmp_path_factory):
 def test_batches_equal_the_streaming_loaders(store, options, monkeypatch):
     monkeypatch.setattr(table, "_MOST_ROWS_PLANNED", 500)
     dataset = ChunkDataset(store, episodes=ENDS, **options).select_episodes([0, 2])
-    preloaded = PreloadedLoader(dataset, 32, shuffle=True, device="cpu")
-    assert_same(list(preloaded), list(ChunkLoader(dataset, 32, shuffle=True)))
+    preloaded = PreloadedLoader(dataset, 32, shuffle=True, seed=0, device="cpu")
+    assert_same(list(preloaded), list(ChunkLoader(dataset, 32, shuffle=True, seed=0)))
     assert_same(preloaded.dataset[-1], dataset[-1])
 
 
@@ -106,7 +106,7 @@ def test_every_rank_preloads_all_rows(store, monkeypatch):
 
 def test_the_chunk_loader_gathers_straight_into_pinned_memory(store):
     def loader():
-        return ChunkLoader(store, 50, shuffle=True, windows={"action": range(4)}, pad=True)
+        return ChunkLoader(store, 50, True, seed=0, windows={"action": range(4)}, pad=True)
 
     with installed(SimulatedDevice("random")) as gpu:
         seen = [[gpu.read_later(t) for t in tensors_in(b)] for b in GPUPrefetcher(loader())]

@@ -51,6 +51,24 @@ def test_each_pass_is_the_next_epoch_also_after_a_break(make):
     assert numbers(make(seed=1)) not in [numbers(epoch) for epoch in epochs]
 
 
+def test_a_drawn_seed_follows_torch_and_a_state_brings_its_own(make):
+    def seeded(torch_seed):
+        torch.manual_seed(torch_seed)
+        return make(30, seed=None)
+
+    whole = list(seeded(1))
+    assert numbers(make(30, seed=None)) != numbers(whole) != numbers(seeded(2))
+    killed, resumed = seeded(1), seeded(2)
+    before = list(islice(killed, 1))
+    resumed.load_state_dict(saved(killed))
+    assert_same(before + list(resumed), whole)
+
+
+def test_ranks_without_a_group_use_seed_zero(make):
+    ranks = {"rank": 1, "world_size": 2}
+    assert_same(list(make(30, seed=None, **ranks)), list(make(30, seed=0, **ranks)))
+
+
 def test_a_batch_belongs_to_the_user(make):
     loader, expected = make(), list(make())
     for batch in loader:
@@ -124,7 +142,7 @@ def test_resuming_on_other_world_sizes_loses_nothing(make, legs):
     [({"seed": 5}, "seed"), ({"rows": 149}, "samples"), ({"batch_size": 4}, "batch_size")],
 )
 def test_another_loaders_state_is_refused_by_name(make, change, named):
-    with pytest.raises(ValueError, match=f"{named}: saved"):
+    with pytest.raises(ValueError, match=f"{named}(: saved| was)"):
         make(**change).load_state_dict(saved(make()))
 
 
@@ -181,7 +199,8 @@ def test_a_used_loader_can_be_copied_and_pickled(make):
 def test_a_line_copied_from_dataloader_works(make):
     def copied(seed):
         generator = torch.Generator().manual_seed(seed)
-        return make(num_workers=0, persistent_workers=True, prefetch_factor=4, generator=generator)
+        workers = {"num_workers": 0, "persistent_workers": True, "prefetch_factor": 4}
+        return make(seed=None, generator=generator, **workers)
 
     assert numbers(copied(3)) == numbers(copied(3)) != numbers(copied(4))
     if type(make()).__name__ != "DataLoader":
@@ -267,10 +286,8 @@ def test_the_users_sampler_can_be_reached_and_changed(make):
     assert numbers(loader) == [9] * loader.sampler.num_samples
 
 
-def test_arguments_that_go_wrong_on_many_ranks_warn(make, monkeypatch):
+def test_a_sampler_that_ignores_the_ranks_warns(make, monkeypatch):
     for name, value in {"is_initialized": True, "get_world_size": 2, "get_rank": 1}.items():
         monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
     with pytest.warns(FastpipeWarning, match="the same batches"):
         next(iter(make(shuffle=False, sampler=RandomSampler(range(150)))))
-    with pytest.warns(FastpipeWarning, match="Pass seed="):
-        next(iter(make(generator=torch.Generator().manual_seed(1))))

@@ -11,7 +11,7 @@ from fastpipe.datasets.bulk import SampleReader
 from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.device import Allocate, DeviceLike, resolve_device
 from fastpipe.loaders.chunked import DATASET_ARGUMENTS
-from fastpipe.loaders.dropin import DEFAULT_SEED, OrderSettings, Shuffle
+from fastpipe.loaders.dropin import OrderSettings, Shuffle
 from fastpipe.loaders.planned import PlannedLoader
 from fastpipe.loaders.preloaded.dataset import PreloadedDataset
 from fastpipe.loaders.rows import is_source
@@ -26,8 +26,7 @@ class PreloadedLoader(PlannedLoader):
             With a path, ChunkDataset's arguments are accepted too.
         batch_size, shuffle, drop_last: as in DataLoader. Its other arguments are accepted too, and
             `num_workers` serves the preloading.
-        seed: with the epoch, decides the order. `torch.manual_seed` has no effect unless this is
-            None.
+        seed: with the epoch, decides the order. None draws one from torch, and takes rank 0's.
         device: None is where the data is preloaded already, else the current accelerator, else
             the CPU.
         transform: maps a batch to a batch, on the device, on every pass.
@@ -45,7 +44,7 @@ class PreloadedLoader(PlannedLoader):
         shuffle: Shuffle = False,
         *,
         drop_last: bool = False,
-        seed: int | None = DEFAULT_SEED,
+        seed: int | None = None,
         device: DeviceLike = None,
         transform: Transform | None = None,
         rank: int | None = None,

@@ -15,7 +15,6 @@ from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomS
 from fastpipe.device import Allocate
 from fastpipe.errors import warn
 from fastpipe.loaders.cursor import Cursor
-from fastpipe.loaders.dropin import has_process_group
 from fastpipe.loaders.samplers import (
     SamplerView,
     ignores_ranks,
@@ -24,6 +23,7 @@ from fastpipe.loaders.samplers import (
     sampler_epoch_of,
     samplers_of,
 )
+from fastpipe.loaders.seeds import has_process_group
 from fastpipe.loaders.stage import Mark, Pass, Stage
 from fastpipe.plan.sampled import length_of
 from fastpipe.support.arguments import whole_number

@@ -18,7 +18,7 @@ class Wrapper(Stage):
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader: Any = loader
         self.inner: Stage = loader if isinstance(loader, Stage) else ForeignLoader(loader)
-        self.cursor = self.inner.cursor
+        self.cursor, self._given_world_size = self.inner.cursor, self.inner._given_world_size
 
     @property
     def dataset(self) -> Any:

@@ -30,7 +30,7 @@ def check_backend(device: torch.device, backend: str) -> str:
             batches[-1]["jpeg"] = [as_jpeg(it, quality=100, subsampling=0) for it in frames.numpy()]
 
     def run(on: torch.device, by: str, **arguments: Any) -> list[dict[str, torch.Tensor]]:
-        return list(MultiCameraPipeline(batches, "*", backend=by, device=on, **arguments))
+        return list(MultiCameraPipeline(batches, "*", backend=by, device=on, seed=0, **arguments))
 
     host = torch.device("cpu")
     plain = [
