@@ -1,10 +1,8 @@
 """Reads arrays to measure what they cost to decode, or to find damage."""
 
-import itertools
 import math
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +12,7 @@ from zlib_ng import zlib_ng
 from fastpipe.errors import StoreError
 from fastpipe.formats.abilities import Describable, Fetchable, Verifiable
 from fastpipe.formats.protocol import StoredArray
+from fastpipe.support.parallel import map_ahead
 
 _BANDS_SAMPLED, _BANDS_TRIED = 5, 500
 _COPIED_BYTES = 32 * 2**20
@@ -81,10 +80,7 @@ def seconds_to_read_decoded(size: float) -> float:
 def verify_bands(arrays: Iterable[StoredArray], threads: int) -> Iterator[list[bool | Exception]]:
     """For each band of each array, in order: each chunk's error, or else whether it is present."""
     bands = ((array, band) for array in arrays for band in range(array.band_count))
-    with ThreadPoolExecutor(threads) as pool:
-        # A few at a time, since `map` would queue a billion bands at once.
-        while lot := list(itertools.islice(bands, 32 * threads)):
-            yield from pool.map(lambda item: _verify(*item), lot)
+    return map_ahead(lambda item: _verify(*item), bands, threads, ahead=32)
 
 
 def _verify(array: StoredArray, band: int) -> list[bool | Exception]:

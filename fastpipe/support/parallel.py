@@ -1,9 +1,12 @@
-"""The one parallel map for code that blocks, and helpers for futures."""
+"""Parallel maps for code that blocks, and helpers for futures."""
 
+import atexit
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
 
 from fastpipe.support.per_process import PerProcess
 
@@ -76,3 +79,67 @@ def map_concurrently(
     if errors:
         raise errors[min(errors)]
     return [results[number] for number in range(len(items))]
+
+
+def map_ahead(
+    work: Callable[[Item], Result],
+    items: Iterable[Item],
+    count: int,
+    ahead: int = 1,
+    timeout: float | None = None,
+) -> Generator[Result, None, None]:
+    """`work` of each item, in order, on `count` threads that each run `ahead` items ahead.
+
+    Only SimpleQueues pass between the threads. Ctrl-C can leave the Python locks of a
+    ThreadPoolExecutor or a Future held, and the threads then never end.
+    """
+    jobs: SimpleQueue[tuple[Item, SimpleQueue[Any]] | None] = SimpleQueue()
+    pending: deque[SimpleQueue[Any]] = deque()
+    threads: list[threading.Thread] = []
+    is_over = False
+
+    def serve() -> None:
+        while (job := jobs.get()) and not is_over:
+            try:
+                job[1].put([work(job[0])])
+            except BaseException as error:
+                job[1].put(error)
+        jobs.put(None)  # for the next thread
+
+    def stop() -> None:
+        nonlocal is_over
+        is_over = True
+        jobs.put(None)
+        for thread in threads if timeout is None else ():  # else the work may be stuck
+            if thread is not threading.current_thread():
+                thread.join()
+
+    atexit.register(stop)
+    try:
+        for item in items:
+            pending.append(SimpleQueue())
+            jobs.put((item, pending[-1]))
+            if len(threads) < count:
+                thread = threading.Thread(target=serve, name="fastpipe-read", daemon=True)
+                thread.start()
+                threads.append(thread)
+            if len(pending) > count * ahead:
+                yield _result_in(pending.popleft(), timeout)
+        while pending:
+            yield _result_in(pending.popleft(), timeout)
+    finally:
+        atexit.unregister(stop)
+        stop()
+
+
+def _result_in(queue: SimpleQueue[Any], timeout: float | None) -> Any:
+    try:
+        outcome = queue.get(timeout=timeout)
+    except Empty:
+        raise TimeoutError(f"a read took more than timeout={timeout} seconds") from None
+    if isinstance(outcome, list):
+        return outcome[0]
+    try:
+        raise outcome
+    finally:
+        del outcome  # its traceback holds this frame

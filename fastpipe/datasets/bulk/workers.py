@@ -6,9 +6,7 @@ import multiprocessing
 import sys
 import threading
 import traceback
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -16,6 +14,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, get_worker_info
 
 from fastpipe.native.calls import entry_point
+from fastpipe.support.parallel import map_ahead
 
 Read = Callable[[Any, Any], Any]  # (dataset, task) -> result
 
@@ -134,20 +133,11 @@ def in_threads(
 
     def run(task: Any) -> Any:
         if not hasattr(own, "dataset"):
+            _keep_torch_on_this_thread()
             own.dataset = private_copy(dataset)
         return read(own.dataset, task)
 
-    pool = ThreadPoolExecutor(count, "fastpipe-read", _keep_torch_on_this_thread)
-    pending: deque[Future[Any]] = deque()
-    try:
-        for task in tasks:
-            pending.append(pool.submit(run, task))
-            if len(pending) > count * ahead:
-                yield pending.popleft().result(timeout)
-        while pending:
-            yield pending.popleft().result(timeout)
-    finally:
-        pool.shutdown(wait=timeout is None, cancel_futures=True)  # else a read may be stuck
+    return map_ahead(run, tasks, count, ahead, timeout)
 
 
 def _keep_torch_on_this_thread() -> None:
