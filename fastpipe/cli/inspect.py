@@ -30,7 +30,7 @@ from fastpipe.native import decoding_path
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
 from fastpipe.support.sizes import format_size, parse_size, size_argument
-from fastpipe.support.wording import duration
+from fastpipe.support.wording import duration, printable, printable_lines
 
 _MOST_LISTED = 40
 _REMOTE_THREADS = 32
@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
         holders = _find_arrays(sources, arguments.keys)
         entries = [_entry(path, holders[path]) for path in list(holders)[:_MOST_LISTED]]
         more = f" and {len(sources) - 1:,} more" if len(sources) > 1 else ""
-        print(f"{sources[0].name}{more}\n")
+        print(f"{printable(sources[0].name)}{more}\n")
         _print_table(entries)
         if len(holders) > len(entries):
             print(f"... and {len(holders) - len(entries):,} more arrays")
@@ -94,7 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
             advice += _report_samples(dataset, entries)
         advice += dict.fromkeys(str(w.message) for w in caught if w.category is FastpipeWarning)
         if advice:
-            print("\nAdvice", *(f"- {line}" for line in advice), sep="\n")
+            print("\nAdvice", *map(_bullet, advice), sep="\n")
         return _verify(holders, arguments.missing) if arguments.verify else 0
 
 
@@ -144,7 +144,8 @@ def _print_table(entries: list[_Listing]) -> None:
                 duration(cost.decode_seconds) if cost else "-",
                 "native" if array.described() else "tuned" if layout.is_tuned else "fallback",
             ]
-        table.append([path or "(array)", *cells, *[""] * (len(table[0]) - 1 - len(cells))])
+        cells = [path or "(array)", *cells, *[""] * (len(table[0]) - 1 - len(cells))]
+        table.append(list(map(printable, cells)))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -219,7 +220,7 @@ def _advise(column: Column, cost: Cost | None) -> Iterator[str]:
     across = math.prod(
         -(-n // max(1, c)) for n, c in zip(array.shape[1:], array.chunk_shape[1:], strict=True)
     )
-    if across > 1:
+    if has_chunks and across > 1:
         yield f"{name} spreads each row over {across:,} chunks, which costs an extra copy. {remedy}"
 
 
@@ -227,7 +228,8 @@ def _episode_groups(source: Source, paths: list[str]) -> list[str]:
     groups = {path.rpartition("/")[0] for path in paths}
     patterns = Counter(re.sub(r"\d+$", "*", group) for group in groups if group[-1:].isdigit())
     return [
-        f'If each numbered group is an episode, open them as "{source.name}/{pattern}".'
+        "If each numbered group is an episode, open them as "
+        f"{json.dumps(f'{source.name}/{pattern}', ensure_ascii=False)}."
         for pattern, count in patterns.most_common(1)
         if count > 1
     ]
@@ -250,10 +252,14 @@ def _verify(holders: dict[str, list[Source]], missing: str) -> int:
     print(
         f"\nVerified: {present[True]:,} chunk(s) decode, {present[False]:,} are absent and read "
         f"as the fill value, {len(faults):,} bad",
-        *(f"- {fault}" for fault in faults),
+        *map(_bullet, faults),
         sep="\n",
     )
     return 1 if faults else 0
+
+
+def _bullet(text: str) -> str:
+    return f"- {printable_lines(text)}"
 
 
 def _shape(shape: Sequence[int]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from fastpipe import __version__
+from fastpipe.support.wording import printable_lines
 
 COMMANDS = {
     "bench": "time ChunkLoader beside a naive DataLoader",
@@ -28,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(import_module(f"fastpipe.cli.{arguments.command}").run(arguments))
     except (OSError, ValueError, ImportError) as error:
-        print(f"fastpipe {arguments.command}: {error}", file=sys.stderr)
+        print(f"fastpipe {arguments.command}: {printable_lines(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

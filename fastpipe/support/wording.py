@@ -41,3 +41,8 @@ def check_log(log: object) -> None:
 def printable(text: object) -> str:
     """`text` with its control characters escaped, so that it is safe to print."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+
+
+def printable_lines(text: object) -> str:
+    """Later lines are indented, so that none can pass for a message of its own."""
+    return "\n  ".join(map(printable, str(text).split("\n")))

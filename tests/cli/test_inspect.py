@@ -1,3 +1,4 @@
+import ast
 import re
 
 import numcodecs
@@ -142,3 +143,13 @@ def test_to_zarr_is_not_advised_where_it_would_change_nothing(inspect, tmp_path,
     assert "fastpipe.to_zarr" not in inspect(tmp_path / "copy")
     with pytest.raises(ValueError, match=r'memory="8KiB" or more\.$'):
         fastpipe.ChunkLoader(store, memory=100)
+
+
+def test_names_cannot_drive_the_terminal_and_an_offered_path_can_be_pasted(inspect, tmp_path):
+    root = write_group(tmp_path / 'my "best"\\run')
+    for number in (1, 2):
+        write_group(root / f"episode_{number}", **{"a\x1b[2J\nb": values((3, 2))})
+    (root / "episode_1/a\x1b[2J\nb/0.0").write_bytes(b"junk")
+    text = inspect(root, "--verify", status=1) + inspect(root / "\x1b[2J\nb", status=2)
+    assert r"episode_1/a\x1b[2J\nb 3x2" in text and "\x1b" not in text and "\nb" not in text
+    assert ast.literal_eval(re.search(r"open them as (.*)\.", text)[1]) == f"{root}/episode_*"
