@@ -28,7 +28,7 @@ def indexing_memory(fields: Sequence[Field]) -> int:
 
 def read_values(fields: Sequence[Field], anchors: Anchors) -> list[Any]:
     """For each field, its values for these samples: a tensor, or a list of text."""
-    CACHE.make_room(indexing_memory(fields))
+    room = indexing_memory(fields)
     windows = {field.window: None for field in fields}
     rows = {window: window.rows(anchors) for window in windows}
     values = []
@@ -37,7 +37,7 @@ def read_values(fields: Sequence[Field], anchors: Anchors) -> list[Any]:
         if field.column is None:
             found = field.derive(anchors, is_pad).copy()
         else:
-            found = read_rows(field.column, wanted)
+            found = read_rows(field.column, wanted, room)
             field.blank(found, is_pad)
             if field.as_fraction:
                 found = np.divide(found, np.float32(255))
@@ -45,7 +45,7 @@ def read_values(fields: Sequence[Field], anchors: Anchors) -> list[Any]:
     return values
 
 
-def read_rows(column: Column, rows: Integers) -> NDArray[Any]:
+def read_rows(column: Column, rows: Integers, room: int = 0) -> NDArray[Any]:
     """Each band is taken from the cache once, however many of the rows lie in it."""
     bands, places = column.grid.locate(rows.ravel())
     out = np.empty((rows.size, *column.row_shape), column.dtype)
@@ -59,5 +59,5 @@ def read_rows(column: Column, rows: Integers) -> NDArray[Any]:
         array, same = column.arrays[source], order[start:stop]
         if on_read is not None:
             on_read(array, [array.rows_of(band).start + places[same]])
-        out[same] = CACHE.get((array, band), partial(array.new_band, band))[places[same]]
+        out[same] = CACHE.get((array, band), partial(array.new_band, band), room)[places[same]]
     return out.reshape(*rows.shape, *column.row_shape)

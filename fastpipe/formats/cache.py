@@ -25,23 +25,18 @@ class DecodedCache(LeastRecentlyUsed[NDArray[Any]]):
     """Threads decode side by side, and wait for each other only over one and the same entry."""
 
     def __init__(self) -> None:
-        self._usual_limit = DEFAULT_BYTES
         self._claims: list[int] = []
         super().__init__(DEFAULT_BYTES)
 
     def clear(self) -> None:
         super().clear()
+        self._has_discounts = False
         self.count_afresh()
 
     def count_afresh(self) -> None:
         """From now on, count the bytes decoded, and those among them that were decoded before."""
         self.decoded_bytes = self.repeated_bytes = 0
         self._remembered: set[int] = set()
-
-    def make_room(self, nbytes: int) -> None:
-        """For a reader that cannot work in less. A loader's `memory` overrules it."""
-        self._usual_limit = max(self._usual_limit, nbytes)
-        self._set_limit()
 
     @contextmanager
     def limited_to(self, nbytes: int) -> Iterator[None]:
@@ -59,8 +54,14 @@ class DecodedCache(LeastRecentlyUsed[NDArray[Any]]):
         self._claims = [nbytes]
         self._set_limit()
 
-    def get(self, name: Hashable, decode: Callable[[], NDArray[Any]]) -> NDArray[Any]:
-        """Read-only values."""
+    def get(
+        self, name: Hashable, decode: Callable[[], NDArray[Any]], room: int = 0
+    ) -> NDArray[Any]:
+        """Read-only values. `room` is the size of cache that this reader needs.
+
+        Unless a loader's `memory` is in force, the entry counts only for its share of `room`. So a
+        few huge chunks fit, and go as soon as smaller ones have filled the usual limit.
+        """
         entry = self.entry(name)
         if entry.value is not None:
             return entry.value
@@ -69,16 +70,28 @@ class DecodedCache(LeastRecentlyUsed[NDArray[Any]]):
                 return entry.value
             values = decode()
             values.flags.writeable = False
-            nbytes = values.nbytes + (sum(map(len, values.flat)) if values.dtype.hasobject else 0)
+            nbytes = _size_of(values)
             self.decoded_bytes += nbytes
             if hash(name) in self._remembered:
                 self.repeated_bytes += nbytes
             elif len(self._remembered) < _MOST_REMEMBERED:
                 self._remembered.add(hash(name))
+            if room > DEFAULT_BYTES and not self._claims:
+                nbytes, self._has_discounts = nbytes * DEFAULT_BYTES // room, True
             return self.fill(name, entry, values, nbytes)
 
     def _set_limit(self) -> None:
-        self.limit = max(self._claims, default=self._usual_limit)
+        self.limit = max(self._claims, default=DEFAULT_BYTES)
+        if self._claims and self._has_discounts:
+            with self._lock:
+                held, self._has_discounts = list(self._entries.items()), False
+            for name, entry in held:
+                if entry.value is not None:
+                    self.fill(name, entry, entry.value, _size_of(entry.value))
+
+
+def _size_of(values: NDArray[Any]) -> int:
+    return values.nbytes + (sum(map(len, values.flat)) if values.dtype.hasobject else 0)
 
 
 CACHE = DecodedCache()

@@ -5,15 +5,16 @@ import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError
 from fastpipe.formats.abilities import Describable, Fetchable, Storage
-from fastpipe.formats.protocol import StoredArray
+from fastpipe.formats.protocol import Position, StoredArray
 from fastpipe.native.chunk_map import ChunkMap, InRows, swapped_width
+from fastpipe.plan import Integers
 from fastpipe.stores.base import ByteRange
 from fastpipe.stores.failures import located
 from fastpipe.stores.stored_file import StoredFile
@@ -23,9 +24,12 @@ _BAND_BYTES = 4096  # a disk reads no less
 _REMOTE_BAND_BYTES = 256 * 1024
 
 _REQUEST_BYTES = 4 * 2**20
+_LARGE_BAND_BYTES, _SLAB_BYTES = 2 * 2**20, 256 * 1024
 
 
 class ContiguousArray(StoredArray, Fetchable, Describable):
+    order: Literal["C", "F"] = "C"  # of the cells in a row
+
     def __init__(
         self, name: str, file: StoredFile, start: int, shape: tuple[int, ...], stored: np.dtype[Any]
     ) -> None:
@@ -37,21 +41,37 @@ class ContiguousArray(StoredArray, Fetchable, Describable):
         band_bytes = _REMOTE_BAND_BYTES if self.is_remote else _BAND_BYTES
         self.band_rows = max(1, band_bytes // max(1, self._row_bytes))
 
+    @property
+    def chunk_shape(self) -> tuple[int, ...]:
+        """A large band is cut into slabs of consecutive cells, so that a patch reads little."""
+        if self.band_rows * self._row_bytes <= _LARGE_BAND_BYTES:
+            return super().chunk_shape
+        sides, left = list(self.shape[1:]), _SLAB_BYTES // (self.band_rows * self.dtype.itemsize)
+        for axis in range(len(sides))[:: -1 if self.order == "C" else 1]:
+            sides[axis], left = max(1, min(sides[axis], left)), left // sides[axis]
+        return (self.band_rows, *sides)
+
     def read_band(self, band: int, out: NDArray[Any], fetched: Any = None) -> None:
-        if not out.size:
-            return
-        try:
-            self._read(band, out, fetched)
-        except (OSError, StoreError) as error:
-            raise located(error, f"array {self.name}, row {self.rows_of(band).start}") from error
-        if not self._stored.isnative:
-            out.byteswap(inplace=True)
+        self._fill(band, 0, out, fetched)
+
+    def read_rows(
+        self, band: int, places: Integers, out: NDArray[Any], targets: Integers, fetched: Any = None
+    ) -> None:
+        out[targets] = self.new_band(band, fetched)[places]
+
+    def read_chunk(self, position: Position, fetched: Any = None) -> NDArray[Any]:
+        if (sides := self.chunk_shape[1:]) == self.shape[1:]:
+            return super().read_chunk(position, fetched)
+        corner, out = tuple(np.multiply(position[1:], sides)), self.room_for_chunk(position)
+        cell = np.ravel_multi_index(corner, self.shape[1:], order=self.order)
+        self._fill(position[0], int(cell), out, None)
+        return out
 
     def chunk_map(self) -> ChunkMap | None:
         if self._file.path is None or self._file.stamp is None:
             return None
         where = InRows(self._file.path, self._file.stamp, self._start)
-        return ChunkMap(where, self.chunk_shape, swap=swapped_width(self._stored))
+        return ChunkMap(where, super().chunk_shape, swap=swapped_width(self._stored))
 
     def fetch(self, bands: Sequence[int]) -> Future[list[Any]]:
         return self._file.fetch(list(map(self._range_of, bands)))
@@ -74,9 +94,20 @@ class ContiguousArray(StoredArray, Fetchable, Describable):
         rows = self.rows_of(band)
         return self._start + rows.start * self._row_bytes, len(rows) * self._row_bytes
 
-    def _read(self, band: int, out: NDArray[Any], fetched: Any) -> None:
+    def _fill(self, band: int, cell: int, out: NDArray[Any], fetched: Any) -> None:
+        """`cell` is the first that is wanted of each row."""
+        if not out.size:
+            return
+        try:
+            self._read(band, cell, out, fetched)
+        except (OSError, StoreError) as error:
+            raise located(error, f"array {self.name}, row {self.rows_of(band).start}") from error
+        if not self._stored.isnative:
+            out.byteswap(inplace=True)
+
+    def _read(self, band: int, cell: int, out: NDArray[Any], fetched: Any) -> None:
         room = out.reshape(-1).view(np.uint8).data
         if fetched is None:
-            self._file.read_into(room, self._range_of(band)[0])
+            self._file.read_into(room, self._range_of(band)[0] + cell * self.dtype.itemsize)
         else:
             room[:] = fetched[: len(room)]

@@ -2,7 +2,6 @@
 
 import io
 import math
-import mmap
 from collections.abc import Sequence
 from concurrent.futures import Future
 from tokenize import TokenError
@@ -15,6 +14,7 @@ from fastpipe.errors import StoreError
 from fastpipe.formats.abilities import Storage
 from fastpipe.formats.contiguous import ContiguousArray
 from fastpipe.formats.protocol import Format, Source
+from fastpipe.native import calls
 from fastpipe.stores.base import ByteRange, Store, join
 from fastpipe.stores.failures import locating
 from fastpipe.stores.foreign_files import refuse_pointer
@@ -26,6 +26,7 @@ _MAGIC = b"\x93NUMPY"
 # In Fortran order a band is a short run of bytes from every column. These set its length, on which
 # shuffle orders depend.
 _RUN_BYTES, _MOST_BAND_BYTES = 512, 4 * 2**20
+_SHORT_COLUMN_BYTES = 4096  # up to this, reading whole columns beats a read for each
 
 
 class NpyFormat(Format):
@@ -85,42 +86,63 @@ class NpySource(Source):
 
 
 class FortranArray(ContiguousArray):
-    """Each element of a row has a column of its own in the file."""
+    """Each cell of a row has a column of its own in the file.
+
+    The file is never mapped, since the process would die if it were then cut short.
+    """
+
+    order = "F"
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         most = _MOST_BAND_BYTES // max(1, self._row_bytes)
         self.band_rows = max(self.band_rows, min(_RUN_BYTES // self.dtype.itemsize, most))
+        # The same bytes, with a band for each column.
+        flat = (math.prod(self.shape),)
+        self._columns = ContiguousArray(self.name, self._file, self._start, flat, self.dtype)
+        self._columns.band_rows = self.shape[0]
 
     def chunk_map(self) -> None:
         return None
 
     def fetch(self, bands: Sequence[int]) -> Future[list[Any]]:
-        count = math.prod(self.shape[1:])
+        cells = range(count := math.prod(self.shape[1:]))
+        runs = [run for band in bands for run in self._runs(self.rows_of(band), cells)]
         return then(
-            self._file.fetch([run for band in bands for run in self._runs(band)]),
-            lambda runs: [runs[at * count : (at + 1) * count] for at in range(len(bands))],
+            self._file.fetch(runs),
+            lambda found: [found[at * count : (at + 1) * count] for at in range(len(bands))],
         )
 
     def storage(self) -> Storage:
         return Storage("raw, Fortran order", is_tuned=False)
 
-    def _runs(self, band: int) -> list[ByteRange]:
-        rows, width = self.rows_of(band), self.dtype.itemsize
-        firsts = range(rows.start, math.prod(self.shape), self.shape[0])
-        return [(self._start + first * width, len(rows) * width) for first in firsts]
+    def _runs(self, rows: range, cells: range) -> list[ByteRange]:
+        width = self.dtype.itemsize
+        first, height = self._start + rows.start * width, self.shape[0] * width
+        return [(first + cell * height, len(rows) * width) for cell in cells]
 
-    def _read(self, band: int, out: NDArray[Any], fetched: Any) -> None:
-        if fetched is not None or self._file.path is None:
-            runs = b"".join(fetched or self._file.read(self._runs(band)))
-            out[...] = np.frombuffer(runs, self.dtype).reshape(*self.shape[:0:-1], -1).T[: len(out)]
-            return
-        # Mapped for this band alone, so that the file's pages do not pile up in our resident set.
-        with self._file.opened() as descriptor:
-            mapped = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-        whole = np.ndarray(self.shape, self.dtype, mapped, self._start, order="F")
-        # Gathered in the file's order first: the transposition then works within the CPU's cache.
-        out[...] = whole[band * self.band_rows :][: len(out)].copy(order="F")
+    def _read(self, band: int, cell: int, out: NDArray[Any], fetched: Any) -> None:
+        if fetched is None:
+            rows, cells = self.rows_of(band)[: len(out)], range(cell, cell + out[0].size)
+            step = _MOST_BAND_BYTES // min(self.shape[0] * self.dtype.itemsize, _SHORT_COLUMN_BYTES)
+            fetched = [self._gather(rows, cells[at:][:step]) for at in range(0, len(cells), step)]
+        values = np.frombuffer(b"".join(fetched), self.dtype)
+        out[...] = values.reshape(*out.shape[:0:-1], -1).T[: len(out)]
+
+    def _gather(self, rows: range, cells: range) -> bytes:
+        """These rows of these columns, in the file's order."""
+        height = self.shape[0] * self.dtype.itemsize
+        if height <= _SHORT_COLUMN_BYTES:
+            [whole] = self._file.read([(self._start + cells.start * height, len(cells) * height)])
+            columns = np.frombuffer(whole, self.dtype).reshape(len(cells), -1)
+            return columns[:, rows.start : rows.stop].tobytes()
+        if described := self._columns.described():
+            out = np.empty(len(cells) * len(rows), self.dtype)
+            runs = np.tile(np.array([0, cells.start, rows.start, len(rows), 0, 0]), (len(cells), 1))
+            runs[:, [calls.BAND, calls.TO]] += np.arange(len(cells))[:, None] * (1, len(rows))
+            if calls.read_runs(described, runs, out):
+                return out.tobytes()
+        return b"".join(self._file.read(self._runs(rows, cells)))
 
 
 def _open(file: StoredFile | None) -> ContiguousArray:

@@ -74,7 +74,7 @@ def describe(
     chunks: ChunkMap, shape: tuple[int, ...], band_rows: int, item_bytes: int
 ) -> Described | None:
     where, needs = chunks.where, [*chunks.filters]
-    shard_grid, table, stamp, start = (1,) * len(shape), b"", (0, 0), 0
+    shard_grid, table, stamp, start = (1,) * len(shape), b"", (0, 0, 0, 0), 0
     names: tuple[str, ...]
     if isinstance(where, InRows):
         kind, names, stamp, start = 0, (where.path,), where.stamp, where.start
@@ -126,7 +126,10 @@ def run(
 
 def read_band(array: Described, band: int, out: NDArray[Any]) -> bool:
     """Whether `out` now holds the band's first rows."""
-    runs = np.array([[0, band, 0, len(out), 0, 0]], np.int64)
+    return read_runs(array, np.array([[0, band, 0, len(out), 0, 0]], np.int64), out)
+
+
+def read_runs(array: Described, runs: NDArray[np.int64], out: NDArray[Any]) -> bool:
     return run((), [(np.array([array.handle], np.uint64), runs, out)], bytearray(1)) is None
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Stamp = tuple[int, int]  # a file's size and modification time, as `stores` notes them
+Stamp = tuple[int, int, int, int]  # a file's size, mtime, inode and ctime, as `stores` notes them
 
 # What the core can undo. "shuffle" is by the size of an item, "lz4" has numcodecs' header, and
 # "lzf" and "fletcher32" are HDF5's.

@@ -10,7 +10,6 @@ from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.remote.redaction import scrub, without_credentials
 from fastpipe.stores.remote.store import Connection, RemoteStore, split_options
 from fastpipe.stores.zip.directory import Directory
-from fastpipe.stores.zip.spill import Spill
 from fastpipe.stores.zip.store import ZipStore
 from fastpipe.support.extras import require
 
@@ -21,7 +20,6 @@ class Access:
     def __init__(self, storage_options: Mapping[str, Any] | None) -> None:
         self._options, self._retry_options = split_options(storage_options)
         self._zips: dict[Hashable, ZipStore] = {}
-        self._spill = Spill()
         self._connections: dict[Any, Connection] = {}
 
     def remote(
@@ -57,7 +55,7 @@ class Access:
     def zip(self, container: Store, key: str, directory: Directory | None = None) -> ZipStore:
         address = container.address(key)
         if address not in self._zips:
-            store = ZipStore(container, key, self._spill, directory)
+            store = ZipStore(container, key, directory)
             with locating(store.name):
                 store.children("")
             self._zips.setdefault(address, store)

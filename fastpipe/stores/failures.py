@@ -6,10 +6,14 @@ from contextlib import contextmanager
 from fastpipe.errors import StoreError
 
 
+class FileChangedError(StoreError):
+    """A file was written again after its offsets were worked out."""
+
+
 def located(error: OSError | StoreError, place: str, advice: str = "") -> Exception:
     """The same kind of error, with `place` at the start of its message."""
     if isinstance(error, StoreError):
-        return StoreError(f"{place}: {error}{advice}")
+        return type(error)(f"{place}: {error}{advice}")
     # A library's own subclass may want other arguments.
     kind: type[OSError] = next(k for k in type(error).__mro__ if k.__module__ == "builtins")
     if error.errno is None:

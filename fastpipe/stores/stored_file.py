@@ -10,6 +10,7 @@ from fastpipe.errors import StoreError
 from fastpipe.stores.base import ABOUT, NO_BYTES, ByteRange, Reply, Store, Wanted, join
 from fastpipe.stores.cache.disk_cache import DiskCache
 from fastpipe.stores.cache.store import CachedStore
+from fastpipe.stores.failures import FileChangedError
 from fastpipe.stores.local.files import READ_FLAGS, fill
 from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.seekable import Seekable
@@ -21,16 +22,19 @@ class Stamp(NamedTuple):
     """Changes when a local file is written again."""
 
     size: int
-    modified: int  # in nanoseconds
+    modified: int  # in nanoseconds, as is `changed`
+    inode: int
+    changed: int
 
     @classmethod
     def of(cls, status: os.stat_result) -> "Stamp":
-        return cls(status.st_size, status.st_mtime_ns)
+        return cls(status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
 
-
-def written_at(status: os.stat_result) -> str:
-    """A version tag to compare across runs. Unpacking an archive can set mtime, but not ctime."""
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    def is_same_file(self, other: "Stamp") -> bool:
+        """A swap changes both inode and ctime. chmod changes one, and FUSE may change the other."""
+        return self[:2] == other[:2] and (
+            self.inode == other.inode or self.changed == other.changed
+        )
 
 
 class StoredFile(NamedTuple):
@@ -106,7 +110,7 @@ class StoredFile(NamedTuple):
         )
 
     def _check(self, status: os.stat_result) -> None:
-        if Stamp.of(status) != self.stamp:
+        if self.stamp is None or not self.stamp.is_same_file(Stamp.of(status)):
             raise _changed()
 
     async def _get(self, ranges: Sequence[ByteRange]) -> list[memoryview]:
@@ -117,7 +121,7 @@ class StoredFile(NamedTuple):
         for (start, length), reply in zip(ranges, replies, strict=True):
             if reply is None:
                 raise FileNotFoundError("the file has been deleted, moved or unmounted")
-            has_changed = first.is_like(reply) is False
+            has_changed = self.path is None and first.is_like(reply) is False
             if has_changed or len(reply.data) != length:
                 self.store.forget(self.key, (start, length))
                 if has_changed:
@@ -128,4 +132,4 @@ class StoredFile(NamedTuple):
 
 
 def _changed() -> StoreError:
-    return StoreError("the file has changed since it was opened: open it again")
+    return FileChangedError("the file has changed since it was opened: open it again")

@@ -1,9 +1,11 @@
 """`open_arrays`, against numpy and against the libraries that it stands in for."""
 
+import os
 import pickle
 from collections import Counter
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import zarr
@@ -11,7 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
-from fastpipe import open_arrays
+from fastpipe import StoreError, open_arrays
+from fastpipe.formats import cache, contiguous
 from fastpipe.formats.arrays.selection import parts_of
 from fastpipe.formats.cache import CACHE
 from tests.datasets.stores import write_array, write_group, write_store
@@ -44,8 +47,8 @@ def chunks_read(monkeypatch):
     """Each position that is decoded through the cache."""
     counts, get = Counter(), CACHE.get
 
-    def counting(name, decode):
-        return get(name, lambda: (counts.update([name[1]]), decode())[1])
+    def counting(name, decode, room):
+        return get(name, lambda: (counts.update([name[1]]), decode())[1], room)
 
     CACHE.clear()
     monkeypatch.setattr(CACHE, "get", counting)
@@ -151,6 +154,45 @@ def test_the_cache_is_bounded(tmp_path, chunks_read):
     assert chunks_read == {(0, 0): 1, (1, 0): 2, (2, 0): 1, (3, 0): 1}
 
 
+def test_huge_chunks_are_held_only_until_small_ones_fill_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "DEFAULT_BYTES", 100_000)
+    monkeypatch.setattr(CACHE, "limit", 100_000)
+    write_array(tmp_path / "huge", np.zeros((8, 500_000), "u1"), 1)
+    write_array(tmp_path / "small", np.zeros((20, 10_000), "u1"), 1)
+
+    def held_after(name):
+        open_arrays(tmp_path / name)[:]
+        return sum(entry.value.nbytes for entry in CACHE._entries.values())
+
+    CACHE.clear()
+    assert [held_after(name) for name in ("huge", "small", "huge")] == [4e6, 90_000, 4e6]
+    with CACHE.limited_to(1_100_000):
+        assert sum(entry.value.nbytes for entry in CACHE._entries.values()) == 1e6
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("slab_bytes", [8, 44, 60, 1000])
+def test_a_patch_of_a_raw_volume_is_read_by_itself(
+    tmp_path, monkeypatch, chunks_read, order, slab_bytes
+):
+    monkeypatch.setattr(contiguous, "_LARGE_BAND_BYTES", 4096)
+    monkeypatch.setattr(contiguous, "_SLAB_BYTES", slab_bytes)
+    data = np.arange(3 * 40 * 7 * 5).reshape(3, 40, 7, 5).astype(">i4", order=order)
+    np.save(tmp_path / "x.npy", data)
+    volume = open_arrays(tmp_path / "x.npy")
+    assert np.array_equal(volume[1, 20:22, 2:4, 3], data[1, 20:22, 2:4, 3])
+    assert 0 < len(chunks_read) * np.prod(volume.chunks) < data[0].size
+    assert np.array_equal(volume[:], data)
+
+
+def test_many_compressed_archives_share_one_temporary_file(tmp_path):
+    before = psutil.Process().num_fds()
+    for number, value in [*enumerate(range(20)), (0, 99)]:
+        np.savez_compressed(tmp_path / f"{number}.npz", x=np.full(3, value))
+        assert open_arrays(tmp_path / f"{number}.npz")["x"][1] == value
+    assert psutil.Process().num_fds() <= before + 1
+
+
 def test_an_hdf5_file_is_shown_as_h5py_shows_it(tmp_path, h5py):
     with h5py.File(tmp_path / "demos.hdf5", "w") as file:
         file.attrs["sim"] = True
@@ -225,6 +267,27 @@ def test_what_is_written_again_is_read_again(tmp_path, h5py):
     assert read("z") == [1, 7]
     stored.append(np.array([9.0]))
     assert read("z") == [1, 7, 9]
+
+
+def test_a_virtual_array_follows_its_sources(tmp_path, h5py):
+    layout = h5py.VirtualLayout((2,), "i8")
+    layout[:] = h5py.VirtualSource("part.h5", "x", (2,))
+    with h5py.File(tmp_path / "whole.h5", "w") as file:
+        file.create_virtual_dataset("x", layout)
+    for values in ([1, 2], [3, 4]):
+        with h5py.File(tmp_path / "new.h5", "w") as file:
+            file["x"] = values
+        os.replace(tmp_path / "new.h5", tmp_path / "part.h5")
+        assert open_arrays(tmp_path / "whole.h5")["x"][:].tolist() == values
+
+
+def test_an_array_that_is_held_never_mixes_two_versions_of_its_file(tmp_path):
+    np.save(tmp_path / "x.npy", np.zeros((2, 1000)))
+    held = open_arrays(tmp_path / "x.npy")
+    assert not held[0].any()
+    np.save(tmp_path / "x.npy", np.ones((3, 1000)))
+    with pytest.raises(StoreError, match="open it again"):
+        held[1]
 
 
 def test_a_remote_store_is_read(server, tmp_path):

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from fastpipe import ChunkDataset, ChunkLoader, StoreError
+from fastpipe import ChunkDataset, ChunkLoader, StoreError, open_arrays
 from fastpipe.cli.main import main
 from fastpipe.formats import open_sources
 from fastpipe.formats.lerobot import cameras, decoders
@@ -437,6 +437,28 @@ def test_a_video_that_changes_after_opening_is_refused(tmp_path):
     shutil.copy(sets.v2_video(tmp_path, 1), sets.v2_video(tmp_path, 0))
     with pytest.raises(StoreError, match="has changed"):
         everything(dataset)
+
+
+@BOTH
+def test_open_arrays_follows_rewritten_tables_videos_and_tasks(tmp_path, version):
+    root, is_v3 = write_dataset(tmp_path, version, lengths=(4,)), version == "v3.0"
+
+    def read():
+        found = open_arrays(root)
+        return found["gripper"][1], rows_spelled(found[CAMERA][1]), found["task"][1]
+
+    assert read() == (1, 1, sets.TASKS[0])
+    table = (sets.v3_table if is_v3 else sets.v2_table)(root, 0)
+    sets.change_table(table, sets.with_column("gripper", [70] * 4))
+    assert read() == (70, 1, sets.TASKS[0])
+    video = (sets.v3_video if is_v3 else sets.v2_video)(root, 0)
+    sets.join_videos(video, [sets.encoded((50, 51, 52, 53))])
+    assert read() == (70, 51, sets.TASKS[0])
+    if is_v3:
+        sets.change_table(root / "meta/tasks.parquet", sets.with_column("task_index", [1, 0]))
+    else:
+        sets.write_lines(root / "meta/tasks.jsonl", [{"task_index": 0, "task": sets.TASKS[1]}])
+    assert read() == (70, 51, sets.TASKS[1])
 
 
 @BOTH

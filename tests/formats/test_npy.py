@@ -1,5 +1,6 @@
 import os
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from fastpipe import ChunkDataset, ChunkLoader, PreloadedLoader, StoreError, to_zarr
 from fastpipe.cli.main import main
+from fastpipe.stores.zip import spill
 from tests.formats.helpers import assert_same, open_array, read, read_all, snapshot, values
 
 
@@ -112,3 +114,42 @@ def test_a_file_that_is_written_again_is_never_misread(tmp_path, order):
     os.utime(path, ns=(written + 1, written + 1))
     with pytest.raises(StoreError, match=r"x\.npy.*changed"):
         next(iter(loader))
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_swapped_file_is_refused_but_a_new_mode_or_link_is_not(tmp_path, order):
+    data = np.zeros((600, 50), order=order)
+    path = save(tmp_path, x=data, y=data + 1) / "x.npy"
+    os.utime(tmp_path / "y.npy", ns=(0, path.stat().st_mtime_ns))
+    dataset = ChunkDataset(path)
+    path.chmod(0o400)
+    os.link(path, tmp_path / "backup")
+    assert not next(iter(ChunkLoader(dataset, 600))).any()
+    while (tmp_path / "y.npy").stat().st_ctime_ns <= path.stat().st_ctime_ns:  # a coarse clock
+        (tmp_path / "y.npy").chmod(0o400)
+    os.replace(tmp_path / "y.npy", path)
+    with pytest.raises(StoreError, match="has changed"):
+        next(iter(ChunkLoader(dataset, 600)))
+
+
+@pytest.mark.parametrize("rows", [100, 3000])
+def test_a_fortran_file_is_never_mapped(tmp_path, monkeypatch, rows):
+    """Reading a mapped file that has just been cut short kills the process."""
+    data = np.asfortranarray(values((rows, 3, 5), ">i4"))
+    array = open_array(save(tmp_path, x=data) / "x.npy")
+    monkeypatch.delattr("mmap.mmap")
+    assert_same(read_all(array), data)
+
+
+def test_the_arrays_of_one_npz_are_inflated_once_and_only_if_read(tmp_path, monkeypatch):
+    data = {name: values((3000, 400)) for name in ("x", "y", "unread")}
+    np.savez_compressed(tmp_path / "a.npz", **data)
+    usage, written, write = shutil.disk_usage(tmp_path)._replace(free=4e6), [], spill._write
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr(spill, "_IN_USE", {})
+    monkeypatch.setattr(spill, "_write", lambda *to: written.append(len(to[2])) or write(*to))
+    dataset = ChunkDataset(tmp_path / "a.npz", ["x", "y"])
+    assert open_array(tmp_path / "a.npz/unread.npy").shape == (3000, 400)
+    for row in (2000, 5, 900):
+        assert all(np.array_equal(dataset[row][name], data[name][row]) for name in "xy")
+    assert sum(written) == 2 * (128 + data["x"].nbytes)

@@ -184,6 +184,8 @@ def test_a_compressed_shard_is_never_held_whole(tmp_path, method):
 def test_compressed_shards_past_the_room_on_disk(tmp_path, monkeypatch):
     write_v3(tmp_path / "x", DATA, (4, 8), [sharding((2, 8))])
     monkeypatch.setattr(spill, "MOST_BYTES", 400)
+    monkeypatch.setattr(spill, "_ARRAYS_OF_A_SAMPLE", 1)
+    monkeypatch.setattr(spill, "_IN_USE", {})
     array = open_array(zip_folder(tmp_path / "x", tmp_path / "x.zip", zipfile.ZIP_DEFLATED))
     with pytest.warns(FastpipeWarning, match="zip -0") as caught:
         for _ in range(2):

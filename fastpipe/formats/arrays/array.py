@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from itertools import product
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -14,10 +14,11 @@ from numpy.typing import DTypeLike, NDArray
 from fastpipe.formats.arrays.selection import AxisPart, Places, apply_rest, parts_of, split_index
 from fastpipe.formats.cache import CACHE, ON_READ
 from fastpipe.formats.protocol import Position, Source, StoredArray
+from fastpipe.stores.failures import FileChangedError
 from fastpipe.support.parallel import map_concurrently
 
 _NodeT = TypeVar("_NodeT", bound="ReadOnlyNode")
-_CHUNKS_KEPT = 8  # outside a loader: enough to read four cameras in order
+_CHUNKS_OF_ROOM = 9  # outside a loader: enough to read eight cameras and small arrays in order
 
 
 def file_stamp(path: str) -> Hashable:
@@ -26,7 +27,7 @@ def file_stamp(path: str) -> Hashable:
         status = os.stat(path)
     except OSError:
         return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @lru_cache(maxsize=4096)
@@ -46,11 +47,19 @@ class Attributes(dict[str, Any]):
         return dict(self)
 
 
+class Tree(Protocol):
+    def find(self, path: str) -> Any:
+        """The node that an opening would give now."""
+
+    def renew(self, node: "ReadOnlyNode") -> Any:
+        """Opens the source afresh and gives the node's successor, unless it has one already."""
+
+
 class ReadOnlyNode:
     """What a group and an array have in common. No file is held open, so none needs closing."""
 
-    def __init__(self, source: Source, path: str) -> None:
-        self._source, self.path, self.name = source, path, f"/{path}"
+    def __init__(self, source: Source, path: str, tree: Tree) -> None:
+        self._source, self._tree, self.path, self.name = source, tree, path, f"/{path}"
 
     def close(self) -> None:
         pass
@@ -74,9 +83,11 @@ class CachedArray(ReadOnlyNode):
     @cached_property
     def _stored(self) -> StoredArray:
         """Opened on first use, so that a group can list an array that cannot be decoded."""
-        stored = self._source.open_array(self.path)
-        CACHE.make_room(_CHUNKS_KEPT * math.prod(stored.chunk_shape) * stored.dtype.itemsize)
-        return stored
+        return self._source.open_array(self.path)
+
+    @cached_property
+    def _room(self) -> int:
+        return _CHUNKS_OF_ROOM * math.prod(self.chunks) * self.dtype.itemsize
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -120,6 +131,14 @@ class CachedArray(ReadOnlyNode):
         return np.asarray(self[...], dtype)
 
     def __getitem__(self, index: Any) -> Any:
+        try:
+            return self._read(index)
+        except FileChangedError:  # an array may have too many files to check at each opening
+            if not isinstance(successor := self._tree.renew(self), CachedArray):
+                raise
+        return successor._read(index)
+
+    def _read(self, index: Any) -> Any:
         # One row of one chunk is the commonest read by far, and the general way costs more than
         # copying a frame does.
         rows = self._rows_in_chunk
@@ -176,7 +195,7 @@ class CachedArray(ReadOnlyNode):
     def _chunk(self, position: Position) -> NDArray[Any]:
         stored = self._stored
         name = stored, position, chunk_stamp(stored, position)
-        return CACHE.get(name, partial(stored.read_chunk, position))
+        return CACHE.get(name, partial(stored.read_chunk, position), self._room)
 
     def _gather(self, places: list[Places]) -> NDArray[Any]:
         stored = self._stored

@@ -76,12 +76,18 @@ class _OpenedTree:
         files = source.files_of(path)
         stamps = [*map(file_stamp, files)]
         if source.has_array(path):
-            node = CachedArray(source, path)
+            node = CachedArray(source, path, self)
         elif source.has_group(path):
             node = ArrayGroup(source, path, self)
         else:
             return None
         return self._nodes.setdefault(path, (node, files, stamps))[0]
+
+    def renew(self, node: ReadOnlyNode) -> "ArrayGroup | CachedArray | None":
+        if self._where is None or self.find(node.path) is not node:
+            return None
+        self._open()
+        return self.find(node.path)
 
     def _open(self) -> None:
         stored = (found.as_stored() for found in open_sources(self._where, self._storage_options))
@@ -94,10 +100,6 @@ class ArrayGroup(ReadOnlyNode, Mapping[str, Any]):
     """Arrays and groups, by name or by a path with slashes."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__
-
-    def __init__(self, source: Source, path: str, tree: _OpenedTree) -> None:
-        super().__init__(source, path)
-        self._tree = tree
 
     @property
     def attrs(self) -> Attributes:
@@ -155,7 +157,7 @@ class ArrayGroup(ReadOnlyNode, Mapping[str, Any]):
             if isinstance(node, ArrayGroup):
                 yield from node._below(f"{prefix}{name}/")
 
-    def _find(self, path: str) -> "ArrayGroup | CachedArray | None":
+    def _find(self, path: str) -> Any:
         if not isinstance(path, str):
             raise TypeError(f"{self!r} takes the name of an array or a group; got {path!r:.80}")
         parts = (path if path.startswith("/") else f"{self.path}/{path}").split("/")

@@ -17,7 +17,7 @@ from fastpipe.formats.hdf5.nodes import ArrayNode, encoded
 from fastpipe.formats.hdf5.tree import LazyAttributes, TreeEntry
 from fastpipe.formats.protocol import Position, StoredArray
 from fastpipe.stores.failures import located
-from fastpipe.stores.stored_file import written_at
+from fastpipe.stores.local.files import written_at
 
 # Enough to be worth a call of h5py. Orders depend on both figures.
 _BAND_BYTES, _BAND_ITEMS_OF_ANY_LENGTH = 256 * 1024, 16
@@ -40,6 +40,7 @@ class LibraryArray(StoredArray, Describable):
         self.times = node.dtype.newbyteorder("=") if node.dtype.kind in "mM" else None
         self._item_type = None if as_stored else _item_type(node.dtype)
         self._missing = missing
+        self.other_files: list[str | None] = []  # that hold its values
         self._check()
 
     @property
@@ -140,8 +141,11 @@ class LibraryArray(StoredArray, Describable):
         for name, inner in sorted(parts):
             if "%" in name + inner or "HDF5_VDS_PREFIX" in os.environ:  # HDF5 completes it
                 continue
-            if (file if name == "." else file.linked(name, path)).root.find(inner) is None:
+            if (
+                part := (file if name == "." else file.linked(name, path)).root.find(inner)
+            ) is None:
                 raise StoreError(f"it is made of {inner} in {name}, which is missing")
+            self.other_files.append(part.file.stored.path)
 
     def _check_external_files(self) -> None:
         """HDF5 would read zeros past the end of one that is cut short."""
@@ -150,6 +154,7 @@ class LibraryArray(StoredArray, Describable):
         for name, start, most in parts:
             length = min(most, left)
             left -= length
+            self.other_files.append(os.path.abspath(name))
             if length and not os.path.exists(name):
                 raise StoreError(f"its values lie in {os.path.abspath(name)}, which is missing")
             if length and (size := os.path.getsize(name)) < start + length:

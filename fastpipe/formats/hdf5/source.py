@@ -1,6 +1,7 @@
 """A group or an array of an HDF5 file, as a source."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,11 @@ class Hdf5Source(GroupSource):
 
     def files_of(self, path: str) -> list[str]:
         found = self._find(path) or self._entry
-        return list(filter(None, dict.fromkeys([self.local_path, found.file.stored.path])))
+        files = [self.local_path, found.file.stored.path]
+        if isinstance(found.node, ArrayNode) and found.node.layout in ("virtual", "external"):
+            with suppress(StoreError):  # reading it explains
+                files += LibraryArray(path, found, found.node, True, "fill").other_files
+        return list(filter(None, dict.fromkeys(files)))
 
     def dimension_names(self, path: str) -> tuple[str | None, ...] | None:
         node = self._array_node(path)

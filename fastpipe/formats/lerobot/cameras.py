@@ -126,7 +126,7 @@ class VideoFeature(FeatureArray):
             index, firsts = self._video(self._keys[episode])
         except StoreError as error:
             rows = self._catalogue.lengths[episode]
-            raise StoreError(f"{error}, so 0 frames can be read for its {rows:,} rows") from error
+            raise type(error)(f"{error}, so 0 frames can be read for its {rows:,} rows") from error
         first = firsts[episode]
         if isinstance(first, str):
             raise StoreError(f"{first}. Mend the dataset, or choose other episodes")

@@ -13,7 +13,7 @@ from fastpipe.errors import StoreError
 from fastpipe.formats.abilities import Describable, Storage
 from fastpipe.formats.lerobot.metadata import COUNTERS
 from fastpipe.formats.lerobot.tables import FrameTables, as_numpy
-from fastpipe.formats.protocol import StoredArray
+from fastpipe.formats.protocol import Position, StoredArray
 from fastpipe.plan import Integers, offsets_of
 
 TASK = "task"
@@ -38,6 +38,9 @@ class FeatureArray(StoredArray, Describable):
     def key_of(self, episode: int) -> str:
         """The episode's file."""
         return self._tables.key_of(episode)
+
+    def file_of(self, position: Position) -> str | None:
+        return self._folder.path_of(self.key_of(self._place_of(position[0])[0]))
 
     def check_present(self, episode: int) -> None:
         """Raise if the episode's file is missing or known to be faulty. Nothing is decoded."""

@@ -17,7 +17,9 @@ from fastpipe.stores.base import Store, join
 from fastpipe.stores.failures import brief, locating
 from fastpipe.stores.foreign_files import refuse_pointer
 from fastpipe.stores.globs import natural_order
-from fastpipe.stores.stored_file import StoredFile, written_at
+from fastpipe.stores.local.files import written_at
+from fastpipe.stores.local.folder import FolderStore
+from fastpipe.stores.stored_file import StoredFile
 from fastpipe.support.extras import require
 
 _MOST_METADATA_BYTES = 2**31
@@ -45,6 +47,15 @@ class DatasetFolder:
             refuse_pointer(file.head)
             self._found[key] = file._replace(head=b"")  # there may be 100,000 of them
         return self._found[key]
+
+    def path_of(self, key: str) -> str | None:
+        """Where a file lies or would lie, if the dataset is a local folder."""
+        store = self.store
+        return (
+            join(store.local_path, join(self._path, key))
+            if isinstance(store, FolderStore)
+            else None
+        )
 
     def identity(self, key: str) -> str | None:
         """Text that changes with the file; None if it cannot be read."""

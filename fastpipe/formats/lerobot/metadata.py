@@ -40,6 +40,8 @@ class Catalogue:
             self.features = _features(info.get("features"))
             self._chunk_size = int(_positive(info.get("chunks_size") or 1000, "chunks_size"))
         self._episodes_key = _V3_EPISODES if self.is_v3 else _V2_EPISODES
+        self._tasks_key = "meta/tasks.parquet" if self.is_v3 else "meta/tasks.jsonl"
+        self.own_files = [INFO, self._episodes_key, self._tasks_key]
         self._listed = self._v3_episodes() if self.is_v3 else self._v2_episodes()
         self._order = np.arange(len(self._listed.get("episode_index", ())))
         with folder.reading(self._episodes_key):
@@ -93,7 +95,7 @@ class Catalogue:
     @cached_property
     def tasks(self) -> dict[int, str]:
         """By task_index."""
-        key = "meta/tasks.parquet" if self.is_v3 else "meta/tasks.jsonl"
+        key = self._tasks_key
         if not self.is_v3:
             rows = self.folder.read_json(key)
         else:
@@ -145,6 +147,7 @@ class Catalogue:
     def _v3_episodes(self) -> dict[str, list[Any]]:
         rows: list[dict[str, Any]] = []
         for key in self.folder.parquet_below(_V3_EPISODES):
+            self.own_files += [key, key.rpartition("/")[0]]
             with self.folder.reading(key), self.folder.parquet(key) as file:
                 names = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
                 rows += file.read(names, use_threads=False).to_pylist()

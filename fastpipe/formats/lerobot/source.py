@@ -69,7 +69,8 @@ class LeRobotSource(Source):
         return self.catalogue.info
 
     def files_of(self, path: str) -> list[str]:
-        return [] if self.local_path is None else [self.local_path, join(self.local_path, INFO)]
+        found = map(self.catalogue.folder.path_of, self.catalogue.own_files)
+        return [*super().files_of(path), *filter(None, found)]
 
     def array_shapes(self) -> dict[str, tuple[int, ...] | None]:
         """As declared."""

@@ -14,8 +14,9 @@ from fastpipe.formats.zarr.registry import short_name
 from fastpipe.native.chunk_map import FILTERS, ChunkMap, InFiles, InShards, InTable, swapped_width
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.foreign_files import SELF_SIZED_BYTES
+from fastpipe.stores.local.files import written_at
 from fastpipe.stores.local.folder import FolderStore
-from fastpipe.stores.stored_file import Stamp, written_at
+from fastpipe.stores.stored_file import Stamp
 from fastpipe.stores.zip.store import ZipStore
 
 

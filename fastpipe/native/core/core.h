@@ -41,7 +41,8 @@ typedef struct {
     size_t item_bytes, row_bytes, chunk_bytes, swap;
     char *path; /* of the one file, or the prefix of many */
     char **suffixes;
-    int64_t size, modified, start;
+    int64_t size, modified, changed, start;
+    uint64_t inode;
     int64_t *table;
     uint64_t *sound_shards; /* by shard number: a hash of the file whose index passed its check */
     size_t sound_count;

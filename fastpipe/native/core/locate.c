@@ -9,6 +9,7 @@
 
 #ifdef __APPLE__
 #define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
 #endif
 
 enum { ZIP_HEADER = 30, ZIP_CRC_FOLLOWS = 0x8, INDEX_ENTRY = 16, CHECKSUM = 4 };
@@ -52,14 +53,16 @@ static bool open_file(Scratch *scratch, const char *path) {
     return false;
 }
 
-static int64_t modified(const Scratch *scratch) {
-    return (int64_t)scratch->status.st_mtim.tv_sec * 1000000000 + scratch->status.st_mtim.tv_nsec;
+static int64_t nanoseconds(struct timespec time) {
+    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-/* Offsets found in a file hold only until it is written again. */
+/* Offsets found in a file hold only until it is written again: see `Stamp.is_same_file`. */
 bool open_unchanged(Scratch *scratch, const Array *array) {
-    return open_file(scratch, array->path) && scratch->status.st_size == array->size &&
-           modified(scratch) == array->modified;
+    const struct stat *status = &scratch->status;
+    return open_file(scratch, array->path) && status->st_size == array->size &&
+           nanoseconds(status->st_mtim) == array->modified &&
+           (status->st_ino == array->inode || nanoseconds(status->st_ctim) == array->changed);
 }
 
 bool open_numbered(Scratch *scratch, const Array *array, int64_t number, int64_t suffix) {
@@ -113,8 +116,8 @@ static bool locate_in_shard(Scratch *scratch, const Array *array, int64_t shard,
     int64_t index_start = is_last ? size - entries - CHECKSUM : 0;
     uint64_t first = (uint64_t)(is_last ? 0 : entries + CHECKSUM);
     uint64_t end = (uint64_t)(is_last ? index_start : size), hash = 1;
-    uint64_t facts[] = {(uint64_t)shard, (uint64_t)size, (uint64_t)modified(scratch),
-                        scratch->status.st_ino};
+    uint64_t facts[] = {(uint64_t)shard, (uint64_t)size, scratch->status.st_ino,
+                        (uint64_t)nanoseconds(scratch->status.st_ctim)};
     for (int at = 0; at < 4; at++) hash = (hash ^ hash >> 29 ^ facts[at]) * 0x9E3779B97F4A7C15u;
     uint64_t *sound = &array->sound_shards[(size_t)shard % array->sound_count];
     if (__atomic_load_n(sound, __ATOMIC_RELAXED) != (hash |= 1)) {

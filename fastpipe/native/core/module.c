@@ -86,11 +86,12 @@ static bool set_filters(Array *array, const char *filters) {
 static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *axes, *filters, *names, *table;
     Py_ssize_t axes_length, filter_count, names_length, table_length, item_bytes, swap;
-    long long band_rows, size, modified, start;
+    long long band_rows, size, modified, changed, start;
+    unsigned long long inode;
     int where;
-    if (!PyArg_ParseTuple(arguments, "iy#Lnny#y#y#LLL", &where, &axes, &axes_length, &band_rows,
+    if (!PyArg_ParseTuple(arguments, "iy#Lnny#y#y#LLKLL", &where, &axes, &axes_length, &band_rows,
                           &item_bytes, &swap, &filters, &filter_count, &names, &names_length, &table,
-                          &table_length, &size, &modified, &start))
+                          &table_length, &size, &modified, &inode, &changed, &start))
         return NULL;
     if (axes_length < 24 || axes_length > 24 * MOST_AXES || filter_count > MOST_FILTERS ||
         where < IN_ROWS || where > IN_SHARDS_INDEX_LAST || item_bytes < 1 || swap < 0 ||
@@ -107,6 +108,8 @@ static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *arguments) {
                      .swap = (size_t)swap,
                      .size = size,
                      .modified = modified,
+                     .inode = inode,
+                     .changed = changed,
                      .start = start};
     int64_t suffixes = set_geometry(array, axes);
     bool is_valid = suffixes > 0 &&

@@ -22,3 +22,8 @@ def read_fully(descriptor: int, offset: int, length: int) -> memoryview:
     """`length` bytes, or as many as the file has."""
     buffer = new_buffer(length)
     return buffer[: fill(descriptor, offset, buffer)]
+
+
+def written_at(status: os.stat_result) -> str:
+    """A version tag to compare across runs. Unpacking an archive can set mtime, but not ctime."""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

@@ -5,7 +5,7 @@ import os
 from collections.abc import Hashable, Iterator
 
 from fastpipe.stores.base import Reply, Store, Wanted
-from fastpipe.stores.local.files import READ_FLAGS, read_fully
+from fastpipe.stores.local.files import READ_FLAGS, read_fully, written_at
 
 
 class FolderStore(Store):
@@ -24,13 +24,13 @@ class FolderStore(Store):
         try:
             status = os.fstat(descriptor)
             data = read_fully(descriptor, *wanted.within(status.st_size))
-            return Reply(data, status.st_size, _stamp(status))
+            return Reply(data, status.st_size, written_at(status))
         finally:
             os.close(descriptor)
 
     async def stamp(self, key: str) -> str | None:
         try:
-            return _stamp(os.stat(self._prefix + key))
+            return written_at(os.stat(self._prefix + key))
         except FileNotFoundError:
             return None
 
@@ -55,7 +55,3 @@ class FolderStore(Store):
             if os.path.islink(path) and not os.path.exists(path):
                 raise OSError(errno.EIO, "a symbolic link leads nowhere", path) from None
             return None
-
-
-def _stamp(status: os.stat_result) -> str:
-    return f"{status.st_size} {status.st_mtime_ns}"

@@ -13,7 +13,10 @@ from fastpipe.support.allocation import new_buffer
 from fastpipe.support.per_process import PerProcess
 
 MOST_BYTES = 16 * 2**30
-_SHARE_OF_FREE_SPACE = 4
+_SHARE_OF_FREE_SPACE, _SHARE_FOR_A_SAMPLE = 0.25, 0.75
+_ARRAYS_OF_A_SAMPLE = 32
+
+EntryName = tuple[Hashable, Hashable]  # of the zip, and of the entry with its checksum
 
 
 class _SpillFile:
@@ -22,10 +25,16 @@ class _SpillFile:
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self.file.close)
-        free = shutil.disk_usage(tempfile.gettempdir()).free
-        self.limit, self.used = min(MOST_BYTES, free // _SHARE_OF_FREE_SPACE), 0
+        self.free, self.used = shutil.disk_usage(tempfile.gettempdir()).free, 0
         self.position = threading.Lock()  # held from a seek to the end of its read or write
-        self.places: dict[Hashable, _SpillPlace] = {}
+        self.places: dict[EntryName, _SpillPlace] = {}
+
+    def has_room(self, name: EntryName, size: int) -> bool:
+        """A few entries of one zip may take more, since every sample may read them all."""
+        limit = min(MOST_BYTES, self.free * _SHARE_OF_FREE_SPACE)
+        if len(self.places) < _ARRAYS_OF_A_SAMPLE and all(at[0] == name[0] for at in self.places):
+            limit = self.free * _SHARE_FOR_A_SAMPLE
+        return not self.used or self.used + size <= limit
 
 
 class _SpillPlace:
@@ -37,16 +46,17 @@ class _SpillState:
     def __init__(self) -> None:
         self.lock, self.has_warned = threading.Lock(), False
         self.current: _SpillFile | None = None
+        self.inflated: set[int] = set()  # the hash of each name so far
 
 
 class Spill:
-    """Shared by zips that were opened together. A full file is dropped, and a new one begun."""
+    """A full file is dropped, and a new one begun."""
 
     def __init__(self) -> None:
         self._state: PerProcess[_SpillState] = PerProcess()
 
     def read(
-        self, name: Hashable, size: int, span: ByteRange, inflate: Callable[[], Iterable[Any]]
+        self, name: EntryName, size: int, span: ByteRange, inflate: Callable[[], Iterable[Any]]
     ) -> memoryview:
         """Part of the entry `name`, whose `size` bytes `inflate` yields in pieces."""
         spilled, place = self._place(name, size)
@@ -64,22 +74,31 @@ class Spill:
                 rest = rest[count:]
         return data[: len(data) - len(rest)]
 
-    def _place(self, name: Hashable, size: int) -> tuple[_SpillFile, _SpillPlace]:
+    def _place(self, name: EntryName, size: int) -> tuple[_SpillFile, _SpillPlace]:
         state = self._state.get(_SpillState)
         with state.lock:
             spilled = state.current = state.current or _SpillFile()
             if name not in spilled.places:
-                if spilled.used and spilled.used + size > spilled.limit:
-                    if not state.has_warned:
-                        state.has_warned = True
-                        warn(
-                            "the zips' compressed entries do not fit the temporary folder, so they "
-                            "are inflated again and again. Unpack them, or zip them with `zip -0`"
-                        )
+                if hash(name) in state.inflated and not state.has_warned:
+                    state.has_warned = True
+                    warn(
+                        "the zips' compressed entries do not fit the temporary folder, so they "
+                        "are inflated again and again. Unpack them, or zip them with `zip -0`"
+                    )
+                state.inflated.add(hash(name))
+                if not spilled.has_room(name, size):
                     spilled = state.current = _SpillFile()
                 spilled.places[name] = _SpillPlace(spilled.used)
                 spilled.used += size
             return spilled, spilled.places[name]
+
+
+_IN_USE: weakref.WeakValueDictionary[None, Spill] = weakref.WeakValueDictionary()
+
+
+def shared_spill() -> Spill:
+    """All open zips share one, and so one descriptor. Its file goes with the last of them."""
+    return _IN_USE.setdefault(None, Spill())
 
 
 def _write(spilled: _SpillFile, start: int, data: memoryview) -> None:

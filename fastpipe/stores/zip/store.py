@@ -6,6 +6,7 @@ import zipfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from zlib_ng import zlib_ng
@@ -14,13 +15,14 @@ from fastpipe.errors import StoreError
 from fastpipe.stores import limits
 from fastpipe.stores.base import NO_BYTES, Reply, Store, Wanted, join, too_long
 from fastpipe.stores.zip.directory import Directory, Entry, read_directory
-from fastpipe.stores.zip.spill import Spill
+from fastpipe.stores.zip.spill import shared_spill
 
 # The signature, flags and CRC-32, then the lengths of the name and the extra field.
 _HEADER = struct.Struct("<4s2xH6xI8xHH")
 _CRC_FOLLOWS = 0x8  # a flag: the header was written before the checksum was known
 _SIGNATURE = b"PK\x03\x04"
 _USUAL_EXTRA = 64
+_HEAD_BYTES = 4096
 _PIECE, _REMOTE_PIECE = 2**20, 4 * 2**20
 _DECOMPRESSORS: dict[int, Callable[[], Any]] = {
     zipfile.ZIP_DEFLATED: partial(zlib_ng.decompressobj, -15),
@@ -36,10 +38,8 @@ class _CheckedEntry(NamedTuple):
 
 
 class ZipStore(Store):
-    def __init__(
-        self, container: Store, key: str, spill: Spill, directory: Directory | None = None
-    ) -> None:
-        self._container, self._key, self._spill = container, key, spill
+    def __init__(self, container: Store, key: str, directory: Directory | None = None) -> None:
+        self._container, self._key, self._spill = container, key, shared_spill()
         self.name, self.is_remote = join(container.name, key), container.is_remote
         self.local_path = container.local_path and join(container.local_path, key)
         self._directory = directory
@@ -48,7 +48,7 @@ class ZipStore(Store):
         self._is_intact = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ZipStore, (self._container, self._key, self._spill)
+        return ZipStore, (self._container, self._key)
 
     @property
     def directory(self) -> Directory:
@@ -70,8 +70,12 @@ class ZipStore(Store):
             data = NO_BYTES
         elif entry.method == zipfile.ZIP_STORED:
             data = await self._part(key, entry, start, length)
+        elif not start and length <= _HEAD_BYTES and entry.size > _PIECE:
+            # An entry may be opened and never read, so its header is not worth inflating it all.
+            data = await self.run_blocking(lambda: _first_bytes(self._pieces(entry), length))
         else:
-            name, inflate = (self._container.address(self._key), key), partial(self._pieces, entry)
+            name = self._container.address(self._key), (key, entry.size, entry.crc)
+            inflate = partial(self._pieces, entry)
             data = await self.run_blocking(
                 lambda: self._spill.read(name, entry.size, span, inflate)
             )
@@ -192,6 +196,10 @@ def _inflate(entry: Entry, stored: Iterable[_Piece], most: int) -> Iterator[_Pie
             data = getattr(stream, "unconsumed_tail", b"")  # bzip2 keeps that itself
             if len(piece) < most and not data:
                 break
+
+
+def _first_bytes(pieces: Iterable[_Piece], count: int) -> memoryview:
+    return memoryview(bytes(islice(chain.from_iterable(pieces), count)))
 
 
 def _verified(entry: Entry, pieces: Iterable[_Piece]) -> Iterator[_Piece]:
