@@ -21,7 +21,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 
-from fastpipe.loaders.per_sample.generators import Generators
+from fastpipe.loaders.generators import Generators
 
 _CONTAINERS = (dict, list, tuple, set, deque)
 _TRAINERS = (Optimizer, LRScheduler, GradScaler)

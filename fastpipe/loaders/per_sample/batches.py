@@ -19,7 +19,7 @@ from fastpipe.batches.nested import map_leaves
 from fastpipe.datasets.bulk.workers import add_note, read_at_once, read_each, reads_at_once
 from fastpipe.errors import warn
 from fastpipe.formats.cache import CACHE
-from fastpipe.loaders.per_sample.generators import Generators
+from fastpipe.loaders.generators import Generators
 
 _MOST_COPIED_BYTES = 128 * 1024
 

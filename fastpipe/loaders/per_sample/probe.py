@@ -14,7 +14,7 @@ from fastpipe.datasets.bulk.workers import private_copy, read_samples
 from fastpipe.formats.arrays.selection import Places
 from fastpipe.formats.cache import ON_READ
 from fastpipe.formats.protocol import StoredArray
-from fastpipe.loaders.per_sample.generators import Generators
+from fastpipe.loaders.generators import Generators
 from fastpipe.plan import Integers
 from fastpipe.plan.hashing import derive_key
 
