@@ -1,7 +1,8 @@
 """The random generators that a dataset may draw from: the global ones, and those that it holds."""
 
+import json
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -18,9 +19,10 @@ _LONGEST_SEARCHED = 1000  # a longer list holds samples or file names
 
 
 class Generators:
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, depth: int = _DEEPEST) -> None:
         # Python's and numpy's modules have the methods of their generators.
-        self._all: list[Any] = [random, np.random, torch.default_generator, *_held_by(dataset)]
+        shared = random, np.random, torch.default_generator
+        self._all: list[Any] = [*shared, *_held_by(dataset, depth)]
 
     def seed(self, key: int) -> None:
         for number, generator in enumerate(self._all):
@@ -37,6 +39,20 @@ class Generators:
     def states(self) -> list[Any]:
         return [*map(_state_of, self._all)]
 
+    def as_json(self) -> dict[str, str]:
+        """The states, under names that the same generators have in another process."""
+        return {
+            f"{number} {type(generator).__name__}": json.dumps(
+                _state_of(generator), default=lambda array: array.tolist()
+            )
+            for number, generator in enumerate(self._all)
+        }
+
+    def load_json(self, states: Mapping[str, str]) -> None:
+        for generator, name in zip(self._all, self.as_json(), strict=True):
+            if name in states:
+                _set_state(generator, json.loads(states[name]))
+
     @contextmanager
     def put_back(self) -> Iterator[None]:
         states = self.states()
@@ -44,12 +60,19 @@ class Generators:
             yield
         finally:
             for generator, state in zip(self._all, states, strict=True):
-                if isinstance(generator, np.random.Generator):
-                    generator.bit_generator.state = state
-                elif hasattr(generator, "set_state"):
-                    generator.set_state(state)
-                else:
-                    generator.setstate(state)
+                _set_state(generator, state)
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    """Lists may stand for the state's tuples and arrays."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, torch.Generator):
+        generator.set_state(torch.as_tensor(state, dtype=torch.uint8, device="cpu"))
+    elif hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        generator.setstate((state[0], tuple(state[1]), state[2]))
 
 
 def _state_of(generator: Any) -> Any:
@@ -58,9 +81,9 @@ def _state_of(generator: Any) -> Any:
     return generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
 
 
-def _held_by(dataset: Any) -> list[Any]:
+def _held_by(dataset: Any, depth: int) -> list[Any]:
     found, seen, level = [], {id(torch.default_generator)}, [dataset]
-    for _ in range(_DEEPEST):
+    for _ in range(depth):
         below: list[Any] = []
         for value in level[:_MOST_VISITED]:
             kind = type(value)

@@ -11,6 +11,7 @@ from fastpipe.device import Allocate
 from fastpipe.errors import warn
 from fastpipe.loaders.cursor import Cursor
 from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, OrderSettings
+from fastpipe.loaders.sampler_draws import repeating_draws
 from fastpipe.loaders.samplers import SamplerEpoch, SamplerView
 from fastpipe.loaders.seeds import has_process_group
 from fastpipe.loaders.stage import Mark, Pass, Stage, apply_transform
@@ -127,7 +128,7 @@ class PlannedLoader(Stage):
             self._recipe = self._recipe_under(state["algorithm"])
         if self._settings.distributed_sampler is not None and progress.sampler_epoch is None:
             progress = progress._replace(sampler_epoch=progress.epoch)  # its epoch gave its order
-        self._resume_at(progress)
+        self._resume_at(progress if strict else progress._replace(digest=None))
 
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
         start = self.cursor.begin_pass()
@@ -167,7 +168,11 @@ class PlannedLoader(Stage):
         settings = self._settings
         rank, world_size = self._rank_and_world_size()
         if settings.batches is not None:
-            return SampledSchedule(settings.batches, len(self.dataset), start, rank)
+            samplers = [settings.sampler, settings.batches]
+            with repeating_draws(samplers, rank, start.sampler_draws) as draws:
+                sampled = SampledSchedule(settings.batches, len(self.dataset), start, rank)
+                sampled.start = start._replace(sampler_draws=draws())
+            return sampled
         if settings.shuffle or self._facts.get("weights") or len(self._population) != self._size:
             self._facts["seed"] = settings.agree_on_seed()
         return Schedule(

@@ -6,6 +6,7 @@ position in the `Cursor` that a loader shares with its wrappers.
 """
 
 import os
+import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -101,8 +102,10 @@ class Stage(ABC):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
-            # Only code that copies a DataLoader's settings into a new one asks for this.
-            if name == "multiprocessing_context":
+            # Accelerate asks for this as it copies a DataLoader's settings into a new one. It asks
+            # with a default, so an AttributeError would not stop it.
+            asker = name == "multiprocessing_context" and sys._getframe(1).f_globals.get("__name__")
+            if asker == "accelerate.data_loader":
                 raise TypeError(
                     f"A {type(self).__name__} cannot be rebuilt as a DataLoader, as Accelerate's "
                     "skip_first_batches does: its order and transforms would be lost. Resume with "

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from fastpipe.errors import warn
 from fastpipe.plan import Integers
 from fastpipe.plan.samples import check_sample_numbers
 from fastpipe.plan.schedule import Progress, Span
@@ -29,17 +28,17 @@ class SampledSchedule:
 
     def __init__(self, batches: Iterable[Any], size: int, start: Progress, rank: int) -> None:
         self._length = length_of(batches)
-        self._batches, self._size, self._start, self._rank = iter(batches), size, start, rank
+        self._batches, self._size, self.start, self._rank = iter(batches), size, start, rank
         self._crc = 0
         self._crcs: deque[int] = deque()
         for batch in islice(self._batches, start.batches):
             self._read(batch)
         self._crcs.clear()
         if start.digest and start.digest[0] == rank and start.digest[1] != self._crc:
-            warn(
+            raise ValueError(
                 f"The sampler did not repeat the {start.batches} batches delivered before the "
-                "state was saved, so this epoch will repeat some samples and miss others. Seed it "
-                "from the epoch, or use shuffle=True or weights, which resume exactly."
+                "state was saved, so this epoch would repeat some samples and miss others. Seed it "
+                "from the epoch, or pass strict=False to load_state_dict to go on all the same."
             )
         # A sampler may draw its seed from torch's global generator: do that on the user's thread.
         self._batches = chain(list(islice(self._batches, 1)), self._batches)
@@ -64,10 +63,10 @@ class SampledSchedule:
 
     def progress_after(self, batches: int) -> Progress:
         """Called once for each batch, in order."""
-        done, crc = self._start.batches + batches, self._crcs.popleft()
+        done, crc = self.start.batches + batches, self._crcs.popleft()
         if done == self._length:
-            return Progress(self._start.epoch + 1)
-        return self._start._replace(batches=done, digest=(self._rank, crc))
+            return Progress(self.start.epoch + 1)
+        return self.start._replace(batches=done, digest=(self._rank, crc))
 
     def _read(self, batch: Any) -> Integers:
         samples = check_sample_numbers(batch, self._size)

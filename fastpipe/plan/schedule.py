@@ -36,6 +36,7 @@ class Progress(NamedTuple):
     recipe: Recipe | None = None
     digest: tuple[int, int] | None = None  # under a user's sampler: a rank, and its draws' CRC
     sampler_epoch: int | None = None  # and the epoch that it was set to
+    sampler_draws: dict[str, object] | None = None  # and its generators as the epoch began
 
 
 def samples_per_rank(

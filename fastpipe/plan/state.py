@@ -45,6 +45,7 @@ def write_state(
         "recipe": recipe,
         "sampler_digest": list(progress.digest) if progress.digest else None,
         "sampler_epoch": progress.sampler_epoch,
+        "sampler_draws": progress.sampler_draws,
         "fingerprint": {name: _brief(value) for name, value in facts.items()},
     }
 
@@ -111,6 +112,7 @@ def _parse(state: Mapping[str, Any], population: Population) -> Progress:
         recipe,
         (int(saved_digest[0]), int(saved_digest[1])) if saved_digest else None,
         None if sampler_epoch is None else whole_number(sampler_epoch, "sampler_epoch"),
+        state.get("sampler_draws"),
     )
 
 

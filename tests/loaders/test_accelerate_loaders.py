@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from fastpipe import FastpipeWarning, GPUPrefetcher, diagnose, watch
+from fastpipe import GPUPrefetcher, diagnose, watch
 
 accelerate = pytest.importorskip("accelerate")
 
@@ -38,11 +38,12 @@ def test_a_later_epoch_resumes_in_its_own_order():
     assert torch.equal(torch.cat(list(resumed)), torch.cat(rest))
 
 
-def test_resuming_a_shuffle_that_cannot_repeat_warns():
-    loader = GPUPrefetcher(prepared(shuffle=True)[1], "cpu")
-    next(iter(loader))
-    with pytest.warns(FastpipeWarning, match="cannot repeat"):
-        loader.load_state_dict(loader.state_dict())
+def test_a_plain_shuffle_resumes():
+    killed, resumed = (GPUPrefetcher(prepared(shuffle=True)[1], "cpu") for _ in range(2))
+    batches = iter(killed)
+    next(batches)
+    resumed.load_state_dict(killed.state_dict())
+    assert torch.equal(torch.cat(list(batches)), torch.cat(list(resumed)))
 
 
 def test_diagnose_takes_it():

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from fastpipe import FastpipeWarning, GPUPrefetcher
+from fastpipe import GPUPrefetcher
 from tests.loaders.stages import STAGES, assert_same, make_stage, numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -105,7 +105,7 @@ def test_fabric_saves_and_resumes_a_loader(make, tmp_path):
     assert_same([*before, *resumed, *resumed], three_epochs(make))
 
 
-def test_a_wrapper_counts_with_fabrics_loader_and_warns_that_it_cannot_resume():
+def test_a_wrapper_counts_with_fabrics_loader_and_resumes_it():
     fabric = pytest.importorskip("lightning").Fabric(accelerator="cpu")
 
     def build():
@@ -115,17 +115,20 @@ def test_a_wrapper_counts_with_fabrics_loader_and_warns_that_it_cannot_resume():
     killed, resumed = build(), build()
     list(killed)
     for epoch in (1, 2):
-        list(islice(killed, 3))
+        batches = iter(killed)
+        list(islice(batches, 3))
         assert (killed.state_dict()["epoch"], killed.state_dict()["batch"]) == (epoch, 3)
     resumed.load_state_dict(killed.state_dict())
-    with pytest.warns(FastpipeWarning, match="leave out setup_dataloaders"):
-        list(resumed)
+    sampler = DistributedSampler(range(8), 1, 0)
+    sampler.set_epoch(2)
+    assert next(iter(resumed)).tolist() == next(batches).tolist() == list(sampler)[6:]
 
 
 def test_skip_first_batches_is_refused_with_the_way_to_resume(make):
     accelerate = pytest.importorskip("accelerate")
     foreign = GPUPrefetcher(DataLoader(range(8)), "cpu")
     for loader in (make(), make(shuffle=False, sampler=range(9)), foreign):
+        assert getattr(loader, "multiprocessing_context", None) is None
         with pytest.raises(TypeError, match="register_for_checkpointing"):
             accelerate.Accelerator(cpu=True).skip_first_batches(loader, 1)
 

@@ -245,12 +245,22 @@ def test_a_samplers_bad_index_is_raised_at_its_batch(make):
     assert numbers(delivered) == [0, 1, 2, 3]
 
 
-def test_resuming_an_unrepeatable_sampler_warns(make):
+def test_a_random_sampler_resumes(make):
     first, second = (make(shuffle=False, sampler=RandomSampler(range(150))) for _ in range(2))
+    batches = iter(first)
+    list(islice(batches, 3))
+    second.load_state_dict(saved(first))
+    assert_same(list(second), list(batches))
+
+
+def test_resuming_a_sampler_that_does_not_repeat_is_refused(make):
+    first, second = (make(shuffle=False, sampler=range(n, n + 40)) for n in range(2))
     list(islice(first, 3))
     second.load_state_dict(saved(first))
-    with pytest.warns(FastpipeWarning, match="did not repeat"):
-        assert len(list(second)) == 16
+    with pytest.raises(ValueError, match=r"did not repeat.*strict=False"):
+        list(second)
+    second.load_state_dict(saved(first), strict=False)
+    assert numbers(second) == list(range(25, 41))
 
 
 def test_an_unshuffled_distributed_sampler_keeps_its_interleaving(make):

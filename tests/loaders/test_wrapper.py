@@ -1,13 +1,17 @@
 """Epochs, marks and checkpoints around loaders that are not ours."""
 
 import json
+import random
+import sys
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pytest
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, WeightedRandomSampler
 
-from fastpipe import FastpipeWarning, GPUPrefetcher
+from fastpipe import GPUPrefetcher
 from fastpipe.loaders.wrappers.wrapper import Wrapper
 from tests.device.support import eventually
 
@@ -163,11 +167,103 @@ def test_keeping_position_restores_a_stateful_loader():
     assert list(loader) == [1, 2, 3, 4, 5]
 
 
-def test_resuming_a_shuffle_that_cannot_repeat_warns():
+class Drawing:
+    """A sampler of a user's own, on numpy's and Python's generators."""
+
+    def __init__(self):
+        self.generator = np.random.default_rng()
+
+    def __iter__(self):
+        order = np.random.permutation(self.generator.permutation(24)).tolist()
+        return iter(random.sample(order, 24))
+
+
+SHUFFLES = {
+    "global": lambda: {"shuffle": True},
+    "own generator": lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
+    "weights": lambda: {"sampler": WeightedRandomSampler(torch.ones(24), 24)},
+    "own sampler": lambda: {"sampler": Drawing()},
+}
+
+
+def take(batches, count=None):
+    return [batch.tolist() for batch in islice(batches, count)]
+
+
+@pytest.mark.parametrize("kind", SHUFFLES)
+def test_a_shuffling_dataloader_resumes_to_the_rest_of_its_epoch(kind):
+    killed, *others = (prefetched(DataLoader(range(24), 4, **SHUFFLES[kind]())) for _ in range(3))
+    list(killed)
+    batches = iter(killed)
+    next(batches)
+    state, rest = killed.state_dict(), take(batches)
+    for at, resumed in zip((0, 2), others, strict=True):
+        resumed.load_state_dict(json.loads(json.dumps(state)))
+        before = torch.get_rng_state()
+        assert take(resumed, 2) == rest[at : at + 2]
+        assert torch.equal(torch.get_rng_state(), before)
+        state = resumed.state_dict()
+
+
+def test_wrapping_leaves_the_order_as_it_was():
+    loader = DataLoader(range(24), 4, shuffle=True)
+    bare = take(loader)
+    torch.manual_seed(0)
+    assert take(prefetched(loader)) == bare
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems start workers slowly")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_shuffle_resumes_whether_or_not_persistent_workers_ran():
+    def build(**workers):
+        return prefetched(DataLoader(range(12), 4, shuffle=True, **workers))
+
+    killed, resumed = (build(num_workers=1, persistent_workers=True) for _ in range(2))
+    saved = []
+    for _ in range(2):
+        batches = iter(killed)
+        next(batches)
+        saved.append((killed.state_dict(), take(batches)))
+    for state, rest in reversed(saved):
+        resumed.load_state_dict(state)
+        assert take(resumed) == rest
+    with pytest.raises(ValueError, match="other persistent_workers"):
+        build().load_state_dict(saved[1][0])
+
+
+def test_a_stored_shuffle_resumes_and_one_without_its_draws_is_refused():
+    saved = json.loads((Path(__file__).parent / "fixtures/wrapper_shuffle_v1.json").read_text())
     loader = prefetched(DataLoader(range(6), shuffle=True))
-    next(iter(loader))
-    with pytest.warns(FastpipeWarning, match="other samples"):
-        loader.load_state_dict(loader.state_dict())
+    loader.load_state_dict(saved["state"])
+    assert take(loader) == saved["rest"]
+    del saved["state"]["draws"]
+    with pytest.raises(ValueError, match=r"earlier release.*strict=False"):
+        loader.load_state_dict(saved["state"])
+    loader.load_state_dict(saved["state"], strict=False)
+    assert len(list(loader)) == 5
+
+
+def test_another_ranks_draws_are_not_taken():
+    first, second = (prefetched(DataLoader(range(24), 4, shuffle=True)) for _ in range(2))
+    batches = iter(first)
+    next(batches)
+    state = first.state_dict()
+    second.load_state_dict({**state, "draws": {**state["draws"], "rank": 1}})
+    assert take(batches) != take(second)
+
+
+def test_a_loader_that_sets_its_sampler_back_is_refused():
+    class Forgetful(DataLoader):
+        def __iter__(self):
+            self.sampler.set_epoch(0)
+            return super().__iter__()
+
+    loader = prefetched(Forgetful(range(6), sampler=DistributedSampler(range(6), 1, 0)))
+    state = {**loader.state_dict(), "epoch": 2, "batch": 1, "sampler_epoch": 2}
+    loader.load_state_dict(state)
+    with pytest.raises(ValueError, match="back to epoch 0"):
+        list(loader)
+    loader.load_state_dict(state, strict=False)
     assert len(list(loader)) == 5
 
 

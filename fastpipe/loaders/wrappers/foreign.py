@@ -2,7 +2,8 @@
 
 import copy
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -15,6 +16,8 @@ from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomS
 from fastpipe.device import Allocate
 from fastpipe.errors import warn
 from fastpipe.loaders.cursor import Cursor
+from fastpipe.loaders.generators import Generators
+from fastpipe.loaders.sampler_draws import repeating_draws
 from fastpipe.loaders.samplers import (
     SamplerView,
     ignores_ranks,
@@ -36,7 +39,7 @@ _STATE = VersionedFormat(
     description="that of a wrapper around such a loader",
     advice="Load it into the same chain of loaders that saved it.",
 )
-_UNREPEATABLE = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+_SHUFFLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 class _ForeignPlace(NamedTuple):
@@ -44,6 +47,7 @@ class _ForeignPlace(NamedTuple):
     batches: int = 0
     sampler_epoch: int | None = None
     loader_state: Any = None  # the loader's own state after that many batches, if it has one
+    draws: Any = None  # or else its random generators as the epoch began
 
 
 class ForeignLoader(Stage):
@@ -57,6 +61,7 @@ class ForeignLoader(Stage):
             self.cursor.set_epoch(cast(Any, loader).iteration)
         self._stateful = is_stateful(loader)
         self._loaded: _ForeignPlace | None = None  # a loaded position, until a pass opens
+        self._is_strict = True
         self._latest: _Claim | None = None
         self._has_warned_of_ranks = False
         # An abandoned pass may still be inside the loader when the next one starts.
@@ -80,16 +85,17 @@ class ForeignLoader(Stage):
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
         self._warn_if_unsharded()
         lock = self._lock.get(threading.RLock)
+        rank = torch.distributed.get_rank() if has_process_group() else 0
         with lock:
             self._forget_unwanted_state()
             start, resumed, self._loaded = self.cursor.begin_pass(), self._loaded is not None, None
-            iterator, earlier = iter(self.loader), self._latest
+            (iterator, draws), earlier = self._iterate_from(start, rank), self._latest
             # Persistent workers share one iterator, from which an open pass would take batches.
             if earlier and earlier.iterator_id == id(iterator) and isinstance(self.loader, Sized):
                 earlier.overtaken = True
             self._latest = claim = _Claim(id(iterator))
-        rank = torch.distributed.get_rank() if has_process_group() else 0
-        return _ForeignPass(self._marked(iterator, start, rank, resumed, claim), claim, lock)
+        marked = self._marked(iterator, start, rank, resumed and self._is_strict, claim, draws)
+        return _ForeignPass(marked, claim, lock)
 
     @contextmanager
     def keeping_position(self) -> Iterator[None]:
@@ -114,7 +120,7 @@ class ForeignLoader(Stage):
 
     def state_dict(self) -> dict[str, Any]:
         self._forget_unwanted_state()
-        epoch, batches, sampler_epoch, loader_state = self.cursor.reached
+        epoch, batches, sampler_epoch, loader_state, draws = self.cursor.reached
         if self._stateful and loader_state is None and not batches:
             loader_state = self._snapshot()
         if batches and batches == length_of(self.loader):
@@ -125,7 +131,9 @@ class ForeignLoader(Stage):
             "batch": batches,
             "sampler_epoch": sampler_epoch if batches else self.cursor.sampler.current,
         }
-        return {**state, "loader": loader_state} if self._stateful else state
+        if self._stateful:
+            return {**state, "loader": loader_state}
+        return {**state, "draws": draws} if batches and draws else state
 
     def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
         is_ours = isinstance(state, Mapping) and state.get("format") == _STATE.name
@@ -138,13 +146,15 @@ class ForeignLoader(Stage):
         if told is not None:
             whole_number(told, "the state's sampler_epoch")
         loader_state = state.get("loader") if self._stateful else None
-        self._load(_ForeignPlace(epoch, batch, told, loader_state), loader_state)
-        if loader_state is None and batch and _shuffles_unrepeatably(self.loader):
-            warn(
-                f"resuming after batch {batch} of a loader that cannot repeat its shuffle: the "
-                "rest of this epoch has the right length, but other samples. For an exact resume "
-                "use fastpipe.DataLoader or torchdata's StatefulDataLoader."
+        draws = state.get("draws")
+        if strict and batch and loader_state is None and not _can_repeat(self.loader, draws):
+            raise ValueError(
+                f"This state was saved after batch {batch} of a shuffle that the loader cannot "
+                "repeat: by an earlier release, or with other persistent_workers. Pass "
+                "strict=False to finish the epoch with as many batches, but of other samples."
             )
+        self._is_strict = strict
+        self._load(_ForeignPlace(epoch, batch, told, loader_state, draws), loader_state)
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -165,6 +175,29 @@ class ForeignLoader(Stage):
             self._loaded = None
             next(iter(self.loader), None)
 
+    def _iterate_from(
+        self, start: _ForeignPlace, rank: int
+    ) -> tuple[Iterator[Any], Callable[[], Any]]:
+        """The loader's iterator, and a function that gives its draws once it has made a batch."""
+        if hasattr(self.loader, "_num_iter_calls"):  # Fabric's sets its sampler's epoch to this
+            self.loader._num_iter_calls = start.epoch
+        if self._stateful:
+            return iter(self.loader), lambda: None
+        plain = _plain_loader(self.loader)
+        if start.draws:
+            _set_workers_running(plain, start.draws["workers_ran"])
+        workers = {"workers_ran": getattr(plain, "_iterator", None) is not None}
+        with repeating_draws([plain, *samplers_of(self.loader)], rank, start.draws) as draws:
+            iterator = iter(self.loader)
+            deque(islice(iterator, start.batches), maxlen=0)  # the only way to skip batches
+            redrawn = draws() if start.batches else None
+
+        def drawn() -> Any:
+            found = redrawn if start.batches else draws()
+            return found and found | workers
+
+        return iterator, drawn
+
     def _marked(
         self,
         iterator: Iterator[Any],
@@ -172,35 +205,34 @@ class ForeignLoader(Stage):
         rank: int,
         resumed: bool,
         claim: "_Claim",
+        draws: Callable[[], Any],
     ) -> Iterator[tuple[Mark, Any]]:
         """Each mark holds the loader's state just after its batch, since the loader runs ahead."""
-        epoch, count, told, loader_state = start
-        if loader_state is None:
-            iterator = islice(iterator, count, None)  # the only way to skip batches
+        epoch, count, told, loader_state, drawn = start
         for batch in iterator:
             if count == start.batches:
                 self._check_sampler_stayed(told if resumed else None)
-            place = _ForeignPlace(epoch, count + 1, told, self._snapshot())
+                drawn = draws()
+            place = _ForeignPlace(epoch, count + 1, told, self._snapshot(), drawn)
             yield Mark(epoch, rank, count, place), batch
             count += 1
         if count == 0 and loader_state is not None:
             # The state was saved after an epoch's last batch, so that pass was empty. Run the next.
             start = start._replace(loader_state=None)
-            yield from self._marked(iter(self.loader), start, rank, resumed, claim)
+            yield from self._marked(iter(self.loader), start, rank, resumed, claim, draws)
         claim.ended = True
 
     def _snapshot(self) -> Any:
         return copy.deepcopy(self.loader.state_dict()) if self._stateful else None
 
     def _check_sampler_stayed(self, resumed_in: int | None) -> None:
-        """Some loaders set their sampler's epoch in `iter()`. Ignore that, or warn on resuming."""
+        """Some loaders set their sampler's epoch in `iter()`. That matters only on resuming."""
         named = self.cursor.sampler.poll()
         if named is not None and resumed_in is not None and named < resumed_in:
-            warn(
+            raise ValueError(
                 f"The state was saved in epoch {resumed_in}, but the wrapped loader has set its "
-                f"sampler back to epoch {named}, as Fabric's loaders do, so samples will repeat. "
-                "Wrap a DataLoader with sampler=DistributedSampler(dataset), call set_epoch on it, "
-                "and leave out setup_dataloaders."
+                f"sampler back to epoch {named}, so samples would repeat. Leave the sampler's "
+                "epoch to set_epoch, or pass strict=False to load_state_dict to go on."
             )
 
     def _warn_if_unsharded(self) -> None:
@@ -267,6 +299,24 @@ def _check_is_loader(loader: Any) -> None:
         )
 
 
-def _shuffles_unrepeatably(loader: Any) -> bool:
+def _plain_loader(loader: Any) -> Any:
+    """The DataLoader inside one of Accelerate's or Fabric's, or else the loader itself."""
+    return getattr(loader, "base_dataloader", getattr(loader, "_dataloader", loader))
+
+
+def _set_workers_running(loader: Any, running: bool) -> None:
+    """A DataLoader draws a number before its sampler does, unless its workers run already."""
+    if getattr(loader, "persistent_workers", False) and hasattr(loader, "_iterator"):
+        if not running:
+            loader._iterator = None
+        elif loader._iterator is None:
+            with Generators(None).put_back():
+                iter(loader)
+
+
+def _can_repeat(loader: Any, draws: Any) -> bool:
     samplers = samplers_of(loader)
-    return any(isinstance(s, _UNREPEATABLE) and not hasattr(s, "set_epoch") for s in samplers)
+    if not any(isinstance(s, _SHUFFLERS) and not hasattr(s, "set_epoch") for s in samplers):
+        return True
+    keeps_workers = getattr(_plain_loader(loader), "persistent_workers", False)
+    return bool(draws) and (keeps_workers or not draws["workers_ran"])
