@@ -16,6 +16,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+import fastpipe
 from fastpipe import (
     ChunkDataset,
     ChunkLoader,
@@ -342,6 +343,19 @@ def test_ranks_take_the_seed_that_rank_zero_drew(monkeypatch):
     assert len(take(ours(shuffle=True, world_size=1))) == 4
     with pytest.raises(RuntimeError, match=r"rank 0's seed for a loader of 24 samples"):
         ours(shuffle=True)
+
+
+def test_an_unshuffled_loader_reads_no_sample_out_of_turn():
+    class Lines:
+        lines = iter(range(100))
+
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return next(self.lines)
+
+    assert take(fastpipe.DataLoader(Lines(), 4), 1) == [[0, 1, 2, 3]]
 
 
 def test_a_loader_over_no_samples_is_empty(stores):

@@ -19,7 +19,7 @@ from fastpipe.errors import warn
 from fastpipe.formats.cache import CACHE
 from fastpipe.loaders.dropin import OrderSettings
 from fastpipe.loaders.per_sample import batches as making
-from fastpipe.loaders.per_sample.probe import Sighting, may_read_raw_arrays, places_to_probe, probe
+from fastpipe.loaders.per_sample.probe import Sighting, places_to_probe, probe
 from fastpipe.loaders.per_sample.tuning import population_of, tune
 from fastpipe.loaders.planned import PlannedLoader
 from fastpipe.plan import Integers
@@ -139,8 +139,7 @@ class DataLoader(PlannedLoader):
         return super()._schedule(start)
 
     def _probe(self) -> None:
-        may_waste = self.batch_sampler is None and may_read_raw_arrays()
-        if not self._settings.shuffle and not may_waste:
+        if not self._settings.shuffle:  # a dataset that keeps a cursor would lose those samples
             return
         places = places_to_probe(len(self.dataset))
         # Each rank looks alone, yet all must come to one order. A second look tests that.

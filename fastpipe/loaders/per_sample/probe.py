@@ -50,10 +50,6 @@ class RawRead(NamedTuple):
     seconds: float
 
 
-def may_read_raw_arrays() -> bool:
-    return any(library in sys.modules for library in _RAW_ARRAYS)
-
-
 def places_to_probe(size: int) -> Integers:
     """Pairs of neighbours, at uneven spacing so that they keep step with no grid."""
     stretch = max(1, (size - 1) // _PAIRS)
