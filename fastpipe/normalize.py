@@ -15,13 +15,14 @@ from fastpipe.support.arguments import list_choices, one_of
 from fastpipe.support.files import replacing
 from fastpipe.support.versioned import VersionedFormat
 
-# Version 1 lacks "least_spread".
+# Version 1 lacks "least_spread", and only in version 3 may it be None.
 _FORMAT = VersionedFormat(
-    "fastpipe-normalize", 2, "a set of saved statistics", "Pass what Normalize wrote."
+    "fastpipe-normalize", 3, "a set of saved statistics", "Pass what Normalize wrote."
 )
 _FIGURES = {"meanstd": ("mean", "std"), "minmax": ("min", "max"), "quantile": ("q01", "q99")}
 _LEAST_SPREAD = 1e-7  # below this a dimension counts as constant, and is only centred
 _WILDEST_VALUE = 1000  # after scaling
+_IDLE_SPREAD = 1e-3  # a spread below this, beside far larger values, is the noise of rest
 _ROUNDING_STEPS = 4  # a spread of at most so many float epsilons is only rounding noise
 
 Name = str | int
@@ -36,10 +37,10 @@ class Normalize:
         mode: "meanstd" for mean 0 and std 1; "minmax" maps min and max to -1 and 1; "quantile"
             does so for q01 and q99. Or a dict of these by name, with "meanstd" for the rest.
         least_spread: A dimension whose std, or half range, is no more than this is only centred.
-            None is 1e-7, with a warning if a nearly constant dimension would be blown up.
+            None is 1e-7, and also keeps a nearly idle dimension from being blown up.
     """
 
-    least_spread = _LEAST_SPREAD  # the default, which older pickles rely on too
+    least_spread: float | None = _LEAST_SPREAD  # older pickles rely on this
 
     def __init__(
         self,
@@ -48,10 +49,9 @@ class Normalize:
         *,
         least_spread: float | None = None,
     ) -> None:
-        if least_spread is not None:
-            if not 0 <= least_spread < math.inf:
-                raise ValueError(f"least_spread must be a number, 0 or more; got {least_spread!r}")
-            self.least_spread = float(least_spread)
+        if least_spread is not None and not 0 <= least_spread < math.inf:
+            raise ValueError(f"least_spread must be a number, 0 or more; got {least_spread!r}")
+        self.least_spread = None if least_spread is None else float(least_spread)
         modes = dict(mode) if isinstance(mode, Mapping) else dict.fromkeys(stats, mode)
         for name in modes:
             if name not in stats:
@@ -69,9 +69,6 @@ class Normalize:
             name: _centre_and_scale(name, self.stats[name], self.modes[name], self.least_spread)
             for name in stats
         }
-        if least_spread is None:
-            for name, (centre, scale) in self._affine.items():
-                _warn_if_idle(name, self.stats[name], centre, scale)
         self._placed: dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]] = {}
         self._has_warned = False
 
@@ -104,7 +101,8 @@ class Normalize:
         version = _FORMAT.check(state, "This state")
         with _FORMAT.parsing("This state"):
             stats, modes = {}, {}
-            least = float(state["least_spread"]) if version > 1 else _LEAST_SPREAD
+            least = state["least_spread"] if version > 1 else _LEAST_SPREAD
+            least = None if least is None else float(least)
             for entry in state["entries"]:
                 dtype = {"float32": torch.float32, "float64": torch.float64}[entry["dtype"]]
                 modes[entry["name"]] = entry["mode"]
@@ -188,35 +186,34 @@ def _as_floats(value: Any) -> torch.Tensor:
 
 
 def _centre_and_scale(
-    name: Name, figures: Mapping[str, torch.Tensor], mode: str, least_spread: float
+    name: Name, figures: Mapping[str, torch.Tensor], mode: str, least_spread: float | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     for figure in _FIGURES[mode]:
-        if figure not in figures or not figures[figure].isfinite().all():
+        value = figures.get(figure)
+        # NaN in some elements only, such as land in a map of the sea, stays NaN.
+        if value is None or value.isinf().any() or value.isnan().all():
             raise ValueError(
-                f"Mode {mode!r} needs a finite {figure!r} for {name!r}. If the data holds NaN or "
-                "infinity, clean it or supply that figure yourself."
+                f"Mode {mode!r} needs a finite {figure!r} for {name!r}. If the data holds "
+                "infinity, or only NaN, clean it or supply that figure yourself."
             )
     first, second = torch.broadcast_tensors(*(figures[figure] for figure in _FIGURES[mode]))
     centre, scale = first, second
     if mode != "meanstd":
         centre, scale = first / 2 + second / 2, second / 2 - first / 2
-    return centre, torch.where(scale > least_spread, scale, torch.ones_like(scale))
-
-
-def _warn_if_idle(
-    name: Name, figures: Mapping[str, torch.Tensor], centre: torch.Tensor, scale: torch.Tensor
-) -> None:
-    """Warn of a dimension that hardly varies, such as a resting joint, which would blow up."""
-    is_idle = scale <= _ROUNDING_STEPS * torch.finfo(scale.dtype).eps * centre.abs()
+    if least_spread is not None:
+        return centre, scale.masked_fill(scale <= least_spread, 1)
+    noise = _ROUNDING_STEPS * torch.finfo(scale.dtype).eps * centre.abs()
+    is_constant = scale <= noise.clamp(min=_LEAST_SPREAD)
+    reach = torch.zeros_like(scale)  # from the centre to the farthest value
     for extreme in (figures[end] for end in ("min", "max") if end in figures):
         if extreme.shape == centre.shape:
-            is_idle |= (extreme - centre).abs() > _WILDEST_VALUE * scale
-    is_idle &= scale != 1  # those are only centred
-    if is_idle.any():
-        widest = float(scale[is_idle].max())
-        warn(
-            f"{int(is_idle.sum())} dimension(s) of {name!r} hardly vary, with a spread of "
-            f"{widest:.1g} or less, so any real change in them is scaled to a huge value. Pass "
-            f"least_spread={2 * widest:.1g} to only centre them, or least_spread={_LEAST_SPREAD} "
-            "to scale them all the same."
+            reach = torch.maximum(reach, (extreme - centre).abs().to(scale.dtype))
+    is_wild = ~is_constant & (reach > _WILDEST_VALUE * scale)
+    if (is_unclear := is_wild & (scale >= _IDLE_SPREAD)).any():
+        widest = float(scale[is_unclear].max())
+        raise ValueError(
+            f"Mode {mode!r} would scale some values of {name!r} to more than {_WILDEST_VALUE}. "
+            'If their dimensions mostly rest, use mode "minmax", or only centre them with '
+            f"least_spread={2 * widest:.1g}. If they are outliers, pass least_spread=0."
         )
+    return centre, torch.where(is_wild, reach, scale.masked_fill(is_constant, 1))

@@ -123,15 +123,19 @@ def _scan(
 
 
 class _Summary:
-    """Running statistics for each element of a row, or of its `last_axes` last axes."""
+    """Running statistics for each element of a row, or of its `last_axes` last axes.
+
+    NaN marks a gap, and is passed over. An element that has nothing but gaps gets NaN.
+    """
 
     def __init__(self, total_rows: int, last_axes: int | None) -> None:
         self._total_rows, self._last_axes = total_rows, last_axes
-        self._rows = self._count = 0
+        self._rows = 0
+        self._count: Any = 0
         self._mean: Any = 0.0
         self._squares: Any = 0.0  # of the distances from the mean
-        self._least: Any = np.inf
-        self._greatest: Any = -np.inf
+        self._least: Any = np.nan
+        self._greatest: Any = np.nan
         self._kept: list[NDArray[Any]] = []
 
     def add(self, batch: NDArray[Any]) -> None:
@@ -143,22 +147,27 @@ class _Summary:
         shape = batch.shape[first_axis:]
         self._kept.append(batch[lots <= kept_share].reshape(-1, *shape))
         values = batch.reshape(-1, *shape).astype(np.float64)
-        self._least = np.minimum(self._least, values.min(0))
-        self._greatest = np.maximum(self._greatest, values.max(0))
+        self._least = np.fmin(self._least, np.fmin.reduce(values))
+        self._greatest = np.fmax(self._greatest, np.fmax.reduce(values))
+        gaps = np.isnan(values)
+        values[gaps] = 0
         # Chan's update: a plain sum of squares loses timestamps to cancellation.
-        mean, count = values.mean(0), self._count
-        shift, share = mean - self._mean, len(values) / (count + len(values))
-        self._squares = self._squares + ((values - mean) ** 2).sum(0) + shift**2 * count * share
-        self._mean, self._count = self._mean + shift * share, count + len(values)
+        count, added = self._count, len(values) - gaps.sum(0)
+        mean = values.sum(0) / np.maximum(1, added)
+        values -= mean
+        values[gaps] = 0
+        shift, share = mean - self._mean, added / np.maximum(1, count + added)
+        self._squares = self._squares + (values**2).sum(0) + shift**2 * count * share
+        self._mean, self._count = self._mean + shift * share, count + added
 
     def figures(self) -> Figures:
         sample = np.concatenate(self._kept)
         dtype = np.result_type(sample.dtype, np.float32)
         low, high = _quantiles(sample, np.array([0.01, 0.99]))
-        constant = self._least == self._greatest
+        varies, count = self._least < self._greatest, np.where(self._count, self._count, np.nan)
         figures = {
-            "mean": np.where(constant, self._least, self._mean),
-            "std": np.where(constant, 0.0, np.sqrt(self._squares / self._count)),
+            "mean": np.where(varies, self._mean, self._least),
+            "std": np.sqrt(np.where(varies, self._squares, 0.0) / count),
             "min": self._least,
             "max": self._greatest,
             "q01": low,
@@ -169,9 +178,13 @@ class _Summary:
 
 def _quantiles(values: NDArray[Any], shares: NDArray[np.float64]) -> NDArray[np.float64]:
     """Along axis 0. np.quantile interpolates in the stored type, which can overflow."""
-    places = shares * (len(values) - 1)
+    places = np.multiply.outer(shares, np.maximum(0, (~np.isnan(values)).sum(0) - 1))
     below, above = np.floor(places).astype(int), np.ceil(places).astype(int)
-    values.partition(np.unique([below, above]), axis=0)
-    lower, upper = values[below].astype(np.float64), values[above].astype(np.float64)
-    weights = (places - below).reshape(-1, *[1] * (values.ndim - 1))
-    return np.asarray(lower + (upper - lower) * weights, np.float64)
+    needed = np.unique([below, above])
+    # Both put NaN last. Elements with different gaps need so many places that sorting is faster.
+    if len(needed) > 2 * len(shares):
+        values.sort(axis=0)
+    else:
+        values.partition(needed, axis=0)
+    lower, upper = (np.take_along_axis(values, at, 0).astype(np.float64) for at in (below, above))
+    return np.asarray(lower + (upper - lower) * (places - below), np.float64)

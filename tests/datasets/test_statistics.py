@@ -104,7 +104,7 @@ def test_saved_statistics_keep_opening():
     scaled = normalize({"state": torch.tensor([3.0, 7.0]), "action": torch.tensor([4.0])})
     assert (scaled["state"].tolist(), scaled["action"].tolist()) == ([1, 2], [1])
     with pytest.raises(ValueError, match="Upgrade fastpipe"):
-        Normalize.from_state_dict({**normalize.state_dict(), "version": 3})
+        Normalize.from_state_dict({**normalize.state_dict(), "version": 4})
 
 
 def test_a_released_pickle_gives_the_same_values():
@@ -119,17 +119,46 @@ def test_a_released_pickle_gives_the_same_values():
     ("mode", "figures"),
     [
         ("quantile", {"q01": [-5e-7, -2], "q99": [5e-7, 2], "min": [-1e-6, -3], "max": [1.0, 3]}),
+        ("meanstd", {"mean": [0.0, 0], "std": [1e-4, 2], "min": [-1.0, -3], "max": [1e-3, 3]}),
         ("meanstd", {"mean": [90.0, 0], "std": [8e-6, 2]}),
     ],
 )
-def test_a_nearly_idle_joint_is_pointed_out_with_its_cure(mode, figures):
-    with pytest.warns(FastpipeWarning, match="1 dimension.* of 'a' hardly vary") as caught:
-        Normalize({"a": figures}, mode)
-    advised = float(re.search(r"least_spread=(\S+)", str(caught[0].message))[1])
-    cured = Normalize.from_state_dict(
-        Normalize({"a": figures}, mode, least_spread=advised).state_dict()
+def test_a_nearly_idle_joint_is_not_blown_up(mode, figures):
+    normalize = Normalize({"a": figures}, mode)
+    moved = torch.tensor([figures.get("mean", [0])[0] + 1, 2.0])
+    for each in (normalize, Normalize.from_state_dict(normalize.state_dict())):
+        assert each(moved).tolist() == [1, 1]
+    assert Normalize({"a": figures}, mode, least_spread=0)(moved)[0] > 1000
+
+
+def test_what_may_be_rest_or_an_outlier_is_refused_with_both_cures():
+    stats = {"a": {"q01": -0.01, "q99": 0.01, "min": -0.02, "max": 90.0}}
+    with pytest.raises(ValueError, match=r"least_spread=0\.$") as caught:
+        Normalize(stats, "quantile")
+    advised = float(re.search(r"least_spread=(\S+)\. ", str(caught.value))[1])
+    assert Normalize(stats, "quantile", least_spread=advised)(torch.tensor(90.0)) == 90
+
+
+def test_saved_statistics_of_version_3_spare_an_idle_joint():
+    normalize = Normalize.load(FIXTURES / "normalize-v3.json")
+    assert normalize(torch.tensor([2.0, 2.0])).tolist() == [0.5, 1]
+
+
+@pytest.mark.filterwarnings("ignore:(All-NaN|Mean of empty|Degrees of freedom)")
+@pytest.mark.parametrize("last_axes", [None, 0])
+def test_statistics_pass_over_gaps(tmp_path, monkeypatch, last_axes):
+    monkeypatch.setattr(statistics, "_MOST_BATCH_ROWS", 50)
+    values = np.random.RandomState(1).normal(5, 3, (300, 5))
+    values[:120, 0] = values[::7, 1] = values[150:, 2] = values[:, 3] = np.nan
+    stats = ChunkDataset(write_store(tmp_path / "s", {"x": values}, 64)).stats(
+        "x", last_axes=last_axes
     )
-    assert cured(torch.tensor([figures.get("mean", [0])[0] + 1, 2.0])).tolist() == [1, 1]
+    axis = 0 if last_axes is None else None
+    expected = [f(values, axis) for f in (np.nanmean, np.nanstd, np.nanmin, np.nanmax)]
+    expected += list(np.nanquantile(values, [0.01, 0.99], axis))
+    np.testing.assert_allclose(torch.stack([*stats["x"].values()]), expected)
+    scaled = Normalize(stats)(torch.from_numpy(values))
+    np.testing.assert_allclose(scaled, (values - expected[0]) / expected[1])
 
 
 def test_saved_statistics_of_version_2_keep_their_least_spread():
