@@ -16,15 +16,12 @@ from fastpipe.cameras.input.layouts import (
     read_frames,
 )
 from fastpipe.cameras.input.names import mask_path, name_of, put_stack, select_with_followers
-from fastpipe.cameras.plan.jobs import Backend, CameraJob, plan_job
+from fastpipe.cameras.input.values import check_is_opaque, check_still_fractions, infer_white
+from fastpipe.cameras.plan.jobs import Backend, CameraJob, plan_job, white_of
 from fastpipe.cameras.plan.settings import Settings, SettingsTable
 from fastpipe.device import Allocate
 from fastpipe.device.transfer import Transfer
-from fastpipe.errors import warn
 from fastpipe.loaders.stage import Mark
-
-_DARKEST_WHITE = 32  # a float image with no value above this is probably depth, or normalised
-_OVERSHOOT = 64  # levels beyond white that resampling may leave
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,7 @@ class CameraPlan:
     stack: str | None
     dtype: torch.dtype
     time_first: bool  # the loader collates windows of byte strings as [time][sample]
+    grey_windows: list[Path]  # where the loader's dataset has windows of frames without channels
 
 
 class BatchWork:
@@ -54,7 +52,7 @@ class BatchWork:
         self.cameras: dict[Path, Settings] = {}
         self._followers: dict[Path, tuple[Path, str]] = {}  # each one's camera and layout
         self._layouts: dict[tuple[Path, int], str] = {}
-        self._range_checked: set[Path] = set()  # cameras whose range of values has been checked
+        self._whites: dict[Path, float | None] = {}  # of the cameras whose frames have been seen
         self._time_first: dict[Path, bool] = {}
 
     def __call__(self, mark: Mark, batch: Any, transfer: Transfer) -> Any:
@@ -123,14 +121,21 @@ class BatchWork:
         form = path, getattr(value, "ndim", 0)
         if form not in self._layouts:
             given = settings.layout
+            if given == "auto" and path in self._plan.grey_windows and form[1] == 4:
+                given = "HW"
             self._layouts[form] = infer_layout(camera, value, is_pad) if given == "auto" else given
-        if (
-            settings.max_value is None
-            and path not in self._range_checked
-            and _check_range(camera, value)
-        ):
-            self._range_checked.add(path)
-        return read_frames(camera, value, self._layouts[form], mark, is_pad)
+        frames = read_frames(camera, value, self._layouts[form], mark, is_pad)
+        is_first, white = path not in self._whites, self._whites.get(path)
+        pixels = frames.pixels
+        if pixels is not None and pixels.is_floating_point() and settings.max_value is None:
+            if white is None:
+                white = infer_white(camera, pixels)
+            elif white == 1 and pixels.is_cpu:  # to look at a GPU's values would wait for it
+                check_still_fractions(camera, pixels[0])
+        self._whites[path], frames.white = white, white or 255
+        if is_first and frames.fourth is not None and settings.channels is None:
+            check_is_opaque(camera, frames.fourth, white_of(frames, settings))
+        return frames
 
     def _is_time_first(self, path: Path, rows: Any, values: dict[Any, Any]) -> bool:
         """`default_collate` turns each sample's list of frames into a list of tuples of samples."""
@@ -148,19 +153,3 @@ class BatchWork:
 def _require_equal(what: str, by_camera: dict[str, Any]) -> None:
     if len(set(by_camera.values())) > 1:
         raise ValueError(f"The cameras have different {what}: {by_camera}")
-
-
-def _check_range(camera: str, value: Any) -> bool:
-    """Warn of floats that are not on the scale of 0 to 255. False if all are zero: check again."""
-    if not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel()):
-        return True
-    least, most = float(value.min()), float(value.max())
-    is_small = 0 < most <= 1 or (most < _DARKEST_WHITE and bool(value.frac().any()))
-    if is_small or not (least >= -1 and most <= 255 + _OVERSHOOT):
-        warn(
-            f"Camera {camera!r} holds values from {least:.3g} to {most:.3g}, but is read as pixel "
-            "levels, and divided by 255. Give the value of white: max_value=1 keeps values as they "
-            "are, and max_value=255 says that these are levels. Give a depth map or a mask to "
-            "follow=, which never scales it."
-        )
-    return least != 0 or most != 0

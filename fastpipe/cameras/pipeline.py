@@ -38,7 +38,7 @@ _MOST_THREADS = 16
 class MultiCameraPipeline(Wrapper):
     """Yields a loader's batches on the device, with every camera ready for the model.
 
-    Each camera becomes (B, [T,] C, H, W), holding `(x / 255 - mean) / std`. Other values pass
+    Each camera becomes (B, [T,] C, H, W), holding `(x / white - mean) / std`. Other values pass
     through. The steps are: decode, resize, pad, crop, flip, rotate, jitter, normalise. Every
     argument from `resize` to `max_value` also takes a dict by camera name or glob, such as
     `{"wrist*": 84}`.
@@ -58,13 +58,14 @@ class MultiCameraPipeline(Wrapper):
         jitter: one strength for brightness, contrast and saturation, or (brightness, contrast,
             saturation[, hue]), or a dict with those names.
         per_frame: draw for each frame, instead of once for each sample and camera.
-        mean: one value, or three for R, G and B, on the scale of 0 to 1.
+        mean: one value, or three for R, G and B, on the scale of 0 to 1, or else in levels.
         std: likewise.
         layout: the axes of one frame: "HWC", "CHW", "HW", "encoded" or "auto".
         bgr: the frames are stored as BGR. The result is always RGB.
-        channels: 1 makes frames grey and 3 makes them RGB. None keeps raw frames as they are, and
-            decodes JPEG and PNG to RGB.
-        max_value: the value of white in frames that are not 8-bit; 255 unless given.
+        channels: 1 makes frames grey and 3 makes them RGB, and both drop a fourth channel. None
+            keeps raw frames as they are, and decodes JPEG and PNG to RGB.
+        max_value: the value of white in frames that are not 8-bit. For floats, None is 1 or 255,
+            as their values show.
         follow: masks and depth maps, each with the camera whose geometry it takes, such as
             `{"depth": "rgb"}`. They keep their values, type and order of axes.
         train: False turns off everything random.
@@ -168,6 +169,8 @@ class MultiCameraPipeline(Wrapper):
         return self._seed.agree(f"a pipeline of {self._patterns}") if self._train else None
 
     def _work(self, stack: str | None, allocate: Allocate | None) -> BatchWork:
+        source = layers_of(self)[-1]
+        fields = getattr(getattr(source, "dataset", None), "fields_by_place", {})
         plan = CameraPlan(
             patterns=self._patterns,
             follow=self._follow,
@@ -175,7 +178,12 @@ class MultiCameraPipeline(Wrapper):
             seed=self._agreed_seed(),
             stack=stack,
             dtype=self._dtype,
-            time_first=getattr(layers_of(self)[-1], "collate_fn", None) is default_collate,
+            time_first=getattr(source, "collate_fn", None) is default_collate,
+            grey_windows=[
+                place
+                for place, field in fields.items()
+                if field.column and len(field.column.row_shape) == 2 and field.window.offsets
+            ],
         )
         threads = self._threads or min(usable_cores(), _MOST_THREADS)
         make_backend = partial(_make_backend, self.backend, threads, self._pool, self._graphs)

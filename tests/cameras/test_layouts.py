@@ -8,8 +8,9 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from fastpipe import FastpipeWarning, GPUPrefetcher, MultiCameraPipeline, StoreError
+from fastpipe import ChunkLoader, GPUPrefetcher, MultiCameraPipeline, StoreError
 from tests.cameras.pictures import encode, gap, levels, padded_rows, pictures, run
+from tests.datasets.stores import write_store
 
 EXACT = 1e-3
 FORMS = {
@@ -19,11 +20,13 @@ FORMS = {
     "float32": (lambda x: x.float(), {}),
     "float64 CHW": (lambda x: x.movedim(-1, -3).contiguous().double(), {}),
     "bfloat16": (lambda x: x.bfloat16(), {}),
-    "unit floats": (lambda x: x / 255, {"max_value": 1}),
+    "unit floats": (lambda x: x / 255, {}),
     "uint16": (lambda x: (x.numpy().astype(np.uint16) * 257).astype(">u2"), {"max_value": 65535}),
     "reversed array": (lambda x: x.flip(-1).numpy()[..., ::-1], {}),
     "BGR": (lambda x: x.flip(-1), {"bgr": True}),
-    "RGBA": (lambda x: torch.cat([x, x[..., :1]], -1), {}),
+    "RGBA": (lambda x: torch.cat([x, x[..., :1]], -1), {"channels": 3}),
+    "opaque": (lambda x: torch.cat([x, x[..., :1] | 255], -1), {}),
+    "opaque floats": (lambda x: torch.cat([x, x[..., :1] | 255], -1) / 255, {}),
     "PNG": (encode, {}),
     "PNG of BGR": (lambda x: encode(x.flip(-1)), {"bgr": True}),
     "PNG array": (lambda x: np.array(encode(x), dtype=object), {}),
@@ -82,7 +85,7 @@ def test_exif_orientation_stray_bytes_and_trailers_are_ignored(backend):
     ],
 )
 def test_an_ambiguous_shape_is_refused_until_layout_settles_it(backend, shape, results):
-    batch = {"cam": torch.zeros(shape, dtype=torch.uint8)}
+    batch = {"cam": torch.full(shape, 255, dtype=torch.uint8)}
     with pytest.raises(ValueError, match=r"'cam'.*ambiguous.*layout='CHW'"):
         run(batch, backend=backend)
     for layout, wanted in results.items():
@@ -220,7 +223,6 @@ def test_deep_png_is_refused_rather_than_flattened():
 
 
 NOT_LEVELS = {
-    "unit": lambda x: x / 255,
     "centred": lambda x: x / 64 - 2,
     "normalised like MNIST": lambda x: (x / 255 - 0.13) / 0.3,
     "metres": lambda x: x / 25,
@@ -230,17 +232,31 @@ NOT_LEVELS = {
 
 
 @pytest.mark.parametrize("kind", NOT_LEVELS)
-def test_floats_on_another_scale_draw_one_warning_even_after_a_black_batch(kind):
+def test_floats_on_another_scale_are_refused_even_after_a_black_batch(kind):
     values = NOT_LEVELS[kind](pictures(2))
-    with pytest.warns(FastpipeWarning, match="max_value=1") as caught:
-        list(MultiCameraPipeline([torch.zeros_like(values), values, values], 0, device="cpu"))
-    assert len(caught) == 1
+    with pytest.raises(ValueError, match="max_value=1 keeps"):
+        list(MultiCameraPipeline([torch.zeros_like(values), values], 0, device="cpu"))
+
+
+def test_the_scale_of_floats_holds_for_a_pass():
+    bright, dark = pictures(2).float(), (pictures(2) > 128).float()
+    _, result = MultiCameraPipeline([bright, dark], 0, device="cpu")
+    assert gap(levels(result), dark) < EXACT
+    with pytest.raises(ValueError, match="max_value=255"):
+        list(MultiCameraPipeline([dark, bright], 0, device="cpu"))
+
+
+def test_a_datasets_window_shows_that_three_planes_are_grey_frames(tmp_path):
+    store = write_store(tmp_path / "s", {"cam": pictures(4)[..., 0].numpy()}, 4)
+    loader = ChunkLoader(store, 2, windows={"cam": range(3)})
+    assert next(iter(MultiCameraPipeline(loader, "cam")))["cam"].shape == (2, 3, 1, 24, 32)
 
 
 @pytest.mark.filterwarnings("error")
-def test_levels_draw_no_warning_and_max_value_keeps_other_floats(backend):
+def test_levels_are_known_and_max_value_keeps_other_floats(backend):
     frames = pictures(2)
-    run({"dark": (frames // 16).float(), "resampled": frames * 1.03}, "*", backend=backend)
+    for values in ((frames // 16).float(), frames * 1.03):
+        assert gap(levels(run({"cam": values}, backend=backend)["cam"]), values) < EXACT
     for values in (frames / 25, frames / 64 - 2):
         result = run({"cam": values}, max_value=1, backend=backend)["cam"]
         torch.testing.assert_close(result, values.movedim(-1, 1))
@@ -254,6 +270,7 @@ def test_levels_draw_no_warning_and_max_value_keeps_other_floats(backend):
         (pictures(2, 2, 2), {}, "not a batch of images"),
         (pictures(2), {"layout": "CHW"}, "does not fit layout='CHW'"),
         (pictures(2)[:0], {}, "does not fit"),
+        (pictures(2)[..., [0, 1, 2, 0]], {}, "fourth channel.*channels=3"),
         (pictures(2).long(), {}, "max_value=65535"),
         (["a.jpg", "b.jpg"], {}, "holds no images"),
         (encode(pictures(2)), {"layout": "HWC"}, "holds byte strings"),

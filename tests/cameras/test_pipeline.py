@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import fastpipe
-from fastpipe import FastpipeWarning, GPUPrefetcher, MultiCameraPipeline
+from fastpipe import GPUPrefetcher, MultiCameraPipeline
 from fastpipe.batches.nested import map_leaves
 from tests.cameras.pictures import encode, pictures, run
 from tests.device.simulator import SimulatedDevice
@@ -289,8 +289,14 @@ for frames in torch.zeros(2, 9, 9, 3, dtype=torch.uint8), {encode(pictures(1), "
 
 
 def test_statistics_in_levels_draw_a_warning():
-    with pytest.warns(FastpipeWarning, match="dividing by 255"):
-        pipeline(mean=(123.7, 116.3, 103.5))
+    in_levels, in_fractions = (
+        pipeline(mean=(51, 102, 0), std=51),
+        pipeline(mean=(0.2, 0.4, 0), std=0.2),
+    )
+    assert_same(list(in_levels), list(in_fractions))
+    for mixed in ({"mean": (123.7, 116.3, 103.5)}, {"mean": 0.5, "std": 58}):
+        with pytest.raises(ValueError, match="levels by 255"):
+            list(pipeline(**mixed))
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ class Frames:
     lead: tuple[int, ...]  # (B,) or (B, T)
     sizes: list[tuple[int, int]]  # each frame's (height, width)
     pixels: torch.Tensor | None = None  # (N, H, W, C), with any strides
+    fourth: torch.Tensor | None = None  # a channel that is left out of `pixels`
+    white: float = 255  # where `max_value` is not given
     encoded: list[bytes] = field(default_factory=list)
     blank: list[int] = field(default_factory=list)  # empty padding frames, which come out black
 

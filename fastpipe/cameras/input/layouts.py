@@ -107,7 +107,8 @@ def read_frames(camera: str, value: Any, layout: str, mark: Mark, is_pad: Any = 
     count, height, width, channels = flat.shape
     if channels not in (1, 3, 4):
         raise _misfit(camera, value, layout)
-    return Frames(camera, mark, lead, [(height, width)] * count, pixels=flat[..., :3])
+    fourth = flat[..., 3] if channels == 4 else None
+    return Frames(camera, mark, lead, [(height, width)] * count, flat[..., :3], fourth)
 
 
 def _misfit(camera: str, value: torch.Tensor, layout: str) -> ValueError:

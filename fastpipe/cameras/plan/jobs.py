@@ -101,7 +101,7 @@ def plan_job(frames: Frames, settings: Settings, seed: int | None) -> CameraJob:
     count = len(frames.sizes)
     draws = central(count, slack) if seed is None else draw(frames, settings, slack, seed)
     draws.brightness[frames.blank] = 0
-    stored_to_rgb = to_rgb(frames.channels, settings.bgr) * (255 / _white(frames, settings))
+    stored_to_rgb = to_rgb(frames.channels, settings.bgr) * (255 / white_of(frames, settings))
     matrix, pivot = colour_map(draws, stored_to_rgb, channels)
     jittered = seed is not None and settings.jitter is not None
     pose = draw_pose(frames, settings, seed)
@@ -131,7 +131,7 @@ def _common_size(frames: Frames) -> FrameSize:
     return first
 
 
-def _white(frames: Frames, settings: Settings) -> float:
+def white_of(frames: Frames, settings: Settings) -> float:
     dtype = frames.dtype
     if dtype == torch.uint8:
         return 255
@@ -140,4 +140,4 @@ def _white(frames: Frames, settings: Settings) -> float:
             f"Camera {frames.camera!r} is {dtype}, not uint8 or float. For other integers, "
             "give the value of white, such as max_value=65535."
         )
-    return settings.max_value or 255
+    return settings.max_value or frames.white

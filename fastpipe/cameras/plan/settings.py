@@ -3,20 +3,19 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastpipe.cameras.input.names import best_match
-from fastpipe.errors import warn
 from fastpipe.support.arguments import list_choices, one_of, whole_number
 
 FrameSize = tuple[int, int]
 LAYOUTS = ("auto", "HWC", "CHW", "HW", "encoded")
 LONGEST_SIDE = 16384
-_SUSPICIOUS_STATISTIC = 16
+_LEAST_IN_LEVELS = 16  # a larger mean or std is not on the scale of 0 to 1
 
 
 class Jitter(NamedTuple):
@@ -90,7 +89,21 @@ class SettingsTable:
             for camera in names:
                 if (match := best_match(camera, values)) is not None:
                     chosen[camera][argument] = values[match]
-        return {camera: Settings(**values) for camera, values in chosen.items()}
+        return {name: _on_unit_scale(name, Settings(**values)) for name, values in chosen.items()}
+
+
+def _on_unit_scale(camera: str, settings: Settings) -> Settings:
+    """Many libraries give mean and std in levels, such as 127.5."""
+    mean, std, white = settings.mean, settings.std, settings.max_value or 255
+    if white == 1 or max(mean + std) <= _LEAST_IN_LEVELS:
+        return settings
+    if min(std) <= 1 or any(0 < value <= 1 for value in mean):
+        raise ValueError(
+            f"Camera {camera!r} has mean={mean} and std={std}, of which only one seems to be in "
+            f"levels. Divide what is in levels by {white:g}."
+        )
+    mean, std = (tuple(value / white for value in values) for values in (mean, std))
+    return replace(settings, mean=mean, std=std)
 
 
 def _is_by_camera(argument: str, value: Any) -> bool:
@@ -193,8 +206,6 @@ def _per_channel(value: Any, label: str) -> tuple[float, ...]:
         numbers = np.empty(0)
     if len(numbers) not in (1, 3) or not np.isfinite(numbers).all():
         raise ValueError(f"{label} must be one finite number, or three (R, G, B); got {value!r}")
-    if numbers.max() > _SUSPICIOUS_STATISTIC:
-        warn(f"{label} applies to values from 0 to 1, so {value!r} probably wants dividing by 255")
     return tuple(numbers.tolist())
 
 
