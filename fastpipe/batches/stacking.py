@@ -13,7 +13,6 @@ import torch
 from fastpipe.batches.likeness import Form, check_like_first
 from fastpipe.batches.nested import Path, leaves_with_paths, map_children, path_name, replace_leaves
 from fastpipe.batches.tensors import as_tensor
-from fastpipe.errors import warn
 from fastpipe.support.files import local_path
 
 Stack = torch.Tensor | list[Any]  # one value of many samples; text stays a list
@@ -157,13 +156,13 @@ def _plain(leaf: Any, path: Path, index: int) -> Any:
 
 def _pixels(image: Any, path: Path) -> Any:
     if image.mode in ("P", "PA"):
-        # It may be a photograph or a mask of class numbers, and nothing tells which.
+        # Only under a grey ramp are its colours and its numbers the same.
         colours = np.reshape(image.getpalette() or (), (-1, 3))
         if (colours != np.arange(len(colours))[:, None]).any():
-            warn(
-                f"{path_name(path, 'sample')} is a palette image, and is read as its colour "
-                'numbers. Have the dataset return image.convert("RGB") for a picture, or '
-                "np.array(image) for a mask."
+            raise TypeError(
+                f"{path_name(path, 'sample')} is a palette image, which may be a picture or a "
+                'mask. Have the dataset return image.convert("RGB") for a picture, or '
+                "np.array(image) for a mask's class numbers."
             )
     mode = _READABLE_MODES.get(image.mode)
     return np.array(image.convert(mode) if mode else image)

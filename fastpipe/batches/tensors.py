@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from fastpipe.batches.nested import leaves, map_leaves, moves_itself
-from fastpipe.errors import warn
 
 # Signed and unsigned integers, floats and complex numbers that torch has a dtype for.
 _NUMERIC_CODES = frozenset("?bBhHiIlLqQefdFD")
@@ -59,9 +58,10 @@ def _single_precision(values: torch.Tensor, device: torch.device) -> torch.Tenso
     if values.dtype not in _SINGLES:
         return values
     if (values.isfinite() & (values.abs() > _LARGEST_EXACT_SINGLE)).any():
-        warn(
-            f"{device.type} has no float64, and float32 rounds values as large as this batch's to "
-            'several units. Make such values, times for instance, int64, or pass device="cpu".'
+        raise ValueError(
+            f"{device.type} has no float64, and float32 would round values as large as this "
+            "batch's by several units. Make such values, times for instance, int64; or make them "
+            'float32 yourself; or pass device="cpu".'
         )
     return values.to(_SINGLES[values.dtype])
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastpipe import FastpipeWarning, GPUPrefetcher
+from fastpipe import GPUPrefetcher
 from fastpipe.batches import tensors
 from fastpipe.device.streams import Streams
 
@@ -34,5 +34,5 @@ def test_doubles_become_singles_on_a_device_that_has_none(monkeypatch):
     batch = [np.array([0.5, np.inf]), torch.ones(2, dtype=torch.complex128), np.int64([2**40])]
     (moved,) = GPUPrefetcher([batch], "meta")
     assert [each.dtype for each in moved] == [torch.float32, torch.complex64, torch.int64]
-    with pytest.warns(FastpipeWarning, match="int64"):
+    with pytest.raises(ValueError, match="int64"):
         list(GPUPrefetcher([np.array([1.7e9])], "meta"))
