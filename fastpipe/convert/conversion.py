@@ -50,6 +50,7 @@ def to_zarr(
     overwrite: bool = False,
     device: DeviceLike = "cpu",
     episodes: Any = None,
+    allow_random: bool = False,
 ) -> ChunkDataset:
     """Write a dataset to a Zarr store, and return a ChunkDataset with the same samples.
 
@@ -64,13 +65,17 @@ def to_zarr(
         overwrite: Replace a Zarr store at `path`. Nothing else is ever replaced.
         device: Where the transform's batches are put. None is the current accelerator.
         episodes: The name of a value that changes with the episode, or the exclusive ends in rows.
+        allow_random: Keep one draw of a random dataset or transform, or the results of a module in
+            training mode. These are otherwise refused.
     """
     batch_size = whole_number(batch_size, "batch_size", least=1)
     num_workers = whole_number(num_workers, "num_workers")
     if is_source(dataset, transform) or (is_from_a_format(dataset) and hasattr(dataset, "store")):
         dataset = ChunkDataset(dataset, episodes="auto" if episodes is None else episodes)
         episodes = None
-    source = RowReader(dataset, transform, batch_size, num_workers, resolve_device(device))
+    source = RowReader(
+        dataset, transform, batch_size, num_workers, resolve_device(device), allow_random
+    )
     chosen = _chosen_windows(source.chunked, episodes)
     target = checks.local_folder(path)
     checks.check_apart(target, paths_read(dataset))
@@ -81,7 +86,8 @@ def to_zarr(
         rows, batch = source.batch(0, len(source))
         columns = Columns(batch, array_names(source.chunked, batch) if source.chunked else {})
         first = columns.block(batch, rows)
-        source.warn_if_unrepeatable()
+        if not allow_random:
+            source.refuse_if_random()
         sampling = window_arguments(source.chunked, columns) if source.chunked else {}
         if not source.chunked:
             warn_if_windowed(parts_of(dataset), columns, first)

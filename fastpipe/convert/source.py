@@ -16,7 +16,6 @@ from fastpipe.batches.tensors import move_blocking
 from fastpipe.datasets.bulk import SampleReader
 from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.discovery import is_from_a_format
-from fastpipe.errors import warn
 from fastpipe.loaders.rows import has_plain_samples, read_in_order, rows_to_copy
 from fastpipe.loaders.transforms import checked_transform
 from fastpipe.plan import Integers
@@ -24,10 +23,6 @@ from fastpipe.support.files import local_path
 
 _READ_AHEAD = 256 * 2**20
 _SEARCH_DEPTH, _SEARCH_WIDTH = 6, 20_000
-_RANDOM_ADVICE = (
-    "to_zarr keeps one draw for ever. Write the data without augmentation, and augment each batch "
-    "with MultiCameraPipeline, or a loader's transform=fastpipe.per_sample(...)."
-)
 
 
 class RowReader:
@@ -40,8 +35,9 @@ class RowReader:
         batch_size: int,
         num_workers: int,
         device: torch.device,
+        allow_random: bool,
     ) -> None:
-        self._given, self._transform = transform, checked_transform(transform, once=True)
+        self._transform = checked_transform(transform, once=not allow_random)
         self.batch_size, self._device = batch_size, device
         self.chunked: ChunkDataset | None = None
         self._reader: ChunkDataset | SampleReader
@@ -55,18 +51,9 @@ class RowReader:
     def __len__(self) -> int:
         return len(self._reader)
 
-    def warn_if_unrepeatable(self) -> None:
+    def refuse_if_random(self) -> None:
         if isinstance(self._reader, SampleReader):
-            self._reader.warn_if_random(_RANDOM_ADVICE)
-        if isinstance(self._given, torch.nn.Module) and any(
-            module.training and ("Dropout" in name or "BatchNorm" in name)
-            for module in self._given.modules()
-            for name in [type(module).__name__]
-        ):
-            warn(
-                "transform is in training mode, where dropout is random and BatchNorm mixes the "
-                "rows of a batch. Call .eval() on it first."
-            )
+            self._reader.refuse_if_random()
 
     def batches(self, start: int, stop: int) -> Generator[tuple[range, Any], None, None]:
         """Rows `start` to `stop`, each batch with its rows. Close it to stop reading."""

@@ -16,6 +16,7 @@ import torch
 from fastpipe.batches.nested import Transform, leaves
 from fastpipe.datasets.bulk.workers import add_note
 from fastpipe.errors import warn
+from fastpipe.loaders.stored_transform import StoredTransform
 
 _SPATIAL = re.compile("Flip|Crop|Resize|Rotation|Affine|Perspective|Pad|Blur|Erasing|Elastic|Zoom")
 _RANDOM = re.compile("^Rand|Jitter|Augment|AugMix|Elastic")
@@ -27,17 +28,18 @@ _PER_SAMPLE_ADVICE = (
 
 
 def checked_transform(transform: Transform | None, *, once: bool = False) -> Transform | None:
-    """The transform, checked on its first call. `once` says that its results will be stored."""
-    if transform is not None and not callable(transform):
+    """The transform, checked on its first call. `once` refuses results that are not repeatable."""
+    if transform is None:
+        return None
+    if not callable(transform):
         raise TypeError(f"transform must map a batch to a batch; got {transform!r}")
-    if transform is None or "torchvision" not in sys.modules:
-        return transform
-    return _WatchedTransform(transform, once)
+    watched = _WatchedTransform(transform, not once) if "torchvision" in sys.modules else transform
+    return StoredTransform(watched, transform) if once else watched
 
 
 class _WatchedTransform:
-    def __init__(self, transform: Transform, once: bool) -> None:
-        self._transform, self._once, self._has_passed = transform, once, False
+    def __init__(self, transform: Transform, may_warn: bool) -> None:
+        self._transform, self._may_warn, self._has_passed = transform, may_warn, False
 
     def __call__(self, batch: Any) -> Any:
         if self._has_passed:
@@ -53,7 +55,7 @@ class _WatchedTransform:
                 calls[module] += 1
                 images = _tensors(given, 3)
                 _refuse_channel_last(name, images)
-                if _RANDOM.search(name) and not _is_certain(name, module):
+                if _RANDOM.search(name) and not _suits_a_batch(name, module):
                     random[name] = any(image.ndim > 3 or len(image) == size for image in images)
 
         with torch.nn.modules.module.register_module_forward_pre_hook(watch):
@@ -64,13 +66,7 @@ class _WatchedTransform:
                     add_note(error, _PER_SAMPLE_ADVICE)
                 raise
         self._has_passed = True
-        if random and self._once:
-            warn(
-                f"transform runs once here, so the draws of torchvision's {', '.join(random)} "
-                "would be the same in every epoch. Move it to the loader's transform=, inside "
-                "fastpipe.per_sample, or use MultiCameraPipeline."
-            )
-        elif any(random.values()) and max(calls.values()) < size:
+        if self._may_warn and any(random.values()) and max(calls.values()) < size:
             warn(
                 f"transform gave a whole batch to torchvision's {', '.join(random)}, which makes "
                 f"one draw for all of its samples. {_PER_SAMPLE_ADVICE}"
@@ -89,9 +85,11 @@ def _torchvision_name(module: torch.nn.Module) -> str | None:
     return None
 
 
-def _is_certain(name: str, module: torch.nn.Module) -> bool:
-    chance = getattr(module, "p", None)
-    return chance == 0 or (chance == 1 and "Flip" in name)
+def _suits_a_batch(name: str, module: torch.nn.Module) -> bool:
+    """Whether it leaves nothing to chance, or only chooses among ways to mix a batch."""
+    chance, parts = getattr(module, "p", None), getattr(module, "transforms", ())
+    mixes = len(parts) > 0 and all(_torchvision_name(it) in ("MixUp", "CutMix") for it in parts)
+    return mixes or chance == 0 or (chance == 1 and "Flip" in name)
 
 
 def _refuse_channel_last(name: str, images: list[torch.Tensor]) -> None:

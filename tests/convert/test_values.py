@@ -170,16 +170,25 @@ def test_a_wrong_transform_is_explained(tmp_path, transform, error, message):
     assert not (tmp_path / "out.zarr").exists()
 
 
-def test_freezing_randomness_is_warned_of(tmp_path):
+def test_freezing_randomness_is_refused_unless_allowed(tmp_path):
     class Jittered(Pictures):
         def __getitem__(self, index):
             return torch.rand(1)
 
-    with pytest.warns(FastpipeWarning, match="keeps one draw"):
+    with pytest.raises(ValueError, match="differs between two reads"):
         to_zarr(Jittered(), tmp_path / "a.zarr")
-    with pytest.warns(FastpipeWarning, match=r"Call \.eval\(\)"):
-        to_zarr(torch.ones(4), tmp_path / "b.zarr", transform=torch.nn.Dropout())
-    to_zarr(torch.ones(4), tmp_path / "c.zarr", transform=torch.nn.Dropout().eval())
+    assert not list(tmp_path.iterdir())
+    assert len(to_zarr(Jittered(), tmp_path / "a.zarr", allow_random=True)) == 100
+
+
+@pytest.mark.parametrize("hide", [lambda m: m, lambda m: m.forward, lambda m: lambda x: m(x)])
+@pytest.mark.parametrize("layer", [torch.nn.Dropout, lambda: torch.nn.BatchNorm1d(2, eps=1e-12)])
+def test_a_module_in_training_mode_is_refused_before_it_runs(tmp_path, layer, hide):
+    model, rows = torch.nn.Sequential(layer()), torch.full((4, 2), 3.0)
+    with pytest.raises(ValueError, match=r"Call \.eval\(\)"):
+        to_zarr(rows, tmp_path / "a.zarr", transform=hide(model))
+    assert_same_samples(to_zarr(rows, tmp_path / "a.zarr", transform=hide(model.eval())), rows)
+    to_zarr(rows, tmp_path / "b.zarr", transform=hide(model.train()), allow_random=True)
 
 
 @pytest.mark.parametrize(

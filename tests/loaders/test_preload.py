@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, random_split
 
-from fastpipe import FastpipeWarning, GPUPrefetcher, PreloadedDataset, PreloadedLoader
+from fastpipe import GPUPrefetcher, PreloadedDataset, PreloadedLoader
 from fastpipe.datasets.bulk import SampleReader, workers
 from fastpipe.device import memory
 from fastpipe.loaders.preloaded import filling, table
@@ -261,13 +261,14 @@ def test_an_error_in_a_worker_keeps_its_type_and_ends_the_workers(num_workers):
     assert set(multiprocessing.active_children()) <= before
 
 
-def test_random_augmentation_gets_a_warning(num_workers):
+def test_random_augmentation_is_refused_unless_allowed(num_workers):
     torch.manual_seed(0)
     flipping = Made(
         lambda i: (i, torch.arange(2).flip(0) if torch.rand(()) < 0.5 else torch.arange(2))
     )
-    with pytest.warns(FastpipeWarning, match=r"\]\[1\] differs.*transform"):
+    with pytest.raises(ValueError, match=r"\]\[1\] differs.*transform.*allow_random"):
         PreloadedDataset(flipping, "cpu", num_workers=num_workers)
+    assert PreloadedDataset(flipping, "cpu", allow_random=True)[3][0] == 3
 
 
 @pytest.mark.parametrize(

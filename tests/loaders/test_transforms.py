@@ -4,6 +4,7 @@ import pickle
 import sys
 from types import ModuleType
 
+import numpy as np
 import pytest
 import torch
 
@@ -66,12 +67,38 @@ def test_a_transform_of_images_that_meets_a_batch_is_told_what_works():
     assert "fastpipe.per_sample" in caught.value.__notes__[0]
 
 
-def test_a_draw_that_would_be_stored_is_caught(tmp_path):
-    flip = per_sample(on_images(RandomHorizontalFlip()))
-    with pytest.warns(FastpipeWarning, match="same in every epoch"):
-        fastpipe.PreloadedDataset(labelled(FIRST), "cpu", transform=flip)
-    with pytest.warns(FastpipeWarning, match="same in every epoch"):
-        fastpipe.to_zarr(labelled(FIRST), tmp_path / "x", transform=flip)
+@pytest.mark.parametrize(
+    "transform",
+    [
+        per_sample(RandomHorizontalFlip()),
+        RandomHorizontalFlip(),
+        lambda batch: batch.add_(np.random.rand()),
+        lambda batch: torch.nn.functional.dropout(batch),
+    ],
+)
+def test_a_draw_that_would_be_stored_is_refused(tmp_path, transform):
+    with pytest.raises(ValueError, match="One draw would serve every epoch"):
+        fastpipe.PreloadedDataset(FIRST, "cpu", transform=transform)
+    with pytest.raises(ValueError, match="allow_random=True"):
+        fastpipe.to_zarr(FIRST, tmp_path / "x", transform=transform)
+
+
+def test_a_draw_without_effect_may_be_stored():
+    flip = RandomHorizontalFlip(p=1)
+    held = fastpipe.PreloadedDataset(FIRST, "cpu", transform=lambda batch: flip(batch.add_(1)))
+    assert torch.equal(held[2], FIRST[2].flip(-1) + 1)
+
+
+def test_a_choice_among_ways_to_mix_needs_whole_batches():
+    mix, choice = (
+        type(name, (torch.nn.Identity,), {"__module__": "torchvision.transforms.v2"})()
+        for name in ("MixUp", "RandomChoice")
+    )
+    choice.transforms = [mix]
+    EVERY_PASS["preloaded"](labelled(FIRST), on_images(choice))
+    choice.transforms = [mix, RandomHorizontalFlip()]
+    with pytest.warns(FastpipeWarning, match="one draw"):
+        EVERY_PASS["preloaded"](labelled(FIRST), on_images(choice))
 
 
 def test_right_uses_pass_in_silence():

@@ -12,11 +12,15 @@ from fastpipe.batches.nested import path_name
 from fastpipe.batches.stacking import Stack, Stacker, assemble
 from fastpipe.datasets.bulk import workers
 from fastpipe.datasets.bulk.arrays import Arrays
-from fastpipe.errors import warn
 from fastpipe.support.arguments import whole_number
 
 # A flip with probability one half shows in two reads of 16 samples all but once in 65,536 times.
-_PROBES = 16
+PROBES = 16
+IF_RANDOM = (
+    "One draw would serve every epoch. Move the random step to the loader's "
+    "transform=fastpipe.per_sample(...), or use MultiCameraPipeline. To keep one draw, pass "
+    "allow_random=True to PreloadedDataset or to_zarr."
+)
 
 
 class SampleReader:
@@ -62,14 +66,14 @@ class SampleReader:
         """The source's own tensors, if it is nothing but contiguous tensors on that device."""
         return None if self._arrays is None else self._arrays.tensors_on(device)
 
-    def warn_if_random(self, advice: str) -> None:
-        """Warn, ending with `advice`, if two reads of the same sample differ."""
+    def refuse_if_random(self) -> None:
+        """Raise if two reads of the same sample differ."""
         if self._arrays is not None:
             return
-        indices = [probe * self._length // _PROBES for probe in range(_PROBES)]
+        indices = [probe * self._length // PROBES for probe in range(PROBES)]
         (found,) = self._run(partial(_first_change, self._stacker), [indices])
         if found is not None:
-            warn(f"{found} differs between two reads, as under random augmentation. {advice}")
+            raise ValueError(f"{found} differs between two reads, as if augmented. {IF_RANDOM}")
 
     @cached_property
     def _stacker(self) -> Stacker:

@@ -24,11 +24,6 @@ from fastpipe.plan.windows import Window
 from fastpipe.support.arguments import whole_number
 from fastpipe.support.sizes import format_size
 
-_IF_RANDOM = (
-    "Preloading freezes one draw for all epochs. Take the random step out of the dataset and give "
-    "it to PreloadedLoader(transform=fastpipe.per_sample(...)), or use MultiCameraPipeline."
-)
-
 
 class PreloadedDataset(Dataset[Any]):
     """Holds a whole dataset on the device, each value in one tensor of its own dtype.
@@ -40,6 +35,7 @@ class PreloadedDataset(Dataset[Any]):
         transform: maps a batch to a batch, on the device, once. On a ChunkDataset it sees rows, and
             the windows come afterwards.
         num_workers: processes that read the samples, or threads where processes cannot serve.
+        allow_random: keep one draw of a random dataset or transform, which is otherwise refused.
     """
 
     def __init__(
@@ -49,14 +45,15 @@ class PreloadedDataset(Dataset[Any]):
         *,
         transform: Transform | None = None,
         num_workers: int = 0,
+        allow_random: bool = False,
     ) -> None:
-        transform = checked_transform(transform, once=True)
+        transform = checked_transform(transform, once=not allow_random)
         whole_number(num_workers, "num_workers")
         if is_source(dataset, transform):
             dataset = ChunkDataset(dataset)
         table = _preloaded_already(dataset) if transform is None else None
         if table is None:
-            table = _load(dataset, num_workers, resolve_device(device), transform)
+            table = _load(dataset, num_workers, resolve_device(device), transform, allow_random)
         elif device is not None and (target := resolve_device(device)) != table.device:
             table = replace(table, device=target, values=moved(table.values, target))
         self.table: DeviceTable = table
@@ -125,7 +122,11 @@ def _preloaded_already(dataset: Any) -> DeviceTable | None:
 
 
 def _load(
-    dataset: Any, num_workers: int, device: torch.device, transform: Transform | None
+    dataset: Any,
+    num_workers: int,
+    device: torch.device,
+    transform: Transform | None,
+    allow_random: bool,
 ) -> DeviceTable:
     if has_plain_samples(dataset):
         return preload_rows(dataset, device, transform)
@@ -136,7 +137,8 @@ def _load(
         template = replace_leaves(template, [None] * len(columns))
     else:
         (first,) = reader.batches(1, stop=1)
-        reader.warn_if_random(_IF_RANDOM)
+        if not allow_random:
+            reader.refuse_if_random()
         with closing(reader.batches(rows_per_batch(size_of(leaves(first))))) as batches:
             template, by_path = fill(batches, len(reader), device, transform)
         columns = list(by_path.values())
