@@ -29,15 +29,15 @@ from fastpipe.formats.zarr.writing import (
     open_array,
     open_group,
 )
-from fastpipe.formats.zarr.written import store_attributes
+from fastpipe.formats.zarr.written import SELECTION, store_attributes
 from fastpipe.loaders.rows import is_source
 from fastpipe.plan import Integers
-from fastpipe.plan.samples import SampleIndex
 from fastpipe.support.arguments import list_choices, whole_number
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
 
 _CHECKED_BATCHES = 8
+_INDEX_CHUNK_ROWS = 2**20
 
 
 def to_zarr(
@@ -76,7 +76,7 @@ def to_zarr(
     source = RowReader(
         dataset, transform, batch_size, num_workers, resolve_device(device), allow_random
     )
-    chosen = _chosen_windows(source.chunked, episodes)
+    selection = _selection(source.chunked, episodes)
     target = checks.local_folder(path)
     checks.check_apart(target, paths_read(dataset))
     checks.check_replaceable(target, overwrite)
@@ -91,33 +91,22 @@ def to_zarr(
         sampling = window_arguments(source.chunked, columns) if source.chunked else {}
         if not source.chunked:
             warn_if_windowed(parts_of(dataset), columns, first)
-        _write(draft, source, columns, first, _episodes(episodes, source, columns))
+        _write(draft, source, columns, first, _episodes(episodes, source, columns), selection)
         checks.check_replaceable(target, overwrite)  # hours may have passed
         draft.publish()
-    written = ChunkDataset(target, missing="raise", **sampling)
-    return written if chosen is None else _at_anchors(written, chosen)
+    return ChunkDataset(target, **sampling)
 
 
-def _chosen_windows(dataset: ChunkDataset | None, episodes: Any) -> SampleIndex | None:
-    """For a selection with windows, its samples in the store's row numbers. Otherwise None."""
+def _selection(dataset: ChunkDataset | None, episodes: Any) -> Integers | None:
+    """The anchors of a selection with windows, whose other rows must be written too. Else None."""
     if dataset is None or dataset.index.chosen is None or not dataset.has_windows:
         return None
     if episodes is not None:
         raise ValueError(
             "Other episodes would change the selection: give episodes= to ChunkDataset"
         )
-    warn(
-        "Windows need the rows that this selection passes over, so those are written too. Only the "
-        "returned dataset keeps the selection. Write the whole dataset, and select after opening."
-    )
-    return dataset.index.packed()
-
-
-def _at_anchors(written: ChunkDataset, chosen: SampleIndex) -> ChunkDataset:
-    """Selects by anchor row, since sample numbers shift if the transform drops a window."""
-    anchors = chosen.anchors()
-    renumbered = chosen.episodes.numbers.searchsorted(anchors.episodes)
-    return written.select(written.index.at_anchors(anchors.rows, renumbered).chosen)
+    anchors = dataset.index.packed().anchors()
+    return np.stack([anchors.rows, anchors.inside()], axis=1)
 
 
 def _episodes(given: Any, source: RowReader, columns: Columns) -> Integers | str | None:
@@ -142,7 +131,12 @@ def _episodes(given: Any, source: RowReader, columns: Columns) -> Integers | str
 
 
 def _write(
-    draft: Draft, source: RowReader, columns: Columns, first: RowBlock, ends: Integers | str | None
+    draft: Draft,
+    source: RowReader,
+    columns: Columns,
+    first: RowBlock,
+    ends: Integers | str | None,
+    selection: Integers | None,
 ) -> None:
     total = len(source)
     layout = {
@@ -186,12 +180,13 @@ def _write(
     if isinstance(ends, str):
         [store] = open_sources(draft.store)
         ends = episodes_in_column(store.open_array(ends).read_all().ravel(), ends).ends
-    if ends is not None:
-        array = create_array(
-            group, EPISODE_ENDS, ends.shape, ends.dtype, chunk_rows=len(ends), codec=CHECKED_CODEC
-        )
-        array[:] = ends
-    group.attrs.update(store_attributes(columns.keys, complete=True))
+    for name, values in {EPISODE_ENDS: ends, SELECTION: selection}.items():
+        if values is not None:
+            rows_each = min(len(values), _INDEX_CHUNK_ROWS)
+            create_array(
+                group, name, values.shape, values.dtype, chunk_rows=rows_each, codec=CHECKED_CODEC
+            )[:] = values
+    group.attrs.update(store_attributes(columns.keys, complete=True, selects=selection is not None))
 
 
 def _rows_to_keep(

@@ -30,11 +30,15 @@ def window_arguments(source: ChunkDataset, columns: Columns) -> dict[str, Any]:
     """ChunkDataset's arguments that give the new store the source's windows."""
     tree, windows, lost = carry_windows(source, columns.keys)
     stored = leaves_of(parse_keys(columns.keys, without_data))
-    if lost:
-        warn(
-            f"The transform's output has nothing called {', '.join(map(repr, lost))}, so the "
-            "returned dataset lacks those windows. To window the new values, open the store "
-            f"with ChunkDataset(path, windows=...), naming {[leaf.name for leaf in stored]}."
+    known = leaves_of(source.table.tree)
+    added = [
+        leaf.name for leaf in leaves_of(tree) if leaf not in known and not windows[leaf].offsets
+    ]
+    if lost and added:  # a value may have been renamed, and not just left out
+        raise ValueError(
+            f"windows names {', '.join(map(repr, lost))}, and the transform's output has nothing "
+            f"of that name, so it is unclear whether {added} needs a window. Keep the name in "
+            "the output. Or take it out of windows, and open the store with those that you want."
         )
     pairs = zip(stored, leaves_of(tree), strict=True)
     windowed = {new.path: windows[leaf] for new, leaf in pairs if windows[leaf].offsets}

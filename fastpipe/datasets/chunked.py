@@ -16,6 +16,7 @@ from fastpipe.datasets import statistics
 from fastpipe.datasets.describe import describe
 from fastpipe.datasets.fields import Field
 from fastpipe.datasets.indexing import read_rows, read_values
+from fastpipe.datasets.stored_selection import within_stored_selections
 from fastpipe.datasets.table import Table
 from fastpipe.errors import warn
 from fastpipe.formats import open_sources
@@ -39,7 +40,8 @@ class ChunkDataset(Dataset[Any]):
             those ends; or None.
         pad_mode: "edge", "zeros" or "stride", or a dict of these by name.
         length_attribute: The attribute with a source's true row count, if arrays are padded.
-        missing: An absent chunk reads as the "fill" value, or must "raise".
+        missing: An absent chunk reads as the "fill" value, or must "raise". One that a store of
+            `to_zarr` has lost raises unless this is "ignore".
         storage_options: For a URL's file system.
         with_index: Add "episode_index" and "row_index" to each sample.
         length_of: The array that gives each source its row count. Longer ones are cut.
@@ -69,7 +71,7 @@ class ChunkDataset(Dataset[Any]):
         decode_cf: bool | None = None,
         resize: tuple[int, int] | None = None,
     ) -> None:
-        one_of(missing, "missing", ("fill", "raise"))
+        one_of(missing, "missing", ("fill", "raise", "ignore"))
         self.sampling: dict[str, Any] = {
             "windows": sample_keys.parse_windows(windows),
             "pad": sample_keys.parse_pad(pad),
@@ -91,6 +93,7 @@ class ChunkDataset(Dataset[Any]):
         )
         self._lay_out(self.table.episodes)
         self._report_short_episodes()
+        self.index = within_stored_selections(self.table, self.index)
         if self.has_windows:
             self.table.warn_of_unused_episodes()
 

@@ -161,7 +161,8 @@ class Source(ABC):
     def open_array(self, path: str, missing: str = "fill") -> StoredArray:
         """Raises at once if the array's metadata, type or codecs cannot be read.
 
-        `missing` says what an absent chunk does: "fill" or "raise".
+        `missing` says what an absent chunk does: "fill", "raise", or "ignore", which also fills
+        where the chunk is known to be lost.
         """
 
     def has_array(self, path: str) -> bool:
@@ -177,6 +178,10 @@ class Source(ABC):
 
     def episodes(self) -> StoredEpisodes | None:
         """What `episodes="auto"` means. None makes the whole source one episode."""
+        return None
+
+    def selection(self) -> Integers | None:
+        """If only some rows anchor samples: each such row, beside its episode's nearest row."""
         return None
 
     def subsets(self) -> Mapping[str, NDArray[np.bool_]]:

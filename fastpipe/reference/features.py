@@ -9,7 +9,6 @@ from torch import distributed
 from fastpipe.batches.tensors import tensors_in
 from fastpipe.convert import to_zarr
 from fastpipe.datasets.chunked import ChunkDataset
-from fastpipe.loaders.rows import rows_to_copy
 from fastpipe.loaders.seeds import has_process_group
 from fastpipe.reference.policy import DiTPolicy
 
@@ -27,10 +26,7 @@ def cached_features(
     if grouped:
         distributed.barrier()
     sampling = {name: dataset.sampling[name] for name in ("windows", "pad", "pad_mode", "masks")}
-    cached = ChunkDataset(path, missing="raise", **sampling)
-    # With windows, the store also has the other rows of the episodes that a selection meets.
-    chosen = rows_to_copy(dataset)[0].index.chosen if dataset.has_windows else None
-    return cached if chosen is None else cached.select(chosen)
+    return ChunkDataset(path, **sampling)
 
 
 def _digest(policy: DiTPolicy, dataset: ChunkDataset) -> str:
@@ -39,6 +35,8 @@ def _digest(policy: DiTPolicy, dataset: ChunkDataset) -> str:
     samples = [rows[len(rows) * part // _HASHED_ROWS] for part in range(_HASHED_ROWS)]
     facts = policy.cameras, dataset.episode_numbers.tolist(), dataset.episode_ends.tolist()
     digest = hashlib.sha256(repr(facts).encode())
+    if dataset.index.chosen is not None:
+        digest.update(dataset.index.anchors().rows.tobytes())
     statistics = dataset.stats(["state", "action"])  # these notice an edit to any row
     for tensor in tensors_in([policy.encoder.state_dict(), samples, statistics]):
         digest.update(tensor.cpu().numpy().tobytes())

@@ -288,7 +288,7 @@ for frames in torch.zeros(2, 9, 9, 3, dtype=torch.uint8), {encode(pictures(1), "
     assert 'pip install ".[images]"' in result.stderr
 
 
-def test_statistics_in_levels_draw_a_warning():
+def test_mean_and_std_may_both_be_in_levels():
     in_levels, in_fractions = (
         pipeline(mean=(51, 102, 0), std=51),
         pipeline(mean=(0.2, 0.4, 0), std=0.2),

@@ -18,6 +18,7 @@ from fastpipe import (
     FastpipeWarning,
     PreloadedDataset,
     StoreError,
+    open_arrays,
     to_zarr,
 )
 from fastpipe.formats.zarr.written import ATTRIBUTE, stored_keys
@@ -114,9 +115,12 @@ def test_damage_to_the_store_is_noticed(tmp_path):
     chunk.unlink()
     with pytest.raises((StoreError, FileNotFoundError)):
         next(iter(ChunkLoader(written)))
-    with pytest.warns(FastpipeWarning) as caught:  # it may also have been the only chunk
+    with pytest.raises(StoreError, match="to_zarr wrote every chunk"):
         next(iter(ChunkLoader(tmp_path / "out.zarr")))
-    assert sum("lost a chunk" in str(warning.message) for warning in caught) == 1
+    with pytest.raises(StoreError, match="to_zarr wrote every chunk"):
+        open_arrays(tmp_path / "out.zarr")["data/0"][0]
+    with pytest.warns(FastpipeWarning, match="no chunk at all"):
+        assert not ChunkDataset(tmp_path / "out.zarr", missing="ignore")[0][0].any()
 
 
 def test_the_transform_runs_once_without_gradients(tmp_path):
@@ -218,9 +222,28 @@ def test_windows_follow_names_through_a_transform(tmp_path, robot):
 
     windows = {"cam*": [-1, 0], "action": range(4), "state": [0, 1]}
     source = ChunkDataset(robot, windows=windows, pad_mode={"state": "zeros"})
-    with pytest.warns(FastpipeWarning, match="nothing called 'state'"):
-        written = to_zarr(source, tmp_path / "out.zarr", transform=summarise)
+    written = to_zarr(source, tmp_path / "out.zarr", transform=summarise)
     assert_same_samples(written, [summarise(source[index]) for index in range(len(source))])
+    with pytest.raises(ValueError, match=r"names 'cam\*'.*\['image'\] needs a window"):
+        to_zarr(source, tmp_path / "b.zarr", transform=lambda batch: {"image": batch["cam0"]})
+
+
+@pytest.mark.parametrize("pad", [False, True, (6, 6)])
+def test_a_store_keeps_a_selection_of_windows(tmp_path, robot, pad):
+    sampling = {"keys": ["action"], "windows": {"action": range(3)}, "pad": pad}
+    whole = ChunkDataset(robot, **sampling)
+    source, path = whole.select([0, 4, 4, len(whole) - 1]), tmp_path / "out.zarr"
+    assert_same_samples(to_zarr(source, path), source)
+    assert_same_samples(ChunkDataset(path, **sampling), source)
+    joined = ChunkDataset([path, robot, path], **sampling)
+    assert_same_samples(joined, torch.utils.data.ConcatDataset([source, whole, source]))
+
+
+def test_a_stored_selection_opens():
+    path = FIXTURES / "version_2_selection.zarr"
+    assert [x.tolist() for x in ChunkDataset(path, "x", windows={"x": [0, 1]})] == [[2, 3], [4, 5]]
+    with pytest.raises(ValueError, match="fit at none of their anchors"):
+        ChunkDataset(path, windows={"x": range(5)})
 
 
 def test_a_value_that_keeps_its_place_keeps_its_window(tmp_path, robot):
@@ -264,7 +287,7 @@ def test_stores_of_earlier_releases_open(store):
 def test_a_newer_format_is_refused(tmp_path):
     store = shutil.copytree(FIXTURES / "version_1_zarr_2.zarr", tmp_path / "newer.zarr")
     attributes = json.loads((store / ".zattrs").read_text())
-    attributes[ATTRIBUTE]["version"] = 2
+    attributes[ATTRIBUTE]["version"] = 3
     (store / ".zattrs").write_text(json.dumps(attributes))
     with pytest.raises(StoreError, match="newer fastpipe"):
         ChunkDataset(store)

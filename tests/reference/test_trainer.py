@@ -83,7 +83,6 @@ def test_cached_features_train_as_the_frozen_encoder_does(tmp_path, dataset):
         assert len(calls) == encoder_calls
 
 
-@pytest.mark.filterwarnings("ignore:Windows need the rows")
 @pytest.mark.parametrize("episode", [0, 1])
 def test_cached_features_keep_a_selection_of_samples(tmp_path, store, episode):
     whole = ChunkDataset(store, windows={"action": range(50)}, pad=True, masks=False)

@@ -62,7 +62,9 @@ class ChunkedArray(LibraryArray, Fetchable, Verifiable):
         positions = self._positions(int(band))
         if fetched is None:
             fetched = self._read(positions)
-        if self._filters is None and (self._missing == "fill" or self._table()[band, ..., 1].all()):
+        if self._filters is None and (
+            self._missing != "raise" or self._table()[band, ..., 1].all()
+        ):
             super().read_band(band, out)
             return
         for position in positions:

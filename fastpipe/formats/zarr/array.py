@@ -33,7 +33,7 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
     def __init__(
         self, store: Store, path: str, metadata: ArrayMetadata, missing: str, hierarchy: Hierarchy
     ) -> None:
-        """`missing` may also be "warn", which fills and says so once."""
+        """`missing` may also be "lost", for an array that was written whole."""
         self._hierarchy = hierarchy
         self._store, self._path, self._missing = store, path, missing
         self.name = join(store.name, path)
@@ -46,9 +46,11 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
                 f"a row spans {count:,} chunks; the limit is {limits.CHUNKS_PER_BAND:,}"
             )
         self.band_rows = self._choose_band_rows()
-        self._fill = None if missing == "raise" else metadata.fill
+        self._fill = None if missing in ("raise", "lost") else metadata.fill
         nesting = int(bool(self.chunks.shards))
-        spec = ChunkSpec(self.chunk_shape, self.dtype, metadata.fill, nesting, missing != "raise")
+        spec = ChunkSpec(
+            self.chunk_shape, self.dtype, metadata.fill, nesting, self._fill is not None
+        )
         self.decoder = ChunkDecoder(self.chunks.codecs, spec)
         self._filters = native_filters(self.chunks.codecs, self.dtype.itemsize)
         self._may_be_pointer = not nesting and self.decoder.stored == (SELF_SIZED_BYTES, True)
@@ -56,7 +58,6 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
         self._other_axes = (0,) * (len(self.shape) - 1)
         # Listing a remote array is dear, so that waits until a chunk turns out to be absent.
         self._may_be_empty = self.is_remote
-        self._warns_of_loss = missing == "warn"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._store, self._path, self.metadata, self._missing, self._hierarchy)
@@ -200,14 +201,13 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
 
     def _absent(self) -> NDArray[Any]:
         self._store.check_intact(join(self._path, self.metadata.file_name))
+        if self._missing == "lost":
+            raise StoreError(
+                "it is absent, though to_zarr wrote every chunk. Copy or write the store again, or "
+                'pass missing="ignore" to read absent chunks as zeros'
+            )
         if self._fill is None:
             raise StoreError('it is absent, and missing="raise"')
-        if self._warns_of_loss:
-            self._warns_of_loss = False
-            warn(
-                f"the array {self.name} was written whole, but has lost a chunk, which reads as "
-                f'{self._fill[()]!s}. Was it copied in full? missing="raise" names the chunk.'
-            )
         if self._may_be_empty:
             self._may_be_empty = False
             self.warn_if_empty()

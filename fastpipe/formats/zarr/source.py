@@ -14,8 +14,9 @@ from fastpipe.formats.zarr.conventions import EPISODE_ENDS, GroupSource
 from fastpipe.formats.zarr.hierarchy import Hierarchy, Node
 from fastpipe.formats.zarr.metadata import parse_array, parse_shape
 from fastpipe.formats.zarr.sliced import SlicedArray, should_slice
-from fastpipe.formats.zarr.written import ATTRIBUTE, stored_keys
+from fastpipe.formats.zarr.written import ATTRIBUTE, SELECTION, stored_keys
 from fastpipe.formats.zarr.zarr_python import unwrap
+from fastpipe.plan import Integers
 from fastpipe.stores import limits
 from fastpipe.stores.access import Access
 from fastpipe.stores.base import Store, join
@@ -151,8 +152,8 @@ class ZarrSource(GroupSource):
         if node is None or not node.is_array:
             raise FileNotFoundError(f"{self.name} has no array {path!r}")
         store, full_path = self._hierarchy.store, join(self._path, path.strip("/"))
-        if missing == "fill" and self._is_written_whole():
-            missing = "warn"
+        if missing == "fill" and self._written().get("complete") is True:
+            missing = "lost"  # to_zarr writes every chunk
         try:
             metadata = parse_array(node.document)
             kind = SlicedArray if should_slice(metadata) else ZarrArray
@@ -163,13 +164,16 @@ class ZarrSource(GroupSource):
             self._warned.add(path)
         return array
 
-    def _is_written_whole(self) -> bool:
-        """to_zarr writes every chunk, so there an absent one is a loss."""
+    def selection(self) -> Integers | None:
+        return self.open_array(SELECTION).read_all() if self._written().get("selects") else None
+
+    def _written(self) -> Mapping[str, Any]:
+        """What to_zarr recorded, if it wrote this store."""
         try:
             record = self.attributes.get(ATTRIBUTE)
         except (OSError, StoreError):  # reported to whoever asks for the attributes themselves
-            return False
-        return isinstance(record, Mapping) and record.get("complete") is True
+            return {}
+        return record if isinstance(record, Mapping) else {}
 
     def _node(self, path: str) -> Node | None:
         path = path.strip("/")

@@ -3,6 +3,9 @@
 Version 1 is `{"version": 1, "complete": bool, "keys": tree}`. A tree is an array's path,
 `{"tuple": [tree, ...]}` or `{"dict": [[name, tree], ...]}`: JSON has no tuples, and zarr 2 sorts
 the names of an object.
+
+Version 2 is written only for a selection of windows, which a reader of version 1 would overlook.
+The array `meta/selection` then has each sample's anchor row, and the nearest row of its episode.
 """
 
 from collections.abc import Mapping
@@ -12,18 +15,20 @@ from fastpipe.errors import StoreError
 from fastpipe.support.versioned import VersionedFormat
 
 ATTRIBUTE = "fastpipe"
+SELECTION = "meta/selection"
 _FORMAT = VersionedFormat(
     name=None,
-    version=1,
+    version=2,
     description="what to_zarr writes",
     advice="Write the store again with to_zarr, or delete that attribute to open its arrays.",
     error=StoreError,
 )
 
 
-def store_attributes(keys: Any, *, complete: bool) -> dict[str, Any]:
+def store_attributes(keys: Any, *, complete: bool, selects: bool = False) -> dict[str, Any]:
     """The root attributes of a store whose samples mirror `keys`."""
-    return {ATTRIBUTE: {**_FORMAT.header(), "complete": complete, "keys": _encode(keys)}}
+    record = {"version": 1, "complete": complete, "keys": _encode(keys)}
+    return {ATTRIBUTE: record | {"version": 2, "selects": True} if selects else record}
 
 
 def stored_keys(attributes: Mapping[str, Any], where: str) -> Any:
