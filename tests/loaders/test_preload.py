@@ -95,6 +95,16 @@ def test_a_palette_image_is_refused_as_a_picture_or_a_mask():
         PreloadedDataset([red], "cpu")
 
 
+def test_a_subset_of_preloaded_data_may_change_between_passes():
+    subset = Subset(PreloadedDataset(torch.arange(20), "cpu"), [0, 1, 2])
+    loader = on_cpu(subset)
+    subset.indices[1] = 11
+    assert next(iter(loader)).tolist() == [0, 11, 2]
+    subset.indices.append(3)
+    with pytest.raises(ValueError, match="now has 4"):
+        list(loader)
+
+
 def test_a_dataset_may_reuse_its_buffer_even_behind_a_subset():
     buffer = torch.zeros(1)
     (batch,) = on_cpu(Subset(Made(buffer.fill_), range(4)))

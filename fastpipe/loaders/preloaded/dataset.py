@@ -51,7 +51,7 @@ class PreloadedDataset(Dataset[Any]):
         whole_number(num_workers, "num_workers")
         if is_source(dataset, transform):
             dataset = ChunkDataset(dataset)
-        table = _preloaded_already(dataset) if transform is None else None
+        table = preloaded_already(dataset) if transform is None else None
         if table is None:
             table = _load(dataset, num_workers, resolve_device(device), transform, allow_random)
         elif device is not None and (target := resolve_device(device)) != table.device:
@@ -111,11 +111,11 @@ def _labels_of(dataset: Any) -> dict[str, Any]:
     return whole | found
 
 
-def _preloaded_already(dataset: Any) -> DeviceTable | None:
+def preloaded_already(dataset: Any) -> DeviceTable | None:
     """`random_split` of a preloaded dataset shares its memory."""
     if isinstance(dataset, PreloadedDataset):
         return dataset.table if type(dataset).__getitem__ is PreloadedDataset.__getitem__ else None
-    if type(dataset) is Subset and (whole := _preloaded_already(dataset.dataset)) is not None:
+    if type(dataset) is Subset and (whole := preloaded_already(dataset.dataset)) is not None:
         chosen = check_sample_numbers(np.asarray(dataset.indices), len(whole))
         return replace(whole, chosen=chosen if whole.chosen is None else whole.chosen[chosen])
     return None

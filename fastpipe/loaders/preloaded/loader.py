@@ -1,8 +1,10 @@
 """PreloadedLoader: batches gathered on the device."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch.utils.data import Subset
 
@@ -13,7 +15,7 @@ from fastpipe.device import Allocate, DeviceLike, resolve_device
 from fastpipe.loaders.chunked import DATASET_ARGUMENTS
 from fastpipe.loaders.dropin import OrderSettings, Shuffle
 from fastpipe.loaders.planned import PlannedLoader
-from fastpipe.loaders.preloaded.dataset import PreloadedDataset
+from fastpipe.loaders.preloaded.dataset import PreloadedDataset, preloaded_already
 from fastpipe.loaders.rows import is_source
 from fastpipe.plan.schedule import Span
 
@@ -63,6 +65,8 @@ class PreloadedLoader(PlannedLoader):
             else SampleReader(dataset)
         )
         super().__init__(sized, settings, transform, dataloader_arguments)
+        is_view = type(dataset) is Subset and preloaded_already(dataset) is not None
+        self._subset = dataset if is_view else None
         plain = type(dataset) is PreloadedDataset
         if not plain or (device is not None and resolve_device(device) != dataset.device):
             workers = dataloader_arguments.get("num_workers", 0)
@@ -78,9 +82,22 @@ class PreloadedLoader(PlannedLoader):
         return self.dataset.device
 
     def _batches(self, spans: Iterator[Span], allocate: Allocate | None) -> Iterator[Any]:
+        self._follow_subset()
         table = self.dataset.table
         for span in spans:
             yield from map(table.build_batch, table.gather(span.samples, span.cuts, allocate))
+
+    def _follow_subset(self) -> None:
+        """A Subset of preloaded data may get other indices between passes, as under torch."""
+        now, table = preloaded_already(self._subset), self.dataset.table
+        if now is None or np.array_equal(cast(Any, now.chosen), cast(Any, table.chosen)):
+            return
+        if len(now) != len(table):
+            raise ValueError(
+                f"The Subset had {len(table)} samples when this loader was made, and now has "
+                f"{len(now)}. Make a new loader, which copies nothing."
+            )
+        self.dataset.table = replace(table, chosen=now.chosen)
 
     def __repr__(self) -> str:
         return f"PreloadedLoader({self.dataset!r}, batch_size={self.batch_size})"
