@@ -166,7 +166,8 @@ class MultiCameraPipeline(Wrapper):
         self._pool = BufferPool()
 
     def _agreed_seed(self) -> int | None:
-        return self._seed.agree(f"a pipeline of {self._patterns}") if self._train else None
+        owner = f"a pipeline of {sorted(self._patterns)}"
+        return self._seed.agree(owner) if self._train else None
 
     def _work(self, stack: str | None, allocate: Allocate | None) -> BatchWork:
         source = layers_of(self)[-1]

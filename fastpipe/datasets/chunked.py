@@ -93,7 +93,7 @@ class ChunkDataset(Dataset[Any]):
         )
         self._lay_out(self.table.episodes)
         self._report_short_episodes()
-        self.index = within_stored_selections(self.table, self.index)
+        self.index: SampleIndex = within_stored_selections(self.table, self.index)
         if self.has_windows:
             self.table.warn_of_unused_episodes()
 

@@ -178,7 +178,7 @@ class _Summary:
 
 def _quantiles(values: NDArray[Any], shares: NDArray[np.float64]) -> NDArray[np.float64]:
     """Along axis 0. np.quantile interpolates in the stored type, which can overflow."""
-    places = np.multiply.outer(shares, np.maximum(0, (~np.isnan(values)).sum(0) - 1))
+    places = np.multiply.outer(shares, np.maximum(0, len(values) - np.isnan(values).sum(0) - 1))
     below, above = np.floor(places).astype(int), np.ceil(places).astype(int)
     needed = np.unique([below, above])
     # Both put NaN last. Elements with different gaps need so many places that sorting is faster.

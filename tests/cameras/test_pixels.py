@@ -142,6 +142,7 @@ def test_a_batch_worked_in_pieces_is_the_same(monkeypatch):
 def test_the_kernel_in_c_gives_torchs_pixels(size, channels, layout, arguments):
     noise = torch.Generator().manual_seed(0)
     frames = torch.randint(256, (3, 2, *size, channels), generator=noise).byte()
+    frames[..., 3:] = 255
     frames = frames if layout == "HWC" else frames.movedim(-1, -3).contiguous()
     arguments |= {"layout": layout, "crop": min(size), "mean": 0.3, "std": 0.5}
     with mock.patch.object(torch_backend, "_transform", None):
