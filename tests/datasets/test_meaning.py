@@ -140,8 +140,9 @@ def test_pillows_other_modes():
     assert PreloadedDataset([pillow.new("L", (2, 2), 7).convert("P")], "cpu")[0][0, 0] == 7
     mask = pillow.new("P", (2, 2), 1)
     mask.putpalette([0, 0, 0, 255, 0, 0])
-    with pytest.warns(FastpipeWarning, match=r"palette image.*convert\(.RGB.\)"):
-        assert PreloadedDataset([mask], "cpu")[0][0, 0] == 1
+    with pytest.raises(TypeError, match="palette image"):
+        PreloadedDataset([mask], "cpu")
+    assert PreloadedDataset([np.array(mask)], "cpu")[0][0, 0] == 1
 
 
 def test_a_seed_cannot_choose_among_the_rows_of_one_episode(tmp_path):
@@ -169,8 +170,7 @@ def test_to_zarr_writes_a_selection(tmp_path):
     rows = to_zarr(ChunkDataset(store, "x").select([2, 3, 4, 6]), tmp_path / "a")
     assert (list(map(int, rows)), rows.episode_ends.tolist()) == ([2, 3, 4, 6], [2, 3, 4])
     windows = ChunkDataset(store, windows={"x": [0, 1]}, pad=True, masks=False).select([3, 9])
-    with pytest.warns(FastpipeWarning, match="select after opening"):
-        assert_same(list(to_zarr(windows, tmp_path / "b")), list(windows))
+    assert_same(list(to_zarr(windows, tmp_path / "b")), list(windows))
 
 
 @pytest.mark.parametrize("transform", [None, dict])
@@ -192,8 +192,7 @@ def test_to_zarr_writes_a_list_of_numbers_as_one_array(tmp_path, transform):
 def test_to_zarr_keeps_a_selections_anchors_when_a_window_is_lost(tmp_path):
     store = write_store(tmp_path / "s", {"x": np.arange(20), "y": np.arange(20)}, 4, [6, 12, 20])
     chosen = ChunkDataset(store, windows={"x": [0, 1], "y": [-2, 0]}).select([1, 7, 9])
-    with pytest.warns(FastpipeWarning, match="select after opening|nothing called 'y'"):
-        written = to_zarr(chosen, tmp_path / "a", transform=lambda batch: {"x": batch["x"]})
+    written = to_zarr(chosen, tmp_path / "a", transform=lambda batch: {"x": batch["x"]})
     assert [sample["x"].tolist() for sample in written] == [[3, 4], [15, 16], [17, 18]]
 
 

@@ -89,12 +89,6 @@ def test_pil_images_become_uint8_tensors():
     assert_same(bilevel, torch.full((2, 4), 255, dtype=torch.uint8))
 
 
-def test_a_palette_image_is_refused_as_a_picture_or_a_mask():
-    red = pytest.importorskip("PIL.Image").new("RGB", (4, 2), (255, 0, 0)).convert("P")
-    with pytest.raises(TypeError, match=r"palette.*convert.*np\.array"):
-        PreloadedDataset([red], "cpu")
-
-
 def test_a_subset_of_preloaded_data_may_change_between_passes():
     subset = Subset(PreloadedDataset(torch.arange(20), "cpu"), [0, 1, 2])
     loader = on_cpu(subset)
