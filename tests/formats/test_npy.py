@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fastpipe import ChunkDataset, ChunkLoader, PreloadedLoader, StoreError, to_zarr
 from fastpipe.cli.main import main
-from fastpipe.stores.zip import spill
+from fastpipe.stores import spill
 from tests.formats.helpers import assert_same, open_array, read, read_all, snapshot, values
 
 

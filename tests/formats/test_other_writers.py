@@ -16,7 +16,7 @@ import zarr
 
 from fastpipe import FastpipeWarning, StoreError
 from fastpipe.formats import open_sources
-from fastpipe.stores.zip import spill
+from fastpipe.stores import spill
 from tests.formats.helpers import (
     BYTES,
     ZSTD,

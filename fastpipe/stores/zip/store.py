@@ -14,8 +14,8 @@ from zlib_ng import zlib_ng
 from fastpipe.errors import StoreError
 from fastpipe.stores import limits
 from fastpipe.stores.base import NO_BYTES, Reply, Store, Wanted, join, too_long
+from fastpipe.stores.spill import shared_spill
 from fastpipe.stores.zip.directory import Directory, Entry, read_directory
-from fastpipe.stores.zip.spill import shared_spill
 
 # The signature, flags and CRC-32, then the lengths of the name and the extra field.
 _HEADER = struct.Struct("<4s2xH6xI8xHH")
