@@ -89,10 +89,9 @@ class Store(ABC):
                     found[start, length] = Reply(data, reply.size, reply.stamp)
         return [found.get(span) for span in spans]
 
-    async def stamp(self, key: str) -> str | None:
-        """The value's stamp as it is now; None if it is absent."""
-        reply = await self.get(key, ABOUT)
-        return None if reply is None else reply.stamp or ""
+    async def stamp(self, key: str, since: float) -> str | None:
+        """A remote value's stamp, as it was at the time `since` or later; None if it is absent."""
+        raise NotImplementedError
 
     def read(self, key: str, limit: int) -> memoryview | None:
         """The whole value, which is refused if it is longer than `limit`."""

@@ -1,4 +1,7 @@
-"""Compressed zip entries that are wanted in parts, inflated once into a temporary file."""
+"""Entries that are wanted in parts but can only be read whole, kept in a temporary file.
+
+They are the compressed entries of zips, and long row groups of images in parquet files.
+"""
 
 import shutil
 import tempfile
@@ -16,7 +19,7 @@ MOST_BYTES = 16 * 2**30
 _SHARE_OF_FREE_SPACE, _SHARE_FOR_A_SAMPLE = 0.25, 0.75
 _ARRAYS_OF_A_SAMPLE = 32
 
-EntryName = tuple[Hashable, Hashable]  # of the zip, and of the entry with its checksum
+EntryName = tuple[Hashable, Hashable]  # of a file, and of one version of an entry in it
 
 
 class _SpillFile:
@@ -30,7 +33,7 @@ class _SpillFile:
         self.places: dict[EntryName, _SpillPlace] = {}
 
     def has_room(self, name: EntryName, size: int) -> bool:
-        """A few entries of one zip may take more, since every sample may read them all."""
+        """A few entries of one file may take more, since every sample may read them all."""
         limit = min(MOST_BYTES, self.free * _SHARE_OF_FREE_SPACE)
         if len(self.places) < _ARRAYS_OF_A_SAMPLE and all(at[0] == name[0] for at in self.places):
             limit = self.free * _SHARE_FOR_A_SAMPLE
@@ -55,16 +58,27 @@ class Spill:
     def __init__(self) -> None:
         self._state: PerProcess[_SpillState] = PerProcess()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return shared_spill, ()
+
     def read(
-        self, name: EntryName, size: int, span: ByteRange, inflate: Callable[[], Iterable[Any]]
+        self,
+        name: EntryName,
+        size: int,
+        span: ByteRange,
+        inflate: Callable[[], Iterable[Any]],
+        fix: str,
     ) -> memoryview:
-        """Part of the entry `name`, whose `size` bytes `inflate` yields in pieces."""
-        spilled, place = self._place(name, size)
+        """Part of the entry `name`, whose `size` bytes `inflate` yields in pieces.
+
+        `fix` tells the user how to do without the temporary file.
+        """
+        spilled, place = self._place(name, size, fix)
         with place.filling:
             if not place.is_filled:
                 at = place.start
                 for piece in inflate():
-                    _write(spilled, at, memoryview(piece))
+                    _write(spilled, at, memoryview(piece), fix)
                     at += len(piece)
                 place.is_filled = True
         data = rest = new_buffer(span[1])
@@ -74,7 +88,7 @@ class Spill:
                 rest = rest[count:]
         return data[: len(data) - len(rest)]
 
-    def _place(self, name: EntryName, size: int) -> tuple[_SpillFile, _SpillPlace]:
+    def _place(self, name: EntryName, size: int, fix: str) -> tuple[_SpillFile, _SpillPlace]:
         state = self._state.get(_SpillState)
         with state.lock:
             spilled = state.current = state.current or _SpillFile()
@@ -82,8 +96,8 @@ class Spill:
                 if hash(name) in state.inflated and not state.has_warned:
                     state.has_warned = True
                     warn(
-                        "the zips' compressed entries do not fit the temporary folder, so they "
-                        "are inflated again and again. Unpack them, or zip them with `zip -0`"
+                        "the unpacked data does not fit the temporary folder, so it is unpacked "
+                        f"again and again. To avoid that, {fix}"
                     )
                 state.inflated.add(hash(name))
                 if not spilled.has_room(name, size):
@@ -97,11 +111,11 @@ _IN_USE: weakref.WeakValueDictionary[None, Spill] = weakref.WeakValueDictionary(
 
 
 def shared_spill() -> Spill:
-    """All open zips share one, and so one descriptor. Its file goes with the last of them."""
+    """All open sources share one, and so one descriptor. Its file goes with the last of them."""
     return _IN_USE.setdefault(None, Spill())
 
 
-def _write(spilled: _SpillFile, start: int, data: memoryview) -> None:
+def _write(spilled: _SpillFile, start: int, data: memoryview, fix: str) -> None:
     try:
         with spilled.position:
             spilled.file.seek(start)
@@ -110,6 +124,6 @@ def _write(spilled: _SpillFile, start: int, data: memoryview) -> None:
     except OSError as error:
         raise OSError(
             error.errno,
-            f"cannot inflate it into {tempfile.gettempdir()} ({error.strerror}): unpack the zip, "
-            "or set TMPDIR to a folder with more room",
+            f"cannot unpack it into {tempfile.gettempdir()} ({error.strerror}): set TMPDIR to a "
+            f"folder with more room, or {fix}",
         ) from None

@@ -151,7 +151,7 @@ def test_a_kill_in_mid_write_leaves_no_wrong_frame(store, tmp_path):
 
 
 def test_when_full_it_keeps_what_it_has_until_that_goes_unused(store, tmp_path, decodings):
-    size = 10 * ENTRY_BYTES + 8
+    size = 10 * 4096 + 8  # each copy takes a whole block of the disk
     epoch(store, tmp_path, cache_size=size)
     kept = entries(tmp_path)
     decodings.clear()

@@ -32,7 +32,8 @@ def cached(server, tmp_path, name=""):
 
 
 def space_used(folder):
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    """By the entries, in whole blocks."""
+    return sum(-(-path.stat().st_size // 4096) * 4096 for path in folder.glob("??/*"))
 
 
 @pytest.mark.parametrize("name", ["plain", "last", "first", "plain.zip"])
@@ -99,8 +100,21 @@ def test_a_damaged_download_is_not_kept(server, tmp_path):
     assert_same(read_all(array), DATA)
 
 
+def test_a_file_system_that_lists_to_find_a_file_lists_once_a_run(tmp_path, monkeypatch):
+    memory = pytest.importorskip("fsspec.implementations.memory").MemoryFileSystem
+    dropped, url = [], f"memory://{tmp_path.name}"
+    monkeypatch.setattr(memory, "invalidate_cache", lambda _, path=None: dropped.append(path))
+    monkeypatch.setattr(memory, "store", {})
+    memory().put(f"{write_v2(tmp_path / 'x', DATA, (1, 6))}/", url, recursive=True)
+    array = open_array(url)
+    for _ in range(2):
+        dropped.clear()
+        assert_same(read_all(array.with_cache_dir(tmp_path / "cache", 10**6)), DATA)
+        assert 1 <= len(dropped) <= 2
+
+
 def churn(folder, rank):
-    cache = DiskCache(folder, 20_000)
+    cache = DiskCache(folder, 80_000)
     for number in range(150):
         name = str((number * (rank + 1)) % 70)
         found = cache.get(name)
@@ -121,19 +135,19 @@ def test_ranks_share_the_limit_and_survive_each_others_death(tmp_path):
     for rank in ranks:
         rank.join(60)
     assert [rank.exitcode for rank in ranks[1:]] == [0, 0, 0]
-    assert 10_000 < space_used(tmp_path / FOLDER) <= 20_000
+    assert 40_000 < space_used(tmp_path / FOLDER) <= 80_000
     assert (tmp_path / "notes.txt").exists()
 
 
 def test_the_longest_unused_goes_first(tmp_path):
-    cache = DiskCache(tmp_path, 3500)
+    cache = DiskCache(tmp_path, 14_000)
     for name in "abc":
         cache.put(name, bytes(1000))
     for path in tmp_path.rglob("*"):
         os.utime(path, (1000, 1000))
     cache.get("a"), cache.get("c")
     cache.put("d", bytes(1000))
-    cache.put("too large", bytes(4000))
+    cache.put("too large", bytes(16_000))
     assert [name for name in [*"abcd", "too large"] if cache.get(name)] == [*"acd"]
 
 

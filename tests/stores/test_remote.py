@@ -177,6 +177,13 @@ def test_only_not_found_is_absent(server, flaky):
         assert_same(read(f"{url}/{name}", **options), expected)
 
 
+def test_an_expired_token_is_a_refusal_of_credentials(server, flaky):
+    url, options = flaky
+    server.faults = {"c/1/0": [(400, "ExpiredToken")]}
+    with pytest.raises(PermissionError, match=r"ExpiredToken.*credentials"):
+        read(f"{url}/plain", **options)
+
+
 @pytest.mark.parametrize("cached", [False, True])
 def test_a_deleted_store_is_not_read_as_fill(server, flaky, tmp_path, cached):
     url, options = flaky

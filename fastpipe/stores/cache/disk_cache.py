@@ -21,6 +21,7 @@ from fastpipe.stores.local.folder import FolderStore
 FOLDER = "fastpipe-cache-v1"
 _ENTRY_NAME = re.compile(r"[0-9a-f]{38}(-\d+)?")
 _LEFT_FREE = 256 * 2**20  # of the disk, which a cache must not take from checkpoints and logs
+_BLOCK_BYTES = 4096  # a file takes whole blocks, which for small entries is most of their cost
 _RETRY_SECONDS = 300  # before a cache that was full is counted again
 _turns: dict[int, threading.Lock] = {}  # by process id, since a fork may copy one that is held
 
@@ -82,10 +83,11 @@ class DiskCache:
         with suppress(OSError):
             (self._folder / _key(name)).unlink()
 
-    def _reserve(self, path: Path, size: int) -> bool:
-        """Make the file at its full size, so that whoever counts next sees all of it."""
+    def _reserve(self, path: Path, length: int) -> bool:
+        """Make the file at its full length, so that whoever counts next sees all of it."""
         from filelock import FileLock
 
+        size = _on_disk(length)
         if size + 8 > self._limit or time.time() < self._full_until:
             return False
         record = self._folder / "used"
@@ -107,7 +109,7 @@ class DiskCache:
                 with open(record, "r+b" if len(counted) == 8 else "wb") as file:
                     file.write((used + size).to_bytes(8, "little"))
                 with open(path, "ab") as file:
-                    file.truncate(size)
+                    file.truncate(length)
         return True
 
     def _evict(self, size: int) -> int:
@@ -130,7 +132,11 @@ class DiskCache:
             for entry in list(os.scandir(folder)):
                 if _ENTRY_NAME.fullmatch(entry.name):
                     with suppress(FileNotFoundError):
-                        yield entry.stat().st_mtime, entry.stat().st_size, entry.path
+                        yield entry.stat().st_mtime, _on_disk(entry.stat().st_size), entry.path
+
+
+def _on_disk(length: int) -> int:
+    return -(-length // _BLOCK_BYTES) * _BLOCK_BYTES
 
 
 def _size_of(path: Path) -> int | None:

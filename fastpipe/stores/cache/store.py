@@ -81,7 +81,7 @@ class CachedStore(Store):
             entry = await asyncio.to_thread(self._load, key, "now")
             if entry and entry.fetched >= self._started:
                 return entry.reply.stamp if entry.reply else None
-            stamp = await self._inner.stamp(key)
+            stamp = await self._inner.stamp(key, self._started)
             reply = None if stamp is None else Reply(NO_BYTES, None, stamp)
             await asyncio.to_thread(self._save, key, {"now": reply})
             return stamp

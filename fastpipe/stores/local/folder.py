@@ -28,12 +28,6 @@ class FolderStore(Store):
         finally:
             os.close(descriptor)
 
-    async def stamp(self, key: str) -> str | None:
-        try:
-            return written_at(os.stat(self._prefix + key))
-        except FileNotFoundError:
-            return None
-
     def children(self, path: str) -> Iterator[str]:
         with os.scandir(self._prefix + path) as entries:
             yield from (entry.name for entry in entries)

@@ -38,6 +38,8 @@ _SIGNING = re.compile(
     r"|sig|s[eprstv]|spr|srt|sip|sk[a-z]+)=.*",
     re.IGNORECASE,
 )
+# S3 and Google send these with the status 400.
+_BAD_TOKEN_CODES = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
 # By name, since each comes from a library that may not be installed.
 _TRANSIENT_FAULTS = {
     "ClientConnectionError",
@@ -88,6 +90,7 @@ class RemoteStore(Store):
         self._root = as_sent(root) if self._is_http else root
         self._spellings, self.name = spellings, without_credentials(url).rstrip("/")
         self._stamps: dict[str, str] = {}  # of the metadata read so far; "" if the server gave none
+        self._opened_at = time.time()
         self._confirmed: dict[str, float] = {}  # when each array was last seen to exist
 
     async def get(self, key: str, wanted: Wanted) -> Reply | None:
@@ -101,8 +104,8 @@ class RemoteStore(Store):
             self._stamps[key] = reply.stamp or self._stamps.get(key, "")
         return reply
 
-    async def stamp(self, key: str) -> str | None:
-        return await self._retrying(self._transport.stamp, self._path(key))
+    async def stamp(self, key: str, since: float) -> str | None:
+        return await self._retrying(self._transport.stamp, self._path(key), since)
 
     def children(self, path: str) -> list[str]:
         return self.wait(self._retrying(self._transport.list, self._path(path)))
@@ -112,7 +115,7 @@ class RemoteStore(Store):
 
     def identity(self, key: str) -> str:
         if not self._stamps.get(key):  # with no stamp, nothing would show a later change
-            self._stamps[key] = self.wait(self.stamp(key)) or uuid.uuid4().hex
+            self._stamps[key] = self.wait(self.stamp(key, self._opened_at)) or uuid.uuid4().hex
         options = self._transport.options
         endpoint = options.get("endpoint_url") or (options.get("client_kwargs") or {}).get(
             "endpoint_url"
@@ -190,6 +193,8 @@ def _status(error: BaseException) -> int:
 
 
 def _is_denial(error: Exception) -> bool:
+    if isinstance(error, HttpError) and error.reason in _BAD_TOKEN_CODES:
+        return True
     is_from_gcsfs = str(error).startswith("Forbidden")
     is_denied = isinstance(error, PermissionError) or _status(error) in (401, 403) or is_from_gcsfs
     return is_denied and not _is_transient(error)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -28,6 +29,7 @@ class Transport:
         self._kind, self._arguments, self.timeout = kind, arguments, timeout
         self.options = {k: v for k, v in options.items() if k not in ("asynchronous", "loop")}
         self._made: dict[int, Any] = {}
+        self._listings_from = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._kind, self._arguments, self.options, self.timeout)
@@ -48,13 +50,16 @@ class Transport:
             return None
         raise ConnectionError("it exists, but the file system could not read it")
 
-    async def stamp(self, path: str) -> str | None:
+    async def stamp(self, path: str, since: float) -> str | None:
         """None if the value was not found."""
         if self.replies_have_stamps:
             reply = await self.get(path, ABOUT)
             return None if reply is None else reply.stamp or ""
         system = await self._opened()
-        system.invalidate_cache(path)
+        # Some file systems list a folder to learn of one file, so listings are dropped only once.
+        if self._listings_from < since:
+            self._listings_from = time.time()
+            system.invalidate_cache()
         try:
             return str(await network.in_thread(partial(system.ukey, path)))
         except (FileNotFoundError, NotADirectoryError):

@@ -23,6 +23,7 @@ _CRC_FOLLOWS = 0x8  # a flag: the header was written before the checksum was kno
 _SIGNATURE = b"PK\x03\x04"
 _USUAL_EXTRA = 64
 _HEAD_BYTES = 4096
+_WITHOUT_SPILL = "unpack the zip, or make it with `zip -0`"
 _PIECE, _REMOTE_PIECE = 2**20, 4 * 2**20
 _DECOMPRESSORS: dict[int, Callable[[], Any]] = {
     zipfile.ZIP_DEFLATED: partial(zlib_ng.decompressobj, -15),
@@ -77,11 +78,11 @@ class ZipStore(Store):
             name = self._container.address(self._key), (key, entry.size, entry.crc)
             inflate = partial(self._pieces, entry)
             data = await self.run_blocking(
-                lambda: self._spill.read(name, entry.size, span, inflate)
+                lambda: self._spill.read(name, entry.size, span, inflate, _WITHOUT_SPILL)
             )
         return Reply(data, entry.size, "")
 
-    async def stamp(self, key: str) -> str:
+    async def stamp(self, key: str, since: float) -> str:
         return ""  # entries are read as the directory first listed them
 
     def children(self, path: str) -> Iterable[str]:
