@@ -293,3 +293,11 @@ def test_an_array_that_is_held_never_mixes_two_versions_of_its_file(tmp_path):
 def test_a_remote_store_is_read(server, tmp_path):
     write_store(tmp_path / "served/s", {"x": VALUES}, CHUNKS)
     np.testing.assert_array_equal(open_arrays(f"{server.url}/s")["x"][2:9, 1], VALUES[2:9, 1])
+
+
+def test_a_remote_file_that_turns_out_to_have_changed_is_read_afresh(server):
+    np.save(server.folder / "x.npy", np.zeros((2, 2**16)))
+    held = open_arrays(f"{server.url}/x.npy")
+    assert not held[0].any()
+    np.save(server.folder / "x.npy", np.ones((3, 2**16)))
+    assert held[1].all() and held[0].all() and len(open_arrays(f"{server.url}/x.npy")) == 3

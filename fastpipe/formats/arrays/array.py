@@ -136,7 +136,8 @@ class CachedArray(ReadOnlyNode):
         except FileChangedError:  # an array may have too many files to check at each opening
             if not isinstance(successor := self._tree.renew(self), CachedArray):
                 raise
-        return successor._read(index)
+        self.__dict__ = vars(successor)  # so that no later read gives the old chunks
+        return self._read(index)
 
     def _read(self, index: Any) -> Any:
         # One row of one chunk is the commonest read by far, and the general way costs more than
