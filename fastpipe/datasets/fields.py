@@ -30,8 +30,8 @@ class Column:
     def __init__(self, name: str, arrays: Sequence[StoredArray], source_rows: Integers) -> None:
         self.name, self.arrays = name, list(arrays)
         self.row_shape = tuple(arrays[0].shape[1:])
-        # Fixed-width strings may be of another width in each source.
-        self.dtype = max((np.dtype(array.dtype) for array in arrays), key=lambda d: d.itemsize)
+        # Strings may be of another width in each source, or of variable width in some.
+        self.dtype = np.result_type(*{array.dtype for array in arrays})
         self.holds_strings = self.dtype.kind in "OSU"
         self.is_remote = any(array.is_remote and isinstance(array, Fetchable) for array in arrays)
         band_rows = np.array([array.band_rows for array in arrays], np.int64)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastpipe.datasets.fields import Field
+from fastpipe.datasets.fields import Column, Field
 from fastpipe.plan.grid import Grid
 from fastpipe.plan.samples import SampleIndex
 from fastpipe.plan.state import digest
@@ -18,9 +18,7 @@ def fingerprint(fields: Sequence[Field], index: SampleIndex) -> dict[str, Any]:
     if index.chosen is not None:
         episodes += f", samples #{digest(index.chosen)}"
     return {
-        "arrays": [
-            f"{name} {column.dtype.name} {list(column.row_shape)}" for name, column in columns
-        ],
+        "arrays": [f"{name} {_row_of(column)}" for name, column in columns],
         "chunks": [f"{name} {_lengths(column.grid)}" for name, column in columns],
         "episodes": episodes,
         "windows": sorted(
@@ -30,6 +28,11 @@ def fingerprint(fields: Sequence[Field], index: SampleIndex) -> dict[str, Any]:
         ),
         "pad": [index.lead, index.trail],
     }
+
+
+def _row_of(column: Column) -> str:
+    types, shapes = zip(*(array.as_recorded for array in column.arrays), strict=True)
+    return f"{np.result_type(*set(types)).name} {list(shapes[0])}"
 
 
 def _lengths(grid: Grid) -> str:

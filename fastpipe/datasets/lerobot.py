@@ -17,13 +17,12 @@ from fastpipe.datasets.fields import Field
 from fastpipe.formats import open_sources
 from fastpipe.formats.lerobot.metadata import (
     INFO,
-    Catalogue,
     is_camera,
     is_channel_first,
     is_depth,
 )
 from fastpipe.formats.lerobot.source import LeRobotSource
-from fastpipe.formats.lerobot.statistics import StoredFigures, stored_statistics
+from fastpipe.formats.lerobot.statistics import StoredFigures, checked, stored_statistics
 from fastpipe.plan.windows import FARTHEST_OFFSET, Window
 from fastpipe.support.arguments import list_choices
 
@@ -37,8 +36,12 @@ class LeRobotMetadata:
     `features` has only those that a sample holds, with cameras at the size that it holds them.
     """
 
-    def __init__(self, catalogue: Catalogue, names: Iterable[str], size: Any) -> None:
-        self._catalogue, self.info, self.fps = catalogue, catalogue.info, catalogue.fps
+    def __init__(
+        self, source: LeRobotSource, names: Iterable[str], size: Any, trust_stats: bool | None
+    ) -> None:
+        self._source, self._trust_stats, catalogue = source, trust_stats, source.catalogue
+        self._checked: dict[str, StoredFigures] = {}
+        self.info, self.fps = catalogue.info, catalogue.fps
         self.robot_type = self.info.get("robot_type")
         self.total_episodes, self.total_frames = len(catalogue.numbers), int(catalogue.offsets[-1])
         self.features = {n: dict(catalogue.features[n]) for n in names if n in catalogue.features}
@@ -53,8 +56,25 @@ class LeRobotMetadata:
 
     @cached_property
     def stats(self) -> dict[str, StoredFigures]:
-        """As LeRobot gives them: numpy arrays, with colours from 0 to 1."""
-        return stored_statistics(self._catalogue)
+        """Of `features`, in LeRobot's form: numpy arrays, with colours from 0 to 1."""
+        return {name: self.stats_of(name) for name in self._stored if name in self.features}
+
+    def stats_of(self, name: str) -> StoredFigures:
+        if name not in self._stored:
+            raise ValueError(
+                f"{self._source.name} stores no statistics of {name!r}; stats() computes them. "
+                + list_choices(name, self._stored)
+            )
+        if self._trust_stats:
+            return self._stored[name]
+        if name not in self._checked:
+            array, distrusts = self._source.open_array(name), self._trust_stats is not None
+            self._checked[name] = checked(self._stored[name], array, name == "action", distrusts)
+        return self._checked[name]
+
+    @cached_property
+    def _stored(self) -> dict[str, StoredFigures]:
+        return stored_statistics(self._source.catalogue)
 
 
 class LeRobotDataset(ChunkDataset):
@@ -68,6 +88,8 @@ class LeRobotDataset(ChunkDataset):
         return_uint8: Videos give uint8, not float32 from 0 to 1. As in LeRobot, images do not.
         keys: The features to read. The rest cost nothing.
         resize: Scale each camera to (height, width) as it is decoded.
+        trust_stats: By default the stored statistics are checked, and measured where they are
+            false. True takes them as they are, and False always measures them.
     """
 
     def __init__(
@@ -80,11 +102,14 @@ class LeRobotDataset(ChunkDataset):
         return_uint8: bool = False,
         keys: Any = None,
         resize: tuple[int, int] | None = None,
+        trust_stats: bool | None = None,
     ) -> None:
         self.repo_id, self.delta_timestamps = repo_id, delta_timestamps
         self.root = _find_download(repo_id) if root is None else root
         source = _open(repo_id, self.root).in_lerobot_style()
         self._stored_features, self._return_uint8 = source.catalogue.features, return_uint8
+        if episodes is not None and not isinstance(episodes, str):
+            source.catalogue.shortfall = ""  # those that the list lacks are not wanted
         windows = _windows(delta_timestamps, source)
         if isinstance(keys, list | tuple) and all(isinstance(key, str) for key in keys):
             keys = list(keys)  # a sample is always a dict
@@ -92,7 +117,7 @@ class LeRobotDataset(ChunkDataset):
         elif keys is not None:
             raise TypeError(f'keys must list features, as in ["action", "task"]; got {keys!r}')
         super().__init__(source, keys, windows=windows, pad=True, resize=resize)
-        self.meta = LeRobotMetadata(source.catalogue, self.table.columns, resize)
+        self.meta = LeRobotMetadata(source, self.table.columns, resize, trust_stats)
         self.fps, self.features = self.meta.fps, self.meta.features
         if episodes is not None:
             vars(self).update(vars(self.select_episodes(episodes)))
@@ -108,20 +133,15 @@ class LeRobotDataset(ChunkDataset):
     def stored_stats(self, names: str | Iterable[str]) -> dict[str, dict[str, torch.Tensor]]:
         """The dataset's own statistics of these features, in a sample's units, for `Normalize`.
 
-        They are of all its episodes, and cost no reading. `stats` computes those of the chosen.
+        They are of all its episodes. `stats` computes those of the chosen.
         """
-        stored, result = self.meta.stats, {}
+        result = {}
         for name in [names] if isinstance(names, str) else names:
-            if name not in stored:
-                raise ValueError(
-                    f"{self.root} stores no statistics of {name!r}; stats() computes them. "
-                    + list_choices(name, stored)
-                )
             is_uint8 = name in self.meta.video_keys and name not in self.meta.depth_keys
             scale = 255 if is_uint8 and self._return_uint8 else 1
             result[name] = {
                 figure: torch.from_numpy(np.array(values * scale, np.float32))
-                for figure, values in stored[name].items()
+                for figure, values in self.meta.stats_of(name).items()
                 if figure != "count"
             }
         return result

@@ -232,7 +232,7 @@ def _of_one_width(arrays: list[StoredArray]) -> list[StoredArray]:
 
 
 def _row_type(array: StoredArray) -> tuple[Any, ...]:
-    dtype = np.dtype(array.dtype)
+    dtype = array.as_recorded[0] if array.dtype.hasobject else np.dtype(array.dtype)
     return dtype.kind if dtype.kind in "SU" else dtype, array.shape[1:]
 
 

@@ -102,6 +102,11 @@ class StoredArray(ABC):
         return {}
 
     @property
+    def as_recorded(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        """The type and row shape by which loader states know it. A release never changes them."""
+        return np.dtype(self.dtype), tuple(self.shape[1:])
+
+    @property
     def band_count(self) -> int:
         if self.band_edges is not None:
             return len(self.band_edges) - 1

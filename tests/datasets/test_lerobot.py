@@ -12,7 +12,9 @@ from torch.utils.data import default_collate
 pytest.importorskip("av")
 pytest.importorskip("pyarrow")
 
-from fastpipe import ChunkLoader, LeRobotDataset, Normalize, PreloadedLoader, to_zarr
+from fastpipe import ChunkLoader, LeRobotDataset, Normalize, PreloadedLoader, StoreError, to_zarr
+from fastpipe.cli.main import main
+from fastpipe.formats.lerobot import statistics
 from tests.formats import lerobot_sets as sets
 from tests.formats.lerobot_sets import CAMERA, rows_spelled, write_dataset
 
@@ -136,6 +138,111 @@ def test_pooled_and_computed_statistics_suit_the_samples(tmp_path, return_uint8)
     torch.testing.assert_close(dataset.stats(CAMERA)[CAMERA]["mean"], raw[CAMERA].float().mean(0))
     with pytest.raises(ValueError, match=r"no statistics of 'gripper'; stats\(\)"):
         dataset.stored_stats("gripper")
+
+
+def figures_of(values):
+    figures = {name: getattr(values, name)(0) for name in ("min", "max", "mean", "std")}
+    quantiles = {f"q{n:02d}": np.quantile(values, n / 100, 0) for n in (1, 50, 99)}
+    return figures | quantiles | {"count": np.array([len(values)])}
+
+
+def with_stats(root, name, figures, **arguments):
+    stats = {name: {figure: np.asarray(value).tolist() for figure, value in figures.items()}}
+    (root / "meta/stats.json").write_text(json.dumps(stats))
+    return LeRobotDataset("me/pick", root, **arguments).meta.stats[name]
+
+
+@pytest.fixture(scope="module")
+def many(tmp_path_factory):
+    return write_dataset(tmp_path_factory.mktemp("many"), "v2.0", [2] * 40)
+
+
+ACTIONS = np.c_[np.arange(80), -np.arange(80)] / 2
+TRUE = figures_of(ACTIONS)
+
+
+@pytest.mark.parametrize("sampled", [30, 200])
+@pytest.mark.parametrize(
+    "stored",
+    [
+        TRUE,
+        figures_of(ACTIONS * 57.3),  # in degrees
+        figures_of(np.r_[ACTIONS, ACTIONS[:4] * 50]),  # with episodes that are gone
+        figures_of(ACTIONS[:70]),  # from before the last were added
+        TRUE | {"std": TRUE["std"] / 50},
+        TRUE | {"mean": [np.nan, 0]},
+        TRUE | {"q50": ACTIONS[1]},  # the least of the episodes'
+        figures_of(ACTIONS[:, [0, 1, 1]]),
+    ],
+)
+def test_false_statistics_are_measured(many, monkeypatch, sampled, stored):
+    monkeypatch.setattr(statistics, "_TABLE_BANDS", sampled)
+    found = with_stats(many, "action", stored)
+    assert found.keys() == TRUE.keys()
+    for name, values in TRUE.items():
+        is_estimate = sampled < 40 and name[0] == "q" and stored is not TRUE
+        np.testing.assert_allclose(found[name], values, 1e-9, 4 if is_estimate else 0)
+
+
+def test_statistics_of_other_actions_are_used_only_if_meant(many):
+    relative = figures_of(ACTIONS / 20 - [1, -1])
+    with pytest.raises(ValueError, match=r"relative actions.*trust_stats=True"):
+        with_stats(many, "action", relative)
+    for trust, expected in ((True, relative), (False, TRUE)):
+        found = with_stats(many, "action", relative, trust_stats=trust)
+        np.testing.assert_allclose(found["mean"], expected["mean"])
+
+
+def test_a_cameras_impossible_std_is_measured(tmp_path):
+    root = write_dataset(tmp_path)
+    frames = WAYS["chunks"](LeRobotDataset("me/pick", root), None)[CAMERA].double()
+    true = figures_of(frames.movedim(1, -1).reshape(-1, 3, 1, 1).numpy())
+    assert np.array_equal(with_stats(root, CAMERA, true)["std"], true["std"])
+    found = with_stats(root, CAMERA, true | {"std": np.full((3, 1, 1), 0.006)})
+    np.testing.assert_allclose(found["std"], true["std"], 0.05)
+
+
+def test_only_listed_episodes_are_pooled_and_a_partial_download_keeps_them_all(tmp_path):
+    root = write_dataset(tmp_path, "v2.1", [20] * 4)
+    lines = [
+        {"episode_index": number, "stats": {"action": statistics_of}}
+        for number, rows in [*enumerate(np.split(ACTIONS, 4)), (1, ACTIONS[20:40]), (9, -ACTIONS)]
+        for statistics_of in [{n: v.tolist() for n, v in figures_of(rows).items() if n[0] != "q"}]
+    ]
+    sets.write_lines(root / "meta/episodes_stats.jsonl", lines)
+    for episode in (0, 2, 3):
+        sets.v2_table(root, episode).unlink()
+    for name, values in LeRobotDataset("me/pick", root, [1]).meta.stats["action"].items():
+        np.testing.assert_allclose(values, TRUE[name])
+
+
+@pytest.mark.parametrize(("name", "episodes"), [("g1-v2.1", [1, 2]), ("v3-av1", None)])
+def test_the_true_figures_of_real_datasets_are_kept(outside_data, name, episodes):
+    checked, stored = (
+        LeRobotDataset(
+            name, outside_data / "lerobot" / name, episodes, trust_stats=trust
+        ).meta.stats
+        for trust in (None, True)
+    )
+    assert checked.keys() == stored.keys()
+    for feature, figures in stored.items():
+        for figure in ("min", "max", "mean", "std", "count"):
+            np.testing.assert_allclose(checked[feature][figure], figures[figure], 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("lost", ["end", "first file"])
+def test_a_short_episode_list_serves_only_episodes_that_are_named(tmp_path, lost):
+    root = write_dataset(tmp_path)
+    kept = [0, 1] if lost == "end" else [2, 3]
+    sets.change_table(listed := sets.v3_episodes(root), lambda table: table.take(kept))
+    listed.rename(listed.with_stem("file-000" if lost == "end" else "file-001"))
+    for episodes in (None, "train"):
+        with pytest.raises(StoreError, match=r"lists 2 of the 4 episodes.*episodes="):
+            LeRobotDataset("me/pick", root, episodes)
+    assert main(["inspect", "--verify", str(root)]) == 1
+    batch = WAYS["chunks"](LeRobotDataset("me/pick", root, kept), None)
+    assert batch["episode_index"].unique().tolist() == kept
+    assert rows_spelled(as_stored(batch[CAMERA])) == batch["index"].tolist()
 
 
 @pytest.mark.parametrize("cache", [None, "lerobot/hub", "hub"])

@@ -18,6 +18,7 @@ V3_PATHS = {
     "video_path": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
 }
 _QUIET_X265 = "log-level=none:pools=none:frame-threads=1"
+_REFRESH = "intra-refresh=1:scenecut=0:keyint=4:b-adapt=0"
 # Encoder, pixel format, options, and the frames that are forced to be keyframes.
 ENCODINGS = {
     "av1": ("libsvtav1", "yuv420p", {"g": "2", "preset": "12", "svtav1-params": "lp=1"}, ()),
@@ -25,6 +26,8 @@ ENCODINGS = {
     "h264-plain": ("libx264", "yuv420p", {"g": "2", "bf": "0"}, ()),
     "h264-uneven": ("libx264", "yuv420p", {"x264-params": "scenecut=0:b-adapt=0"}, (3, 12, 13)),
     "h264-open": ("libx264", "yuv420p", {"x264-params": "keyint=9:open-gop=1:b-adapt=0"}, ()),
+    "h264-refresh": ("libx264", "yuv420p", {"x264-params": f"{_REFRESH}:bframes=0"}, ()),
+    "h264-refresh-b": ("libx264", "yuv420p", {"x264-params": f"{_REFRESH}:bframes=2"}, ()),
     "hevc-open": ("libx265", "yuv420p", {"x265-params": f"keyint=9:b-adapt=0:{_QUIET_X265}"}, ()),
     "mpeg4": ("mpeg4", "yuv420p", {"g": "10", "bf": "2", "b": "2M"}, ()),
     "depth": ("libx265", "gray12le", {"x265-params": f"lossless=1:keyint=2:{_QUIET_X265}"}, ()),
@@ -90,6 +93,13 @@ def join_videos(path, videos, **options):
                         packet.stream = stream
                         joined.mux(packet)
     return list(map(float, times))
+
+
+def mark_as_turned(path, a, b, c, d):
+    """Sets the track's display matrix, which shows (x, y) at (ax + cy, bx + dy)."""
+    before, box, after = path.read_bytes().partition(b"tkhd")
+    matrix = (np.array([a, b, 0, c, d, 0, 0, 0, 2**14]) * 2**16).astype(">i4").tobytes()
+    path.write_bytes(before + box + after[:40] + matrix + after[76:])
 
 
 def png(pixels, format="PNG"):

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -22,7 +23,7 @@ from PIL import Image
 from fastpipe import ChunkDataset, ChunkLoader, StoreError, open_arrays
 from fastpipe.cli.main import main
 from fastpipe.formats import open_sources
-from fastpipe.formats.lerobot import cameras, decoders
+from fastpipe.formats.lerobot import cameras, decoders, image_bytes
 from tests.formats import lerobot_sets as sets
 from tests.formats.lerobot_sets import CAMERA, rows_spelled, write_dataset
 
@@ -50,7 +51,8 @@ def set_episodes(root, name, values):
 
 @BOTH
 @pytest.mark.parametrize(
-    "encoding", ["av1", "h264", "h264-uneven", "h264-open", "hevc-open", "mpeg4", "images"]
+    "encoding",
+    ["av1", "h264", "h264-uneven", "h264-open", "h264-refresh", "hevc-open", "mpeg4", "images"],
 )
 def test_each_frame_is_its_rows_when_shuffled(tmp_path, version, encoding):
     root = write_dataset(tmp_path, version, encoding=encoding)
@@ -231,6 +233,73 @@ def test_long_episodes_of_images_are_read_across_row_groups(tmp_path, monkeypatc
     assert rows_spelled(frames_of(root, [0, 1])) == list(range(220))
 
 
+def test_images_in_one_long_row_group_are_not_read_again_for_each_band(tmp_path, monkeypatch):
+    monkeypatch.setattr(cameras, "_IMAGE_BAND_PIXELS", 1)
+    root = write_dataset(tmp_path, lengths=(100, 150), encoding="images")
+    pq.write_table(pq.read_table(path := sets.v3_table(root, 0)), path, row_group_size=230)
+    dataset, taken, bytes_in = ChunkDataset(root, [CAMERA, "index"]), [], image_bytes._bytes_in
+    rows, read = [], pq.ParquetFile.iter_batches
+    monkeypatch.setattr(image_bytes, "_bytes_in", lambda cell: taken.append(1) or bytes_in(cell))
+    monkeypatch.setattr(
+        pq.ParquetFile,
+        "iter_batches",
+        lambda *given, **more: (rows.append(len(b)) or b for b in read(*given, **more)),
+    )
+    batch = everything(pickle.loads(pickle.dumps(dataset)), shuffle=True)
+    assert rows_spelled(batch[CAMERA]) == batch["index"].tolist()
+    assert len(taken) <= 2 * 250 and sum(rows) <= 3 * 250 + 32
+
+
+def test_one_long_task_widens_no_row_and_changes_no_state(tmp_path):
+    plain, root = (write_dataset(tmp_path / name, "v2.1") for name in "ab")
+    texts = ["pick", "then " * 400]
+    sets.write_lines(
+        root / "meta/tasks.jsonl", [{"task_index": n, "task": texts[n]} for n in (0, 1)]
+    )
+    assert open_arrays(root)["task"].dtype == object
+    state = ChunkLoader(root, keys=["task"]).state_dict()
+    assert state["fingerprint"]["arrays"] == ["task str64000 []"]
+    batch = everything(ChunkDataset([plain, root], ["task"]))
+    assert [batch["task"][row] for row in (0, 13, 58, 71)] == [*sets.TASKS, *texts]
+
+
+@pytest.mark.parametrize("encoding", ["av1", "h264-open"])
+@pytest.mark.parametrize(
+    ("matrix", "upright"),
+    [
+        ((-1, 0, 0, -1), lambda frames: np.rot90(frames, 2, (1, 2))),
+        ((0, 1, -1, 0), lambda frames: np.rot90(frames, -1, (1, 2))),
+        ((0, -1, 1, 0), lambda frames: np.rot90(frames, 1, (1, 2))),
+        ((-1, 0, 0, 1), lambda frames: frames[:, :, ::-1]),
+    ],
+)
+def test_a_video_marked_as_turned_comes_upright(tmp_path, encoding, matrix, upright):
+    root = write_dataset(tmp_path, "v2.1", lengths=(13,), encoding=encoding)
+    coded, state = frames_of(root, [0]).numpy(), ChunkLoader(root, seed=0).state_dict()
+    sets.mark_as_turned(sets.v2_video(root, 0), *matrix)
+    assert np.array_equal(frames_of(root, [0]), upright(coded))
+    planar = open_sources(root)[0].in_lerobot_style().open_array(CAMERA).read_all()
+    assert np.array_equal(planar.transpose(0, 2, 3, 1), upright(coded))
+    half = upright(coded)[:, ::2, ::2]
+    assert np.abs(frames_of(root, [0], resize=half.shape[1:3]).numpy() - half / 1).mean() < 12
+    assert ChunkLoader(root, seed=0).state_dict() == state
+    sets.mark_as_turned(sets.v2_video(root, 0), 0.7, 0.7, -0.7, 0.7)
+    with pytest.raises(StoreError, match="right angles"):
+        frames_of(root, [0])
+
+
+@pytest.mark.parametrize("encoding", ["h264-refresh", "h264-refresh-b"])
+def test_intra_refresh_gives_the_frames_of_decoding_from_the_start(tmp_path, encoding):
+    root = write_dataset(tmp_path, "v2.1", lengths=(60,), encoding=encoding)
+    with av.open(str(sets.v2_video(root, 0))) as video:
+        expected = [frame.to_ndarray(format="rgb24") for frame in video.decode()]
+    for row in range(3, 60, 2):
+        camera, out = camera_of(root), np.empty((1, 64, 80, 3), np.uint8)
+        band = camera.band_edges.searchsorted(row, "right") - 1
+        camera.read_rows(band, np.array([row - camera.band_edges[band]]), out, np.array([0]))
+        assert np.array_equal(out[0], expected[row])
+
+
 @BOTH
 def test_splits_and_numbers_are_the_datasets_own(tmp_path, version):
     root = write_dataset(tmp_path, version)
@@ -320,6 +389,57 @@ def test_drifting_times_do_not_move_frames(tmp_path, drift):
     set_episodes(root, f"videos/{CAMERA}/to_timestamp", [*times[1:], 15 / 30])
     sets.change_table(sets.v3_table(root, 0), sets.with_column("timestamp", np.arange(33) + 1.7e9))
     assert rows_spelled(frames_of(root)) == ROWS
+
+
+def shared_videos(root, lengths, files, starts):
+    """Three episodes lie in each video, whatever `files` and `starts`, in frames, say."""
+    write_dataset(root, lengths=lengths)
+    set_episodes(root, f"videos/{CAMERA}/file_index", files)
+    set_episodes(root, f"videos/{CAMERA}/from_timestamp", np.divide(starts, 30))
+    set_episodes(root, f"videos/{CAMERA}/to_timestamp", np.add(starts, lengths) / 30)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("files", "starts", "readable"),
+    [
+        ("000111222", [0, 6, 12, 18, 6, 12, 0, 6, 12], "012345678"),  # one stale offset
+        ("000111222", [0, 6, 12, 18, 24, 30, 36, 42, 48], "012345678"),  # all from the first file
+        ("000111222", [0, 6, 12, 18, 24, 12, 0, 6, 12], "012678"),
+        ("000011222", [0, 6, 12, 0, 6, 12, 0, 6, 12], "45678"),  # one stale file number
+        ("000000000", [0, 6, 12, 0, 6, 12, 0, 6, 12], ""),
+        ("000011122", [0, 6, 12, 18, 6, 12, 18, 6, 12], "78"),  # each rollover noted too late
+        ("001112222", [0, 6, 12, 0, 6, 12, 0, 6, 12], "01"),  # or too early
+        ("000111221", [0, 6, 12, 0, 6, 12, 0, 6, 12], "0123467"),
+    ],
+)
+def test_an_episode_never_gets_the_frames_of_another(tmp_path, capsys, files, starts, readable):
+    root = shared_videos(tmp_path, [6] * 9, list(map(int, files)), starts)
+    found = ""
+    for episode in range(9):
+        with contextlib.suppress(StoreError):
+            frames = frames_of(root, [episode])
+            assert rows_spelled(frames) == list(range(6 * episode, 6 * episode + 6))
+            found += str(episode)
+    assert found == readable
+    assert main(["inspect", "--verify", "--keys", CAMERA, "--", str(root)]) == (len(found) < 9)
+
+
+def test_episodes_may_lie_in_any_order_if_every_video_adds_up(tmp_path):
+    root = shared_videos(tmp_path, [6] * 4, [0, 0, 0, 1], [12, 0, 6, 0])
+    assert rows_spelled(frames_of(root)[::6]) == [12, 0, 6, 18]
+
+
+@BOTH
+def test_a_length_of_0_is_taken_from_the_table(tmp_path, version):
+    root = write_dataset(tmp_path, version)
+    if version == "v3.0":
+        set_episodes(root, "length", [13, 0, 9, 0])
+    else:
+        listed = root / "meta/episodes.jsonl"
+        listed.write_bytes(listed.read_bytes().replace(b"20", b"0").replace(b"16", b"0"))
+    batch = everything(ChunkDataset(root))
+    assert rows_spelled(batch[CAMERA]) == batch["index"].tolist() == ROWS
 
 
 @BOTH
@@ -499,6 +619,19 @@ def test_a_partial_download_serves_the_episodes_that_it_has(tmp_path, version):
     with pytest.raises(StoreError, match=r"\.mp4: the file is missing.*keys="):
         ChunkDataset(root)
     assert len(everything(ChunkDataset(root, ["action"]).select_episodes([2, 3]))["action"]) == 25
+
+
+@BOTH
+def test_a_link_that_leads_nowhere_is_a_missing_file(tmp_path, version):
+    root, is_v3 = write_dataset(tmp_path, version), version == "v3.0"
+    table, video = (sets.v3_table, sets.v3_video) if is_v3 else (sets.v2_table, sets.v2_video)
+    for path in (table(root, 0), video(root, 1 if is_v3 else 3)):
+        path.unlink()
+        path.symlink_to("nowhere")
+    batch = everything(ChunkDataset(root).select_episodes([2]))
+    assert rows_spelled(batch[CAMERA]) == batch["index"].tolist() == ROWS[33:42]
+    with pytest.raises(StoreError, match="link leads nowhere"):
+        ChunkLoader(root)
 
 
 def test_verify_lists_every_defect(tmp_path, capsys):

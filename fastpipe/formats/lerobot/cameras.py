@@ -2,10 +2,11 @@
 
 import io
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from hashlib import blake2b
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from fastpipe.errors import StoreError
 from fastpipe.formats.abilities import Storage
 from fastpipe.formats.lerobot.decoders import (
     FrameForm,
+    LostFramesError,
     check_depth_format,
     check_size,
     copy_plane,
@@ -23,12 +25,16 @@ from fastpipe.formats.lerobot.decoders import (
 )
 from fastpipe.formats.lerobot.features import FeatureArray
 from fastpipe.formats.lerobot.folder import library
+from fastpipe.formats.lerobot.image_bytes import ImageBytes
 from fastpipe.formats.lerobot.metadata import camera_settings, is_depth, is_depth_in_metres
 from fastpipe.formats.lerobot.packets import (
+    Orientation,
     PacketIndex,
     VideoKind,
+    count_frames,
     index_episode,
     index_packets,
+    orientation_of,
     place_episodes,
 )
 from fastpipe.formats.lerobot.tables import FrameTables
@@ -41,6 +47,7 @@ _BAND_PIXELS, _ENOUGH_FRAMES = 400_000, 8
 # An image can only be reached by reading its row group up to it, so their bands are longer.
 _IMAGE_BAND_PIXELS, _LEAST_IMAGES = 2**22, 32
 _EPISODES_ALONE = 6
+_MOST_LEAD_IN = 5
 _IMAGE_FORMATS = ("PNG", "JPEG", "TIFF", "WEBP", "BMP")
 
 
@@ -64,13 +71,19 @@ class VideoFeature(FeatureArray):
         self._early: dict[str, dict[int, PacketIndex | None]] = {}
         self._locks: PerProcess[dict[str, threading.Lock]] = PerProcess()
         self._identities: dict[str, str] = {}
+        self._orientations: dict[str, Orientation] = {}
+        self._lead_ins: dict[str, int] = {}
+        self._add_up: bool | None = None
         self._depths: NDArray[np.float32] | None = None
         declared = self._catalogue.features[feature]
         key, self._kind = self._probe(lambda episode: self._look_at(episode, declared))
         self.dtype = np.dtype(np.uint8 if self._depths is None else np.float32)
         height, width = form.size or (self._kind.height, self._kind.width)
         least = min(_ENOUGH_FRAMES, -(-_BAND_PIXELS // (height * width)))
-        row_shape = form.row_shape(height, width, 3 if self._depths is None else 1)
+        channels = 3 if self._depths is None else 1
+        self._coded_shape = row_shape = form.row_shape(height, width, channels)
+        if self._orientation(key).swaps_axes:
+            row_shape = form.row_shape(width, height, channels)
         self._keyframe_interval = self._common_interval(key)
         self._lay_bands(self._band_firsts(least), row_shape)
 
@@ -82,6 +95,10 @@ class VideoFeature(FeatureArray):
         found, offsets = self._keyframes(self._episodes), self._catalogue.offsets
         firsts = (offsets[episode] + own for episode, own in found.items())
         return np.unique(np.concatenate([self.band_edges, *firsts]))
+
+    @property
+    def as_recorded(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        return self.dtype, self._coded_shape
 
     def key_of(self, episode: int) -> str:
         return self._keys[episode]
@@ -114,10 +131,28 @@ class VideoFeature(FeatureArray):
         return int(index.sizes[index.packets[first:][: len(self.rows_of(band))]].sum())
 
     def _fill(self, episode: int, rows: Integers, out: NDArray[Any], targets: Integers) -> None:
-        index, first = self._find(episode, 0)
-        wanted = {row: out[at] for row, at in zip((first + rows).tolist(), targets, strict=True)}
-        file = self._folder.find(self._keys[episode])
-        decode_frames(file, index, wanted, self._form, self._depths)
+        (index, first), key = self._find(episode, 0), self._keys[episode]
+        file, orientation = self._folder.find(key), self._orientation(key)
+        wanted = {
+            frame: orientation.as_coded(self._form.planes(out[target]))
+            for frame, target in zip((first + rows).tolist(), targets, strict=True)
+        }
+        # Under H.264's intra refresh a keyframe only begins to renew the picture, so decoding must
+        # start at an earlier one. Nothing in the index says so.
+        for lead_in in count(self._lead_ins.get(key, 0)):
+            try:
+                decode_frames(file, index, wanted, self._form, self._depths, lead_in)
+            except LostFramesError:
+                if index.kind.codec != "h264" or lead_in == _MOST_LEAD_IN:
+                    raise
+            else:
+                self._lead_ins[key] = lead_in
+                return
+
+    def _orientation(self, key: str) -> Orientation:
+        if key not in self._orientations:
+            self._orientations[key] = orientation_of(self._folder.find(key))
+        return self._orientations[key]
 
     def _find(self, episode: int, skip: int) -> tuple[PacketIndex, int]:
         try:
@@ -139,7 +174,7 @@ class VideoFeature(FeatureArray):
         """
         key, lengths = self._keys[episode], self._catalogue.lengths
         own = self._episodes[key]
-        if key in self._videos or len(own) <= _EPISODES_ALONE:
+        if key in self._videos or len(own) <= _EPISODES_ALONE or own != sorted(own):
             return None
         early = self._early.setdefault(key, {})
         if episode not in early and len(early) < _EPISODES_ALONE:
@@ -166,8 +201,23 @@ class VideoFeature(FeatureArray):
             return np.full(lengths[at], np.nan)
 
         fps = self._catalogue.fps
-        firsts = place_episodes(index, times, lengths, self._spans[own], fps, row_times)
+        firsts = place_episodes(
+            index, times, own, lengths, self._spans[own], fps, row_times, self._videos_add_up
+        )
         return _IndexedVideo(index, dict(zip(own, firsts, strict=True)))
+
+    def _videos_add_up(self) -> bool:
+        """Whether each readable video has a frame for each row of the episodes that name it."""
+
+        def adds_up(key: str) -> bool:
+            with suppress(StoreError):
+                rows = self._catalogue.lengths[self._episodes[key]].sum()
+                return count_frames(self._folder.find(key)) in (rows, 0)
+            return True
+
+        if self._add_up is None:
+            self._add_up = all(map(adds_up, self._episodes))
+        return self._add_up
 
     def _look_at(self, episode: int, declared: dict[str, Any]) -> tuple[str, VideoKind]:
         kind = self._video(self._keys[episode]).packets.kind
@@ -176,6 +226,7 @@ class VideoFeature(FeatureArray):
         if is_depth(declared):
             check_depth_format(kind.pixel_format)
             self._depths = depth_values(camera_settings(declared))
+        self._orientation(self._keys[episode])
         return self._keys[episode], kind
 
     def _common_interval(self, probed: str) -> int:
@@ -226,7 +277,8 @@ class ImageFeature(FeatureArray):
     def __init__(self, tables: FrameTables, feature: str, form: FrameForm) -> None:
         super().__init__(tables, feature)
         self._form, declared = form, self._catalogue.features[feature]
-        image = self._probe(lambda episode: next(self._images(episode, [0])))
+        self._stored, first = ImageBytes(tables, feature), np.zeros(1, np.int64)
+        image = self._probe(lambda at: _image_of(next(self._stored.read_in_place(at, first)), 0))
         # As in LeRobot, wide pixels are measurements, and grey or alpha is kept.
         is_wide = image.mode[0] in "IF"
         self._mode = "F" if is_wide else image.mode if image.mode in ("L", "RGBA") else "RGB"
@@ -257,7 +309,8 @@ class ImageFeature(FeatureArray):
 
     def _fill(self, episode: int, rows: Integers, out: NDArray[Any], targets: Integers) -> None:
         may_scale = self._form.size is not None
-        for image, target in zip(self._images(episode, rows.tolist()), targets, strict=True):
+        images = map(_image_of, self._stored.read(episode, rows, self.band_rows), rows.tolist())
+        for image, target in zip(images, targets, strict=True):
             planes = self._form.planes(out[target])
             loses_colour = self._mode == "L" and image.mode not in ("1", "L", "LA")
             if loses_colour or (image.mode[0] in "IF") != (self._mode == "F"):
@@ -274,20 +327,15 @@ class ImageFeature(FeatureArray):
                 image = image.resize(planes.shape[:0:-1], library("PIL.Image").Resampling.BILINEAR)
             planes[...] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
-    def _images(self, episode: int, rows: list[int]) -> Iterator[Any]:
-        cells = self._tables.read(episode, self._feature, rows[0], rows[-1] + 1 - rows[0])
-        if cells is None:
-            raise StoreError("the table has no such column")
-        pillow = library("PIL.Image")
-        for frame in rows:
-            data = cells[frame - rows[0]].as_py()
-            data = data.get("bytes") if isinstance(data, dict) else data
-            if not isinstance(data, bytes):
-                raise StoreError(f"the image of frame {frame:,} is not embedded in the table")
-            try:
-                image = pillow.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
-                image.load()
-                library("PIL.ImageOps").exif_transpose(image, in_place=True)
-            except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
-                raise StoreError(f"the image of frame {frame:,} does not decode") from error
-            yield image
+
+def _image_of(data: bytes | memoryview, frame: int) -> Any:
+    if not data:
+        raise StoreError(f"the image of frame {frame:,} is not embedded in the table")
+    pillow = library("PIL.Image")
+    try:
+        image = pillow.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
+        image.load()
+        library("PIL.ImageOps").exif_transpose(image, in_place=True)
+    except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
+        raise StoreError(f"the image of frame {frame:,} does not decode") from error
+    return image

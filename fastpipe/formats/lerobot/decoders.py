@@ -22,6 +22,10 @@ _FULL_RANGE = 2
 _MATRICES = {1: "ITU709", 4: "FCC", 7: "SMPTE240M"}
 
 
+class LostFramesError(StoreError):
+    """The decoder took its packets, but did not give every frame."""
+
+
 class FrameForm(NamedTuple):
     """The size and the order of axes in which frames are delivered."""
 
@@ -43,9 +47,10 @@ def decode_frames(
     wanted: dict[int, NDArray[Any]],
     form: FrameForm,
     depths: NDArray[np.float32] | None,
+    lead_in: int,
 ) -> None:
-    """`wanted` maps ascending frames to the rows to fill. `depths` has each depth code's value."""
-    av, runs = library("av"), index.runs_for(np.fromiter(wanted, np.int64))
+    """`wanted` maps ascending frames to their planes. `depths` has each depth code's value."""
+    av, runs = library("av"), index.runs_for(np.fromiter(wanted, np.int64), lead_in)
     stored = iter(file.read([part for run in runs for part in index.ranges(run.packets)]))
     may_scale = form.size is not None
     try:
@@ -53,12 +58,12 @@ def decode_frames(
             for run in runs:
                 packets = zip(index.frames[run.packets].tolist(), stored, strict=False)
                 for frame in decoder.frames(packets, run.frames):
-                    if (row := wanted.get(frame.pts)) is None:
+                    if (planes := wanted.get(frame.pts)) is None:
                         continue
                     if depths is None:
-                        decoder.to_rgb(frame, form.planes(row), may_scale)
+                        decoder.to_rgb(frame, planes, may_scale)
                     else:
-                        _to_depth(frame, form.planes(row)[0], depths, may_scale)
+                        _to_depth(frame, planes[0], depths, may_scale)
     except av.FFmpegError as error:
         raise StoreError(f"it is damaged: some frames do not decode ({error.strerror})") from error
 
@@ -133,7 +138,7 @@ class _VideoDecoder:
         else:
             if number == due.stop:
                 return
-        raise StoreError("it is damaged: some frames do not decode, or come out of order")
+        raise LostFramesError("it is damaged: some frames do not decode, or come out of order")
 
     def _decoded(self, packets: Iterable[tuple[int, memoryview]]) -> Iterator[Any]:
         for number, data in packets:

@@ -17,6 +17,7 @@ from fastpipe.formats.protocol import Position, StoredArray
 from fastpipe.plan import Integers, offsets_of
 
 TASK = "task"
+_SPARE_LETTERS = 64
 _Probed = TypeVar("_Probed")
 
 
@@ -123,10 +124,19 @@ class TableFeature(FeatureArray):
         self.dtype = _choose_type(declared["dtype"], row.dtype)
         if narrows and self.dtype.kind in "fiu":
             self.dtype = np.dtype(np.float32 if self.dtype.kind == "f" else np.int64)
-        if self._column != feature:  # of a known width, so that the caches need not measure it
-            self.dtype = np.array(list(self._catalogue.tasks.values())).dtype
+        self._recorded_type = self.dtype
+        if self._column != feature:
+            # A fixed width spares the caches measuring it, unless one text would widen every row.
+            widths = [len(text) for text in self._catalogue.tasks.values()]
+            self._recorded_type = np.dtype(f"U{max(1, *widths)}")
+            is_even = max(widths) <= np.mean(widths) + _SPARE_LETTERS
+            self.dtype = self._recorded_type if is_even else np.dtype(object)
         firsts = self._catalogue.offsets[tables.band_starts]
         self._lay_bands(firsts, () if shape == (1,) else shape)
+
+    @property
+    def as_recorded(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        return self._recorded_type, self.shape[1:]
 
     def storage(self) -> Storage:
         return Storage("parquet")

@@ -41,6 +41,9 @@ class DatasetFolder:
     def find(self, key: str) -> StoredFile:
         """The file. It is looked up once, so reading it raises after any later change."""
         if key not in self._found:
+            if (path := self.path_of(key)) and not os.path.exists(path):
+                hint = ": its link leads nowhere. Run `git annex get`, or download it again"
+                raise StoreError(f"the file is missing{hint if os.path.islink(path) else ''}")
             file = StoredFile.find(self.store, join(self._path, key))
             if file is None:
                 raise StoreError("the file is missing")

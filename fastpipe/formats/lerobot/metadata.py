@@ -41,7 +41,9 @@ class Catalogue:
             self._chunk_size = int(_positive(info.get("chunks_size") or 1000, "chunks_size"))
         self._episodes_key = _V3_EPISODES if self.is_v3 else _V2_EPISODES
         self._tasks_key = "meta/tasks.parquet" if self.is_v3 else "meta/tasks.jsonl"
-        self.own_files = [INFO, self._episodes_key, self._tasks_key]
+        self._list_files = folder.parquet_below(_V3_EPISODES) if self.is_v3 else []
+        self.own_files = [INFO, self._episodes_key, self._tasks_key, *self._list_files]
+        self.own_files += {key.rpartition("/")[0] for key in self._list_files}
         self._listed = self._v3_episodes() if self.is_v3 else self._v2_episodes()
         self._order = np.arange(len(self._listed.get("episode_index", ())))
         with folder.reading(self._episodes_key):
@@ -56,6 +58,11 @@ class Catalogue:
                 raise StoreError(f"it lists episode {differing[0]} twice, with two lengths")
             if self.lengths.sum() > _MOST_ROWS:
                 raise StoreError(f"its lengths add up to more than the limit of {_MOST_ROWS:,}")
+        self.offsets = offsets_of(self.lengths)
+        self.shortfall = self._shortfall()  # whoever chooses episodes by number may clear it
+
+    def set_lengths(self, episodes: Integers, lengths: list[int]) -> None:
+        self.lengths[episodes] = lengths
         self.offsets = offsets_of(self.lengths)
 
     def column(self, name: str) -> list[Any]:
@@ -130,6 +137,22 @@ class Catalogue:
                 found[name] = (first <= self.numbers) & (self.numbers < end)
         return found
 
+    def _shortfall(self) -> str:
+        """An error message if the list lacks its end, or one of its files. Other gaps are edits."""
+        total: Any = self.info.get("total_episodes")
+        if not _is_whole(total) or total <= len(self.numbers):
+            return ""
+        places = [re.findall(r"\d+", key) for key in self._list_files]
+        files = [int(at[0]) * self._chunk_size + int(at[1]) for at in places if len(at) == 2]
+        if self.numbers[-1] + 1 >= total and files == list(range(len(files))):
+            return ""
+        return (
+            f"{self.folder.name}/{self._episodes_key} lists {len(self.numbers):,} of the "
+            f"{int(total):,} episodes that info.json counts. Finish the download, or correct "
+            "total_episodes. To use only those listed, give their numbers as LeRobotDataset's "
+            "episodes="
+        )
+
     def _whole(self, name: str) -> Integers:
         values = self.column(name)
         for value in values:
@@ -146,8 +169,7 @@ class Catalogue:
 
     def _v3_episodes(self) -> dict[str, list[Any]]:
         rows: list[dict[str, Any]] = []
-        for key in self.folder.parquet_below(_V3_EPISODES):
-            self.own_files += [key, key.rpartition("/")[0]]
+        for key in self._list_files:
             with self.folder.reading(key), self.folder.parquet(key) as file:
                 names = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
                 rows += file.read(names, use_threads=False).to_pylist()

@@ -1,7 +1,7 @@
 """Where the frames of an mp4 file lie, and which of them belong to each episode."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from fastpipe.stores.stored_file import StoredFile
 
 _Seconds = NDArray[np.float64]
 _EXACT_SECONDS = 1e-4  # LeRobot's own tolerance
+_DRIFT_FRAMES = 2.5  # by which an episode's start may slip against the one before
 
 
 class VideoKind(NamedTuple):
@@ -30,6 +31,19 @@ class VideoKind(NamedTuple):
     pixel_format: str
     color_range: int
     colorspace: int
+
+
+class Orientation(NamedTuple):
+    """How a video's frames are turned or mirrored for display."""
+
+    swaps_axes: bool = False
+    down: int = 1  # the step along each upright axis
+    across: int = 1
+
+    def as_coded(self, upright: NDArray[Any]) -> NDArray[Any]:
+        """A view of channel-first planes, through which a decoded frame is written upright."""
+        planes = upright[:, :: self.down, :: self.across]
+        return planes.swapaxes(1, 2) if self.swaps_axes else planes
 
 
 class PacketRun(NamedTuple):
@@ -51,14 +65,19 @@ class PacketIndex(NamedTuple):
     key_packets: NDArray[Any]
     key_frames: NDArray[Any]  # for each of those, the first frame that can be decoded from it
 
-    def runs_for(self, wanted: Integers) -> list[PacketRun]:
-        """What to decode for these ascending frames: from each keyframe to the last one wanted."""
+    def runs_for(self, wanted: Integers, lead_in: int) -> list[PacketRun]:
+        """What to decode for these ascending frames: from each keyframe to the last one wanted.
+
+        Each run begins `lead_in` groups of pictures early. It must then give one whole group before
+        those wanted, since the first frames that FFmpeg takes for refreshed can still be wrong.
+        """
         keys = self.key_frames.searchsorted(wanted, "right") - 1
         if keys[0] < 0:
             raise StoreError("the video does not begin with a keyframe")
         runs: list[PacketRun] = []
         for key, last in dict(zip(keys.tolist(), wanted.tolist(), strict=True)).items():
-            start, first = int(self.key_packets[key]), int(self.key_frames[key])
+            start = int(self.key_packets[max(0, key - lead_in)])
+            first = int(self.key_frames[max(0, key - min(1, lead_in))])
             if runs and start <= runs[-1].packets.stop:  # nothing to skip, so the run goes on
                 previous = runs.pop()
                 start, first = previous.packets.start, previous.frames.start
@@ -99,6 +118,33 @@ def index_episode(
     return index if np.abs([times[0], times[-1] + 1 / fps] - span).max() < 0.25 / fps else None
 
 
+def count_frames(file: StoredFile) -> int:
+    """As the file's header has it. 0 if it does not say."""
+    with _video_of(file) as (_, stream):
+        return int(stream.frames)
+
+
+def orientation_of(file: StoredFile) -> Orientation:
+    """PyAV shows the file's display matrix only on frames, so one keyframe is decoded."""
+    av, frames = library("av"), []
+    with _video_of(file) as (container, stream):
+        context = stream.codec_context
+        context.thread_count, context.options = 1, {"flags2": "+showall"}
+        for packet in filter(attrgetter("is_keyframe"), container.demux(stream)):
+            with suppress(av.FFmpegError):  # reading that frame will report it
+                # A copy, since the packet may be marked as one to discard.
+                frames = context.decode(av.Packet(bytes(packet))) or context.decode(None)
+            if frames:
+                break
+            context.flush_buffers()
+        if not frames or (matrix := frames[0].side_data.get("DISPLAYMATRIX")) is None:
+            return Orientation()
+        a, b, c, d = np.sign(np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]]).tolist()
+    if (a or d) and (b or c):
+        raise StoreError("it is marked as turned by other than right angles: encode it upright")
+    return Orientation(bool(b), b + d or 1, a + c or 1)
+
+
 @contextmanager
 def _video_of(file: StoredFile) -> Iterator[tuple[Any, Any]]:
     av = library("av")
@@ -134,10 +180,12 @@ def _index_of(stream: Any, table: Integers, lost: int) -> tuple[PacketIndex, _Se
 def place_episodes(
     index: PacketIndex,
     times: _Seconds,
+    episodes: list[int],
     lengths: Integers,
     spans: _Seconds,
     fps: float,
     row_times: Callable[[int], _Seconds],
+    videos_add_up: Callable[[], bool],
 ) -> list[int | str]:
     """For each of a file's episodes, in order of time: its first frame, or an error message.
 
@@ -145,7 +193,23 @@ def place_episodes(
     the episodes have rows, counting decides. Otherwise the times show which episodes are affected.
     """
     total, rows = len(times), int(lengths.sum())
-    counted = offsets_of(lengths)[:-1]
+    counted, by_number = offsets_of(lengths)[:-1], np.argsort(episodes)
+    is_in_order = episodes == sorted(episodes)
+    slips = np.diff(spans[:, 0]) * fps - lengths[:-1]
+    late = max(0, spans[0, 0] - times[0]) * fps if total else 0
+    is_gapless = np.abs([late, *slips]).max() <= _DRIFT_FRAMES
+    # Writers append episodes in order. Times that say otherwise may come from a stale file number,
+    # which would leave another video with too many or too few frames.
+    is_odd = not is_in_order or (total + index.lost == rows and not is_gapless)
+    is_in_doubt = is_odd and not videos_add_up()
+    if not is_in_order and not is_gapless:  # one stale offset is outvoted by the others
+        counted[by_number] = offsets_of(lengths[by_number])[:-1]
+        is_in_doubt |= (np.abs(spans[:, 0] * fps - counted) > _DRIFT_FRAMES).sum() > 1
+    if is_in_doubt:
+        return [
+            "the episodes that name this video do not follow one another in it, so some "
+            "from_timestamp or file_index is stale"
+        ] * len(episodes)
     if index.lost and total + index.lost == rows:
         # The last group of pictures may lack frames from its middle.
         whole = int(index.key_packets.max(initial=0))
@@ -183,6 +247,9 @@ def place_episodes(
     is_sure = (miss <= _EXACT_SECONDS) | (is_key & (miss < 0.25 / fps))
     is_sure[0] |= spans[0, 0] <= times[0]
     ends = [*timed[1:].tolist(), total]
+    stops = np.fmin(spans[:, 1], spans[:, 0] + lengths / fps) - 1.5 / fps
+    overlaps = np.append(stops[:-1] > spans[1:, 0], False)
+    overlaps[1:] |= np.maximum.accumulate(stops)[:-1] > spans[1:, 0]
     placed: list[int | str] = []
     for at, (first, end, length) in enumerate(
         zip(timed.tolist(), ends, lengths.tolist(), strict=True)
@@ -191,6 +258,11 @@ def place_episodes(
             placed.append(
                 f"the episode has {length:,} rows, and no frame at its from_timestamp, in a video "
                 f"with {total:,} frames for {rows:,} rows"
+            )
+        elif overlaps[at]:
+            placed.append(
+                "the episode and another claim the same frames, so the from_timestamp or "
+                "file_index of one is stale"
             )
         elif end - first < length:
             placed.append(fault(length, end - first))

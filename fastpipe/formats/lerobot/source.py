@@ -89,6 +89,8 @@ class LeRobotSource(Source):
         return [name for name in self.array_shapes() if name != TASK or self._has_tasks()]
 
     def open_array(self, path: str, missing: str = "fill") -> FeatureArray:
+        if self.catalogue.shortfall:
+            raise StoreError(self.catalogue.shortfall)
         if path not in self._arrays:
             if not self.has_array(path):
                 raise FileNotFoundError(f"{self.name} has no feature {path!r}")

@@ -1,5 +1,6 @@
 """Finds each episode's rows among the parquet files, and reads a column of them."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -31,6 +32,8 @@ class FrameTables:
     def __init__(self, catalogue: Catalogue) -> None:
         self.catalogue, self._folder = catalogue, catalogue.folder
         self._checked: set[int] = set()
+        if len(empty := np.flatnonzero(catalogue.lengths == 0)):
+            catalogue.set_lengths(empty, self._count_rows(empty.tolist()))
 
     @cached_property
     def declared(self) -> list[str]:
@@ -66,7 +69,7 @@ class FrameTables:
 
     def read(self, episode: int, name: str, skip: int, count: int) -> Any:
         """`count` rows from an episode's row `skip`, as an Arrow array; None for no such column."""
-        with self._opened(episode) as (file, run):
+        with self.opened(episode) as (file, run):
             if name not in file.schema_arrow.names:
                 return None
             edges = self._folder.row_groups(run.key)
@@ -93,7 +96,7 @@ class FrameTables:
         return as_numpy(stored).astype(np.float64).reshape(length)
 
     @contextmanager
-    def _opened(self, episode: int) -> Iterator[tuple[Any, TableRun]]:
+    def opened(self, episode: int) -> Iterator[tuple[Any, TableRun]]:
         run = self.locate(episode)
         with self._folder.parquet(run.key) as file:
             if not self.catalogue.is_v3 and episode not in self._checked:
@@ -147,6 +150,19 @@ class FrameTables:
                 choose(*e) if isinstance(r, str) else r for r, e in zip(runs, wanted, strict=True)
             ]
         return runs
+
+    def _count_rows(self, episodes: list[int]) -> list[int]:
+        """From the tables, since some writers never fill in an episode's length."""
+        numbers, counts = self.catalogue.numbers, Counter[tuple[str, int]]()
+        for key, episode in {self.declared[episode]: episode for episode in episodes}.items():
+            with suppress(StoreError):
+                if self.catalogue.is_v3:
+                    for number, run in self._scan(key):
+                        counts[key, number] += run.length
+                else:
+                    with self._folder.parquet(key) as file:
+                        counts[key, numbers[episode]] = file.metadata.num_rows
+        return [counts[self.declared[episode], numbers[episode]] for episode in episodes]
 
     def _scan(self, key: str) -> Iterator[tuple[int, TableRun]]:
         with self._folder.parquet(key) as file:
