@@ -13,7 +13,7 @@ from fastpipe.stores.seekable import Seekable
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 
 
-class Entry(NamedTuple):
+class ZipEntry(NamedTuple):
     name: bytes  # as the entry's local header should spell it
     offset: int  # of that header
     stored: int
@@ -24,8 +24,10 @@ class Entry(NamedTuple):
 
 class Directory:
     def __init__(self, listed: Iterable[zipfile.ZipInfo]) -> None:
-        self.entries: dict[str, Entry] = {}  # zarr rewrites a key by adding it again; the last wins
-        self.every_entry: list[Entry] = []
+        self.entries: dict[
+            str, ZipEntry
+        ] = {}  # zarr rewrites a key by adding it again; the last wins
+        self.every_entry: list[ZipEntry] = []
         self.children: dict[str, dict[str, None]] = {"": {}}
         for info in listed:
             if info.flag_bits & _ENCRYPTED:
@@ -34,7 +36,7 @@ class Directory:
                 raise StoreError("the zip's directory is damaged")
             name = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_NAME else "cp437")
             sizes = (info.compress_size, info.file_size)
-            entry = Entry(name, info.header_offset, *sizes, info.compress_type, info.CRC)
+            entry = ZipEntry(name, info.header_offset, *sizes, info.compress_type, info.CRC)
             self.every_entry.append(entry)
             # Some Windows tools write backslashes, and `zip -r x.zip ./` may write a leading dot.
             key = _spelling(info, name).replace("\\", "/").removeprefix("./").lstrip("/")

@@ -15,7 +15,7 @@ from fastpipe.errors import StoreError
 from fastpipe.stores import limits
 from fastpipe.stores.base import NO_BYTES, Reply, Store, Wanted, join, too_long
 from fastpipe.stores.spill import shared_spill
-from fastpipe.stores.zip.directory import Directory, Entry, read_directory
+from fastpipe.stores.zip.directory import Directory, ZipEntry, read_directory
 
 # The signature, flags and CRC-32, then the lengths of the name and the extra field.
 _HEADER = struct.Struct("<4s2xH6xI8xHH")
@@ -107,7 +107,7 @@ class ZipStore(Store):
     async def _raw(self, start: int, length: int) -> memoryview:
         return (await self._reply(start, length)).data
 
-    async def _part(self, key: str, entry: Entry, start: int, length: int) -> memoryview:
+    async def _part(self, key: str, entry: ZipEntry, start: int, length: int) -> memoryview:
         """If the zip has changed, the entry is checked again: it may only have been appended to."""
         found = await self._check(key, entry)
         reply = await self._reply(found.start + start, length)
@@ -116,7 +116,7 @@ class ZipStore(Store):
         self._checked.pop(key, None)
         return await self._raw((await self._check(key, entry)).start + start, length)
 
-    def _header(self, entry: Entry, data: memoryview) -> int:
+    def _header(self, entry: ZipEntry, data: memoryview) -> int:
         """The length of the entry's header, with which `data` starts."""
         if data[_HEADER.size : _HEADER.size + len(entry.name)] == entry.name:
             signature, flags, crc, name, extra = _HEADER.unpack_from(data)
@@ -129,13 +129,13 @@ class ZipStore(Store):
             "directory says"
         )
 
-    async def _locate(self, entry: Entry) -> _CheckedEntry:
+    async def _locate(self, entry: ZipEntry) -> _CheckedEntry:
         reply = await self._reply(entry.offset, _HEADER.size + len(entry.name))
         return _CheckedEntry(
             entry.offset + self._header(entry, reply.data), reply.stamp or reply.size
         )
 
-    async def _check(self, key: str, entry: Entry) -> _CheckedEntry:
+    async def _check(self, key: str, entry: ZipEntry) -> _CheckedEntry:
         """Where a stored entry's data starts.
 
         A local entry is read once in full, to test its CRC-32. A remote one is not, since that
@@ -151,7 +151,7 @@ class ZipStore(Store):
                 self._checked[key] = found
         return found
 
-    async def _whole(self, entry: Entry, limit: int) -> memoryview:
+    async def _whole(self, entry: ZipEntry, limit: int) -> memoryview:
         if entry.stored > limits.stored_bytes(limit):
             raise too_long(limit)
         length = _HEADER.size + len(entry.name) + _USUAL_EXTRA + entry.stored
@@ -167,7 +167,7 @@ class ZipStore(Store):
             raise _failed_checksum()
         return data
 
-    def _pieces(self, entry: Entry) -> Iterator[_Piece]:
+    def _pieces(self, entry: ZipEntry) -> Iterator[_Piece]:
         """All of an entry, a little at a time. It blocks, and checks the CRC-32 at the end."""
         start = self.wait(self._locate(entry)).start
         step = _REMOTE_PIECE if self.is_remote else _PIECE
@@ -179,7 +179,7 @@ class ZipStore(Store):
         return _verified(entry, stored if is_stored else _inflate(entry, stored, _PIECE))
 
 
-def _inflate(entry: Entry, stored: Iterable[_Piece], most: int) -> Iterator[_Piece]:
+def _inflate(entry: ZipEntry, stored: Iterable[_Piece], most: int) -> Iterator[_Piece]:
     """Pieces of at most `most` bytes."""
     if entry.method not in _DECOMPRESSORS:
         method = zipfile.compressor_names.get(entry.method, entry.method)  # type: ignore[attr-defined]
@@ -203,7 +203,7 @@ def _first_bytes(pieces: Iterable[_Piece], count: int) -> memoryview:
     return memoryview(bytes(islice(chain.from_iterable(pieces), count)))
 
 
-def _verified(entry: Entry, pieces: Iterable[_Piece]) -> Iterator[_Piece]:
+def _verified(entry: ZipEntry, pieces: Iterable[_Piece]) -> Iterator[_Piece]:
     size = crc = 0
     for piece in pieces:
         size, crc = size + len(piece), zlib_ng.crc32(piece, crc)
