@@ -25,7 +25,10 @@ def own_filters(filters: Sequence[Filter], item_bytes: int) -> tuple[str, ...] |
     for name, filter in zip(names, filters, strict=True):
         if name == "shuffle" and filter.settings != (item_bytes,):
             return None
-    return None if "" in names or ("lzf" in names and not calls.can_decode(names)) else names
+    # Only the core decodes lzf, and it takes one compressor at most.
+    if "lzf" in names and ({"zlib", "blosc", "zstd"} & {*names} or not calls.can_decode(names)):
+        return None
+    return None if "" in names else names
 
 
 def require_filters(filters: Sequence[Filter]) -> None:
