@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,12 @@ from fastpipe.datasets.table import Table
 from fastpipe.errors import warn
 from fastpipe.formats import open_sources
 from fastpipe.formats.lerobot import with_resized_cameras
-from fastpipe.plan import Integers
+from fastpipe.plan import Integers, offsets_of, segment_of
 from fastpipe.plan.samples import Episodes, SampleIndex, check_sample_numbers
 from fastpipe.plan.windows import Window, anchor_margins
 from fastpipe.support.arguments import one_of, whole_number
+
+_MASKED_AT_ONCE = 2**16  # so that `where` needs little more memory than what it keeps
 
 
 class ChunkDataset(Dataset[Any]):
@@ -36,8 +38,8 @@ class ChunkDataset(Dataset[Any]):
         windows: Row offsets from the anchor row, by name or glob: ``{"action": range(50)}``.
         pad: Which anchors are samples: False, those whose windows fit their episode; True, every
             row; ``(before, after)``, those whose windows overhang by at most so many rows.
-        episodes: "auto"; an array that changes with the episode, or that lists exclusive ends;
-            those ends; or None.
+        episodes: "auto"; an array that changes with the episode, flags its last or first row, or
+            lists exclusive ends; those ends; or None.
         pad_mode: "edge", "zeros" or "stride", or a dict of these by name.
         length_attribute: The attribute with a source's true row count, if arrays are padded.
         missing: An absent chunk reads as the "fill" value, or must "raise". One that a store of
@@ -48,8 +50,11 @@ class ChunkDataset(Dataset[Any]):
         episode_keys: Values to add for each episode, by name: the path of an array with a row for
             each, "@attribute", or a sequence.
         masks: False leaves out the "_is_pad" values.
-        decode_cf: Apply scale_factor, add_offset, fill values and time units, as xarray does.
+        decode_cf: False leaves values as they are stored. Otherwise scale_factor, add_offset, fill
+            values and time units are applied. True also refuses times that cannot be decoded.
         resize: Scale a LeRobot dataset's cameras to (height, width) as they are decoded.
+        may_differ: What joined sources need not agree on: the name of a coordinate, "units",
+            "fps", "names" or "task_index"; a list of those; or "*".
     """
 
     def __init__(
@@ -70,6 +75,7 @@ class ChunkDataset(Dataset[Any]):
         masks: bool = True,
         decode_cf: bool | None = None,
         resize: tuple[int, int] | None = None,
+        may_differ: str | Iterable[str] = (),
     ) -> None:
         one_of(missing, "missing", ("fill", "raise", "ignore"))
         self.sampling: dict[str, Any] = {
@@ -90,12 +96,13 @@ class ChunkDataset(Dataset[Any]):
             missing=missing,
             decode_cf=decode_cf,
             with_index=with_index,
+            may_differ=may_differ,
+            has_windows=any(map(any, self.sampling["windows"].values())),
         )
+        self.default_adjustments = self.table.adjustments
         self._lay_out(self.table.episodes)
         self._report_short_episodes()
         self.index: SampleIndex = within_stored_selections(self.table, self.index)
-        if self.has_windows:
-            self.table.warn_of_unused_episodes()
 
     def __len__(self) -> int:
         return len(self.index)
@@ -160,10 +167,11 @@ class ChunkDataset(Dataset[Any]):
             column = self.table.column(sample_keys.array_called(self.table.tree, row_mask))
             if column.holds_strings or column.row_shape not in ((), (1,)):
                 raise TypeError(f"{row_mask!r} must hold one bool or number for each row")
-            row_mask = read_rows(column, np.arange(total, dtype=np.int64)) != 0
+            row_mask = np.concatenate([read_rows(column, rows) != 0 for rows in _in_parts(total)])
         flags = episode_choice.check_mask(row_mask, "row", total, self.index.episodes.row_count)
         index = self.index if len(flags) == total else self.index.packed()
-        kept = np.flatnonzero(flags[index.anchors().inside()])
+        parts = (part[flags[index.locate(part).inside()]] for part in _in_parts(len(index)))
+        kept = np.concatenate([np.zeros(0, np.int64), *parts])
         if not len(kept):
             raise ValueError("The mask is False at every sample's anchor, which leaves no sample")
         return self.take(kept)
@@ -182,14 +190,50 @@ class ChunkDataset(Dataset[Any]):
     def split(self, ratio: float, seed: int | None = None) -> tuple["ChunkDataset", "ChunkDataset"]:
         """Training and validation sets of whole episodes; without `seed`, the last are held out.
 
-        A single episode is cut at a row, and no window crosses the cut. With a ratio of 0, the
-        validation set is empty.
+        Each item in a list of sources gives its own share. Of a single episode, a seed holds out
+        random samples; without one it is cut at a row, and no window crosses the cut. With a ratio
+        of 0, the validation set is empty.
         """
+        if not 0 <= ratio < 1:
+            raise ValueError(
+                f"The validation share must be 0, or lie between 0 and 1; got {ratio!r}"
+            )
         episodes = self.index.episodes
         if self.index.chosen is not None:  # else the validation set might get none of them
             episodes = episodes.select(np.flatnonzero(self.index.counts))
-        train, validation = episode_choice.split(episodes, ratio, seed)
-        return self.in_episodes(train), self.in_episodes(validation)
+        held, groups = np.zeros(len(episodes.numbers), np.bool_), []
+        if ratio and len(held) == 1:
+            return self._split_one(episodes, ratio, seed)
+        if ratio:
+            items = np.array([source.item for source in self.table.sources])
+            sources = segment_of(offsets_of(self.table.source_rows)[:-1], episodes.starts)
+            groups = episode_choice.split_together(items[sources], ratio)
+        for group in groups:
+            held[group] = episode_choice.held_out(len(group), ratio, seed)
+        train, validation = (
+            self.in_episodes(episodes.select(np.flatnonzero(chosen))) for chosen in (~held, held)
+        )
+        for part in (train, validation) if len(groups) > 1 else ():
+            part.default_adjustments |= {"split by item, which a nested list undoes"}
+        return train, validation
+
+    def _split_one(
+        self, episode: Episodes, ratio: float, seed: int | None
+    ) -> tuple["ChunkDataset", "ChunkDataset"]:
+        if seed is None:
+            train, validation = map(self.in_episodes, episode_choice.cut(episode, ratio))
+            return train, validation
+        if self.has_windows or len(self) < 2:
+            raise ValueError(
+                "This dataset is a single episode, whose samples share rows, so a seed cannot "
+                "choose among them. Leave out seed= to hold out its last rows, or pass episodes= "
+                "to ChunkDataset."
+            )
+        held = episode_choice.held_out(len(self), ratio, seed)
+        train, validation = self.select(~held), self.select(held)
+        for part in (train, validation):
+            part.default_adjustments |= {"split at random, which seed=None undoes"}
+        return train, validation
 
     def unwindowed(self) -> "ChunkDataset":
         """The same arrays and episodes, with a sample for each row, or each selected anchor."""
@@ -319,6 +363,11 @@ class ChunkDataset(Dataset[Any]):
                 f"{short} of {len(self.index.counts)} episodes give no sample, being shorter than "
                 f"the {self._rows_needed()} row(s) that one needs. pad=True uses every row."
             )
+
+
+def _in_parts(count: int) -> Iterator[Integers]:
+    for start in range(0, count, _MASKED_AT_ONCE):
+        yield np.arange(start, min(count, start + _MASKED_AT_ONCE), dtype=np.int64)
 
 
 ZarrDataset = ChunkDataset

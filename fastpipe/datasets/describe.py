@@ -41,4 +41,6 @@ def describe(title: str, table: Table, fields: Mapping[Path, Field], index: Samp
                 f"{format_size(rows * column.row_bytes)} decoded"
             )
         lines.append(f"  {name:<{width}}  {text}")
+    if table.left_out:
+        lines.append(f"  Left out, having no row for each frame: {', '.join(table.left_out):.200}")
     return "\n".join(lines)

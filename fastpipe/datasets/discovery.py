@@ -1,14 +1,18 @@
 """Finds arrays by name, and finds the ones that have a row per frame."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 
 from fastpipe.datasets.keys import array_called, parse_keys
-from fastpipe.errors import StoreError, warn
+from fastpipe.errors import StoreError
 from fastpipe.formats.protocol import Shapes, Source, ask_each
 from fastpipe.support.arguments import list_choices
 from fastpipe.support.extras import is_from
+
+_FEW_ROWS = 16  # as in a calibration, or a mean for each joint
+_TIME_AXIS = re.compile(r"(?!.*b(ou)?nd).*time.*", re.I)
 
 
 def is_from_a_format(value: object) -> bool:
@@ -16,10 +20,17 @@ def is_from_a_format(value: object) -> bool:
     return is_from(type(value), "zarr", "h5py")
 
 
+def own_name(source: Source) -> str:
+    """The last part of its path, by which a lone array is known."""
+    return re.split(r"[/\\]", source.name)[-1]
+
+
 def find_array(source: Source, name: str) -> str:
     """The path of the array that a user means by `name`."""
     if (path := source.path_of(name)) is not None:
         return path
+    if source.is_array and source.short_name(name) == source.short_name(own_name(source)):
+        return ""
     if (written := source.default_keys()) not in (None, ""):  # by its path in a stored sample
         array = array_called(parse_keys(written, source.short_name), name)
         if (path := source.path_of(array)) is not None:
@@ -36,31 +47,40 @@ def frame_arrays(
     known_rows: Sequence[int | None],
     padded: bool,
     ignored: Sequence[str],
-) -> list[str]:
-    """The names that `keys=None` stands for.
+) -> tuple[list[str], list[str]]:
+    """The names that `keys=None` stands for, and those of the side arrays that it leaves out.
 
     `known_rows` has each source's row count where something states it; `padded` says that the
     arrays may be longer than that. `ignored` names arrays with a row for each episode.
     """
-    all_shapes = ask_each(sources, lambda source: _on_frame_axis(source, _shapes(source, ignored)))
-    known = dict(zip(sources, zip(all_shapes, known_rows, strict=True), strict=True))
-    chosen = ask_each(sources, lambda source: _per_frame(source, *known[source], padded))
-    votes = Counter(name for names in chosen for name in names)
-    # In a short episode an unrelated array may have the right length by chance.
+    known = dict(zip(sources, known_rows, strict=True))
+
+    def sort(source: Source) -> tuple[Shapes, list[str], list[str]]:
+        shapes = {name: shape for name, shape in _shapes(source, ignored).items() if shape}
+        return shapes, *_frames_and_rivals(source, shapes, known[source], padded)
+
+    all_shapes, chosen, rivals = zip(*ask_each(sources, sort), strict=True)
     holders = Counter(name for shapes in all_shapes for name in shapes)
-    names = [name for name, count in votes.items() if 2 * count >= holders[name]]
-    if not names:
+
+    def by_vote(lists: Sequence[list[str]]) -> list[str]:
+        """In a short episode, an unrelated array may have the right length by chance."""
+        votes = Counter(name for names in lists for name in names)
+        return [name for name, count in votes.items() if 2 * count >= holders[name]]
+
+    if not (names := by_vote(chosen)):
         raise StoreError(
             f"The joined sources disagree: {sources[0].name} has frames in {chosen[0]}, and "
             f"{sources[-1].name} in {chosen[-1]}. Pass keys= to choose."
         )
-    left_out = {n: s for shapes in all_shapes[::-1] for n, s in shapes.items() if n not in names}
-    if left_out:
-        warn(
-            f"Left out, since they do not have one row per frame: {_listed(left_out)}. "
-            "Pass keys= to choose arrays without this warning."
-        )
-    return names
+    for name in by_vote(rivals):
+        if name not in names:
+            at = next(at for at, own in enumerate(rivals) if name in own)
+            raise StoreError(
+                f"It is not clear how many rows {sources[at].name} has: {_listed(all_shapes[at])}. "
+                f"{name!r} may be a stream at another rate, or along another axis. Pass keys= to "
+                f"choose arrays of one length, such as keys={names}."
+            )
+    return names, [name for name in holders if name not in names]
 
 
 def _shapes(source: Source, ignored: Sequence[str]) -> Shapes:
@@ -70,12 +90,43 @@ def _shapes(source: Source, ignored: Sequence[str]) -> Shapes:
     return shapes
 
 
-def _per_frame(source: Source, shapes: Shapes, rows: int | None, padded: bool) -> list[str]:
-    shapes = {name: shape for name, shape in shapes.items() if shape}
+def _frames_and_rivals(
+    source: Source, shapes: Shapes, rows: int | None, padded: bool
+) -> tuple[list[str], list[str]]:
+    """The arrays with a row per frame, and the others that are too large to be side arrays."""
     if not shapes:
         raise StoreError(f"{source.name} holds no array with rows")
-    if rows is None:
-        rows = _common_length(source, shapes)
+    paths = {name: source.path_of(name) for name in shapes}
+    axes = {
+        n: (path is not None and source.dimension_names(path)) or () for n, path in paths.items()
+    }
+
+    coordinates = {name for name in shapes if axes[name] == (name.rpartition("/")[2],)}
+    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+    largest = max(
+        shapes, key=lambda n: (shapes[n][0] == rows, n not in coordinates, sizes[n], len(shapes[n]))
+    )
+    rows, row_axis = shapes[largest][0] if rows is None else rows, (*axes[largest], None)[0]
+    candidates, rivals = dict(shapes), []
+    for name, own in axes.items():
+        if not (row_axis and own and own[0]) or own[0] == row_axis:
+            continue
+        is_static = name in coordinates or own[0] in axes[largest]
+        if is_static or shapes[name][0] != rows:  # else it may be the row's axis, by another name
+            del candidates[name]
+            if row_axis in own or (not is_static and _TIME_AXIS.fullmatch(own[0])):
+                rivals.append(name)
+    names = _per_frame(source, candidates, rows, padded)
+    for name in candidates.keys() - names:
+        length = shapes[name][0]
+        is_short = 10 * length <= rows or (length <= _FEW_ROWS and 2 * length < rows)
+        is_large = sizes[name] >= sizes[largest]
+        if not is_short or is_large or (row_axis and axes[name][:1] == (row_axis,)):
+            rivals.append(name)
+    return names, sorted(rivals)
+
+
+def _per_frame(source: Source, shapes: Shapes, rows: int, padded: bool) -> list[str]:
     if padded:
         # Take the shortest arrays that fit, and any less than twice as long as the stated length.
         # A longer one is a stream at a higher rate, not a padded array.
@@ -91,34 +142,6 @@ def _per_frame(source: Source, shapes: Shapes, rows: int | None, padded: bool) -
     return names
 
 
-def _on_frame_axis(source: Source, shapes: Shapes) -> Shapes:
-    """Without the coordinates of other axes, which xarray stores beside the data."""
-    axes = {n: source.dimension_names(n) if source.has_array(n) else None for n in shapes}
-    coordinates = {n: a[0] for n, a in axes.items() if a == (n.rsplit("/", 1)[-1],)}
-    leading = {a[0] for name, a in axes.items() if a and name not in coordinates}
-    return {
-        name: shape
-        for name, shape in shapes.items()
-        if not leading or name not in coordinates or coordinates[name] in leading
-    }
-
-
-def _common_length(source: Source, shapes: Shapes) -> int:
-    """The commonest length, provided that arrays of that length also hold the most values."""
-    arrays: Counter[int] = Counter()
-    values: Counter[int] = Counter()
-    for shape in shapes.values():
-        arrays[shape[0]] += 1
-        values[shape[0]] += math.prod(shape)
-    (length, count), *others = arrays.most_common()
-    if any(rivals == count or values[other] > values[length] for other, rivals in others):
-        raise StoreError(
-            f"It is not clear how many rows {source.name} has: {_listed(shapes)}. "
-            "Pass keys= to choose arrays of one length."
-        )
-    return length
-
-
 def _listed(shapes: Shapes) -> str:
-    items = [f"{n!r} ({f'{s[0]} rows' if s else 'a scalar'})" for n, s in shapes.items()]
+    items = [f"{name!r} ({shape[0]} rows)" for name, shape in shapes.items()]
     return ", ".join(items[:30]) + (f" and {len(items) - 30} more" if len(items) > 30 else "")

@@ -1,18 +1,23 @@
 """Where episodes end, and choosing among them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastpipe.datasets.discovery import find_array
-from fastpipe.errors import StoreError, warn
+from fastpipe.errors import StoreError
 from fastpipe.formats.episode_ends import checked_ends, episodes_in_column, read_ends
 from fastpipe.formats.protocol import Source, StoredEpisodes, ask_each
+from fastpipe.formats.zarr.conventions import GroupSource
 from fastpipe.plan import Integers, offsets_of, segment_of
 from fastpipe.plan.samples import Episodes
 from fastpipe.support.arguments import list_choices
+
+_EPISODE_ENDS = "episode_ends"
+_EPISODE_COLUMNS = ("episode_index", "episode_id", "episode_idx", "episode", "traj_id")
 
 
 def stored_episodes(
@@ -43,6 +48,28 @@ def stored_episodes(
         if is_column:
             return episodes_in_column(values[:rows], array.name), True
     return StoredEpisodes(read_ends(array)), False
+
+
+def episodes_by_usual_name(source: Source, rows: int, padded: bool) -> StoredEpisodes | None:
+    """Those of an array such as "episode_index", if the source has one that marks several."""
+    names = () if source.is_array or not rows else (_EPISODE_ENDS, *_EPISODE_COLUMNS)
+    for name in source.may_hold(names) if names and isinstance(source, GroupSource) else names:
+        path = None
+        with suppress(PermissionError):  # some servers forbid what is merely absent
+            path = source.path_of(name)
+        if path is None or (array := source.open_array(path)).shape[1:] not in ((), (1,)):
+            continue
+        if array.shape[:1] == (rows,) or (padded and array.shape[:1] > (rows,)):
+            found = episodes_in_column(
+                array.read_all().ravel()[:rows], array.name, name == _EPISODE_ENDS
+            )
+        elif name == _EPISODE_ENDS and len(array.shape) == 1:
+            found = StoredEpisodes(read_ends(array))
+        else:
+            continue
+        if len(found.ends) > 1:
+            return found
+    return None
 
 
 def join_episodes(
@@ -145,28 +172,35 @@ def check_mask(mask: Any, each: str, *lengths: int) -> NDArray[np.bool_]:
     return flags.ravel()
 
 
-def split(episodes: Episodes, ratio: float, seed: int | None) -> tuple[Episodes, Episodes]:
-    if not 0 <= ratio < 1:
-        raise ValueError(f"The validation share must be 0, or lie between 0 and 1; got {ratio!r}")
-    count = len(episodes.numbers)
-    if ratio == 0:
-        return episodes, episodes.select(np.zeros(0, np.int64))
-    if count == 1:
-        if seed is not None:
-            warn(
-                "This dataset is a single episode, so split() holds out its last rows whatever "
-                "the seed: whole classes, if the rows are sorted. For random samples use "
-                "torch.utils.data.random_split or select(); for the last rows, leave out seed=."
-            )
-        rows = int(episodes.ends[0] - episodes.starts[0])
-        cut = episodes.ends - _held_out(rows, ratio)
-        return episodes._replace(ends=cut), episodes._replace(starts=cut)
-    held = np.arange(count) >= count - _held_out(count, ratio)
-    if seed is not None:
+def split_together(items: Integers, ratio: float) -> list[Integers]:
+    """The places of the episodes, in the groups that each give their share to validation.
+
+    `items` says from which item in the list of sources each episode comes.
+    """
+    _, item, counts = np.unique(items, return_inverse=True, return_counts=True)
+    # A group gives at least one episode, so many small ones would give far more than their share.
+    is_small = counts * ratio < 0.5
+    is_pooled = is_small if is_small.sum() * ratio >= 1 else counts == 1
+    groups = np.where(is_pooled[item], -1, item)
+    order = groups.argsort(kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
+
+
+def held_out(count: int, ratio: float, seed: int | None) -> NDArray[np.bool_]:
+    """Of so many episodes or samples: the last ones, or with a seed some at random."""
+    held = np.zeros(count, np.bool_)
+    if seed is None:
+        held[count - _held_out(count, ratio) :] = True
+    else:
         # numpy's generator, so that a seed holds out the same episodes as in Diffusion Policy.
-        drawn = np.random.default_rng(seed).choice(count, _held_out(count, ratio), replace=False)
-        held = np.isin(np.arange(count), drawn)
-    return episodes.select(np.flatnonzero(~held)), episodes.select(np.flatnonzero(held))
+        held[np.random.default_rng(seed).choice(count, _held_out(count, ratio), False)] = True
+    return held
+
+
+def cut(episode: Episodes, ratio: float) -> tuple[Episodes, Episodes]:
+    """A single episode without its last rows, and those."""
+    row = episode.ends - _held_out(episode.row_count, ratio)
+    return episode._replace(ends=row), episode._replace(starts=row)
 
 
 def _held_out(count: int, ratio: float) -> int:

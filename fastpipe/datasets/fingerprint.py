@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch.utils.data import Subset
 
 from fastpipe.datasets.fields import Column, Field
 from fastpipe.plan.grid import Grid
@@ -33,6 +34,13 @@ def fingerprint(fields: Sequence[Field], index: SampleIndex) -> dict[str, Any]:
 def _row_of(column: Column) -> str:
     types, shapes = zip(*(array.as_recorded for array in column.arrays), strict=True)
     return f"{np.result_type(*set(types)).name} {list(shapes[0])}"
+
+
+def adjustments_of(dataset: Any) -> frozenset[str]:
+    """What defaults did to a dataset's samples, where their types and counts need not show it."""
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    return frozenset(getattr(dataset, "default_adjustments", ()))
 
 
 def _lengths(grid: Grid) -> str:

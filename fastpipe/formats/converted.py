@@ -34,6 +34,37 @@ class PadWithZeros:
         out[:, : stored.shape[1]], out[:, stored.shape[1] :] = stored, 0
 
 
+@dataclass(frozen=True)
+class Reorder:
+    """Puts the entries along one axis in another order."""
+
+    axis: int
+    order: tuple[int, ...]
+
+    def __call__(self, stored: NDArray[Any], out: NDArray[Any]) -> None:
+        out[...] = stored.take(self.order, self.axis)
+
+
+@dataclass(frozen=True)
+class Renumber:
+    """Replaces some numbers by others."""
+
+    old: tuple[int, ...]  # ascending
+    new: tuple[int, ...]
+
+    def __call__(self, stored: NDArray[Any], out: NDArray[Any]) -> None:
+        places = np.searchsorted(self.old, stored).clip(max=len(self.old) - 1)
+        out[...] = np.where(np.take(self.old, places) == stored, np.take(self.new, places), stored)
+
+
+@dataclass(frozen=True)
+class Cast:
+    """Changes only the type, such as opaque items to bytes."""
+
+    def __call__(self, stored: NDArray[Any], out: NDArray[Any]) -> None:
+        out[...] = stored
+
+
 class _Converted(StoredArray):
     def __init__(
         self, inner: Any, conversion: Conversion, dtype: np.dtype[Any], row_shape: tuple[int, ...]
@@ -44,9 +75,7 @@ class _Converted(StoredArray):
         self.band_rows, self.band_edges = inner.band_rows, inner.band_edges
 
     def read_band(self, band: int, out: NDArray[Any], fetched: Any = None) -> None:
-        stored = np.empty((len(out), *self._inner.shape[1:]), self._inner.dtype)
-        self._inner.read_band(band, stored, fetched)
-        self._conversion(stored, out)
+        self._conversion(self._inner.new_band(band, fetched)[: len(out)], out)
 
     def read_rows(
         self, band: int, places: Integers, out: NDArray[Any], targets: Integers, fetched: Any = None

@@ -1,15 +1,18 @@
 """Where episodes end: from a list of the ends, checked, or from a column."""
 
+import re
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastpipe.errors import StoreError, warn
+from fastpipe.errors import StoreError
 from fastpipe.formats.protocol import StoredArray, StoredEpisodes
 from fastpipe.plan import Integers
 
 _MOST_EPISODES = 10**8
+_LAST_ROW = re.compile(r"done|terminal|terminat|truncat|time_?out|last|(?<![a-z])end", re.I)
+_FIRST_ROW = re.compile(r"first|start|begin", re.I)
 
 
 def read_ends(array: StoredArray) -> Integers:
@@ -21,20 +24,47 @@ def read_ends(array: StoredArray) -> Integers:
     return checked_ends(array.read_all(), array.name)
 
 
-def episodes_in_column(values: NDArray[Any], where: str) -> StoredEpisodes:
-    """An episode ends where the value changes. Ascending whole numbers become their numbers."""
+def episodes_in_column(values: NDArray[Any], where: str, flags: bool = True) -> StoredEpisodes:
+    """An episode ends where the value changes, or as `flags` on single rows say.
+
+    Ascending whole numbers become the episodes' numbers.
+    """
     if values.dtype.kind == "f" and np.isnan(values).any():
-        raise StoreError(f"{where} holds NaN, so it cannot say which episode each row is in")
-    ends = np.r_[np.flatnonzero(values[1:] != values[:-1]) + 1, len(values)].astype(np.int64)
-    if values.dtype.kind == "b" and values.any() and not (values[1:] & values[:-1]).any():
-        warn(
-            f"{where} is true for single rows, and each becomes an episode of its own. If it marks "
-            "last rows, pass episodes=np.flatnonzero(flags) + 1."
+        raise StoreError(
+            f"{where} holds NaN, so it cannot say which episode each row is in. Pass the ends, or "
+            "None, as episodes=."
         )
+    if flags and (ends := _flagged_ends(values, where)) is not None:
+        return StoredEpisodes(ends)
+    ends = np.r_[np.flatnonzero(values[1:] != values[:-1]) + 1, len(values)].astype(np.int64)
     if values.dtype.kind not in "iu" or not len(values):
         return StoredEpisodes(ends)
     numbers = values[ends - 1].astype(np.int64)
     return StoredEpisodes(ends, numbers if (np.diff(numbers) > 0).all() else None)
+
+
+def _flagged_ends(values: NDArray[Any], where: str) -> Integers | None:
+    """None unless the values are flags on each episode's last row, or on its first."""
+    if values.dtype.kind not in "biuf" or not values.any() or not np.isin(values, (0, 1)).all():
+        return None
+    name, rows = re.split(r"[/\\]", where)[-1], np.flatnonzero(values)
+    is_last, is_first = bool(_LAST_ROW.search(name)), bool(_FIRST_ROW.search(name))
+    repeats = rows[1:][np.diff(rows) == 1]
+    if is_last == is_first:
+        # Otherwise the values take turns, or are the numbers of episodes 0 and 1.
+        are_single = 2 * len(repeats) < len(rows)
+        are_few = len(rows) - len(repeats) > 1 and 2 * len(rows) < len(values)
+        if not (are_single and (are_few or values.dtype.kind == "b")):
+            return None
+        is_first, is_last = bool(values[0]), bool(values[-1])
+    if len(repeats) or (is_first and is_last):
+        cause = "its first and last row"
+        cause = f"rows {repeats[0] - 1} and {repeats[0]}" if len(repeats) else cause
+        raise StoreError(
+            f"{where} is true for {cause}, so it is not clear where its episodes end. Pass the "
+            "ends: episodes=np.flatnonzero(flags) + 1, if each true row is an episode's last."
+        )
+    return np.union1d(rows[rows > 0] if is_first else rows + 1, [len(values)]).astype(np.int64)
 
 
 def checked_ends(values: Any, where: str) -> Integers:

@@ -2,8 +2,11 @@
 
 import io
 import math
+import re
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import suppress
+from itertools import islice
 from tokenize import TokenError
 from typing import Any
 
@@ -13,7 +16,7 @@ from numpy.typing import NDArray
 from fastpipe.errors import StoreError
 from fastpipe.formats.abilities import Storage
 from fastpipe.formats.contiguous import ContiguousArray
-from fastpipe.formats.protocol import Format, Source
+from fastpipe.formats.protocol import Format, Shapes, Source
 from fastpipe.native import calls
 from fastpipe.stores.base import ByteRange, Store, join
 from fastpipe.stores.failures import locating
@@ -23,6 +26,11 @@ from fastpipe.stores.stored_file import StoredFile
 from fastpipe.support.parallel import map_concurrently, then
 
 _MAGIC = b"\x93NUMPY"
+# In a folder of arrays: a video, a subfolder's array, or one of a series of frames.
+_STREAM = re.compile(
+    r".*\.(mp4|mkv|avi|mov|webm|npy)|(.*/.*\d|.*\d{3}|\d+)\.(jpe?g|png|tiff?|webp|bmp)", re.I
+)
+_NAMES_TRIED = 8
 # In Fortran order a band is a short run of bytes from every column. These set its length, on which
 # shuffle orders depend.
 _RUN_BYTES, _MOST_BAND_BYTES = 512, 4 * 2**20
@@ -48,12 +56,16 @@ class NpyFormat(Format):
             for name in names
             if name.lower().endswith(".npy") and not name.startswith(".")
         }
-        return [NpySource(join(store.name, path), store, files)] if files else None
+        others = [join(path, n) for n in names if not n.lower().endswith(".npy") and n[:1] != "."]
+        return [NpySource(join(store.name, path), store, files, others)] if files else None
 
 
 class NpySource(Source):
-    def __init__(self, name: str, store: Store, files: dict[str, str]) -> None:
-        self.name, self._store, self._files = name, store, files
+    def __init__(
+        self, name: str, store: Store, files: dict[str, str], others: Sequence[str] = ()
+    ) -> None:
+        """`others` are the keys of what else lies in the folder."""
+        self.name, self._store, self._files, self._others = name, store, files, others
         self.is_array, self.is_remote = "" in files, store.is_remote
         self.local_path = store.local_path and join(store.local_path, files.get("", ""))
         self._arrays: dict[str, ContiguousArray] = {}
@@ -61,6 +73,23 @@ class NpySource(Source):
     def array_shapes(self) -> dict[str, tuple[int, ...] | None]:
         shapes = map_concurrently(self._shape, list(self._files), self.is_remote)
         return dict(zip(self._files, shapes, strict=True))
+
+    def frame_shapes(self) -> Shapes:
+        for key in self._others:
+            names = [name := key.rpartition("/")[2]]
+            if "." not in name:
+                with suppress(OSError):  # it is no folder
+                    names = [join(name, n) for n in islice(self._store.children(key), _NAMES_TRIED)]
+            if stream := next(filter(_STREAM.fullmatch, names), None):
+                raise StoreError(
+                    f"{self.name} also holds {stream}, but only its own .npy files can be read. "
+                    f"Pass keys={list(self._files)} to do without it, or keep your own Dataset, "
+                    "and give that to fastpipe.DataLoader or to_zarr."
+                )
+        return super().frame_shapes()
+
+    def short_name(self, name: str) -> str:
+        return name.removesuffix(".npy") if self.is_array else name
 
     def has_array(self, path: str) -> bool:
         return path in self._files

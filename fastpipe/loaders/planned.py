@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fastpipe.batches.nested import Transform
+from fastpipe.datasets.fingerprint import adjustments_of
 from fastpipe.device import Allocate
 from fastpipe.errors import warn
 from fastpipe.loaders.cursor import Cursor
@@ -58,6 +59,7 @@ class PlannedLoader(Stage):
         # What a saved state must agree on.
         self._facts: dict[str, Any] = {
             "samples": size,
+            "adjustments": sorted(adjustments_of(dataset)),
             "batch_size": settings.batch_size,
             "shuffle": settings.shuffle,
             "drop_last": settings.drop_last,

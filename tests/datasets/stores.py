@@ -22,7 +22,9 @@ def write_array(folder, values, chunks, codec="lz4"):
     """Zarr v2 by hand: many times quicker than zarr-python, and the same under any version."""
     folder, compressor = Path(folder), CODECS[codec]
     folder.mkdir(parents=True)
-    chunks = (chunks, *values.shape[1:]) if isinstance(chunks, int) else tuple(chunks)
+    chunks = (
+        (chunks, *values.shape[1:])[: values.ndim] if isinstance(chunks, int) else tuple(chunks)
+    )
     write_metadata(folder, values.shape, chunks, values.dtype, compressor)
     counts = [math.ceil(size / chunk) for size, chunk in zip(values.shape, chunks, strict=True)]
     for place in product(*map(range, counts)):
@@ -30,7 +32,7 @@ def write_array(folder, values, chunks, codec="lz4"):
         chunk = np.zeros(chunks, values.dtype)
         chunk[tuple(map(slice, part.shape))] = part
         stored = chunk.tobytes() if compressor is None else compressor.encode(chunk)
-        (folder / ".".join(map(str, place))).write_bytes(stored)
+        (folder / (".".join(map(str, place)) or "0")).write_bytes(stored)
 
 
 def write_metadata(folder, shape, chunks, dtype, compressor=None):
@@ -66,6 +68,14 @@ def write_store(path, arrays, chunks, ends=None, codec="lz4", attributes=None):
         write_array(
             data / name, values, chunks[name] if isinstance(chunks, dict) else chunks, codec
         )
+    return path
+
+
+def write_named(path, **arrays):
+    """Each is (axes, values, attributes), laid out as xarray does in Zarr 2."""
+    write_store(path, {name: np.asarray(given[1]) for name, given in arrays.items()}, 3)
+    for name, (axes, _, *attributes) in arrays.items():
+        (path / name / ".zattrs").write_text(json.dumps(dict(*attributes, _ARRAY_DIMENSIONS=axes)))
     return path
 
 

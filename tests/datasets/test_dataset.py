@@ -60,6 +60,27 @@ def test_an_array_is_one_tensor(store):
         assert ChunkDataset(source, windows={"cam0": [0, 2]})[1][:, 0].tolist() == [1, 3]
 
 
+def test_a_lone_array_is_named_by_its_stem(store, tmp_path):
+    np.save(tmp_path / "action.npy", np.arange(30))
+    for source in (tmp_path / "action.npy", store / "data" / "action"):
+        for keys in (None, "action"):
+            assert ChunkDataset(source, keys, windows={"action": [0, 2]})[1].tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("name", ["wrist.mp4", "cam/7.jpg", "frame_0001.png", "obs/state.npy"])
+def test_streams_beside_npy_files_are_not_left_out_unasked(tmp_path, name):
+    np.save(tmp_path / "action.npy", np.arange(4))
+    for other in ("LICENSE", "figure1.png", "notes/a.txt"):
+        (tmp_path / other).parent.mkdir(exist_ok=True)
+        (tmp_path / other).touch()
+    assert len(ChunkDataset(tmp_path)) == 4
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).touch()
+    with pytest.raises(StoreError, match=rf"also holds {name}.*keys=\['action'\]"):
+        ChunkDataset(tmp_path)
+    assert len(ChunkDataset(tmp_path, ["action"])) == 4
+
+
 def test_one_array_may_have_two_windows_and_a_name_beats_a_glob(store):
     keys = {"obs": {"x": "action"}, "next": {"x": "action"}, "act": "action"}
     windows = {"*": [-1, 0], "next/x": [1], "act": range(3)}
@@ -117,20 +138,23 @@ def test_a_single_episode_is_cut_and_no_window_crosses(store):
     assert (train[-1].tolist(), validation[0].tolist()) == ([23, 23], [24, 25])
 
 
-def test_short_episodes_and_odd_arrays_each_get_one_warning(store):
-    write_array(store / "data" / "calibration", numbered(3), 3)
-    with pytest.warns(FastpipeWarning) as caught:
+def test_short_episodes_get_one_warning(store):
+    with pytest.warns(FastpipeWarning, match="2 of 3 episodes give no sample") as caught:
         dataset = ChunkDataset(store, windows={"action": range(12)})
-    assert [str(warning.message)[:40] for warning in caught] == [
-        "Left out, since they do not have one row",
-        "2 of 3 episodes give no sample, being sh",
-    ]
-    assert "'calibration' (3 rows)" in str(caught[0].message)
-    assert caught[0].filename == __file__
+    assert [warning.filename for warning in caught] == [__file__]
     assert len(dataset) == 5
 
 
-@pytest.mark.parametrize("rows", [{"a": 9, "b": 5}, {"images": 900, "mean": 3, "std": 3}])
+@pytest.mark.filterwarnings("error")
+def test_small_side_arrays_are_left_out_however_many(tmp_path):
+    rows = {"images": 900, "mean": 3, "std": 3, "goals": 90}
+    store = write_store(tmp_path / "s", {name: numbered(n) for name, n in rows.items()}, 500)
+    dataset = ChunkDataset(store)
+    assert (len(dataset), list(dataset[0])) == (900, ["images"])
+    assert repr(dataset).endswith("having no row for each frame: goals, mean, std")
+
+
+@pytest.mark.parametrize("rows", [{"a": 9, "b": 5}, {"a": 300, "b": 300, "slower": 100}])
 def test_an_ambiguous_row_count_lists_the_arrays(tmp_path, rows):
     store = write_store(tmp_path / "s", {name: numbered(n) for name, n in rows.items()}, 500)
     with pytest.raises(StoreError, match="not clear how many rows") as caught:
@@ -200,8 +224,9 @@ def test_joined_sources_must_agree(tmp_path, other, message):
         ({"episodes": [10.5, 30]}, "whole numbers"),
         ({"episodes": "meta/ends"}, "no array 'meta/ends'"),
         ({"length_attribute": "n"}, "no attribute 'n'"),
+        ({"may_differ": True}, "may_differ must be names"),
         ({"keys": "cam0", "with_index": True}, "needs a dict sample"),
-        ({"keys": ["cam0", "meta/episode_ends"]}, "has 3 rows, but 'cam0' has 30"),
+        ({"keys": ["cam0", "meta/episode_ends"]}, "has 3 rows, but 'cam0' has 30.*different rates"),
         ({"batch_size": 0}, "batch_size must be"),
         ({"batch_size": 2.5}, "batch_size must be"),
         ({"memory": "lots"}, "is not a size"),

@@ -1,6 +1,5 @@
 """Values whose bytes are right, but which would mean something else."""
 
-import json
 import pickle
 
 import numpy as np
@@ -10,25 +9,17 @@ import torch
 from fastpipe import (
     ChunkDataset,
     ChunkLoader,
-    FastpipeWarning,
     PreloadedDataset,
     PreloadedLoader,
     StoreError,
     to_zarr,
 )
-from tests.datasets.stores import write_store
+from tests.datasets.stores import write_named, write_store
 from tests.device.support import assert_same
+from tests.formats.helpers import edit_json
 
 pytestmark = pytest.mark.filterwarnings("error::fastpipe.FastpipeWarning")
 CUBE = ("time", "y", "x")
-
-
-def write_named(path, **arrays):
-    """Each is (axes, values, attributes), laid out as xarray does in Zarr 2."""
-    write_store(path, {name: np.asarray(given[1]) for name, given in arrays.items()}, 3)
-    for name, (axes, _, *attributes) in arrays.items():
-        (path / name / ".zattrs").write_text(json.dumps(dict(*attributes, _ARRAY_DIMENSIONS=axes)))
-    return path
 
 
 @pytest.mark.parametrize("engine", ["zarr 2", "zarr 3"])
@@ -55,17 +46,16 @@ def test_decoded_values_equal_xarrays_source_by_source(tmp_path, engine):
         data = xarray.Dataset(dict.fromkeys(encoding, values), {"time": times + part})
         data.to_zarr(path, encoding=encoding, zarr_format=int(engine[-1]), consolidated=False)
     expected = xarray.concat([xarray.open_zarr(p, consolidated=False) for p in paths], "time")
-    dataset = pickle.loads(pickle.dumps(ChunkDataset(paths, decode_cf=True)))
+    dataset = pickle.loads(pickle.dumps(ChunkDataset(paths)))
     (batch,) = ChunkLoader(dataset, 8)
     assert batch.pop("time").tolist() == expected.time.values.astype("M8[ns]").astype("i8").tolist()
     assert len(batch) == 4
     for name, value in batch.items():
         assert value.numpy().dtype == expected[name].dtype
         np.testing.assert_array_equal(value, expected[name])
-    with pytest.warns(FastpipeWarning, match="'counts' .*'packed' .*'time' .*decode_cf") as caught:
-        raw = ChunkDataset(paths)[0]
-    assert len(caught) == 1 and raw["packed"] == ChunkDataset(paths, decode_cf=False)[0]["packed"]
-    assert raw["packed"].dtype == torch.int16
+    assert_same(ChunkDataset(paths, decode_cf=True)[0], dataset[0])
+    raw = ChunkDataset(paths, decode_cf=False)[0]["packed"]
+    assert (raw, raw.dtype) == (8050, torch.int16)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +71,7 @@ def test_decoded_values_equal_xarrays_source_by_source(tmp_path, engine):
 def test_times_come_as_nanoseconds_since_1970(tmp_path, value, attributes, expected):
     store = write_named(tmp_path / "s", t=(["time"], [value], attributes))
     assert ChunkDataset(store, "t", decode_cf=True)[0] == np.datetime64(expected, "ns").astype("i8")
+    assert ChunkDataset(store, "t")[0] == np.datetime64(expected, "ns").astype("i8")
 
 
 @pytest.mark.parametrize(
@@ -94,6 +85,47 @@ def test_times_come_as_nanoseconds_since_1970(tmp_path, value, attributes, expec
 def test_times_that_nanoseconds_cannot_hold_are_refused(tmp_path, attributes, message):
     with pytest.raises(StoreError, match=message):
         ChunkDataset(write_named(tmp_path / "s", t=(["time"], [1], attributes)), decode_cf=True)[0]
+
+
+@pytest.mark.parametrize(
+    ("stored", "dtype", "attributes", "expected"),
+    [
+        ([2, 4], "i2", {"missing_value": "none", "scale_factor": "0.5"}, [1, 2]),
+        ([2, -9], "i2", {"missing_value": "-9.0f", "add_offset": "N/A"}, [2, np.nan]),
+        ([1, 50, 200], "f4", {"valid_range": [2, 100]}, [np.nan, 50, np.nan]),
+        ([1, 50], "i2", {"valid_min": 2}, [np.nan, 50]),
+        ([4, 400], "i2", {"valid_max": 300, "scale_factor": 0.5}, [2, np.nan]),
+        ([4, 400], "i2", {"valid_range": [3.0, 300.0], "scale_factor": 0.5}, [np.nan, 200]),
+        ([-7, -2], "i2", {"valid_range": [0, -6], "_Unsigned": "true"}, [65529, np.nan]),
+        ([0, 255], "u1", {"valid_range": [0, 255]}, np.array([0, 255], "u1")),
+        ([0, 1], "i1", {"dtype": "bool"}, np.array([False, True])),
+        ([3, 4], "i4", {"units": "days since 1-1-1", "calendar": "noleap"}, np.array([3, 4], "i4")),
+    ],
+)
+def test_attributes_are_applied_by_default(tmp_path, stored, dtype, attributes, expected):
+    store = write_named(tmp_path / "s", v=(["time"], np.array(stored, dtype), attributes))
+    (batch,) = ChunkLoader(store, 9, keys="v")
+    np.testing.assert_array_equal(batch, expected, strict=isinstance(expected, np.ndarray))
+    assert next(iter(ChunkLoader(store, 9, keys="v", decode_cf=False))).tolist() == stored
+
+
+def test_a_scale_that_is_no_number_is_refused(tmp_path):
+    store = write_named(tmp_path / "s", v=(["time"], [1], {"scale_factor": "1/100"}))
+    with pytest.raises(StoreError, match=r"scale_factor '1/100'.*decode_cf=False"):
+        ChunkDataset(store)
+
+
+def test_zarrs_usual_fill_value_of_0_is_masked_only_when_asked(tmp_path):
+    store = write_named(tmp_path / "s", v=(["time"], np.array([0], "u1")))
+    edit_json(store / "v/.zarray", fill_value=0)
+    assert ChunkDataset(store, "v")[0] == 0 and ChunkDataset(store, "v", decode_cf=True)[0].isnan()
+
+
+@pytest.mark.parametrize("name", ["time_bnds", "edges"])
+def test_time_bounds_take_the_units_of_their_time(tmp_path, name):
+    time = ["time"], [1], {"units": "seconds since 1970-01-01", "bounds": name}
+    store = write_named(tmp_path / "s", time=time, **{name: (["time", "nv"], [[1, 2]])})
+    assert ChunkDataset(store, name)[0].tolist() == [10**9, 2 * 10**9]
 
 
 def test_unsigned_bytes_and_attributes_that_change_nothing(tmp_path):
@@ -110,25 +142,33 @@ def test_unsigned_bytes_and_attributes_that_change_nothing(tmp_path):
 def test_axes_that_do_not_line_up_in_one_source(tmp_path, axes):
     odd = (axes, np.ones((4,) * len(axes)))
     store = write_named(tmp_path / "s", a=(CUBE, np.ones((4, 4, 4))), b=odd)
-    for keys in (None, ["a", "b"]):
-        with pytest.warns(FastpipeWarning, match="'b' has the axes"):
-            ChunkDataset(store, keys)
-    assert len(ChunkDataset(store, length_of="a")) == len(ChunkDataset(store, "a")) == 4
+    with pytest.raises(StoreError, match=r"'b' has the axes.*length_of='a'"):
+        ChunkDataset(store, ["a", "b"])
+    if "time" in axes:
+        with pytest.raises(StoreError, match=r"'b' (has the axes|may be .* along another axis)"):
+            ChunkDataset(store)
+    else:
+        assert list(ChunkDataset(store)[0]) == ["a"]
+    assert len(ChunkDataset(store, ["a", "b"], length_of="a")) == len(ChunkDataset(store, "a")) == 4
 
 
-def test_joined_sources_that_do_not_line_up(tmp_path):
-    def part(name, axes=CUBE, y=(1, 2), units="K"):
-        cube = (axes, np.ones((3, 2, 2)), {"units": units})
-        return write_named(tmp_path / name, a=cube, y=(["y"], y))
+def test_a_window_is_not_laid_across_space(tmp_path):
+    store = write_named(tmp_path / "s", a=(("y", "time"), np.ones((4, 4))))
+    assert len(ChunkDataset(store)) == 4
+    with pytest.raises(StoreError, match="no window is of time"):
+        ChunkDataset(store, windows={"a": [0, 1]})
 
-    first = part("first")
-    assert list(ChunkDataset([first, part("next tile", y=(3, 4))])[5]) == ["a"]
-    with pytest.raises(StoreError, match="has the axes"):
-        ChunkDataset([first, part("swapped", ("time", "x", "y"))])
-    with pytest.warns(FastpipeWarning, match="'y' coordinates run in different orders"):
-        ChunkDataset([first, part("reversed", y=(2, 1))])
-    with pytest.warns(FastpipeWarning, match="'K' in one and 'degC'"):
-        ChunkDataset([first, part("celsius", units="degC")])
+
+def test_named_axes_say_which_arrays_have_rows(tmp_path):
+    static = {
+        "land": (CUBE[1:], np.ones((4, 4))),
+        "levels": (["level"], np.ones(9)),
+        "time_bounds": (["number_of_time_bounds"], np.ones(2)),
+    }
+    step = CUBE, np.ones((1, 4, 4))
+    assert list(ChunkDataset(write_named(tmp_path / "s", step=step, **static))[0]) == ["step"]
+    with pytest.raises(StoreError, match="'wind' may be a stream at another rate"):
+        ChunkDataset(write_named(tmp_path / "t", step=step, wind=(["time2"], np.ones(3))))
 
 
 def test_pillows_other_modes():
@@ -143,12 +183,6 @@ def test_pillows_other_modes():
     with pytest.raises(TypeError, match="palette image"):
         PreloadedDataset([mask], "cpu")
     assert PreloadedDataset([np.array(mask)], "cpu")[0][0, 0] == 1
-
-
-def test_a_seed_cannot_choose_among_the_rows_of_one_episode(tmp_path):
-    dataset = ChunkDataset(write_store(tmp_path / "s", {"label": np.arange(100) // 10}, 50))
-    with pytest.warns(FastpipeWarning, match="whole classes.*random_split"):
-        dataset.split(0.2, seed=42)
 
 
 @pytest.mark.parametrize("episodes", ["run", "info/run", [4, 8, 12]])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fastpipe import ChunkLoader
+from fastpipe import ChunkLoader, StoreError
 from fastpipe.engine.budget import least_memory
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastpipe.FastpipeWarning")
@@ -44,7 +44,10 @@ def test_one_group_per_episode(outside_data):
         name: np.concatenate([saved[f"data/episode_{n}/{name}"] for n in (0, 1, 2, 10)])
         for name in ("action", "rgb_0", "ts_pose_fb_0")
     }
-    assert_loads_as(stores / "per_episode.zarr/data/episode_*", expected)
+    episodes = stores / "per_episode.zarr/data/episode_*"
+    with pytest.raises(StoreError, match="'wrench_0' may be a stream at another rate"):
+        ChunkLoader(episodes)
+    assert_loads_as(episodes, expected, keys=list(expected))
 
 
 def test_one_padded_store_per_episode(outside_data):

@@ -1,6 +1,7 @@
 """Choosing samples and episodes, and values that belong to an episode."""
 
 import pickle
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -11,7 +12,6 @@ from torch.utils.data import Subset, default_collate, random_split
 from fastpipe import (
     ChunkDataset,
     ChunkLoader,
-    FastpipeWarning,
     PreloadedDataset,
     PreloadedLoader,
     StoreError,
@@ -183,16 +183,90 @@ def test_an_episode_ends_where_a_column_changes(tmp_path, keys, column, numbers)
     assert (dataset.episode_ends.tolist(), dataset.episode_numbers.tolist()) == (ENDS, numbers)
 
 
-def test_a_column_that_goes_unused_or_is_a_flag_is_pointed_out(tmp_path):
-    arrays = {"episode_index": np.arange(30) // 10, "done": np.arange(30) % 10 == 9}
-    store, windows = write_store(tmp_path / "s", arrays, 4), {"done": [0, 1]}
-    with pytest.warns(FastpipeWarning, match='episodes="episode_index"'):
-        ChunkDataset(store, ["done"], windows=windows)
-    assert len(ChunkDataset(store, windows=windows, episodes=None)) == 29
-    dataset = ChunkDataset(store, windows=windows, episodes="episode_index", with_index=True)
-    assert (len(dataset), dataset[9]["episode_index"]) == (27, 1)
-    with pytest.warns(FastpipeWarning, match="marks last rows"):
-        ChunkDataset(store, episodes="done")
+@pytest.mark.parametrize("name", ["episode_index", "traj_id", "episode_ends"])
+def test_episodes_are_found_under_their_usual_names(tmp_path, name):
+    marks = np.array([10, 20, 30]) if name == "episode_ends" else np.arange(30) // 10
+    arrays, given = {"x": np.arange(30), name: marks}, {"keys": ["x"], "windows": {"x": [0, 1]}}
+    plain = write_store(tmp_path / "plain", {"x": np.arange(5)}, 4)
+    np.savez(tmp_path / "a.npz", **arrays)
+    for source in (write_store(tmp_path / "s", arrays, 4), tmp_path / "a.npz"):
+        dataset = ChunkDataset(source, windows={"x": [0, 1]}, with_index=True)
+        assert (len(dataset), dataset[9]["episode_index"]) == (27, 1)
+        assert len(ChunkDataset(source, episodes=None, **given)) == 29
+        assert ChunkDataset([plain, source], **given).episode_ends.tolist() == [5, 15, 25, 35]
+
+
+def test_a_column_that_never_changes_leaves_the_sources_numbered_from_0(tmp_path):
+    for number in (7, 9):
+        np.savez(tmp_path / f"{number}.npz", episode_id=np.full(3, number))
+    assert ChunkDataset(tmp_path / "*.npz").episode_numbers.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "dtype", "ends"),
+    [
+        ("a", "0010001", bool, [3, 7]),
+        ("a", "0010100", bool, [3, 5, 7]),
+        ("a", "1001000", bool, [3, 7]),
+        ("a", "0010001", "f4", [3, 7]),
+        ("a", "0001110", bool, [3, 6, 7]),
+        ("a", "0000001", "i8", [6, 7]),
+        ("dones", "0000001", "u1", [7]),
+        ("is_last", "1001000", bool, [1, 4, 7]),
+        ("is_first", "1001001", bool, [3, 6, 7]),
+        ("a", "1001001", bool, "its first and last row"),
+        ("dones", "0011011", "u1", "rows 2 and 3"),
+    ],
+)
+def test_flags_mark_last_or_first_rows(tmp_path, name, flags, dtype, ends):
+    np.save(tmp_path / name, np.array(list(map(int, flags)), dtype))
+    np.save(tmp_path / "x", np.arange(7))
+    if isinstance(ends, str):
+        with pytest.raises(StoreError, match=rf"true for {ends}.*episodes=np.flatnonzero"):
+            ChunkDataset(tmp_path, episodes=name)
+    else:
+        assert ChunkDataset(tmp_path, episodes=name).episode_ends.tolist() == ends
+
+
+def test_a_seed_holds_out_random_samples_of_one_episode(tmp_path):
+    store = write_store(tmp_path / "s", {"x": np.arange(500)}, 50)
+    whole = ChunkDataset(store, "x")
+    train, held = (values(ChunkLoader(part, 500)) for part in whole.split(0.2, seed=42))
+    assert sorted(train + held) == [*range(500)] and len(held) == 100
+    assert {row // 50 for row in held} == {*range(10)}
+    assert held != values(ChunkLoader(whole.split(0.2, seed=43)[1], 500))
+    assert values(ChunkLoader(whole.split(0.2)[1], 500)) == [*range(400, 500)]
+    with pytest.raises(ValueError, match=r"share rows.*Leave out seed="):
+        ChunkDataset(store, windows={"x": [0, 1]}).split(0.2, seed=42)
+
+
+def test_each_listed_item_gives_its_share_to_validation(tmp_path):
+    def held(sources, ratio=0.2, seed=None):
+        return ChunkDataset(sources).split(ratio, seed)[1].episode_numbers.tolist()
+
+    sim, real, pair, one = (
+        write_store(tmp_path / str(n), {"x": np.arange(n)}, 50, np.arange(n) + 1)
+        for n in (15, 5, 2, 1)
+    )
+    assert held([sim, real]) == [12, 13, 14, 19]
+    assert held([sim, real], seed=1) == [*held(sim, seed=1), 15 + held(real, seed=1)[0]]
+    assert held([[sim, real]]) == [16, 17, 18, 19]
+    assert held([pair, sim]) == [1, 14, 15, 16]
+    assert held([one] * 10) == held([pair] * 5) == [8, 9]
+    assert held([real, one]) == [4]
+
+
+def test_where_needs_little_more_memory_than_its_mask(tmp_path):
+    rows = 2_000_000
+    np.save(tmp_path / "valid.npy", mask := np.arange(rows) % 1000 == 7)
+    dataset = ChunkDataset(tmp_path, ["valid"], with_index=True)
+    for given in (mask, "valid"):
+        tracemalloc.start()
+        kept = dataset.where(given)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 8 * rows
+        assert next(iter(ChunkLoader(kept, rows)))["row_index"].tolist() == [*range(7, rows, 1000)]
 
 
 def test_length_of_cuts_longer_arrays(tmp_path):

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import zarr
 
-from fastpipe import FastpipeWarning, StoreError
+from fastpipe import ChunkDataset, StoreError
 from fastpipe.formats import open_sources
 from tests.formats.helpers import (
     BYTES,
@@ -242,7 +242,7 @@ def test_reading_a_folder_imports_neither_torch_nor_zarr(tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["lost metadata", "no group", "other format"])
-def test_data_that_is_no_part_of_its_group_is_warned_of(tmp_path, fault):
+def test_data_that_is_no_part_of_its_group_is_not_left_out_unasked(tmp_path, fault):
     data = values((8, 2))
     root = write_group(tmp_path / "run", x=data)
     (root / "videos").mkdir()
@@ -254,7 +254,7 @@ def test_data_that_is_no_part_of_its_group_is_warned_of(tmp_path, fault):
         write_v2(root / "cam/left", data, (4, 2))
     else:
         write_v3(root / "cam", data, (4, 2))
-    with pytest.warns(FastpipeWarning, match="cam holds Zarr data") as caught:
-        for source in open_sources([root, zip_folder(root, tmp_path / "run.zip")]):
-            assert list(source.array_shapes()) == ["x"]
-    assert len(caught) == 1
+    for source in (root, zip_folder(root, tmp_path / "run.zip")):
+        with pytest.raises(StoreError, match=r"cam holds Zarr data.*keys="):
+            ChunkDataset(source)
+        assert len(ChunkDataset(source, ["x"])) == 8

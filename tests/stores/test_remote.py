@@ -107,7 +107,7 @@ def test_joined_sources_open_together(server, monkeypatch, version, keys):
 
     monkeypatch.setattr(remote.RemoteStore, "get", note)
     formats = ("formats.protocol", "formats.recognition", "formats.zarr.source")
-    for module in (*formats, "stores.globs", "datasets.meaning"):
+    for module in (*formats, "stores.globs", "datasets.table"):
         monkeypatch.setattr(f"fastpipe.{module}.map_concurrently", by_helpers)
     dataset = ChunkDataset(f"{server.url}/episode_*", keys)
     assert not [path for path in alone if "episode_" in path and "episode_0" not in path]

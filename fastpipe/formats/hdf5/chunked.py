@@ -198,6 +198,11 @@ class ChunkedArray(LibraryArray, Fetchable, Verifiable):
     def _list_chunks(self) -> Integers:
         listed: list[Any] = []
         with self._entry.file.opened(self._entry.path) as array:
+            if not hasattr(array.id, "chunk_iter"):
+                # Before HDF5 1.10.10 and 1.12.3, a list takes quadratic time. So h5py decodes.
+                super()._check()
+                self._filters = None
+                return np.full((*self._grid, 3), (0, self._chunk_bytes, 0), np.int64)
             array.id.chunk_iter(listed.append)
             places = np.array([(c.byte_offset, c.size, c.filter_mask) for c in listed], np.uint64)
         table = np.zeros((*self._grid, 3), np.int64)

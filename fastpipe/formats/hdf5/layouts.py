@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from fastpipe.errors import StoreError
 from fastpipe.formats.hdf5.nodes import ArrayNode, plain_value
 from fastpipe.formats.hdf5.source import Hdf5Source
 from fastpipe.formats.hdf5.tree import Hdf5File, LazyAttributes, TreeEntry
@@ -27,7 +28,8 @@ _NUMBERED = re.compile(r"(.*?)[-_ ]?\d+")
 _EPISODE_WORD = re.compile(r"(.*[-_ ])?(demo(nstration)?|traj(ectory)?|ep(isode)?|rollout)", re.I)
 _DEVICE_WORD = re.compile(r"(.*[-_ ])?(cam(era)?|view|sensor|robot|arm|agent|channel)", re.I)
 _SUBSETS = "mask"
-_ONE_ROW_LONGER = ("obs", "env_states")  # than ManiSkill's "actions"
+# By the start of an episode's name: what has one row more than "actions", in ManiSkill and Minari.
+_ONE_ROW_LONGER = {"traj": ("obs", "env_states"), "episode": ("observations", "infos")}
 
 
 def sources_in(stored: StoredFile, inner: str) -> list[Source]:
@@ -37,6 +39,8 @@ def sources_in(stored: StoredFile, inner: str) -> list[Source]:
     for path, entry in whole.matches(inner):
         named = GroupOfFile(whole, path, entry)
         episodes = [GroupOfFile(whole, join(path, p), e, named) for p, e in _episodes(entry)]
+        if episodes:
+            episodes[0].episode_names = {episode.name.rpartition("/")[2] for episode in episodes}
         sources += episodes or [named]
     return sources
 
@@ -97,6 +101,8 @@ class _WholeFile:
 class GroupOfFile(Hdf5Source):
     """The group or array that the user named, or one of the episode groups inside it."""
 
+    episode_names: set[str] | None = None  # on the first of the episodes that were found by name
+
     def __init__(
         self, whole: _WholeFile, path: str, entry: TreeEntry, named: Hdf5Source | None = None
     ) -> None:
@@ -114,21 +120,49 @@ class GroupOfFile(Hdf5Source):
     def as_stored(self) -> Hdf5Source:
         return super().as_stored() if self._named is None else self._named.as_stored()
 
+    def default_keys(self) -> Any:
+        if self.episode_names is not None:
+            self._refuse_other_episodes(self.episode_names)
+        return super().default_keys()
+
     def subsets(self) -> Mapping[str, NDArray[np.bool_]]:
         name = self._path.rpartition("/")[2]
-        if not _NUMBERED.fullmatch(name):
+        if not re.search(r"\d", name):
             return {}
         return {key: np.array([name in names]) for key, names in self._whole.subsets.items()}
 
+    def _refuse_other_episodes(self, known: set[str]) -> None:
+        """A group such as demo_3_aug may be an episode to train on, or one that was set aside."""
+        path, _, own = self._path.rpartition("/")
+        holder = self._whole.root.find(path)
+        assert holder is not None
+        for name in sorted(holder.names.keys() - known, key=natural_order):
+            other = holder.find(name)
+            if other is None or not other.names.keys() & self._entry.names.keys():
+                continue
+            ours, theirs = _row_shapes(self), _row_shapes(Hdf5Source(name, other))
+            if 2 * len(ours & theirs) > len(ours):
+                where = join(self._whole.name, path)
+                glob = join(where, own.rstrip("0123456789") + "*")
+                raise StoreError(
+                    f"In {where}, {name!r} has the arrays of an episode, but is not named as "
+                    f'{own!r} is. Choose the episodes with a list, or a glob such as "{glob}", or '
+                    f'"{glob}[0-9]" for the names that end in a number.'
+                )
+
     def _array_node(self, path: str) -> ArrayNode | None:
-        """ManiSkill also stores the observation after the last action, which no sample has."""
+        """Without the observation after the last action, which no sample has."""
         node = super()._array_node(path)
-        if node and node.shape and path.partition("/")[0] in _ONE_ROW_LONGER:
-            is_trajectory = self._path.rpartition("/")[2].startswith("traj_")
-            actions = super()._array_node("actions") if is_trajectory else None
+        longer = _ONE_ROW_LONGER.get(self._path.rpartition("/")[2].partition("_")[0], ())
+        if node and node.shape and path.partition("/")[0] in longer:
+            actions = super()._array_node("actions") or super()._array_node("rewards")
             if actions and actions.shape[:1] == (node.shape[0] - 1,):
                 return node._replace(shape=(node.shape[0] - 1, *node.shape[1:]))
         return node
+
+
+def _row_shapes(group: Hdf5Source) -> set[tuple[str, tuple[int, ...]]]:
+    return {(path, shape[1:]) for path, shape in group.array_shapes().items() if shape}
 
 
 def _members(path: str, group: TreeEntry, part: str) -> Iterator[tuple[str, TreeEntry]]:

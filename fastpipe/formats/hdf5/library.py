@@ -91,7 +91,10 @@ class LibraryArray(StoredArray, Describable):
                 _copy(handle[encoded(path)], box, out)
         else:
             with file.opened(path) as array:
-                _copy(array, box, out)
+                rows = max(0, len(array) - corner[0]) if self._node.layout == "short" else None
+                if rows is not None:
+                    out[rows:] = array.attrs.get("_FillValue", self.masked_value or array.fillvalue)
+                _copy(array, box, out if rows is None else out[:rows])
         if self._item_type is not None:
             items = [bytes(item) for item in out.flat]
             is_text = self._item_type is str
@@ -114,6 +117,8 @@ class LibraryArray(StoredArray, Describable):
             raise StoreError('some of it was never written, and missing="raise"')
 
     def _is_all_written(self) -> bool:
+        if self._node.layout == "short":
+            return False
         if not self._node.chunks:
             return self._node.layout != "unwritten" or 0 in self.shape
         with self._entry.file.opened(self._entry.path) as array:

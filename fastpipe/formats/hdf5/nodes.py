@@ -4,16 +4,18 @@ These use h5py's low-level calls, which cost a third of its classes: a file may 
 """
 
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5l, h5s, h5t
+from h5py import h5a, h5d, h5l, h5r, h5s, h5t
+
+from fastpipe.formats.cf import ATTRIBUTES
 
 # How netCDF-4 and dimension scales refer to one another. None of these is the user's.
 _BOOKKEEPING = {"DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST"}
 _BOOKKEEPING |= {"_Netcdf4Dimid", "_Netcdf4Coordinates", "_NCProperties", "_nc3_strict"}
+_NETCDF_MARKS = ("_FillValue", "_Netcdf4Coordinates", "_Netcdf4Dimid")
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 
 _types: dict[bytes, tuple[np.dtype[Any], bool]] = {}
@@ -42,14 +44,18 @@ class ArrayNode(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]  # as h5py gives it
     is_plain: bool  # whether the stored bytes are values of that type as they stand
-    # "contiguous", "chunked", "unlistable" (chunks), "compact", "unwritten", "virtual", "external"
+    # "contiguous", "chunked", "unlistable" (chunks), "compact", "unwritten", "virtual", "external";
+    # or "short", where the shape goes on past the stored rows
     layout: str
     start: int = 0  # if contiguous
     chunks: tuple[int, ...] = ()
     filters: tuple[Filter, ...] = ()
     dimension_names: tuple[str | None, ...] | None = None
-    has_attributes: bool = False
+    # By name. Those that every dataset asks for are read while the array is open; others are None.
+    attributes: dict[str, Any] | None = None
     is_bare_dimension: bool = False  # netCDF's placeholder for an axis that has no coordinates
+    has_scales: bool = False  # as netCDF's variables have
+    unlimited: str | None = None  # the path of its first dimension, if it may be shorter than that
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -70,9 +76,17 @@ def describe(handle: Any, path: str) -> GroupNode | ArrayNode | None:
     return None if shape is None else _array(found, shape, path)
 
 
+def dimension_length(scale: Any) -> int:
+    """netCDF records no length for an unlimited dimension. It is that of the longest variable."""
+    lengths = [len(scale)]
+    for reference, axis in scale.attrs.get("REFERENCE_LIST", ()):
+        lengths.append(h5r.dereference(reference, scale.id).shape[axis])
+    return max(lengths)
+
+
 def attribute_names(stored: Any) -> list[str]:
     """The user's own attributes of an h5py group or dataset."""
-    names: Iterable[str] = stored.attrs
+    names = list(stored.attrs)
     is_scale = "CLASS" in names and isinstance(stored, h5py.Dataset) and stored.is_scale
     hidden = _BOOKKEEPING | {"CLASS", "NAME"} if is_scale else _BOOKKEEPING
     return [name for name in names if name not in hidden]
@@ -115,7 +129,7 @@ def _array(array: Any, shape: tuple[int, ...], path: str) -> ArrayNode:
     dtype, is_plain = _type(array.get_type())
     node = ArrayNode(shape + dtype.shape, dtype.base, is_plain, "contiguous")
     if h5a.get_num_attrs(array):
-        node = _with_dimensions(node._replace(has_attributes=True), h5py.Dataset(array), path)
+        node = _with_attributes(node, h5py.Dataset(array, readonly=True), path)
     start = array.get_offset()
     # After a userblock, even an array that was never written has an offset.
     if start is not None and array.get_storage_size() >= math.prod(shape) * dtype.itemsize:
@@ -146,16 +160,29 @@ def _type(stored: Any) -> tuple[np.dtype[Any], bool]:
     return _types[key]
 
 
-def _with_dimensions(node: ArrayNode, array: Any, path: str) -> ArrayNode:
+def _with_attributes(node: ArrayNode, array: Any, path: str) -> ArrayNode:
     attributes = array.attrs
-    names: list[str | None] = []
+    own = {
+        name: attributes[name] if name in ATTRIBUTES else None for name in attribute_names(array)
+    }
+    node = node._replace(attributes=own)
+    scales: list[str | None] = []
     if "DIMENSION_LIST" in attributes:
-        scales = (axis[0].name if len(axis) else None for axis in array.dims)
-        names = [scale and scale.rpartition("/")[2] for scale in scales]
+        listed = attributes["DIMENSION_LIST"]
+        found = (h5r.get_name(axis[0], array.id) if len(axis) else None for axis in listed)
+        scales = [scale and _text(scale).lstrip("/") for scale in found]
     elif "DIMENSION_LABELS" in attributes:
-        names = [axis.label or None for axis in array.dims]
+        return node._replace(dimension_names=tuple(axis.label or None for axis in array.dims))
     elif "CLASS" in attributes and array.is_scale and node.shape:
-        names = [path.rpartition("/")[2], *[None] * (len(node.shape) - 1)]
-        is_bare = str(plain_value(attributes.get("NAME"))).startswith(_BARE_DIMENSION)
+        scales = [path, *[None] * (len(node.shape) - 1)]
+        is_bare = not own and str(plain_value(attributes.get("NAME"))).startswith(_BARE_DIMENSION)
         node = node._replace(is_bare_dimension=is_bare)
-    return node._replace(dimension_names=tuple(names) or None)
+    if not scales:
+        return node
+    # Elsewhere than in netCDF, rows that were never written might pass for real integers.
+    marks_gaps = node.dtype.kind == "f" or any(name in attributes for name in _NETCDF_MARKS)
+    return node._replace(
+        dimension_names=tuple(scale and scale.rpartition("/")[2] for scale in scales),
+        has_scales=True,
+        unlimited=scales[0] if marks_gaps and array.maxshape[0] is None else None,
+    )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastpipe.errors import StoreError
+from fastpipe.formats.cf import NETCDF_FILLS
 from fastpipe.formats.contiguous import ContiguousArray
 from fastpipe.formats.hdf5.chunked import ChunkedArray
 from fastpipe.formats.hdf5.library import LibraryArray
@@ -20,11 +21,12 @@ from fastpipe.stores.failures import locating
 from fastpipe.stores.globs import natural_order
 
 _JPEG_LENGTHS = "compress_len"  # ALOHA's, of shape (cameras, rows)
+_RENAMED = "_nc4_non_coord_"  # before a netCDF variable's name, if a dimension has that name too
 
 
 class Hdf5Source(GroupSource):
     def __init__(self, name: str, entry: TreeEntry, is_as_stored: bool = False) -> None:
-        """With `is_as_stored`, attributes and items of variable length stay as h5py gives them."""
+        """With `is_as_stored`, all is as h5py shows it. Otherwise it is as netCDF means it."""
         self.name, self._entry, self._is_as_stored = name, entry, is_as_stored
         self.is_array = isinstance(entry.node, ArrayNode)
         self._found: dict[str, TreeEntry | None] = {}
@@ -43,14 +45,12 @@ class Hdf5Source(GroupSource):
         return {path: found[path] for path in sorted(found, key=natural_order)}
 
     def frame_shapes(self) -> Shapes:
-        """Without scalars, ALOHA's JPEG lengths and netCDF's placeholder dimensions."""
+        """Without scalars and ALOHA's JPEG lengths."""
         shapes = super().frame_shapes()
         return {
             name: shape
             for name, shape in shapes.items()
-            if shape
-            and (name != _JPEG_LENGTHS or len(shapes) == 1)
-            and not ((node := self._array_node(name)) and node.is_bare_dimension)
+            if shape and (name != _JPEG_LENGTHS or len(shapes) == 1)
         }
 
     def has_array(self, path: str) -> bool:
@@ -84,21 +84,37 @@ class Hdf5Source(GroupSource):
         name, entry, node = join(self.name, path), self._find(path), self._array_node(path)
         if entry is None or node is None:
             raise FileNotFoundError(f"{self.name} has no array {path!r}")
+        array: StoredArray
         with locating(f"array {name}"):
             if node.layout == "chunked":
-                return ChunkedArray(name, entry, node, self._is_as_stored, missing)
-            if node.layout == "contiguous" and node.is_plain:
-                return _ContiguousDataset(name, entry, node, self._is_as_stored)
-            return LibraryArray(name, entry, node, self._is_as_stored, missing)
+                array = ChunkedArray(name, entry, node, self._is_as_stored, missing)
+            elif node.layout == "contiguous" and node.is_plain:
+                array = _ContiguousDataset(name, entry, node, self._is_as_stored)
+            else:
+                array = LibraryArray(name, entry, node, self._is_as_stored, missing)
+        if node.has_scales:
+            array.masked_value = NETCDF_FILLS.get(array.dtype.str[1:])
+        return array
 
     def _find(self, path: str) -> TreeEntry | None:
         if path not in self._found:
-            self._found[path] = self._entry.find(path)
+            found = self._entry.find(path)
+            node = found and found.node
+            if isinstance(node, ArrayNode) and node.is_bare_dimension and not self._is_as_stored:
+                group, _, name = path.rpartition("/")
+                found = self._entry.find(join(group, _RENAMED + name))
+            self._found[path] = found
         return self._found[path]
 
     def _array_node(self, path: str) -> ArrayNode | None:
         found = self._find(path)
-        return found.node if found is not None and isinstance(found.node, ArrayNode) else None
+        if found is None or not isinstance(node := found.node, ArrayNode):
+            return None
+        if node.unlimited and not self._is_as_stored:
+            rows = found.file.length_of_dimension(node.unlimited)
+            if rows > node.shape[0]:
+                return node._replace(shape=(rows, *node.shape[1:]), layout="short")
+        return node
 
     def _walk(
         self, path: str, above: tuple[object, ...]
@@ -119,7 +135,8 @@ class Hdf5Source(GroupSource):
                 )
             if place not in above:  # a link may lead back up
                 for name in entry.names:
-                    yield from self._walk(join(path, name), (*above, place))
+                    if self._is_as_stored or not name.startswith(_RENAMED):
+                        yield from self._walk(join(path, name), (*above, place))
 
 
 class _ContiguousDataset(ContiguousArray):

@@ -15,6 +15,7 @@ from fastpipe.formats.hdf5.nodes import (
     GroupNode,
     attribute_names,
     describe,
+    dimension_length,
     encoded,
     plain_value,
 )
@@ -40,6 +41,7 @@ class Hdf5File:
         self.stored = file._replace(head=b"")  # thousands of these are pickled for each worker
         self._nodes: dict[str, GroupNode | ArrayNode | None] = {}
         self._linked: dict[str, Hdf5File] = {}
+        self._lengths: dict[str, int] = {}
 
     @property
     def root(self) -> "TreeEntry":
@@ -56,6 +58,12 @@ class Hdf5File:
             with locating(join(self.name, path)), borrowed(self.stored, self.size) as handle:
                 self._nodes[path] = describe(handle, path)
         return self._nodes[path]
+
+    def length_of_dimension(self, path: str) -> int:
+        if path not in self._lengths:
+            with locating(join(self.name, path)), self.opened(path) as scale:
+                self._lengths[path] = dimension_length(scale)
+        return self._lengths[path]
 
     def neighbour(self, name: str) -> StoredFile | None:
         """A file that this one names. As HDF5 does, it is also sought beside this one."""
@@ -129,16 +137,21 @@ class LazyAttributes(Mapping[str, Any]):
 
     def __init__(self, entry: TreeEntry, as_stored: bool) -> None:
         self._entry, self._as_stored = entry, as_stored
-        self._names: list[str] | None = None if entry.node and entry.node.has_attributes else []
+        node = entry.node
+        self._known = (isinstance(node, ArrayNode) and node.attributes) or {}
+        is_unlisted = isinstance(node, GroupNode) and node.has_attributes
+        self._names = None if is_unlisted else list(self._known)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
             raise KeyError(name)
-        with self._opened() as stored:
-            value = stored.attrs[name]
+        if self._as_stored or (value := self._known.get(name)) is None:
+            with self._opened() as stored:
+                value = stored.attrs[name]
         if self._as_stored:
             return value
-        return np.squeeze(value)[()] if name in _TYPED else plain_value(value)
+        is_typed = name in _TYPED and np.asarray(value).dtype.kind == "f"
+        return np.squeeze(value)[()] if is_typed else plain_value(value)
 
     def __contains__(self, name: object) -> bool:
         return name in self._listed()

@@ -102,6 +102,14 @@ class LeRobotSource(Source):
                 self._arrays[path] = TableFeature(self._tables, path, self._form.channels_first)
         return self._arrays[path]
 
+    def entry_names(self, path: str) -> list[str]:
+        """The names along a feature's row, such as its joints. Some writers group them by kind."""
+        names = self.catalogue.features.get(path, {}).get("names")
+        groups = list(names.values()) if isinstance(names, dict) else [names]
+        if isinstance(names, dict) and all(isinstance(place, int) for place in groups):
+            return sorted(names, key=names.__getitem__)
+        return [str(name) for group in groups if isinstance(group, list) for name in group]
+
     def episodes(self) -> StoredEpisodes:
         return StoredEpisodes(self.catalogue.offsets[1:], self.catalogue.numbers)
 

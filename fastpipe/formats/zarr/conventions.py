@@ -1,6 +1,7 @@
 """Diffusion Policy's layout, which most robot stores follow: `data/*` and `meta/episode_ends`."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 
 from fastpipe.formats.episode_ends import read_ends
 from fastpipe.formats.protocol import Shapes, Source, StoredEpisodes
@@ -18,6 +19,10 @@ class GroupSource(Source):
     @abstractmethod
     def has_group(self, path: str) -> bool:
         """Needs no listing."""
+
+    def may_hold(self, names: Sequence[str]) -> Sequence[str]:
+        """Those of the names that are worth a look."""
+        return names
 
     def episodes(self) -> StoredEpisodes | None:
         if not self.has_array(EPISODE_ENDS):

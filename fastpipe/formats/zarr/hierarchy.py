@@ -45,7 +45,12 @@ class Hierarchy:
             if node is not None and node.version == 3:
                 found = node.document.get("attributes")
             else:
-                found = self._document(join(path, ".zattrs"))
+                try:
+                    found = self._document(join(path, ".zattrs"))
+                except PermissionError:  # S3 answers 403 for 404 without the right to list
+                    if node is None or not node.is_array or not self.store.is_remote:
+                        raise
+                    found = None
             self._attributes[path] = found if isinstance(found, dict) else {}
         return self._attributes[path]
 

@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from fastpipe.errors import StoreError, warn
+from fastpipe.errors import StoreError
 from fastpipe.formats.protocol import Format, Source, StoredEpisodes
 from fastpipe.formats.zarr.array import ZarrArray
 from fastpipe.formats.zarr.conventions import EPISODE_ENDS, GroupSource
@@ -85,6 +85,7 @@ class ZarrSource(GroupSource):
         self._hierarchy, self._path, self._warned = hierarchy, path, warned
         self.local_path, self.is_remote = hierarchy.store.local_path, hierarchy.store.is_remote
         self.name = join(hierarchy.store.name, path)
+        self._without_metadata: set[str] = set()  # folders of chunks, as a listing finds them
         node = hierarchy.node(path)
         self.is_array = node is not None and node.is_array
 
@@ -104,6 +105,16 @@ class ZarrSource(GroupSource):
                 "Copy it again in full, or pass the ends, or None, as episodes=."
             )
         return super().episodes()
+
+    def may_hold(self, names: Sequence[str]) -> Sequence[str]:
+        """One listing costs less than a look for each name."""
+        try:
+            listed = set(self._hierarchy.children(self._path))
+            if "data" in listed and self.has_group("data"):
+                listed.update(self._hierarchy.children(join(self._path, "data")))
+        except OSError:
+            return names
+        return [name for name in names if name in listed]
 
     def array_shapes(self) -> dict[str, tuple[int, ...] | None]:
         found = {"": _shape(self._node(""))} if self.is_array else dict(self._walk(""))
@@ -149,9 +160,14 @@ class ZarrSource(GroupSource):
 
     def open_array(self, path: str, missing: str = "fill") -> ZarrArray:
         node = self._node(path)
+        store, full_path = self._hierarchy.store, join(self._path, path.strip("/"))
+        if node is None and path in self._without_metadata:
+            raise StoreError(
+                f"{join(self.name, path)} holds Zarr data, but no metadata in the format of its "
+                "group. Write or copy it again in full, or pass keys= to leave it out."
+            )
         if node is None or not node.is_array:
             raise FileNotFoundError(f"{self.name} has no array {path!r}")
-        store, full_path = self._hierarchy.store, join(self._path, path.strip("/"))
         if missing == "fill" and self._written().get("complete") is True:
             missing = "lost"  # to_zarr writes every chunk
         try:
@@ -196,12 +212,9 @@ class ZarrSource(GroupSource):
                 yield path, _shape(node)
             elif node is not None:
                 yield from self._walk(path)
-            elif path not in self._warned and self._holds_data(join(self._path, path)):
-                self._warned.add(path)
-                warn(
-                    f"{join(self.name, path)} holds Zarr data, but is left out: it has no "
-                    "metadata in the format of its group. Was it written or copied in full?"
-                )
+            elif self._holds_data(join(self._path, path)):
+                self._without_metadata.add(path)
+                yield path, None
 
     def _holds_data(self, path: str) -> bool:
         """Whether a folder without metadata of its own holds chunks, groups or arrays."""

@@ -13,6 +13,7 @@ from fastpipe.batches.nested import Transform, leaves, replace_leaves
 from fastpipe.datasets.bulk import SampleReader
 from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.fields import Field
+from fastpipe.datasets.fingerprint import adjustments_of
 from fastpipe.device import DeviceLike, resolve_device
 from fastpipe.loaders.preloaded.filling import fill, moved, rows_per_batch, size_of
 from fastpipe.loaders.preloaded.from_rows import preload_rows
@@ -57,6 +58,7 @@ class PreloadedDataset(Dataset[Any]):
         elif device is not None and (target := resolve_device(device)) != table.device:
             table = replace(table, device=target, values=moved(table.values, target))
         self.table: DeviceTable = table
+        self.default_adjustments = adjustments_of(dataset)
         vars(self).update(_labels_of(dataset))
 
     @property

@@ -74,7 +74,8 @@ class PreloadedLoader(PlannedLoader):
                 dataset = Subset(cast(Any, dataset), range(len(dataset)))
             dataset = PreloadedDataset(dataset, device, num_workers=workers)
         self.dataset = dataset
-        self._describe_data(dataset.table.fingerprint())
+        adjustments = {"adjustments": sorted(dataset.default_adjustments)}
+        self._describe_data(dataset.table.fingerprint() | adjustments)
 
     @property
     def device(self) -> torch.device:

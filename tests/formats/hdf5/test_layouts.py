@@ -13,7 +13,15 @@ import psutil
 import pytest
 import torch
 
-from fastpipe import ChunkDataset, ChunkLoader, MultiCameraPipeline, PreloadedLoader, to_zarr
+from fastpipe import (
+    ChunkDataset,
+    ChunkLoader,
+    MultiCameraPipeline,
+    PreloadedLoader,
+    StoreError,
+    open_arrays,
+    to_zarr,
+)
 from fastpipe.formats import open_sources
 from tests.formats.hdf5 import writers
 from tests.formats.hdf5.writers import LENGTHS, frames, rows
@@ -78,6 +86,30 @@ def test_maniskill_loses_only_the_observation_after_its_last_action(path):
     assert np.array_equal(batch["actions"], joined(rows, 7))
     as_stored = open_sources(path)[0].as_stored()
     assert as_stored.open_array("traj_0/obs/rgb").shape[0] == LENGTHS[0] + 1
+
+
+def test_minari_loses_only_its_final_observation(path):
+    with h5py.File(path, "w") as file:
+        for number, length in enumerate(LENGTHS):
+            episode = file.create_group(f"episode_{number}")
+            episode["actions/arm"] = episode["rewards"] = rows(number, length)
+            episode["observations/goal"] = episode["infos/step"] = rows(number, length + 1)
+    batch = everything(ChunkDataset(path))
+    assert len(batch) == 4 and all(np.array_equal(value, joined(rows)) for value in batch.values())
+
+
+def test_a_group_like_an_episode_is_neither_taken_nor_left_unasked(path):
+    with h5py.File(writers.robomimic(path, LENGTHS[:2]), "a") as file:
+        file["data/stats/actions"] = np.zeros((2, 7))
+    assert len(ChunkDataset(path)) == 21
+    with h5py.File(path, "a") as file:
+        file.copy("data/demo_0", "data/demo_0_aug")
+    with pytest.raises(StoreError, match=r"'demo_0_aug' has the arrays .*data/demo_\*\[0-9\]"):
+        ChunkDataset(path, "actions")
+    assert len(ChunkDataset(path / "data/demo_*[0-9]")) == 21
+    with_it = ChunkDataset(path / "data/demo_*")
+    assert (len(with_it), len(with_it.select_episodes("train"))) == (30, 9)
+    assert open_arrays(path)["data/demo_0_aug/actions"].shape == (9, 7)
 
 
 @pytest.mark.parametrize("compress", [False, True])

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from fastpipe import ChunkDataset, ChunkLoader, StoreError
 from fastpipe.formats import open_sources
 from fastpipe.formats.abilities import Fetchable
-from fastpipe.formats.hdf5 import handles
+from fastpipe.formats.hdf5 import chunked, handles
 from fastpipe.native import calls
 from tests.formats.helpers import assert_same, open_array, read, read_all, values
 
@@ -28,7 +28,7 @@ FILTERS = {
 
 def loaded(source, key):
     """By the engine, and so by the native core where there is one."""
-    batches = list(ChunkLoader(source, 1000, keys=key, threads=1))
+    batches = list(ChunkLoader(source, 1000, keys=key, threads=1, decode_cf=False))
     return np.concatenate([np.asarray(batch) for batch in batches])
 
 
@@ -52,8 +52,10 @@ def test_the_files_of_other_projects(outside_data):
             for name in names:
                 if isinstance(file[name], h5py.Dataset) and file[name].dtype.kind in "biufc":
                     expected = np.asarray(file[name])
-                    assert_same(read(path, name), expected)
-                    if expected.ndim and expected.size:
+                    as_stored = open_sources(path)[0].as_stored()
+                    assert_same(read_all(as_stored.open_array(name)), expected)
+                    is_placeholder = "not a netCDF variable" in str(file[name].attrs.get("NAME"))
+                    if expected.ndim and expected.size and not is_placeholder:
                         assert_same(loaded(path, name), expected)
                     count += 1
     assert count > 70
@@ -199,6 +201,35 @@ def test_an_array_that_grows_along_a_later_axis(path):
     assert_same(loaded(path, "x"), stored)
     with pytest.raises(StoreError, match="part: some of it was never written"):
         read(path, "part", missing="raise")
+
+
+def test_lzf_beside_another_compressor(path):
+    stored, creation = np.ones((8, 50), "u1"), h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    FILTERS["lzf"](creation), FILTERS["gzip"](creation)
+    with h5py.File(path, "w") as file:
+        file.create_dataset("x", data=stored, chunks=(4, 50), dcpl=creation)
+    assert_same(loaded(path, "x"), stored)
+
+
+def test_an_hdf5_that_cannot_list_chunks(path, monkeypatch):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("x", (8, 4), "i4", chunks=(2, 2), compression=1, fillvalue=7)[:4] = 1
+        expected = file["x"][...]
+    monkeypatch.setattr(chunked, "hasattr", lambda *_: False, raising=False)
+    array = open_array(path, "x")
+    assert_same(read_all(array, fetch=True), expected)
+    assert_same(by_chunks(array), expected)
+    assert_same(loaded(path, "x"), expected)
+    assert array.chunk_map() is None
+    with pytest.raises(StoreError, match="never written"):
+        read(path, "x", missing="raise")
+
+
+def test_opaque_items_come_as_bytes(path):
+    items = [b"\xff\xd8\0\0", b"\0abc"]
+    with h5py.File(path, "w") as file:
+        file["jpeg"] = np.array(items, "V4")
+    assert list(ChunkLoader(path, 2, keys="jpeg")) == [items]
 
 
 def test_addresses_that_leave_out_the_userblock(path, monkeypatch):
