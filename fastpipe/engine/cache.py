@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastpipe.engine.groups import Group
-from fastpipe.engine.pieces import Piece
+from fastpipe.engine.located import Piece
 from fastpipe.plan import Integers
 from fastpipe.support.allocation import lasting_empty
 

@@ -14,11 +14,11 @@ from fastpipe.device import Allocate
 from fastpipe.device.buffers import BufferPool
 from fastpipe.engine.budget import Budget
 from fastpipe.engine.cache import Admission
-from fastpipe.engine.caches import Caches, load_table, runs_of
 from fastpipe.engine.groups import Group
-from fastpipe.engine.pieces import Piece
+from fastpipe.engine.jobs import Caches, load_table, runs_of
+from fastpipe.engine.located import Piece
 from fastpipe.engine.requests import Request, Supply
-from fastpipe.engine.whole import FirstComeCache
+from fastpipe.engine.whole_cache import FirstComeCache
 from fastpipe.formats.reading import Load, carry_out
 from fastpipe.native.calls import LEFT_ROW, Take
 from fastpipe.plan import Integers

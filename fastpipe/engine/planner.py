@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fastpipe.engine.cache import Admission, Pressure
-from fastpipe.engine.caches import Caches, load_table, make_jobs
 from fastpipe.engine.gather import Gatherer
-from fastpipe.engine.pieces import Piece
+from fastpipe.engine.jobs import Caches, load_table, make_jobs
+from fastpipe.engine.located import Piece
 from fastpipe.engine.requests import Request
 from fastpipe.plan import Integers
 

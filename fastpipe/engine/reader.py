@@ -9,9 +9,9 @@ from fastpipe.datasets.fields import Field
 from fastpipe.device import Allocate
 from fastpipe.device.buffers import BufferPool
 from fastpipe.engine.budget import Budget
-from fastpipe.engine.caches import Caches
 from fastpipe.engine.gather import Gatherer, decodable_in_batch
-from fastpipe.engine.pieces import pieces_of
+from fastpipe.engine.jobs import Caches
+from fastpipe.engine.located import pieces_of
 from fastpipe.engine.planner import Pace, Planner
 from fastpipe.engine.workers import Stopped, Workers
 from fastpipe.formats.decoded_dir import DecodedDir

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from fastpipe.engine.cache import Cache
-from fastpipe.engine.pieces import Piece
+from fastpipe.engine.located import Piece
 from fastpipe.formats.abilities import Fetchable
 from fastpipe.formats.reading import Load
 from fastpipe.plan import Integers

@@ -21,11 +21,11 @@ from fastpipe.formats.decoded_dir import DecodedDir
 from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, OrderSettings
 from fastpipe.loaders.planned import PlannedLoader
 from fastpipe.plan import Integers, offsets_of
-from fastpipe.plan.deck import open_blocks
-from fastpipe.plan.quotas import share_out
+from fastpipe.plan.chunks import open_blocks
 from fastpipe.plan.recipe import Population, Recipe
 from fastpipe.plan.samples import check_sample_numbers
 from fastpipe.plan.schedule import Span
+from fastpipe.plan.weights import share_out
 from fastpipe.support.arguments import list_choices, whole_number
 from fastpipe.support.per_process import PerProcess
 from fastpipe.support.sizes import format_size, parse_size, size_argument

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastpipe.plan import Integers
-from fastpipe.plan.deck import Deck
+from fastpipe.plan.chunks import Deck
 from fastpipe.plan.hashing import mix
 from fastpipe.plan.intervals import Intervals
 from fastpipe.plan.recipe import Recipe

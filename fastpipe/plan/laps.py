@@ -12,8 +12,8 @@ import numpy as np
 from fastpipe.plan import Integers
 from fastpipe.plan.hashing import derive_key, mix, permutation
 from fastpipe.plan.intervals import Intervals
-from fastpipe.plan.quotas import draws_before
 from fastpipe.plan.recipe import Population, Quota, Recipe
+from fastpipe.plan.weights import draws_before
 
 # Past this many runs, runs get longer: planning then takes the same time at any size.
 _MOST_RUNS = 2**18

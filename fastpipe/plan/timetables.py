@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastpipe.plan import Integers
-from fastpipe.plan.deck import Deck
+from fastpipe.plan.chunks import Deck
 from fastpipe.plan.hashing import permutation
 from fastpipe.plan.intervals import Intervals
 

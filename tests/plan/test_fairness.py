@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from fastpipe.plan.deck import open_blocks
+from fastpipe.plan.chunks import open_blocks
 from fastpipe.plan.grid import Grid
-from fastpipe.plan.quotas import draws_before, share_out
 from fastpipe.plan.recipe import Population, Recipe
 from fastpipe.plan.samples import Episodes, SampleIndex
 from fastpipe.plan.schedule import Progress
+from fastpipe.plan.weights import draws_before, share_out
 from tests.plan.test_order import order, plan, population_of
 
 EPOCHS = 100

@@ -9,10 +9,10 @@ import pytest
 from fastpipe.plan import schedule
 from fastpipe.plan.grid import Grid
 from fastpipe.plan.hashing import derive_key, mix, permute
-from fastpipe.plan.quotas import share_out
 from fastpipe.plan.recipe import Population, Recipe
 from fastpipe.plan.samples import Episodes, SampleIndex
 from fastpipe.plan.schedule import Progress, Schedule, samples_per_rank
+from fastpipe.plan.weights import share_out
 
 
 def population_of(lengths, bands, lead=0, trail=0, weights=None, draws=None):

@@ -9,10 +9,10 @@ from fastpipe.datasets.fields import Column
 from fastpipe.engine.budget import Budget
 from fastpipe.engine.cache import Admission, Cache, Pressure
 from fastpipe.engine.groups import Group
-from fastpipe.engine.paged import PagedCache, StringCache
-from fastpipe.engine.pieces import Piece
+from fastpipe.engine.located import Piece
 from fastpipe.engine.requests import Job
-from fastpipe.engine.whole import FirstComeCache, WholeCache
+from fastpipe.engine.row_cache import PagedCache, StringCache
+from fastpipe.engine.whole_cache import FirstComeCache, WholeCache
 from fastpipe.formats.abilities import Fetchable
 from fastpipe.formats.reading import Load, Reader
 from fastpipe.plan import Integers

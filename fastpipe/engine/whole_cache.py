@@ -7,7 +7,7 @@ import numpy as np
 
 from fastpipe.engine.cache import Admission, Cache, Pressure, in_order_of_need
 from fastpipe.engine.groups import Group
-from fastpipe.engine.pieces import Piece
+from fastpipe.engine.located import Piece
 from fastpipe.formats.abilities import Fetchable
 from fastpipe.native.calls import LEFT_ROW
 from fastpipe.plan import Integers, offsets_of, segment_of

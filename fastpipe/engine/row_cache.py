@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fastpipe.engine.cache import NOTHING, Admission, Cache, Pressure, in_order_of_need
 from fastpipe.engine.groups import Group
-from fastpipe.engine.pieces import Piece
+from fastpipe.engine.located import Piece
 from fastpipe.errors import warn
 from fastpipe.plan import Integers
 from fastpipe.support.sizes import format_size, size_argument
