@@ -16,7 +16,6 @@ from rich.table import Table
 
 from fastpipe.batches.nested import leaves_with_paths, path_name
 from fastpipe.datasets.chunked import ChunkDataset
-from fastpipe.engine.budget import DEFAULT_MEMORY
 from fastpipe.formats.cache import CACHE
 from fastpipe.loaders.chunked import ChunkLoader
 from fastpipe.native import decoding_path
@@ -50,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="read so many rows from the anchor on, as in action=50; may be repeated",
     )
     add("--batch-size", type=int, default=32)
-    add("--memory", help=f"the loader's budget (default: {DEFAULT_MEMORY} for your own store)")
+    add("--memory", help="the loader's cap on decoded data (default: its own, for your store)")
     add("--seconds", type=_positive, default=5.0, help="time for each loader (default: 5)")
     add("--frames", type=int, default=_SYNTHETIC_FRAMES, help="size of the synthetic store")
 
@@ -74,8 +73,9 @@ def run(arguments: argparse.Namespace) -> int:
 def _compare(store: str, arguments: argparse.Namespace, console: Console) -> int:
     windows = {name: range(rows) for name, rows in arguments.window or ()}
     dataset = ChunkDataset(store, arguments.keys, windows=windows)
-    memory = arguments.memory or DEFAULT_MEMORY
-    ours = partial(ChunkLoader, dataset, arguments.batch_size, shuffle=True, memory=memory)
+    ours = partial(
+        ChunkLoader, dataset, arguments.batch_size, shuffle=True, memory=arguments.memory
+    )
     loader = ours()
     console.print(repr(loader), soft_wrap=True)
     console.print(f"Decoding path: {decoding_path()}")

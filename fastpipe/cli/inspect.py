@@ -14,12 +14,9 @@ import numpy as np
 from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.discovery import find_array
 from fastpipe.datasets.fields import Column
-from fastpipe.engine.budget import (
-    DEFAULT_MEMORY,
-    memory_for_exact_shuffle,
-    memory_to_mix_well,
-    smaller_chunks_advice,
-)
+from fastpipe.engine.advice import MANY_DECODINGS, describe_decoding, ways_to_decode_less
+from fastpipe.engine.budget import Demand, plan_with_spare_memory
+from fastpipe.engine.groups import one_group_per_column
 from fastpipe.errors import FastpipeWarning
 from fastpipe.formats import Source, StoredArray, open_sources
 from fastpipe.formats.abilities import Describable, Storage
@@ -29,7 +26,7 @@ from fastpipe.formats.zarr.written import ATTRIBUTE
 from fastpipe.native import decoding_path
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
-from fastpipe.support.sizes import format_size, parse_size, size_argument
+from fastpipe.support.sizes import format_size, size_argument
 from fastpipe.support.wording import duration, printable, printable_lines
 
 _MOST_LISTED = 40
@@ -174,19 +171,18 @@ def _report_samples(dataset: ChunkDataset, entries: list[_Listing]) -> list[str]
             f"{duration(naive)} if each sample decodes its own chunks, as array[i] does"
         )
         _report_decoded_dir([cost for cost in costs.values() if cost], int(lengths.sum()))
-    whole = size_argument(memory_for_exact_shuffle(dataset.fields, dataset.index))
-    is_always_exact = all(column.grid.longest_band == 1 for column in costs)
-    remark = " to keep it all; with one row a chunk, any memory shuffles exactly"
-    print(f'Exact shuffle: memory="{whole}"{remark if is_always_exact else ""}')
+    groups = one_group_per_column(dataset.fields, dataset.index)
+    demand, whole = Demand(groups, _TYPICAL_BATCH), sum(group.total_bytes for group in groups)
+    budget, _ = plan_with_spare_memory(demand, None)
+    print(
+        f"With shuffle=True in {format_size(budget.memory)}: {describe_decoding(budget)}. "
+        f'memory="{size_argument(whole)}" holds all the data.'
+    )
     advice = []
     if ATTRIBUTE not in dataset.table.sources[0].attributes:  # else to_zarr has done what it can
         advice = [line for column, cost in costs.items() for line in _advise(column, cost)]
-    enough = memory_to_mix_well(dataset.fields, dataset.index, _TYPICAL_BATCH)
-    if enough > parse_size(DEFAULT_MEMORY, "memory"):
-        advice.append(
-            f"The chunks are so large that the default memory ({DEFAULT_MEMORY}) mixes poorly. "
-            f'Pass memory="{size_argument(enough)}"{smaller_chunks_advice(costs)}'
-        )
+    if budget.decodings > MANY_DECODINGS:
+        advice.append(ways_to_decode_less(demand, budget))
     return advice
 
 

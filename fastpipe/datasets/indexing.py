@@ -59,5 +59,10 @@ def read_rows(column: Column, rows: Integers, room: int = 0) -> NDArray[Any]:
         array, same = column.arrays[source], order[start:stop]
         if on_read is not None:
             on_read(array, [array.rows_of(band).start + places[same]])
-        out[same] = CACHE.get((array, band), partial(array.new_band, band), room)[places[same]]
+        found = None
+        if CACHE.has_disk:
+            found = CACHE.rows_from_disk(array, array.rows_of(band).start + places[same])
+        if found is None:
+            found = CACHE.get((array, band), partial(array.new_band, band), room)[places[same]]
+        out[same] = found
     return out.reshape(*rows.shape, *column.row_shape)

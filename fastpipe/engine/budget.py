@@ -1,226 +1,242 @@
-"""Shares `memory` out among the arrays, and finds the widest shuffle that it allows.
-
-A state saved between epochs carries no recipe, and gets it from here. So a change that alters any
-recipe needs a new `ALGORITHM_VERSION`, as one in `plan` does.
-"""
+"""Shares `memory` out among the arrays, and says what each cache keeps. No order depends on it."""
 
 import math
-from bisect import bisect_left
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from fastpipe.datasets.fields import Column, Field
-from fastpipe.engine.groups import Group, merge_alike, one_group_per_column, usual_band_rows
-from fastpipe.plan.grid import Grid
-from fastpipe.plan.recipe import ALGORITHM_VERSION, Recipe
-from fastpipe.plan.samples import SampleIndex
+from fastpipe.engine.costs import RowCost, row_cost
+from fastpipe.engine.groups import Group, merge_alike
+from fastpipe.engine.recipes import Layout
+from fastpipe.formats.decoded_dir import DecodedDir
+from fastpipe.support.cpus import usable_cores
 from fastpipe.support.sizes import format_size, size_argument
+from fastpipe.support.spare_memory import DEFAULT_MEMORY, SpareMemory
 
-DEFAULT_MEMORY = "2GiB"
-WELL_MIXED_LANES = 32  # below this, sorted data costs points of accuracy
-_MOST_LANES = 8192
-_MOST_PAGES = 2**18  # each costs Python objects, which tiny pages would not repay
-_READ_AHEAD_SHARE = 0.15
-_WHOLE_SHARES = (0.25, 0.5, 0.75)  # of `memory`, for the arrays that are kept whole
-_LONGEST_RUN = 8  # in bands of the array whose bands are longest
-_CLEARLY_WIDER = 1.3
-_MOST_LEADS = 16  # each is weighed against every array
-_TOLERATED_REREADS = 0.13
+MOST_USES = 2**22  # of pages, that a cache looks ahead by
+_MOST_THREADS, _MOST_DEPTH = 16, 6
+_MOST_SLOTS = 2**21
+_INDEX_BYTES = 160  # for each slot: its own tables, and its part of the table of coming uses
+_FREE_INDEX_BYTES = 8 * 2**20
+_SMALL_SHARE = 0.25  # of `memory`, for arrays that are simply kept whole
 _SEQUENTIAL_ROOM = 256 * 2**20
+_COPY_COST = 0.25  # of passing a row through a cache, as a share of decoding it
+_LEAST_GAIN = 0.02  # the share of rows that a cache must hold in order to repay its tables
+_LEAST_PAGE_BYTES = 4096  # under a long window
+_LONGEST_OPEN = 2**18  # in samples, between two uses of a chunk under shuffle="chunks"
 
 
-@dataclass(frozen=True)
+class Demand(NamedTuple):
+    """What a loader asks of the engine."""
+
+    groups: list[Group]  # one for each column
+    batch_size: int
+    layout: Layout | None = None  # None for an order that may jump anywhere
+    threads: int | None = None
+    disk: DecodedDir | None = None
+    shares: int = 1  # the ranks among which the chunks are dealt
+
+
+class Retention(NamedTuple):
+    """The size and the policy of one `RowCache`. Times are counted in samples."""
+
+    group: Group
+    slots: int
+    page_rows: int  # the rows in a slot
+    horizon: int  # a page is kept only if it is next used within this time
+    # Under a random order, a band is decoded once in each `horizon`, at a phase of its own. This
+    # is then the mean time between uses of a band. If it is 0, each use renews a page's stay.
+    band_gap: int = 0
+    soon: int = 0  # a page that is due within this time gives way only as a last resort
+
+
+@dataclass
 class Budget:
     memory: int
-    whole: list[Group]  # decoded once and kept
-    streamed: list[tuple[Group, int]]  # each with its count of cache pages
-    recipe: Recipe
-    evict_newest: bool  # what a shuffle has just finished with, it needs least
+    threads: int
+    whole: list[Group] = field(default_factory=list)  # decoded once and kept
+    retained: list[Retention] = field(default_factory=list)
+    uncached: list[Group] = field(default_factory=list)  # read straight into each batch
+    decoded_bytes: float = 0  # an estimate, for each later epoch of all the samples
 
     @property
-    def most_threads(self) -> int:
-        """Each thread holds about a band of its own, outside the cache."""
-        groups = [*self.whole, *(group for group, _ in self.streamed)]
-        band = max(c.grid.longest_band * c.row_bytes for group in groups for c in group.columns)
-        return max(2, self.memory // (10 * band))
+    def depth(self) -> int:
+        """The batches that are gathered ahead of the consumer."""
+        return min(self.threads + 1, _MOST_DEPTH) if self.threads else 0
+
+    @property
+    def decodings(self) -> float:
+        """About how often a later epoch decodes each chunk."""
+        groups = [*self.whole, *(kept.group for kept in self.retained), *self.uncached]
+        return self.decoded_bytes / sum(group.total_bytes for group in groups)
 
 
-class _Demand(NamedTuple):
-    memory: int
-    batch_size: int
-    access: str
-    algorithm: int = ALGORITHM_VERSION
-
-
-def memory_for_exact_shuffle(fields: Sequence[Field], index: SampleIndex) -> int:
-    """The `memory` that holds all the data."""
-    return sum(group.total_bytes for group in one_group_per_column(fields, index))
-
-
-def least_memory(fields: Sequence[Field], index: SampleIndex) -> int:
-    """The `memory` that holds the chunks of one sample."""
-    return sum(group.least_bytes for group in one_group_per_column(fields, index))
-
-
-def memory_to_mix_well(fields: Sequence[Field], index: SampleIndex, batch_size: int) -> int:
-    groups = one_group_per_column(fields, index)
-    sizes, total = [sum(g.least_bytes for g in groups)], sum(g.total_bytes for g in groups)
-    while sizes[-1] < total:
-        sizes.append(min(total, sizes[-1] + sizes[-1] // 8 + 1))
-
-    def is_enough(memory: int) -> bool:
-        return not mixes_poorly(_best_budget(groups, _Demand(memory, batch_size, "shuffled")))
-
-    return sizes[bisect_left(sizes, True, hi=len(sizes) - 1, key=is_enough)]
-
-
-def mixes_poorly(budget: Budget) -> bool:
-    return budget.recipe.kind == "lanes" and budget.recipe.lanes < WELL_MIXED_LANES
-
-
-def plan_budget(
-    fields: Sequence[Field],
-    index: SampleIndex,
-    memory: int,
-    batch_size: int,
-    access: str,
-    algorithm: int = ALGORITHM_VERSION,
-) -> Budget:
-    """`access` is "shuffled", "sequential", or "sampled" for an order that is not ours."""
-    groups = one_group_per_column(fields, index)
-    _refuse_if_too_small(groups, memory)
-    return _best_budget(groups, _Demand(memory, batch_size, access, algorithm))
-
-
-def _best_budget(groups: list[Group], demand: _Demand) -> Budget:
-    budgets = []
-    for share in _WHOLE_SHARES if demand.access == "shuffled" else _WHOLE_SHARES[:1]:
-        budgets.append(_budget_beside(_choose_whole(groups, demand.memory, share), groups, demand))
-        if budgets[-1].recipe.kind != "lanes":
-            return budgets[-1]
-    return budgets[_widest([budget.recipe for budget in budgets])]
-
-
-def _widest(recipes: list[Recipe]) -> int:
-    """The number of the first recipe that none after it clearly beats."""
-    most = max(recipe.lanes for recipe in recipes)
-    return next(n for n, recipe in enumerate(recipes) if recipe.lanes * _CLEARLY_WIDER >= most)
-
-
-def _budget_beside(whole: list[Group], groups: list[Group], demand: _Demand) -> Budget:
-    memory, batch_size, access, algorithm = demand
-    kept = set(whole)
-    streamed = merge_alike([group for group in groups if group not in kept])
-    room = memory - sum(group.total_bytes for group in whole)
-    recipe = Recipe("exact" if access == "shuffled" else "sequential", algorithm=algorithm)
-    needs = [float(group.least_bytes) for group in streamed]
-    if access == "shuffled" and any(group.grid.longest_band > 1 for group in streamed):
-        # Blocks follow the heaviest chunks, unless those are long ones of a thin array.
-        by_grid: dict[object, Group] = {}
-        for group in sorted(streamed, key=lambda g: (g.grid.longest_band == 1, -_band_bytes(g))):
-            by_grid.setdefault(group.grid.signature, group)
-        leads = list(by_grid.values())[: None if algorithm == 1 else _MOST_LEADS]
-        recipes = [_lanes_recipe(streamed, lead, room, demand) for lead in leads]
-        lead, recipe = leads[_widest(recipes)], recipes[_widest(recipes)]
-        needs = [_mean(group.bytes_held(lead.grid, algorithm), lead.grid) for group in streamed]
-    elif access == "sequential" and not any(c.is_remote for g in streamed for c in g.columns):
-        # Nothing is needed twice, so more room would only cost page faults.
-        batch_bytes = batch_size * sum(group.row_bytes for group in streamed)
-        room = min(room, max(_SEQUENTIAL_ROOM, 4 * int(sum(needs)), 16 * batch_bytes))
-    paged = []
-    for group, share in zip(streamed, _share_room(streamed, needs, room), strict=True):
-        if share >= group.total_bytes:
-            whole.append(group)
-        else:
-            most = max(_MOST_PAGES, group.least_bytes // group.page_bytes)
-            paged.append((group, min(share // group.page_bytes, most)))
-    return Budget(memory, whole, paged, recipe, evict_newest=access == "shuffled")
-
-
-def _refuse_if_too_small(groups: list[Group], memory: int) -> None:
-    least = sum(group.least_bytes for group in groups)
-    if memory < least:
-        worst = max(groups, key=lambda group: group.least_bytes)
-        chunk = format_size(_band_bytes(worst))
-        raise ValueError(
-            f"memory={format_size(memory)} cannot hold the chunks of a single sample: each of "
-            f'{worst.name!r} decodes to {chunk}. Pass memory="{size_argument(least)}" or more'
-            + smaller_chunks_advice(worst.columns)
-        )
-
-
-def smaller_chunks_advice(columns: Iterable[Column]) -> str:
-    """The end of a sentence. `to_zarr` writes whole rows, in chunks of up to 1 MiB."""
-    if any(c.grid.longest_band > 1 and c.grid.longest_band * c.row_bytes > 2**20 for c in columns):
-        return ", or copy the data into smaller chunks with fastpipe.to_zarr."
-    return "."
-
-
-def _band_bytes(group: Group) -> int:
-    return group.grid.longest_band * group.row_bytes
-
-
-def _choose_whole(groups: list[Group], memory: int, share: float) -> list[Group]:
+def plan_budget(demand: Demand, memory: int) -> Budget:
+    groups, layout = demand.groups, demand.layout
+    band = max(group.band_bytes for group in groups)
+    budget = Budget(memory, _threads(demand, max(2, memory // (10 * band))))
     if sum(group.total_bytes for group in groups) <= memory:
-        return list(groups)
-    whole: dict[Group, None] = {}
-    kept, needed = 0, sum(group.least_bytes for group in groups)
-
-    def keep_if_they_fit(chosen: list[Group], most: float) -> None:
-        nonlocal kept, needed
-        fresh = [group for group in chosen if group not in whole]
-        size = sum(group.total_bytes for group in fresh)
-        more = size - sum(group.least_bytes for group in fresh)
-        if kept + size <= most * memory and needed + more <= memory:
-            whole.update(dict.fromkeys(fresh))
-            kept, needed = kept + size, needed + more
-
-    keep_if_they_fit([group for group in groups if group.least_bytes == group.total_bytes], 1)
-    # If all else has one row per chunk, keeping these buys an exact shuffle.
-    keep_if_they_fit([group for group in groups if group.grid.longest_band > 1], _WHOLE_SHARES[-1])
-    for group in sorted(groups, key=lambda group: group.total_bytes):
-        keep_if_they_fit([group], share)
-    return list(whole)
+        budget.whole = list(groups)
+    elif layout and layout.needs and _least_bytes(layout) <= memory:
+        _share_for_layout(budget, layout, demand)
+    else:
+        _share_for_any_order(budget, demand)
+    return budget
 
 
-def _lanes_recipe(streamed: list[Group], lead: Group, room: int, demand: _Demand) -> Recipe:
-    grid, algorithm = lead.grid, demand.algorithm
-    block_rows = usual_band_rows(grid)
-    held = np.sum([group.bytes_held(grid, algorithm) for group in streamed], axis=0)
-    mean = _mean(held, grid)
-    spread = math.sqrt(_mean((held - mean) ** 2, grid))
-    blocks = room / mean
-    # Some room goes to blocks being read ahead, and to those that open and close in one batch.
-    opened_per_batch = demand.batch_size / _mean(block_rows.astype(np.float64), grid)
-    blocks -= min(blocks / 2, max(_READ_AHEAD_SHARE * blocks, 2 * opened_per_batch + 1))
-    blocks -= min(blocks / 2, 2 * math.sqrt(blocks) * spread / mean)
-    longest = _LONGEST_RUN * max(group.grid.longest_band for group in streamed) // grid.longest_band
-    # Each part of a far-flung window reads the data once, however long the runs are.
-    unavoidable = sum(g.row_bytes * (1 if algorithm == 1 else len(g.reaches)) for g in streamed)
-    for run_blocks in (2**power for power in range(longest.bit_length())):
-        used = np.clip(run_blocks * block_rows, 1, np.maximum(1, grid.source_rows))
-        read = sum(
-            g.row_bytes * _mean(g.rows_read(grid, run_blocks, algorithm) / used, grid)
-            for g in streamed
+def plan_with_spare_memory(demand: Demand, memory: int | None) -> tuple[Budget, SpareMemory | None]:
+    """Without a given `memory`, the default grows where that spares decoding."""
+    budget = plan_budget(demand, memory or DEFAULT_MEMORY)
+    if memory is None and budget.decoded_bytes:
+        claim = SpareMemory(sum(group.total_bytes for group in demand.groups) - DEFAULT_MEMORY)
+        larger = plan_budget(demand, DEFAULT_MEMORY + claim.nbytes)
+        if larger.decoded_bytes < 0.9 * budget.decoded_bytes:
+            return larger, claim
+    return budget, None
+
+
+def least_memory(demand: Demand) -> int:
+    """Enough to decode one chunk, and to hold one sample."""
+    buffer = max(row_cost(group.columns[0], demand.disk).buffer_bytes for group in demand.groups)
+    sample = sum(len(group.offsets) * group.row_bytes for group in demand.groups)
+    return min(buffer + sample, sum(group.least_bytes for group in demand.groups))
+
+
+def refuse_if_too_small(demand: Demand, memory: int) -> None:
+    if memory >= sum(group.least_bytes for group in demand.groups):
+        return
+    if memory < (least := least_memory(demand)):
+        unit = "one chunk" if demand.disk is None else "the chunks of one row, for decoded_dir,"
+        # `to_zarr` writes whole rows, in chunks of up to 1 MiB.
+        is_long = any(g.grid.longest_band > 1 and g.band_bytes > 2**20 for g in demand.groups)
+        raise ValueError(
+            f"memory={format_size(memory)} cannot hold {unit} and one sample. Pass "
+            f'memory="{size_argument(least)}" or more'
+            + (", or copy the data into smaller chunks with fastpipe.to_zarr." if is_long else ".")
         )
-        if read <= (1 + _TOLERATED_REREADS) * unavoidable:
-            break
-    lanes = max(1, min(int(blocks), _MOST_LANES))
-    return Recipe("lanes", lanes, lead.name, run_blocks, algorithm=algorithm)
 
 
-def _mean(by_source: NDArray[np.float64], grid: Grid) -> float:
-    """Weighted by rows, and summed exactly, since the order depends on the result."""
-    return math.fsum((by_source * grid.source_rows).tolist()) / int(grid.row_offsets[-1])
+def _threads(demand: Demand, most: int) -> int:
+    return min(usable_cores(), _MOST_THREADS, most) if demand.threads is None else demand.threads
 
 
-def _share_room(streamed: list[Group], needs: list[float], room: int) -> list[int]:
-    """In proportion to `needs`, except that each group gets at least its least."""
-    least = [group.least_bytes for group in streamed]
-    wanted = [max(0.0, room * n / sum(needs) - low) for n, low in zip(needs, least, strict=True)]
-    scale = (room - sum(least)) / (sum(wanted) or 1)
-    return [low + int(more * scale) for low, more in zip(least, wanted, strict=True)]
+def _least_bytes(layout: Layout) -> int:
+    return sum(g.total_bytes for g in layout.whole) + sum(g.least_bytes for g in layout.streamed)
+
+
+def _share_for_layout(budget: Budget, layout: Layout, demand: Demand) -> None:
+    """Neighbouring rows come together, so whole bands are cached while they are in use."""
+    recipe, streamed, needs = layout.recipe, layout.streamed, layout.needs
+    budget.whole = list(layout.whole)
+    spare = budget.memory - _least_bytes(layout)
+    if recipe.kind == "sequential" and not any(c.is_remote for g in streamed for c in g.columns):
+        # Nothing is needed twice, so more room would only cost page faults.
+        batch_bytes = demand.batch_size * sum(group.row_bytes for group in streamed)
+        spare = min(spare, max(_SEQUENTIAL_ROOM, 3 * int(sum(needs)), 16 * batch_bytes))
+    # In proportion to the needs, except that each group gets at least its least.
+    room = spare + sum(group.least_bytes for group in streamed)
+    wanted = [
+        max(0, room * n / sum(needs) - g.least_bytes) for g, n in zip(streamed, needs, strict=True)
+    ]
+    block = max(group.grid.longest_band for group in streamed)
+    for group, more in zip(streamed, wanted, strict=True):
+        share = group.least_bytes + int(more * spare / (sum(wanted) or 1))
+        if share >= group.total_bytes:
+            budget.whole.append(group)
+            continue
+        # Each open band is used once in a round of the lanes, and each of its pages less often.
+        soon = 8 * recipe.lanes * -(-group.grid.longest_band // group.page_rows)
+        reach = group.reach[1] - group.reach[0]
+        horizon = 2 * soon + min(2 * recipe.lanes * (block + reach), _LONGEST_OPEN)
+        slots = min(share // group.page_bytes, _MOST_SLOTS)
+        budget.retained.append(Retention(group, slots, group.page_rows, horizon, soon=soon))
+        budget.decoded_bytes += group.total_bytes * group.passes
+
+
+def _share_for_any_order(budget: Budget, demand: Demand) -> None:
+    """Single rows are cached. Those that are cheap to read by themselves are not cached at all."""
+    groups = sorted(demand.groups, key=lambda group: group.total_bytes)
+    disk = demand.disk
+    if disk is not None and sum(group.total_bytes for group in groups) > disk.limit:
+        disk = None
+    costs = {group: row_cost(group.columns[0], disk) for group in groups}
+    # A tenth on top of `memory` is allowed for the threads' buffers. The rest comes out of it.
+    buffer = max(cost.buffer_bytes for cost in costs.values())
+    budget.threads = _threads(demand, max(1, budget.memory // max(1, 3 * buffer)))
+    room = budget.memory - max(0, max(1, budget.threads) * buffer - budget.memory // 10)
+    small = _SMALL_SHARE * room
+    while groups and groups[0].total_bytes <= small:
+        small, room = small - groups[0].total_bytes, room - groups[0].total_bytes
+        budget.whole.append(groups.pop(0))
+    free = [
+        group for group in groups if costs[group].wasted_rows is None and _may_skip_cache(group)
+    ]
+    groups = [group for group in groups if group not in free]
+    # Rows are held for half a horizon on average, so a cache of over half the data is better spent
+    # on keeping some arrays for good.
+    while groups and sum(g.total_bytes for g in groups) + groups[0].total_bytes <= 2 * room:
+        room -= groups[0].total_bytes
+        budget.whole.append(groups.pop(0))
+    for kept in _retentions(groups, room, budget, demand):
+        alone = _decodings_uncached(kept.group, costs[kept.group])
+        copying = _COPY_COST if kept.group.grid.longest_band > 1 else _LEAST_GAIN
+        if alone <= _decodings(kept, demand) + copying and _may_skip_cache(kept.group):
+            groups.remove(kept.group)
+            free.append(kept.group)
+            budget.decoded_bytes += alone * kept.group.total_bytes
+    budget.uncached = merge_alike(free)
+    budget.retained = _retentions(merge_alike(groups), room, budget, demand)
+    budget.decoded_bytes += sum(
+        _decodings(k, demand) * k.group.total_bytes for k in budget.retained
+    )
+
+
+def _may_skip_cache(group: Group) -> bool:
+    """Remote rows must be fetched ahead, and strings are gathered under the GIL."""
+    return not any(column.is_remote or column.holds_strings for column in group.columns)
+
+
+def _decodings_uncached(group: Group, cost: RowCost) -> float:
+    if group.columns[0].arrays[0].keyframe_edges is not None:
+        return math.inf  # an exact shuffle of video may bring a pair of frames together
+    return len(group.offsets) + group.passes * (cost.wasted_rows or 0)
+
+
+def _retentions(groups: list[Group], room: int, budget: Budget, demand: Demand) -> list[Retention]:
+    """Sharing by these weights makes the sum of the bytes decoded the least."""
+    weights = [group.total_bytes * math.sqrt(len(group.offsets)) for group in groups]
+    in_flight = (budget.depth + 2) * demand.batch_size
+    return [
+        _retention(group, int(max(0, room) * weight / sum(weights)), in_flight, demand.shares)
+        for group, weight in zip(groups, weights, strict=True)
+    ]
+
+
+def _retention(group: Group, room: int, in_flight: int, shares: int) -> Retention:
+    steps, band = len(group.offsets), group.grid.longest_band
+    page_rows = 1
+    if group.reach[1] - group.reach[0] < 2 * steps:  # a long window of small rows shares pages
+        page_rows = max(1, min(steps // 4, _LEAST_PAGE_BYTES // group.row_bytes, band))
+    pages_per_sample = steps if page_rows == 1 else steps / page_rows + 1
+    page_bytes, index_room = page_rows * group.row_bytes, max(_FREE_INDEX_BYTES, room // 20)
+    slots = min(room // page_bytes, (room + index_room) // (page_bytes + _INDEX_BYTES), _MOST_SLOTS)
+    held = max(slots / pages_per_sample - in_flight, slots / pages_per_sample / 2)  # in samples
+    # A band that is decoded waits about `bands` samples after its horizon for its next use, and
+    # its rows are held for half a horizon on average. This horizon makes those rows fill `held`.
+    bands = max(1, group.band_count // shares)
+    horizon = held + math.sqrt(held * held + 2 * held * bands)
+    horizon *= bands / (bands + 3)  # with few bands, each is a large step, and is read ahead too
+    if band == 1:  # no row has a neighbour to come with, so it stays until its next epoch
+        horizon = 2 * len(group.index)
+    horizon = max(1, min(horizon, MOST_USES / pages_per_sample))
+    return Retention(group, slots, page_rows, int(horizon), bands if page_rows < band else 0)
+
+
+def _decodings(kept: Retention, demand: Demand) -> float:
+    group = kept.group
+    if group.grid.longest_band == 1:
+        is_foreseen = kept.horizon >= len(group.index)
+        return len(group.offsets) * (1 - is_foreseen * kept.slots / group.band_count)
+    samples, bands = len(group.index) / demand.shares, group.band_count / demand.shares
+    is_split = 1 + (group.reach[1] - group.reach[0]) / group.grid.longest_band
+    decodings = samples / (kept.horizon + bands / min(is_split, len(group.offsets)))
+    return max(decodings, 1) if demand.shares > 1 else decodings

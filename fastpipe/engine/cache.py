@@ -1,59 +1,55 @@
-"""What the planner needs of a cache of decoded bands."""
+"""What the planner needs of a cache of decoded rows."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from fastpipe.engine.groups import Group
-from fastpipe.engine.located import Piece
+from fastpipe.engine.located import Batches
+from fastpipe.engine.lookahead import Lookahead
+from fastpipe.native.calls import LEFT_ROW
 from fastpipe.plan import Integers
 from fastpipe.support.allocation import lasting_empty
 
 NOTHING = np.zeros(0, np.int64)
 
 
-class Pressure(NamedTuple):
-    """What eviction must know."""
+class Situation(NamedTuple):
+    """Where the pass stands when some batches are planned."""
 
-    now: int  # the time of the piece's first batch
-    busy_since: int  # a band used at this time or later has a batch yet to be gathered
-    open_rows: tuple[Integers, Integers] | None  # anchors that the shuffle will soon come back to
-    is_urgent: bool  # nothing else is under way, so even an open band may go
-
-
-class Admission(NamedTuple):
-    rows: Integers  # where the piece's rows will lie in the arenas, shaped (samples, steps)
-    fresh: Integers = NOTHING  # the bands that must be loaded for that, in order of need
-    needed_by: Integers = NOTHING  # for each, the first of the piece's batches that needs it
-    pages: Integers = NOTHING  # and the arena row where each of its pages starts
+    lookahead: Lookahead
+    delivered: int  # the time up to which every batch has been delivered
+    is_short: bool  # the threads have too little to do
+    is_idle: bool  # no batch is under way, so waiting would free nothing
 
 
-class Cache(ABC):
-    """Only the planning thread touches its tables; reading threads only fill the arenas."""
+class Placement(NamedTuple):
+    """Where some batches' rows will lie, and what must be read for that."""
 
-    reads_ahead = True  # whether planning far ahead may find bands to load
+    # In the arenas, shaped (samples, steps). A LEFT_ROW is read straight into its batch.
+    rows: Integers
+    runs: Integers = NOTHING  # to be read into the arenas, in order of need
+    needed_at: Integers = NOTHING  # for each run, the first of the samples that needs its band
 
-    def __init__(self, group: Group, rows: int, page_rows: int) -> None:
-        self.group, self.page_rows = group, page_rows
+
+class Cache:
+    """As it stands, this one keeps nothing.
+
+    Only the planning thread touches a cache's tables. Reading threads only fill its arenas.
+    """
+
+    reads_ahead = False  # whether planning far ahead may find rows to read
+    most_samples = 2**62  # that should be planned together
+
+    def __init__(self, group: Group, rows: int = 0) -> None:
+        self.group = group
         self.arenas = [lasting_empty((rows, *c.row_shape), c.dtype) for c in group.columns]
 
-    @abstractmethod
-    def prepare(self, piece: Piece, pressure: Pressure) -> Callable[[], Admission] | None:
-        """Make room for the piece, and give the call that admits it. None if it cannot fit yet."""
+    def prepare(self, batches: Batches, situation: Situation) -> Callable[[], Placement] | None:
+        """Make room, and give the call that places the batches. None if they should wait."""
+        rows = batches.located.rows(self.group)[batches.samples]
+        return lambda: Placement(np.full_like(rows, LEFT_ROW))
 
-    @abstractmethod
-    def forget(self, bands: Integers) -> None:
-        """Drop bands that are present, or were counted as such."""
-
-    def note_loaded(self, bands: Integers) -> None:  # noqa: B027
-        """The batch that first needed these has been delivered."""
-
-
-def in_order_of_need(piece: Piece, bands: Integers, absent: Integers) -> tuple[Integers, Integers]:
-    """The distinct bands at the flat places `absent`, and the batch that first needs each."""
-    fresh, first = np.unique(bands.ravel()[absent], return_index=True)
-    needed_by = piece.batch_of_samples()[absent[first] // bands.shape[1]]
-    order = needed_by.argsort(kind="stable")
-    return fresh[order], needed_by[order]
+    def withdraw(self, runs: list[Integers]) -> None:
+        """A pass gives the cache up. The reading of these runs may not have finished."""

@@ -1,8 +1,7 @@
-"""Cached rows to a batch's values: the second and last touch of each byte."""
+"""Rows to a batch's values: from the caches, or where they lack them, from the source."""
 
 import threading
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,155 +11,123 @@ from numpy.typing import NDArray
 from fastpipe.datasets.fields import Field
 from fastpipe.device import Allocate
 from fastpipe.device.buffers import BufferPool
-from fastpipe.engine.budget import Budget
-from fastpipe.engine.cache import Admission
-from fastpipe.engine.groups import Group
-from fastpipe.engine.jobs import Caches, load_table, runs_of
-from fastpipe.engine.located import Piece
-from fastpipe.engine.requests import Request, Supply
-from fastpipe.engine.whole_cache import FirstComeCache
+from fastpipe.engine.cache import Cache, Placement
+from fastpipe.engine.jobs import Readers
+from fastpipe.engine.located import Batches
+from fastpipe.engine.requests import FieldRows, Request
 from fastpipe.formats.reading import Load, carry_out
 from fastpipe.native.calls import LEFT_ROW, Take
 from fastpipe.plan import Integers
-from fastpipe.plan.windows import Window
 
 _FLOAT = np.dtype(np.float32)
-
-
-def blanked(rows: Integers) -> Integers:
-    """Marks rows to be cleared. Applied again, it gives them back."""
-    return -3 - rows
-
-
-def decodable_in_batch(fields: Sequence[Field], budget: Budget) -> list[Group]:
-    """The streamed groups whose bands are single rows that the shuffle will not soon use again."""
-    converted = {field.column for field in fields if field.as_fraction}
-    return [
-        group
-        for group, _ in budget.streamed
-        if budget.evict_newest
-        and group.grid.longest_band == 1
-        and (budget.recipe.kind == "exact" or sum(len(w.steps) for w in group.windows) == 1)
-        and not any(c.is_remote or c.holds_strings or c in converted for c in group.columns)
-    ]
+_CLEARED_ROW = LEFT_ROW - 1
 
 
 class Gatherer:
     def __init__(
-        self, fields: Sequence[Field], pool: BufferPool, allocate: Allocate | None
+        self, fields: Sequence[Field], readers: Readers, pool: BufferPool, allocate: Allocate | None
     ) -> None:
-        self._fields, self._pool, self._allocate = fields, pool, allocate
+        self._fields, self.readers, self._pool, self._allocate = fields, readers, pool, allocate
         self._allocating = threading.Lock()
 
-    def supplies(
-        self, piece: Piece, caches: Caches, admissions: Sequence[Admission]
-    ) -> list[Supply]:
-        located, found = piece.located, {}
-        for cache, admission in zip(caches.all, admissions, strict=True):
-            at = 0
+    def field_rows(
+        self, batches: Batches, caches: Sequence[Cache], placements: Sequence[Placement]
+    ) -> list[FieldRows]:
+        located, found = batches.located, {}
+        for cache, placement in zip(caches, placements, strict=True):
+            at, has_left = 0, placement.rows.min() == LEFT_ROW
             for window in cache.group.windows:
                 steps = at if window.offsets is None else slice(at, at + len(window.steps))
                 at += len(window.steps)
-                rows = np.ascontiguousarray(admission.rows[:, steps])
+                stored, is_pad = located.windows[window]
+                stored, is_pad = stored[batches.samples], is_pad[batches.samples]
+                rows = cleared = np.ascontiguousarray(placement.rows[:, steps])
                 if window.pad_mode == "zeros":
-                    rows = np.where(located.windows[window][1][piece.samples], blanked(rows), rows)
-                table = None
-                if isinstance(cache, FirstComeCache):
-                    table = _direct_table(piece, cache.group, window, rows)
+                    cleared = np.where(is_pad, _CLEARED_ROW, rows)
                 for column, arena in zip(cache.group.columns, cache.arenas, strict=True):
-                    direct = None if table is None else Load(caches.readers[column], table, arena)
-                    found[column, window] = Supply(arena, rows, direct)
-        own_rows = np.arange(piece.cuts[0], piece.cuts[-1])
+                    own = rows if column.holds_strings else cleared
+                    found[column, window] = FieldRows(arena, own, stored if has_left else None)
+        own_rows = np.arange(batches.cuts[0], batches.cuts[-1])
         return [
-            Supply(located.derived(f), own_rows) if f.column is None else found[f.column, f.window]
+            FieldRows(located.derived(f), own_rows)
+            if f.column is None
+            else found[f.column, f.window]
             for f in self._fields
         ]
 
     def gather(self, request: Request, share: int, stop: bytearray) -> None:
         """One share of the samples, with all their fields in one release of the GIL."""
         shares, samples = request.shares or 1, request.samples
-        if shares == 1:
-            self._make_room(request)
-        else:
-            with self._allocating:
-                if request.outs is None:
-                    self._make_room(request)
+        with self._allocating:
+            if request.outs is None:
+                self._make_room(request, stop)
         assert request.outs is not None
         low, high = len(samples) * share // shares, len(samples) * (share + 1) // shares
-        first, end = samples.start + low, samples.start + high
-        takes, loads, fractions = [], [], []
-        for (arena, rows, direct), out in zip(request.supplies, request.outs, strict=True):
+        own = slice(samples.start + low, samples.start + high)
+        takes, loads, fractions = [], list[Load](), []
+        runs: dict[int, Integers] = {}
+        for field, found, out in zip(self._fields, request.fields, request.outs, strict=True):
             if not out.size:
                 continue
             part = out if shares == 1 else out[low:high]
-            if part.dtype != arena.dtype:
-                fractions.append((self._pool.empty_array(part.shape, arena.dtype), part))
+            if part.dtype != found.arena.dtype:
+                fractions.append((self._pool.empty_array(part.shape, found.arena.dtype), part))
                 part = fractions[-1][0]
-            takes.append(Take(arena, rows[first:end], part))
-            if direct is not None:
-                steps = rows.size // len(rows)
-                table = runs_of(direct.runs[first * steps : end * steps], 1)
-                loads.append(Load(direct.reader, table, out.reshape(-1, *arena.shape[1:])))
+            takes.append(Take(found.arena, found.rows[own], part))
+            if found.stored_rows is not None:
+                loads += self._uncached(field, found, own, part, runs)
         carry_out(takes, loads, stop)
         for levels, part in fractions:
             np.divide(levels, np.float32(255), out=part)
 
-    def join(self, parts: list[list[Any]]) -> list[Any]:
-        """The values of a batch that was gathered in several parts."""
-        values: list[Any] = []
-        for same in zip(*parts, strict=True):
-            if isinstance(same[0], list):
-                values.append(list(chain.from_iterable(same)))
-                continue
-            arrays = [part.numpy() for part in same]
-            shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
-            tensor, out = self._new(shape, arrays[0].dtype, self._allocate)
-            np.concatenate(arrays, out=out)
-            values.append(tensor)
-        return values
+    def _uncached(
+        self,
+        field: Field,
+        found: FieldRows,
+        own: slice,
+        out: NDArray[Any],
+        runs: dict[int, Integers],
+    ) -> list[Load]:
+        """The load of the rows that no cache holds. Fields with the same rows share `runs`."""
+        assert field.column is not None and found.stored_rows is not None
+        if id(found.rows) not in runs:
+            if not len(targets := np.flatnonzero(found.rows[own] == LEFT_ROW)):
+                return []
+            rows = found.stored_rows[own].ravel()[targets]
+            runs[id(found.rows)] = field.column.grid.runs_of_rows(rows, targets)
+        flat = out.reshape(-1, *field.column.row_shape)
+        return [Load(self.readers[field.column], runs[id(found.rows)], flat)]
 
-    def _make_room(self, request: Request) -> None:
+    def _make_room(self, request: Request, stop: bytearray) -> None:
         """Text is gathered here too, since it needs the GIL anyway."""
-        allocate = None if request.piece.is_part else self._allocate
-        samples, values, outs = request.samples, [], []
-        for field, (arena, rows, _) in zip(self._fields, request.supplies, strict=True):
+        values, outs = [], []
+        for field, found in zip(self._fields, request.fields, strict=True):
+            arena = found.arena
+            shape = (len(request.samples), *found.rows.shape[1:], *arena.shape[1:])
             if arena.dtype.kind in "OSU":
-                values.append(_take_text(arena, rows[samples.start : samples.stop]))
+                values.append(self._text(request, field, found, np.empty(shape, arena.dtype), stop))
                 outs.append(arena[:0])
                 continue
-            shape = (len(samples), *rows.shape[1:], *arena.shape[1:])
-            tensor, out = self._new(shape, _FLOAT if field.as_fraction else arena.dtype, allocate)
+            tensor, out = self._new(shape, _FLOAT if field.as_fraction else arena.dtype)
             values.append(tensor)
             outs.append(out)
         request.values, request.outs = values, outs
 
-    def _new(
-        self, shape: tuple[int, ...], dtype: np.dtype[Any], allocate: Allocate | None
-    ) -> tuple[Any, NDArray[Any]]:
-        if allocate is None:
+    def _text(
+        self, request: Request, field: Field, found: FieldRows, out: NDArray[Any], stop: bytearray
+    ) -> Any:
+        own = slice(request.samples.start, request.samples.stop)
+        rows = found.rows[own]
+        out[rows >= 0] = found.arena[rows[rows >= 0]]
+        if found.stored_rows is not None and out.size:
+            carry_out((), self._uncached(field, found, own, out, {}), stop)
+        if field.column is not None and not stop[0]:
+            field.blank(out, request.batch.located.windows[field.window][1][request.batch.samples])
+        return out.tolist()
+
+    def _new(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, NDArray[Any]]:
+        if self._allocate is None:
             out = self._pool.empty_array(shape, dtype)
             return torch.from_numpy(out), out
-        tensor = allocate(shape, torch.from_numpy(np.empty(0, dtype)).dtype)
+        tensor = self._allocate(shape, torch.from_numpy(np.empty(0, dtype)).dtype)
         return tensor, tensor.numpy()
-
-
-def _direct_table(piece: Piece, group: Group, window: Window, rows: Integers) -> Integers:
-    """An entry for every row of the window, whose page is its place in its own batch."""
-    bands = group.grid.locate(piece.located.windows[window][0][piece.samples].ravel())[0]
-    steps = len(window.steps)
-    starts = (np.array(piece.cuts[:-1]) - piece.cuts[0]) * steps
-    table = load_table(
-        group, bands, np.arange(rows.size) - np.repeat(starts, np.diff(piece.cuts) * steps)
-    )
-    table[:, 2] = rows.ravel() == LEFT_ROW
-    return table
-
-
-def _take_text(arena: NDArray[Any], rows: Integers) -> Any:
-    is_held = rows >= 0
-    if is_held.all():
-        return arena.take(rows, axis=0).tolist()
-    strings = arena.take(np.where(is_held, rows, blanked(rows)), axis=0)
-    if strings.size:
-        strings[~is_held] = strings.flat[0][:0]  # text or bytes, as the stored rows are
-    return strings.tolist()

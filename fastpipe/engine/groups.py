@@ -28,6 +28,15 @@ class Group:
     def name(self) -> str:
         return max(self.columns, key=lambda column: column.row_bytes).name
 
+    @property
+    def band_bytes(self) -> int:
+        return self.grid.longest_band * self.row_bytes
+
+    @property
+    def passes(self) -> int:
+        """How often one trip through the samples reads the data: once for each of `reaches`."""
+        return len(self.reaches)
+
     @cached_property
     def offsets(self) -> Integers:
         """Those of all the windows, ascending."""
@@ -47,13 +56,18 @@ class Group:
         return self.grid.cover(self.index.episodes.starts[used], self.index.episodes.ends[used])
 
     @cached_property
+    def band_count(self) -> int:
+        first, last = self.stretches
+        return int((last - first + 1).sum())
+
+    @cached_property
     def total_bytes(self) -> int:
         first, last = self.stretches
         return int((self.grid.bounds(last)[1] - self.grid.bounds(first)[0]).sum()) * self.row_bytes
 
     @cached_property
     def page_rows(self) -> int:
-        """The unit of cache memory: a whole band, unless bands have unlike lengths."""
+        """The unit in which whole bands are cached: a band, unless bands have unlike lengths."""
         lengths, longest = self.grid.band_rows[self.grid.source_rows > 0], self.grid.longest_band
         if self.grid.edges is not None:
             lengths = np.diff(self.grid.edges)
@@ -70,7 +84,7 @@ class Group:
 
     @cached_property
     def least_bytes(self) -> int:
-        """Enough for the worst-placed single sample."""
+        """Enough for the whole bands of the worst-placed sample."""
         span = self.reach[1] - self.reach[0]
         if any(window.pad_mode == "stride" for window in self.windows) and len(self.windows) > 1:
             rows = sum(len(window.steps) for window in self.windows)
@@ -88,31 +102,35 @@ class Group:
             pages = min(int((before[ends] - before[:-1]).max()), rows * int(np.diff(before).max()))
         return min(pages * self.page_bytes, self.total_bytes)
 
-    def rows_read(self, lead: Grid, blocks: int, algorithm: int) -> NDArray[np.float64]:
+    def rows_read(self, lead: Grid, blocks: int) -> NDArray[np.float64]:
         """By source: the mean rows decoded for the anchors of so many neighbouring blocks."""
+        together, apart = (
+            self._rows_under(lead, blocks, *self.reach),
+            self._rows_read_apart(lead, blocks),
+        )
+        return np.asarray(
+            np.minimum(np.minimum(together, apart), self.grid.source_rows), np.float64
+        )
+
+    def bytes_held(self, lead: Grid) -> NDArray[np.float64]:
+        """By source: the mean cache memory that one open block takes."""
+        band = usual_band_rows(self.grid)
+        bands = np.maximum(self.rows_read(lead, 1) / band, 1)
+        return np.asarray(bands * self.pages_for(band) * self.page_bytes, np.float64)
+
+    def _rows_read_apart(self, lead: Grid, blocks: int) -> Integers:
+        rows: Integers = np.sum([self._rows_under(lead, blocks, *r) for r in self.reaches], axis=0)
+        return rows
+
+    def _rows_under(self, lead: Grid, blocks: int, least: int, greatest: int) -> Integers:
         band, block = usual_band_rows(self.grid), usual_band_rows(lead)
         step = np.gcd(band, block)  # blocks start at multiples of this within a band
         is_regular = self.grid.edges is None and lead.edges is None
         if not is_regular and self.grid.signature != lead.signature:
             step = np.ones_like(band)
-
-        def rows_under(least: int, greatest: int) -> Integers:
-            before, after = -(least // step), -(-greatest // step)
-            rows: Integers = blocks * block + (before + after - 1) * step + band
-            return rows
-
-        if algorithm == 1:
-            apart = sum(len(w.steps) for w in self.windows) * (blocks * block + band)
-        else:
-            apart = sum((rows_under(*reach) for reach in self.reaches), np.zeros_like(band))
-        rows = np.minimum(np.minimum(rows_under(*self.reach), apart), self.grid.source_rows)
-        return np.asarray(rows, np.float64)
-
-    def bytes_held(self, lead: Grid, algorithm: int) -> NDArray[np.float64]:
-        """By source: the mean cache memory that one open block takes."""
-        band = usual_band_rows(self.grid)
-        bands = np.maximum(self.rows_read(lead, 1, algorithm) / band, 1)
-        return np.asarray(bands * self.pages_for(band) * self.page_bytes, np.float64)
+        before, after = -(least // step), -(-greatest // step)
+        rows: Integers = blocks * block + (before + after - 1) * step + band
+        return rows
 
     def _episodes_cross_sources(self) -> bool:
         episodes, edges = self.index.episodes, self.grid.row_offsets
@@ -129,12 +147,19 @@ def usual_band_rows(grid: Grid) -> Integers:
     return rows
 
 
-def one_group_per_column(fields: Sequence[Field], index: SampleIndex) -> list[Group]:
+def one_group_per_column(
+    fields: Sequence[Field], index: SampleIndex, kind: type[Group] = Group
+) -> list[Group]:
     windows: dict[Column, dict[Window, None]] = {}
     for field in fields:
         if field.column is not None:
             windows.setdefault(field.column, {})[field.window] = None
-    return [Group([column], list(seen), index) for column, seen in windows.items()]
+    return [kind([column], list(seen), index) for column, seen in windows.items()]
+
+
+def memory_for_whole_bands(fields: Sequence[Field], index: SampleIndex) -> int:
+    """With this much, reading in order decodes each chunk once."""
+    return sum(group.least_bytes for group in one_group_per_column(fields, index))
 
 
 def merge_alike(groups: Sequence[Group]) -> list[Group]:
@@ -142,6 +167,6 @@ def merge_alike(groups: Sequence[Group]) -> list[Group]:
     for group in groups:
         alike.setdefault((group.grid.signature, *group.windows), []).append(group)
     return [
-        Group([c for group in same for c in group.columns], same[0].windows, same[0].index)
+        type(same[0])([c for group in same for c in group.columns], same[0].windows, same[0].index)
         for same in alike.values()
     ]

@@ -1,26 +1,24 @@
 """Read-ahead: plans batches into the caches, several at a time, as far ahead as there is room.
 
 It runs on the consumer's thread. It holds the GIL wherever it runs, and there it is never waited
-for, needs no lock, and cannot depend on timing.
+for and needs no lock.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-import numpy as np
-
-from fastpipe.engine.cache import Admission, Pressure
+from fastpipe.engine.cache import Cache, Placement, Situation
 from fastpipe.engine.gather import Gatherer
-from fastpipe.engine.jobs import Caches, load_table, make_jobs
-from fastpipe.engine.located import Piece
+from fastpipe.engine.jobs import make_jobs
+from fastpipe.engine.located import Batches
+from fastpipe.engine.lookahead import Lookahead
 from fastpipe.engine.requests import Request
-from fastpipe.plan import Integers
 
 _MOST_PLANNED, _MOST_ROWS_PLANNED = 512, 2**19
-_MOST_AT_ONCE = 16  # planning costs mostly per call
-_MOST_PIECES_PER_TURN = 4
+_MOST_AT_ONCE = 16  # batches. Planning costs mostly for each call.
+_MOST_PLANS_PER_BATCH = 4
 _SMALLEST_GATHERED_AHEAD = 256 * 1024  # less is quicker done than handed to a thread
 _SMALLEST_JOB, _ALL_JOBS_BYTES = 512 * 1024, 16 * 2**20
 
@@ -33,132 +31,110 @@ class Pace(NamedTuple):
     jobs_ahead: int
     sample_bytes: int
     sample_rows: int
+    memory: int
 
 
 class Planner:
-    def __init__(self, pieces: Iterator[Piece], gatherer: Gatherer, pace: Pace) -> None:
-        self._pieces, self._gatherer, self._pace = pieces, gatherer, pace
-        self._waiting: deque[Piece] = deque()
+    def __init__(self, lookahead: Lookahead, coming: Iterator[Batches], gatherer: Gatherer) -> None:
+        self._lookahead, self._coming, self._gatherer = lookahead, coming, gatherer
+        self._waiting: deque[Batches] = deque()
         self.planned: deque[Request] = deque()
-        self.failure: Exception | None = None  # from the order itself; raised in its turn
-        self.bytes_planned = 0
         self._jobs, self._at_once, self._is_tight = 0, 1, False
-        self._open_rows: tuple[Integers, Integers] | None = None
 
-    def plan(self, caches: Caches) -> list[Request]:
+    def plan(self, caches: Sequence[Cache], pace: Pace) -> list[Request]:
         """The requests added to `planned`: none while there is enough to do."""
         added: list[Request] = []
-        for turn in range(_MOST_PLANNED):
-            if len(self.planned) > self._pace.depth and (
-                turn >= _MOST_PIECES_PER_TURN
-                or self._jobs - len(self.planned[0].jobs) >= self._pace.jobs_ahead
-                or len(self.planned) >= self._most_planned(self.planned[-1].piece)
-                or not caches.read_ahead
+        for count in range(_MOST_PLANNED):
+            if len(self.planned) > pace.depth and (
+                count >= _MOST_PLANS_PER_BATCH
+                or self._jobs - len(self.planned[0].jobs) >= pace.jobs_ahead
+                or len(self.planned) >= _most_planned(self.planned[-1], pace)
+                or not any(cache.reads_ahead for cache in caches)
             ):
                 break
-            if not (requests := self._plan_piece(caches)):
+            if not (requests := self._plan_some(caches, pace)):
                 break
             self.planned += requests
             added += requests
         return added
 
     def retire_first(self) -> None:
-        """It has been gathered, so its pages may be used again."""
+        """It has been gathered, so its slots may be used again."""
         request = self.planned.popleft()
         self._jobs -= len(request.jobs)
-        for cache, bands in request.fresh:
-            cache.note_loaded(bands)
+        self._lookahead.drop_before(request.batch.times.stop)
 
-    def withdraw(self, caches: Caches | None) -> None:
-        """Take back what is planned, and the bands whose loading may not have finished."""
+    def withdraw(self, caches: Sequence[Cache]) -> None:
+        """Take back what is planned, and the rows whose reading may not have finished."""
         planned = self.planned
-        waiting = deque([*(request.piece for request in planned), *self._waiting])
+        waiting = deque([*(request.batch for request in planned), *self._waiting])
         self.planned, self._waiting = deque(), waiting  # together, or Ctrl-C could lose a batch
-        for request in planned if caches else ():
-            for cache, bands in request.fresh:
-                cache.forget(bands)
+        for cache in caches:
+            cache.withdraw([runs for r in planned for own, runs in r.runs if own is cache])
         self._jobs, self._at_once = 0, 1
 
-    def _plan_piece(self, caches: Caches) -> list[Request]:
-        piece = self._next_piece()
-        while piece is not None:
-            if len(piece.cuts) - 1 > self._at_once:
-                piece, rest = piece.split(self._at_once)
+    def _plan_some(self, caches: Sequence[Cache], pace: Pace) -> list[Request]:
+        batches = self._waiting.popleft() if self._waiting else next(self._coming, None)
+        while batches is not None:
+            size = batches.cuts[1] - batches.cuts[0]
+            most = max(1, min(self._at_once, *(cache.most_samples // size for cache in caches)))
+            if len(batches.cuts) - 1 > most:
+                batches, rest = batches.split(most)
                 self._waiting.appendleft(rest)
-            now, count = caches.clock + 1, len(piece.cuts) - 1
-            caches.clock += count
-            busy_since = self.planned[0].time if self.planned else now
-            is_urgent = count == 1 and not self.planned
-            admissions = caches.admit(piece, Pressure(now, busy_since, self._open_rows, is_urgent))
-            if admissions is not None:
+            count, first = len(batches.cuts) - 1, self.planned[0].batch if self.planned else batches
+            is_short, is_idle = len(self.planned) <= pace.depth, count == 1 and not self.planned
+            situation = Situation(self._lookahead, first.times.start, is_short, is_idle)
+            if (placements := _place(caches, batches, situation)) is not None:
                 if count == self._at_once:
                     self._at_once = min(count + 1 if self._is_tight else 2 * count, _MOST_AT_ONCE)
-                self._note_open_rows(piece)
-                return self._requests(piece, now, caches, admissions)
+                return self._requests(batches, caches, placements, pace)
             self._is_tight = True  # a failed try costs half as much as a plan, so grow slowly now
-            if count > 1:
-                self._at_once = count * 2 // 3
-            elif self.planned:
-                self._waiting.appendleft(piece)
+            if count == 1:
+                self._waiting.appendleft(batches)
                 break
-            else:
-                assert piece.cuts[1] - piece.cuts[0] > 1, "the budget holds any one sample"
-                piece, rest = piece.halves()
-                self._waiting.appendleft(rest)
+            self._at_once = count * 2 // 3
         return []
 
-    def _most_planned(self, like: Piece) -> int:
-        """A planned row costs several integers, which may be far more than its values."""
-        rows = (like.cuts[1] - like.cuts[0]) * self._pace.sample_rows
-        return min(_MOST_PLANNED, _MOST_ROWS_PLANNED // rows)
-
-    def _next_piece(self) -> Piece | None:
-        if self._waiting:
-            return self._waiting.popleft()
-        try:
-            return next(self._pieces, None)
-        except Exception as error:
-            self.failure = error
-            return None
-
-    def _note_open_rows(self, piece: Piece) -> None:
-        if (holds := piece.located.holds) is None:
-            return
-        holds = holds.between(piece.cuts[0], piece.cuts[-1])
-        if self._open_rows is None:
-            self._open_rows = (
-                np.zeros(holds.lane_count, np.int64),
-                np.zeros(holds.lane_count, np.int64),
-            )
-        self._open_rows[0][holds.lanes] = holds.first_rows
-        self._open_rows[1][holds.lanes] = holds.end_rows
-
     def _requests(
-        self, piece: Piece, now: int, caches: Caches, admissions: list[Admission]
+        self, batches: Batches, caches: Sequence[Cache], placements: list[Placement], pace: Pace
     ) -> list[Request]:
-        threads, depth, _, sample_bytes, _ = self._pace
-        supplies = self._gatherer.supplies(piece, caches, admissions)
-        decodes = any(supply.direct for supply in supplies)
-        most_shares = threads and -(-threads // (depth - 1))  # enough to busy every thread
-        requests, first = [], piece.cuts[0]
-        for time, (start, stop) in enumerate(pairwise(piece.cuts), now):
-            own = Piece(piece.located, [start, stop], piece.is_part, piece.ends_batch)
-            shares = max(decodes, (stop - start) * sample_bytes // _SMALLEST_GATHERED_AHEAD)
-            samples = range(start - first, stop - first)
+        fields = self._gatherer.field_rows(batches, caches, placements)
+        reads = any(found.stored_rows is not None for found in fields)
+        most_shares = pace.threads and -(-pace.threads // (pace.depth - 1))  # to busy every thread
+        requests, cuts = [], [cut - batches.cuts[0] for cut in batches.cuts]
+        for number, (start, stop) in enumerate(pairwise(cuts)):
+            own = Batches(batches.located, batches.cuts[number : number + 2])
+            shares = max(reads, (stop - start) * pace.sample_bytes // _SMALLEST_GATHERED_AHEAD)
             shares = min(shares, most_shares, stop - start)
-            requests.append(Request(own, time, supplies, samples, [], [], shares))
+            requests.append(Request(own, fields, range(start, stop), [], [], shares))
         # Few jobs, since each takes the GIL from the training loop; but enough for every thread.
-        job_bytes = max(_SMALLEST_JOB, _ALL_JOBS_BYTES // max(1, threads) if self.planned else 0)
-        for cache, (_, fresh, needed_by, pages) in zip(caches.all, admissions, strict=True):
-            if not len(fresh):
-                continue
-            table = load_table(cache.group, fresh, pages)
-            edges = needed_by.searchsorted(np.arange(len(requests) + 1)).tolist()
-            for request, (start, stop) in zip(requests, pairwise(edges), strict=True):
+        job_bytes = max(
+            _SMALLEST_JOB, _ALL_JOBS_BYTES // max(1, pace.threads) if self.planned else 0
+        )
+        for cache, (_, runs, needed_at) in zip(caches, placements, strict=True):
+            edges = needed_at.searchsorted(cuts).tolist() if len(runs) else []
+            for request, (start, stop) in zip(requests, pairwise(edges), strict=False):
                 if stop > start:
-                    jobs = make_jobs(cache, caches.readers, table[start:stop], job_bytes)
+                    own_runs = runs[start:stop]
+                    jobs = make_jobs(
+                        cache, self._gatherer.readers, own_runs, job_bytes, pace.memory
+                    )
                     request.jobs += jobs
-                    request.fresh.append((cache, fresh[start:stop]))
+                    request.runs.append((cache, own_runs))
                     self._jobs += len(jobs)
-            self.bytes_planned += len(fresh) * cache.group.grid.longest_band * cache.group.row_bytes
         return requests
+
+
+def _place(caches: Sequence[Cache], batches: Batches, at: Situation) -> list[Placement] | None:
+    """In all the caches, or in none."""
+    calls = []
+    for cache in caches:
+        if (call := cache.prepare(batches, at)) is None:
+            return None
+        calls.append(call)
+    return [call() for call in calls]
+
+
+def _most_planned(like: Request, pace: Pace) -> int:
+    """A planned row costs several integers, which may be far more than its values."""
+    return min(_MOST_PLANNED, _MOST_ROWS_PLANNED // (len(like.samples) * pace.sample_rows))

@@ -8,78 +8,109 @@ from typing import Any
 from fastpipe.datasets.fields import Field
 from fastpipe.device import Allocate
 from fastpipe.device.buffers import BufferPool
-from fastpipe.engine.budget import Budget
-from fastpipe.engine.gather import Gatherer, decodable_in_batch
-from fastpipe.engine.jobs import Caches
-from fastpipe.engine.located import pieces_of
+from fastpipe.engine.budget import Demand, plan_budget, plan_with_spare_memory
+from fastpipe.engine.cache import Cache
+from fastpipe.engine.gather import Gatherer
+from fastpipe.engine.located import locate
+from fastpipe.engine.lookahead import Lookahead
 from fastpipe.engine.planner import Pace, Planner
+from fastpipe.engine.requests import Request
+from fastpipe.engine.row_cache import RowCache
+from fastpipe.engine.whole_cache import WholeCache
 from fastpipe.engine.workers import Stopped, Workers
-from fastpipe.formats.decoded_dir import DecodedDir
 from fastpipe.formats.reading import Reader
-from fastpipe.plan.samples import SampleIndex
+from fastpipe.native.calls import COUNT, TO
+from fastpipe.plan.intervals import Intervals
 from fastpipe.plan.schedule import Span
-from fastpipe.support.cpus import usable_cores
 
 DEFAULT_REQUESTS = 128
-_MOST_THREADS = 16
-_MOST_DEPTH = 6
 _JOBS_AHEAD_PER_THREAD = 2
 _FETCH_SHARE = 0.1  # of `memory`, for bytes that have been fetched and await decoding
-
-
-def default_threads() -> int:
-    return min(usable_cores(), _MOST_THREADS)
 
 
 class Engine:
     """A loader's settings and caches. Passes that overlap take turns, so `memory` caps them all."""
 
     def __init__(
-        self,
-        fields: Sequence[Field],
-        index: SampleIndex,
-        budget: Budget,
-        threads: int,
-        requests: int,
-        decoded_dir: DecodedDir | None = None,
+        self, fields: Sequence[Field], demand: Demand, memory: int | None, requests: int
     ) -> None:
-        self.fields, self.index, self.budget, self.requests = fields, index, budget, requests
-        self.sample_bytes = sum(
-            f.column.row_bytes * len(f.window.steps) for f in fields if f.column
-        )
-        self.bytes_decoded = 0  # into the caches
-        jobs_ahead = _JOBS_AHEAD_PER_THREAD * threads
-        if threads and any(field.column and field.column.is_remote for field in fields):
-            jobs_ahead += 2 * requests
-        depth = min(threads + 1, _MOST_DEPTH) if threads else 0
-        rows = sum(len(window.steps) for window in {field.window for field in fields})
-        self.pace = Pace(threads, depth, jobs_ahead, self.sample_bytes, rows)
+        self.fields, self.requests, self.demand = fields, requests, demand
+        self.index = demand.groups[0].index
+        self.budget, self._claim = plan_with_spare_memory(demand, memory)
+        self.memory = self.budget.memory
         self.readers = {
-            f.column: Reader(f.column.arrays, f.column.dtype, decoded_dir)
+            f.column: Reader(f.column.arrays, f.column.dtype, demand.disk)
             for f in fields
             if f.column
         }
         self.pool = BufferPool(most_idle=4 * len(fields) + 8)
         self.turn = threading.Lock()  # held by the pass that is making a batch
-        self.caches: Caches | None = None
+        self.caches: list[Cache] | None = None
         self.holder: _Run | None = None  # the pass that has work planned in the caches
+        self.clock = 0  # the time after the last batch delivered
+        self._counts_on_disk = bool(
+            demand.disk and not demand.disk.is_full and self.budget.uncached
+        )
+        self._string_bytes = self._string_estimate = 0
 
     def open(
-        self, spans: Iterator[Span], allocate: Allocate | None, build: Callable[[list[Any]], Any]
+        self,
+        spans: Iterator[Span],
+        later: Iterator[Span],
+        allocate: Allocate | None,
+        build: Callable[[list[Any]], Any],
     ) -> "EnginePass":
-        """`build` makes a batch from one value per field."""
+        """`later` has the likely spans of later epochs. `build` makes a batch from its values."""
         for reader in self.readers.values():
             reader.check_copies_again()
-        return EnginePass(_Run(self, spans, allocate), build)
+        return EnginePass(_Run(self, Lookahead(spans, later, self.clock), allocate), build)
+
+    def pace(self) -> Pace:
+        threads, fields = self.budget.threads, self.fields
+        jobs_ahead = _JOBS_AHEAD_PER_THREAD * threads
+        if threads and any(column.is_remote for column in self.readers):
+            jobs_ahead += 2 * self.requests
+        size = sum(f.column.row_bytes * len(f.window.steps) for f in fields if f.column)
+        rows = sum(len(window.steps) for window in {field.window for field in fields})
+        return Pace(threads, self.budget.depth, jobs_ahead, size, rows, self.memory)
+
+    def new_caches(self) -> list[Cache]:
+        budget = self.budget
+        whole, retained = map(WholeCache, budget.whole), map(RowCache, budget.retained)
+        return [*whole, *retained, *map(Cache, budget.uncached)]
+
+    def note_delivered(self, request: Request) -> bool:
+        """Says whether the budget rested on an estimate that proved wrong, and has been redone.
+
+        Strings may be longer than a sample of them was, and `decoded_dir` may fill up.
+        """
+        self.clock = request.batch.times.stop
+        for cache, runs in request.runs:
+            for column, arena in zip(cache.group.columns, cache.arenas, strict=True):
+                if arena.dtype.hasobject:
+                    strings = arena[Intervals(runs[:, TO], runs[:, COUNT]).values()]
+                    self._string_bytes += sum(map(len, strings.flat))
+                    self._string_estimate += len(strings) * column.row_bytes
+        disk, memory = self.demand.disk, self.budget.memory
+        if 4 * self._string_bytes > self.memory:
+            fitting = self.memory * self._string_estimate // self._string_bytes
+            memory = fitting * 4 // 5 if 1.1 * fitting < memory else memory
+        has_filled = self._counts_on_disk and disk is not None and disk.is_full
+        if has_filled or memory < self.budget.memory:
+            self.budget = plan_budget(self.demand, memory)
+            self._counts_on_disk &= not has_filled
+            return True
+        return False
 
 
 class _Run:
     """Joins one pass's planner to its threads."""
 
-    def __init__(self, engine: Engine, spans: Iterator[Span], allocate: Allocate | None) -> None:
-        self._engine, self._gatherer = engine, Gatherer(engine.fields, engine.pool, allocate)
-        pieces = pieces_of(spans, engine.index, engine.fields)
-        self._planner = Planner(pieces, self._gatherer, engine.pace)
+    def __init__(self, engine: Engine, lookahead: Lookahead, allocate: Allocate | None) -> None:
+        self._engine, self._lookahead = engine, lookahead
+        self._gatherer = Gatherer(engine.fields, engine.readers, engine.pool, allocate)
+        coming = locate(lookahead, engine.index, engine.fields)
+        self._planner = Planner(lookahead, coming, self._gatherer)
         self._workers: Workers | None = None
         self._is_closed = False
 
@@ -108,8 +139,10 @@ class _Run:
         engine = self._engine
         if engine.holder is not None:
             engine.holder._give_back()
-        fetch_bytes = int(_FETCH_SHARE * engine.budget.memory)
-        workers = self._workers = Workers(self._gatherer, engine.pace, engine.requests, fetch_bytes)
+        fetch_bytes = int(_FETCH_SHARE * engine.memory)
+        workers = self._workers = Workers(
+            self._gatherer, engine.pace(), engine.requests, fetch_bytes
+        )
         engine.holder = self
         if self._is_closed:  # from another thread, which saw no workers to stop
             raise Stopped
@@ -120,37 +153,29 @@ class _Run:
         caches, engine.caches = engine.caches, None
         if self._workers is not None:
             self._workers.stop()
-        self._planner.withdraw(caches)
+        self._planner.withdraw(caches or ())
         self._workers, engine.holder, engine.caches = None, None, caches
 
     def _next_values(self) -> list[Any]:
-        engine, planner, parts = self._engine, self._planner, []
-        workers = self._workers
+        engine, planner, workers = self._engine, self._planner, self._workers
         if workers is None or workers.is_stopped:  # as when another's taking over was interrupted
             workers = self._take_over()
-        while True:
-            # Should a change to the caches be interrupted half-way, they are dropped, not trusted.
-            caches, engine.caches = engine.caches or self._new_caches(), None
-            if requests := planner.plan(caches):
-                workers.submit(requests)
-                engine.bytes_decoded += planner.bytes_planned
-                planner.bytes_planned = 0
+        # Should a change to the caches be interrupted half-way, they are dropped, not trusted.
+        caches, engine.caches = engine.caches or engine.new_caches(), None
+        if requests := planner.plan(caches, workers.pace):
+            workers.submit(requests)
+        engine.caches = caches
+        if not planner.planned:
+            raise self._lookahead.failure or Stopped
+        request = planner.planned[0]
+        values = workers.collect(request)
+        engine.caches = None
+        planner.retire_first()
+        if engine.note_delivered(request):
+            self._give_back()
+        else:
             engine.caches = caches
-            if not planner.planned:
-                raise planner.failure or Stopped
-            request = planner.planned[0]
-            parts.append(workers.collect(request))
-            engine.caches = None
-            planner.retire_first()
-            engine.caches = caches
-            if request.piece.ends_batch:
-                return self._gatherer.join(parts) if request.piece.is_part else parts[0]
-
-    def _new_caches(self) -> Caches:
-        engine = self._engine
-        return Caches(
-            engine.budget, decodable_in_batch(engine.fields, engine.budget), engine.readers
-        )
+        return values
 
 
 class EnginePass(Iterator[Any]):

@@ -1,4 +1,4 @@
-"""What the planner asks of the threads."""
+"""What the planner asks of the threads: one `Request` for each batch."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from fastpipe.engine.cache import Cache
-from fastpipe.engine.located import Piece
+from fastpipe.engine.located import Batches
 from fastpipe.formats.abilities import Fetchable
 from fastpipe.formats.reading import Load
 from fastpipe.plan import Integers
@@ -20,31 +20,31 @@ class Job(NamedTuple):
     remote: Fetchable | None = None
 
 
-class Supply(NamedTuple):
-    """Where one field's values come from, for all the samples that were planned together."""
+class FieldRows(NamedTuple):
+    """Where one field's values lie, for all the samples that were planned together."""
 
     arena: NDArray[Any]
     rows: Integers  # of the arena, shaped (samples, [time])
-    direct: Load | None = None  # for rows that no cache holds: a table entry for each of `rows`
+    stored_rows: Integers | None = None  # of the column, if any of `rows` is a LEFT_ROW
 
 
 @dataclass(slots=True, eq=False)
 class Request:
     """One batch on its way, in two stages.
 
-    First its `jobs` decode the bands that it is the first to need, into pages set aside for them.
+    First its `jobs` decode the bands that it is the first to need, into slots set aside for them.
     They may run long before its turn. Once they, and the jobs of all earlier requests, are done,
-    it is ready. Then, shortly before its turn, its values are gathered from its `supplies`.
+    it is ready. Then, shortly before its turn, its values are gathered: from the caches, and for
+    rows that no cache holds, from the source.
 
-    Its pages are not used again until it has been delivered, so no job ever waits for another.
+    Its slots are not used again until it has been delivered, so no job ever waits for another.
     """
 
-    piece: Piece  # of this batch alone
-    time: int  # on the caches' clock, which counts batches
-    supplies: list[Supply]  # one for each field
-    samples: range  # its own, among those of the supplies
+    batch: Batches  # this one alone
+    fields: list[FieldRows]
+    samples: range  # its own, among those of `fields`
     jobs: list[Job]
-    fresh: list[tuple[Cache, Integers]]  # the bands that its jobs load
+    runs: list[tuple[Cache, Integers]]  # what its jobs read into each cache
     shares: int  # how many threads divide the gather; 0 leaves it to the consumer
 
     # Set as the work proceeds.

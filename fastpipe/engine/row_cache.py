@@ -1,206 +1,207 @@
-"""The cache for arrays that do not fit: a fixed set of pages that bands take turns in."""
+"""The cache for arrays that do not fit. It knows the coming order, and keeps what is due soonest.
+
+When a band must be decoded, those of its pages are kept that fall due before its next turn. A page
+has *expired* once it has no use left before then, and its slot is the first to be used again.
+
+Under a random order, each band's turns come once in a `horizon`, at a phase of its own. The cache
+then holds half a horizon of rows, evenly over time. If every band were decoded at the same moment,
+it would have to hold a whole one.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from itertools import repeat
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastpipe.engine.cache import NOTHING, Admission, Cache, Pressure, in_order_of_need
-from fastpipe.engine.groups import Group
-from fastpipe.engine.located import Piece
-from fastpipe.errors import warn
+from fastpipe.engine.budget import Retention
+from fastpipe.engine.cache import NOTHING, Cache, Placement, Situation
+from fastpipe.engine.located import Batches
+from fastpipe.engine.uses import NEVER, Uses
+from fastpipe.native.calls import LEFT_ROW, TO
 from fastpipe.plan import Integers
-from fastpipe.support.sizes import format_size, size_argument
 
-_DISTRUST = 256  # how many times its estimate the first band of strings may turn out to be
+_GOLDEN = 0.6180339887498949  # its multiples spread the most evenly
+_LEAST_FREED = 64  # a search for room looks at every slot, so it frees one in so many
+_LEAST_REACH = 2**15  # in samples. It lets an epoch's last rows stay for the next.
 
 
-class PagedCache(Cache):
-    """A band's entry is the number of its first page."""
+class _Fresh(NamedTuple):
+    """Pages to be read, by band and then by row."""
 
-    def __init__(self, group: Group, pages: int, evict_newest: bool) -> None:
-        super().__init__(group, pages * group.page_rows, group.page_rows)
-        self._evict_newest = evict_newest
-        self._entries: dict[int, int] = {}
-        self._bands = np.full(pages, -1, np.int64)
-        self._last_use = np.zeros(pages, np.int64)
-        self._free = list(range(pages - 1, -1, -1))
-        widest = -(-group.grid.longest_band // group.page_rows)
-        self._page_table = np.zeros((pages, widest), np.int32) if widest > 1 else None
+    pages: Integers = NOTHING
+    due: Integers = NOTHING
+    until: Integers = NOTHING  # the end of their band's turn
+    needed_at: Integers = NOTHING  # the first sample that needs their band
 
-    def prepare(self, piece: Piece, pressure: Pressure) -> Callable[[], Admission] | None:
-        bands = piece.located.bands(self.group)[0][piece.samples]
-        times = np.repeat(pressure.now + piece.batch_of_samples(), bands.shape[1])
-        entries = self._look_up(bands.ravel())
-        is_present = entries >= 0
-        self._last_use[entries[is_present]] = times[is_present]
-        absent, fresh, needed_by = np.flatnonzero(~is_present), NOTHING, NOTHING
-        if len(absent):
-            fresh, needed_by = in_order_of_need(piece, bands, absent)
-            if not self._make_room(fresh, pressure, piece):
+    def select(self, chosen: Integers) -> "_Fresh":
+        return _Fresh(*(part[chosen] for part in self))
+
+
+class RowCache(Cache):
+    def __init__(self, retention: Retention) -> None:
+        group, slots = retention.group, retention.slots
+        super().__init__(group, slots * retention.page_rows)
+        self._retention, self._page_rows = retention, retention.page_rows
+        self._is_remote = any(column.is_remote for column in group.columns)
+        # A row that is a band by itself need not pass through here on its way to a batch.
+        self._keeps_only_repeats = group.grid.longest_band == 1 and not (
+            retention.soon or self._is_remote or any(c.holds_strings for c in group.columns)
+        )
+        self.reads_ahead = not self._keeps_only_repeats
+        if not retention.soon:  # slots are freed only between plans
+            self.most_samples = retention.horizon // 32
+        # By slot: its page or -1, that page's next unplanned use, the end of its stay, and the
+        # time up to which planned batches use the slot.
+        self._pages = np.full(slots, -1, np.int64)
+        self._due, self._until, self._busy_until = np.zeros((3, slots), np.int64)
+        self._free = np.arange(slots)
+        self._full_until = 0  # searching again before this time would find little
+        self._uses: Uses | None = None
+        self._slots = np.zeros(0, np.int32)  # by entry of `_uses`; -1 where the page is absent
+
+    def prepare(self, batches: Batches, situation: Situation) -> Callable[[], Placement] | None:
+        times, uses = batches.times, self._look_ahead(batches, situation)
+        rows = batches.located.rows(self.group)[batches.samples]
+        pages = uses.pages_of(rows)
+        entries = uses.entries(pages)
+        slots = self._slots[entries]
+        fresh, kept, until = self._pages_to_read(pages, slots < 0, times, uses)
+        if len(fresh.pages) > len(self._free):
+            self._make_room(fresh.due, np.append(slots[slots >= 0], kept), times, situation)
+        if len(fresh.pages) > len(self._free):
+            soonest = fresh.due.argsort(kind="stable")
+            lacks_needed = fresh.due[soonest[len(self._free)]] < times.stop
+            may_trim = self._keeps_only_repeats or (situation.is_short and not lacks_needed)
+            if not (situation.is_idle or may_trim):
                 return None
+            fresh = fresh.select(np.sort(soonest[: len(self._free)]))
+        return partial(self._place, rows - pages, entries, fresh, (kept, until), times, uses)
 
-        def admit() -> Admission:
-            pages = NOTHING
-            if len(absent):
-                pages = self._give_pages(fresh) * self.page_rows
-                entries[absent] = self._look_up(bands.ravel()[absent])
-                self._last_use[entries[absent]] = times[absent]
-            places = piece.located.bands(self.group)[1][piece.samples]
-            rows = self._arena_rows(entries.reshape(places.shape), places)
-            return Admission(rows, fresh, needed_by, pages)
+    def withdraw(self, runs: list[Integers]) -> None:
+        self._uses = None
+        self._pages[np.concatenate([NOTHING, *(r[:, TO] // self._page_rows for r in runs)])] = -1
+        self._free = np.flatnonzero(self._pages < 0)
+        self._busy_until[:] = self._full_until = 0
 
-        return admit
+    def _look_ahead(self, batches: Batches, situation: Situation) -> Uses:
+        times, retention = batches.times, self._retention
+        if self._uses is None:
+            self._uses = Uses(self.group, self._page_rows, situation.lookahead, times.start)
+        uses = self._uses
+        least = min(_LEAST_REACH // len(self.group.offsets), len(self.group.index))
+        if uses.extend(times, max(retention.horizon, least if retention.soon > 8 else 0)):
+            held = np.flatnonzero(self._pages >= 0)
+            self._due[held] = uses.next_use(self._pages[held], times.start)
+            held = held[self._due[held] < NEVER]
+            self._slots = np.full(len(uses.keys), -1, np.int32)
+            self._slots[uses.entries(self._pages[held])] = held
+        return uses
 
-    def forget(self, bands: Integers) -> None:
-        entries = np.array(list(map(self._entries.pop, bands.tolist())), np.int64)
-        self._free += self._pages_at(entries).tolist()
-        self._bands[entries] = -1
+    def _pages_to_read(
+        self, pages: Integers, is_absent: NDArray[np.bool_], times: range, uses: Uses
+    ) -> tuple[_Fresh, Integers, Integers]:
+        """Also gives the slots that already hold pages of those bands, and their new `until`."""
+        absent = np.flatnonzero(is_absent)
+        if not len(absent):
+            return _Fresh(), NOTHING, NOTHING
+        grid = self.group.grid
+        bands, first = np.unique(grid.locate(pages.ravel()[absent])[0], return_index=True)
+        needed_at = absent[first] // pages.shape[1]
+        until = np.maximum(self._turn_ends(bands, times.start + needed_at, uses), times.stop)
+        since = times.stop if self._keeps_only_repeats else times.start
+        wanted, due, band = uses.within(*grid.bounds(bands), since, until)
+        slots = self._slots[uses.entries(wanted)].astype(np.int64)
+        fresh = _Fresh(wanted, due, until[band], needed_at[band]).select(np.flatnonzero(slots < 0))
+        return fresh, slots[slots >= 0], until[band[slots >= 0]]
 
-    def _make_room(self, fresh: Integers, pressure: Pressure, piece: Piece) -> bool:
-        needed = len(fresh) if self._page_table is None else int(self._page_counts(fresh).sum())
-        shortfall = needed - len(self._free)
-        pages_of = lambda entries: self._page_counts(self._bands[entries])  # noqa: E731
-        return shortfall <= 0 or self._evict(shortfall, pages_of, pressure)
+    def _turn_ends(self, bands: Integers, now: Integers, uses: Uses) -> Integers:
+        horizon, gap, pass_end = (
+            self._retention.horizon,
+            self._retention.band_gap,
+            uses.lookahead.end,
+        )
+        if not gap:
+            return self._renewed(now, uses)
+        # A band that is seldom used starts a turn at any time, and gets a whole horizon from there.
+        phases = (bands * _GOLDEN % 1 * horizon).astype(np.int64)
+        earliest = now + min(horizon, 2 * gap)
+        ends: Integers = np.minimum(earliest + (phases - earliest) % horizon, now + horizon)
+        if pass_end is not None and 2 * (pass_end - now[0]) <= horizon:  # all the rest fits
+            return np.maximum(ends, pass_end)
+        return ends
 
-    def _give_pages(self, fresh: Integers) -> Integers:
-        """Shaped (bands, pages)."""
-        counts = None if self._page_table is None else self._page_counts(fresh)
-        count = len(fresh) if counts is None else int(counts.sum())
-        pages = np.array(self._free[: -count - 1 : -1], np.int64)[:, None]
-        del self._free[-count:]
-        if self._page_table is not None and counts is not None:
-            taken, pages = pages, np.zeros((len(fresh), self._page_table.shape[1]), np.int64)
-            pages[np.arange(pages.shape[1]) < counts[:, None]] = taken[:, 0]
-            self._page_table[pages[:, 0]] = pages
-        self._bands[pages[:, 0]] = fresh
-        self._entries.update(zip(fresh.tolist(), pages[:, 0].tolist(), strict=True))
-        return pages
+    def _renewed(self, now: Integers, uses: Uses) -> Integers:
+        """The end of a stay that is renewed now. Open bands come before those of a later epoch."""
+        pass_end = uses.lookahead.end if self._retention.soon else None
+        return np.minimum(now + self._retention.horizon, pass_end or NEVER)
 
-    def _arena_rows(self, entries: Integers, places: Integers) -> Integers:
-        """Where rows lie, given their bands' entries and their places in those bands."""
-        if self._page_table is None:
-            return entries * self.page_rows + places
-        page, place = np.divmod(places, self.page_rows)
-        rows: Integers = self._page_table[entries, page].astype(np.int64) * self.page_rows + place
-        return rows
+    def _make_room(self, due: Integers, needed: Integers, times: range, at: Situation) -> None:
+        """Frees expired slots, and if work is short, those due later than the fresh pages are."""
+        is_short = at.is_short or (self._is_remote and not self._retention.soon)
+        # One such row is as good as another, and exchanging them would only cost copies.
+        is_short &= not self._keeps_only_repeats
+        if at.delivered < self._full_until and not is_short:
+            return
+        is_idle = (self._pages >= 0) & (self._busy_until <= at.delivered)
+        is_idle[needed] = False
+        idle = np.flatnonzero(is_idle)
+        # The greatest go first: pages with no known use, least recently used first; then the other
+        # expired ones, and then the rest, each by the time of their next use.
+        rank = self._due[idle]
+        rank = np.where(rank >= self._until[idle], rank + NEVER, rank)
+        rank -= np.where(rank == 2 * NEVER, self._busy_until[idle], 0)
+        short, least = len(due) - len(self._free), len(self._pages) // _LEAST_FREED
+        count = min(len(idle), max(short, least))
+        order = np.argpartition(-rank, count - 1)[:count] if count else NOTHING
+        order = order[np.argsort(-rank[order])]
+        rank, limits = rank[order], np.full(count, NEVER - 1)
+        if is_short:
+            soon = times.stop + (0 if at.is_idle else self._retention.soon)
+            limits[:short] = np.maximum(np.sort(due)[len(self._free) :][:count], soon - 1)
+            limits[short:] = max(soon, times.stop + self._retention.horizon // 2)
+        freed = idle[order[rank > limits]]
+        if len(freed) < short:
+            self._full_until = at.delivered + 4 * least // len(self.group.offsets)
+        assert self._uses is not None
+        entries = self._uses.entries(self._pages[freed])
+        self._slots[entries[self._slots[entries] == freed]] = -1
+        self._pages[freed] = -1
+        self._free = np.append(self._free, freed)
 
-    def _look_up(self, bands: Integers) -> Integers:
-        # `map` keeps the loop in C. A table indexed by band could have a billion entries.
-        found = map(self._entries.get, bands.tolist(), repeat(-1))
-        return np.fromiter(found, np.int64, len(bands))
-
-    def _page_counts(self, bands: Integers) -> Integers:
-        if self._page_table is None:
-            return np.ones_like(bands)
-        first, end = self.group.grid.bounds(bands)
-        return self.group.pages_for(end - first)
-
-    def _pages_at(self, entries: Integers) -> Integers:
-        if self._page_table is None:
-            return entries
-        counts = self._page_counts(self._bands[entries])
-        owned = np.arange(self._page_table.shape[1]) < counts[:, None]
-        return self._page_table[entries][owned].astype(np.int64)
-
-    def _evict(
-        self, shortfall: int, weigh: Callable[[Integers], Integers], pressure: Pressure
-    ) -> bool:
-        """Free entries that weigh `shortfall` together, if there are such."""
-        idle = np.flatnonzero((self._bands >= 0) & (self._last_use < pressure.busy_since))
-        ages = self._last_use[idle]
-        idle = idle[np.argsort(-ages if self._evict_newest else ages)]
-        closed = len(idle)
-        if pressure.open_rows is not None:
-            is_open = self._are_open(self._bands[idle], *pressure.open_rows)
-            closed -= int(is_open.sum())
-            idle = np.concatenate([idle[~is_open], idle[is_open]])
-        needed = int(np.cumsum(weigh(idle)).searchsorted(shortfall)) + 1
-        if needed > (len(idle) if pressure.is_urgent else closed):
-            return False
-        # This looks at every page, so it frees enough for many batches at once.
-        self.forget(self._bands[idle[: max(needed, min(closed, len(self._entries) // 16))]])
-        return True
-
-    def _are_open(self, bands: Integers, starts: Integers, ends: Integers) -> NDArray[np.bool_]:
-        """Which bands a window anchored in one of these row ranges may read."""
-        starts, ends = starts[ends > starts], ends[ends > starts]
-        order = np.argsort(starts)
-        farthest = np.concatenate([[-(2**62)], np.maximum.accumulate(ends[order])])
-        first, end = self.group.grid.bounds(bands)
-        least, greatest = np.array(self.group.reaches).T[:, :, None]
-        reached = farthest[starts[order].searchsorted(end - least)] + greatest > first
-        return np.asarray(reached.any(axis=0))
-
-
-class StringCache(PagedCache):
-    """Pages hold only pointers to strings of any length, so their true sizes are counted too."""
-
-    def __init__(self, group: Group, pages: int, evict_newest: bool, limit: int) -> None:
-        super().__init__(group, pages, evict_newest)
-        self._limit, self._estimate = limit, group.grid.longest_band * group.row_bytes
-        self._sizes = np.zeros(pages, np.int64)  # by entry; 0 until the band has been measured
-        self._held = self._loading = self._largest = 0
-        self._measured = self._bytes_measured = 0
-        self._has_warned = False
-
-    def note_loaded(self, bands: Integers) -> None:
-        for entry in self._look_up(bands).tolist():
-            pages = self._pages_at(np.array([entry]))
-            size = 1
-            for arena in self.arenas:
-                values = arena.reshape(len(self._bands), -1)[pages]
-                size += values.nbytes
-                if values.dtype.hasobject:
-                    size += sum(map(len, filter(None, values.flat)))
-            self._sizes[entry], self._largest = size, max(self._largest, size)
-            self._held, self._bytes_measured = self._held + size, self._bytes_measured + size
-        self._loading, self._measured = self._loading - len(bands), self._measured + len(bands)
-
-    def forget(self, bands: Integers) -> None:
-        entries = self._look_up(bands)
-        self._held -= int(self._sizes[entries].sum())
-        self._loading -= int((self._sizes[entries] == 0).sum())
-        self._sizes[entries] = 0
-        for arena in self.arenas:
-            if arena.dtype.hasobject:
-                arena.reshape(len(self._bands), -1)[self._pages_at(entries)] = None
-        super().forget(bands)
-
-    def _give_pages(self, fresh: Integers) -> Integers:
-        self._loading += len(fresh)
-        return super()._give_pages(fresh)
-
-    def _make_room(self, fresh: Integers, pressure: Pressure, piece: Piece) -> bool:
-        if not super()._make_room(fresh, pressure, piece):
-            return False
-        each = max(self._largest, _DISTRUST * self._estimate // (1 + self._measured))
-        reserved = (self._loading + len(fresh)) * each
-        if self._held + reserved <= self._limit:
-            return True
-        self._warn_if_underestimated()
-        is_one_sample = pressure.is_urgent and piece.cuts[-1] - piece.cuts[0] == 1
-        if is_one_sample:  # it must be let in, so nothing is dropped for a mere suspicion
-            reserved = len(fresh) * self._largest
-        elif 2 * reserved > self._limit:
-            return False
-        shortfall = self._held + reserved - self._limit
-        evict = partial(self._evict, weigh=self._sizes.__getitem__, pressure=pressure)
-        return shortfall <= 0 or evict(shortfall) or (is_one_sample and self._drop_idle(pressure))
-
-    def _drop_idle(self, pressure: Pressure) -> bool:
-        self.forget(self._bands[(self._bands >= 0) & (self._last_use < pressure.busy_since)])
-        return True
-
-    def _warn_if_underestimated(self) -> None:
-        excess = self._bytes_measured / max(1, self._measured * self._estimate)
-        if excess > 2 and self._bytes_measured > self._limit and not self._has_warned:
-            self._has_warned = True
-            warn(
-                f"The values of {self.group.name!r} are {excess:.0f} times as long as a sample of "
-                f"them suggested, so chunks are decoded again to keep within "
-                f'{format_size(self._limit)}. memory="'
-                f'{size_argument(int(1.5 * excess * self.group.total_bytes))}" would hold them all.'
+    def _place(
+        self,
+        within: Integers,
+        entries: Integers,
+        fresh: _Fresh,
+        prolonged: tuple[Integers, Integers],
+        times: range,
+        uses: Uses,
+    ) -> Placement:
+        """`within` is each row's place in its page."""
+        self._until[prolonged[0]] = prolonged[1]
+        runs = needed_at = NOTHING
+        if len(fresh.pages):
+            fresh = fresh.select(fresh.needed_at.argsort(kind="stable"))
+            taken, self._free = np.split(self._free, [len(fresh.pages)])
+            self._slots[uses.entries(fresh.pages)] = taken
+            self._pages[taken], self._due[taken], self._until[taken] = fresh[:3]
+            self._busy_until[taken] = times.start + fresh.needed_at + 1
+            grid, counts = self.group.grid, np.ones_like(taken)
+            if self._page_rows > 1:
+                ends = grid.bounds(grid.locate(fresh.pages)[0])[1]
+                counts = np.minimum(self._page_rows, ends - fresh.pages)
+            runs, needed_at = (
+                grid.runs(fresh.pages, counts, taken * self._page_rows),
+                fresh.needed_at,
             )
+        slots = self._slots[entries].astype(np.int64)
+        held = np.flatnonzero(slots >= 0)
+        used, now = slots.ravel()[held], times.start + 1 + held // slots.shape[1]
+        np.maximum.at(self._busy_until, used, now)
+        self._due[used] = uses.next_use(self._pages[used], times.stop)
+        if not self._retention.band_gap:
+            self._until[used] = self._renewed(now, uses)
+        rows = np.where(slots >= 0, slots * self._page_rows + within, LEFT_ROW)
+        return Placement(rows, runs, needed_at)

@@ -1,15 +1,15 @@
-"""The caches that never evict: one for arrays that fit, one for rows that an epoch uses once."""
+"""The cache for arrays that fit."""
 
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from fastpipe.engine.cache import Admission, Cache, Pressure, in_order_of_need
+from fastpipe.engine.cache import Cache, Placement, Situation
 from fastpipe.engine.groups import Group
-from fastpipe.engine.located import Piece
+from fastpipe.engine.located import Batches
 from fastpipe.formats.abilities import Fetchable
-from fastpipe.native.calls import LEFT_ROW
+from fastpipe.native.calls import BAND, SOURCE
 from fastpipe.plan import Integers, offsets_of, segment_of
 
 _REQUEST_BYTES = 4 * 2**20
@@ -19,12 +19,14 @@ _MOST_BANDS_TOGETHER = 128
 class WholeCache(Cache):
     """Each band is decoded on first use, and kept. Those under no episode take no room."""
 
+    reads_ahead = True
+
     def __init__(self, group: Group) -> None:
         first, last = group.stretches
         self._first_bands, self._first_rows = first, group.grid.bounds(first)[0]
         row_offsets = offsets_of(group.grid.bounds(last)[1] - self._first_rows)
         band_offsets = offsets_of(last - first + 1)
-        super().__init__(group, int(row_offsets[-1]), group.grid.longest_band)
+        super().__init__(group, int(row_offsets[-1]))
         self._row_shifts = row_offsets[:-1] - self._first_rows
         self._band_shifts = band_offsets[:-1] - first
         self._is_shifted = bool(self._row_shifts.any())
@@ -32,37 +34,42 @@ class WholeCache(Cache):
         self._absent = len(self._present)
         self._last_bands, self._together = last, _bands_per_request(group)
 
-    def prepare(self, piece: Piece, pressure: Pressure) -> Callable[[], Admission]:
-        return partial(self._admit, piece)
+    def prepare(self, batches: Batches, situation: Situation) -> Callable[[], Placement]:
+        return partial(self._place, batches.located.rows(self.group)[batches.samples])
 
-    def forget(self, bands: Integers) -> None:
-        self._mark(bands, False)
+    def withdraw(self, runs: list[Integers]) -> None:
+        for part in runs:
+            self._mark(self.group.grid.band_offsets[part[:, SOURCE]] + part[:, BAND], False)
 
-    def _admit(self, piece: Piece) -> Admission:
-        rows = self._arena_rows(piece.located.rows(self.group)[piece.samples])
+    def _place(self, rows: Integers) -> Placement:
+        grid, placed = self.group.grid, self._arena_rows(rows)
         if not self._absent:
-            return Admission(rows)
-        bands = piece.located.bands(self.group)[0][piece.samples]
+            return Placement(placed)
+        bands = grid.locate(rows.ravel())[0]
         absent = np.flatnonzero(~self._present[self._flags(bands)])
         if not len(absent):
-            return Admission(rows)
-        fresh, needed_by = in_order_of_need(piece, bands // self._together, absent)
+            return Placement(placed)
+        fresh, first = np.unique(bands[absent] // self._together, return_index=True)
+        order = first.argsort()
+        fresh, needed_at = fresh[order], absent[first[order]] // rows.shape[1]
         if self._together > 1:
-            fresh, needed_by = self._absent_among(fresh, needed_by)
+            fresh, needed_at = self._absent_among(fresh, needed_at)
         self._mark(fresh, True)
-        return Admission(rows, fresh, needed_by, self._arena_rows(self.group.grid.bounds(fresh)[0]))
+        start, end = grid.bounds(fresh)
+        return Placement(placed, grid.runs(start, end - start, self._arena_rows(start)), needed_at)
 
     def _mark(self, bands: Integers, are_present: bool) -> None:
         self._present[self._flags(bands)] = are_present
         self._absent += -len(bands) if are_present else len(bands)
         self.reads_ahead = self._absent > 0
 
-    def _absent_among(self, lots: Integers, needed_by: Integers) -> tuple[Integers, Integers]:
-        near = (lots[:, None] * self._together + np.arange(self._together)).ravel()
+    def _absent_among(self, sets: Integers, needed_at: Integers) -> tuple[Integers, Integers]:
+        """The absent bands of these sets of `_together` bands, and when each is needed."""
+        near = (sets[:, None] * self._together + np.arange(self._together)).ravel()
         stretch = segment_of(self._first_bands, near)
         wanted = np.flatnonzero((stretch >= 0) & (near <= self._last_bands[stretch]))
         wanted = wanted[~self._present[self._flags(near[wanted])]]
-        return near[wanted], needed_by[wanted // self._together]
+        return near[wanted], needed_at[wanted // self._together]
 
     def _arena_rows(self, rows: Integers) -> Integers:
         if not self._is_shifted:
@@ -75,41 +82,6 @@ class WholeCache(Cache):
         return bands + self._band_shifts[segment_of(self._first_bands, bands)]
 
 
-class FirstComeCache(Cache):
-    """For bands of one row under a shuffle, where no row is needed again sooner than another.
-
-    A row has one slot, and stays there if it finds that free. Every other row is decoded straight
-    into its batch, since passing through a cache would only cost a copy.
-    """
-
-    reads_ahead = False
-
-    def __init__(self, group: Group, slots: int) -> None:
-        super().__init__(group, slots, 1)
-        self._holders = np.full(slots, -1, np.int64)
-        self._free = slots
-
-    def prepare(self, piece: Piece, pressure: Pressure) -> Callable[[], Admission]:
-        return partial(self._admit, piece)
-
-    def forget(self, bands: Integers) -> None:
-        self._holders[bands % len(self._holders)] = -1
-        self._free += len(bands)
-
-    def _admit(self, piece: Piece) -> Admission:
-        bands = piece.located.bands(self.group)[0][piece.samples]
-        slots = bands % len(self._holders)
-        claims = np.flatnonzero(self._holders[slots] < 0) if self._free else slots[:0, 0]
-        if not len(claims):
-            return Admission(np.where(self._holders[slots] == bands, slots, LEFT_ROW))
-        claims = np.sort(claims[np.unique(slots.ravel()[claims], return_index=True)[1]])
-        fresh, taken = bands.ravel()[claims], slots.ravel()[claims]
-        self._holders[taken] = fresh
-        self._free -= len(fresh)
-        rows = np.where(self._holders[slots] == bands, slots, LEFT_ROW)
-        return Admission(rows, fresh, piece.batch_of_samples()[claims // bands.shape[1]], taken)
-
-
 def _bands_per_request(group: Group) -> int:
     """All bands will be needed, so those in a remote shard may as well share a request."""
     arrays = [column.arrays[0] for column in group.columns]
@@ -118,5 +90,4 @@ def _bands_per_request(group: Group) -> int:
         for a in arrays
     ):
         return 1
-    band_bytes = group.grid.longest_band * group.row_bytes // len(arrays)
-    return max(1, min(_REQUEST_BYTES // band_bytes, _MOST_BANDS_TOGETHER))
+    return max(1, min(_REQUEST_BYTES * len(arrays) // group.band_bytes, _MOST_BANDS_TOGETHER))

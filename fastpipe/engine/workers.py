@@ -17,9 +17,10 @@ from fastpipe.engine.gather import Gatherer
 from fastpipe.engine.planner import Pace
 from fastpipe.engine.requests import Job, Request
 from fastpipe.formats.reading import carry_out
+from fastpipe.native.calls import BAND
 from fastpipe.support.cpus import usable_cores
 
-_HURRIED_BATCHES = 8  # after the consumer has had to wait
+_HURRIED_BATCHES = 8  # after the consumer has had to wait, all threads work for so long
 _POLL_SECONDS = 0.2  # on Windows, Ctrl-C does not interrupt a wait that has no end
 
 # A request with one of its jobs and what was fetched for that, or with a share of its gather.
@@ -35,21 +36,20 @@ class Workers:
     """Holds no reference to its pass, so that an abandoned pass can be collected.
 
     No thread ever waits for a lock here, so a signal handler or the garbage collector may call
-    `stop` anywhere. Whoever has news posts it, and handles all the news unless another thread is
-    doing that already.
+    `stop` anywhere. Threads append events to a queue, and whichever gets the lock drains it.
     """
 
     def __init__(self, gatherer: Gatherer, pace: Pace, requests: int, fetch_bytes: int) -> None:
-        self._gatherer, self._pace = gatherer, pace
+        self._gatherer, self.pace = gatherer, pace
         self._most_requests, self._most_fetched = requests, fetch_bytes
         self._stop, self._process = bytearray(1), os.getpid()
-        self._news: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
-        self._handling = threading.Lock()
+        self._events: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+        self._draining = threading.Lock()
         self._advanced: SimpleQueue[None] = SimpleQueue()
         self._busy: set[_Inbox] = set()  # of the threads that have not ended
         self._awaited: Request | None = None
         self._delivered, self._hurry_until = 0, _HURRIED_BATCHES
-        # All else belongs to whichever thread is handling the news.
+        # All else belongs to whichever thread is draining the events.
         self._threads: list[threading.Thread] = []
         self._inboxes: list[_Inbox] = []
         self._idle: list[_Inbox] = []
@@ -59,20 +59,20 @@ class Workers:
         self._to_gather: deque[tuple[Request, int]] = deque()
         self._fetching: set[Future[Any]] = set()
         self._bytes_fetched = 0
-        self._tickets, self._numbers = count(), count()
-        # With a thread on every core, one stands back while the loader is ahead: else it would
-        # take the core of the very training loop that it feeds.
-        self._calm_threads = pace.threads - (pace.threads >= max(2, usable_cores()))
+        self._job_numbers, self._numbers = count(), count()
+        # With a thread on every core, one stays idle while the loader is ahead. Otherwise it
+        # would take the training loop's own core.
+        self._threads_when_ahead = pace.threads - (pace.threads >= max(2, usable_cores()))
 
     def submit(self, requests: list[Request]) -> None:
-        if self._pace.threads:
+        if self.pace.threads:
             self._post(self._accept, requests)
 
     def collect(self, request: Request) -> list[Any]:
         """Wait for the oldest request. Raises whatever its work raised."""
-        for job in () if self._pace.threads else request.jobs:
+        for job in () if self.pace.threads else request.jobs:
             carry_out((), job.loads, self._stop, _fetch(job).result() if job.remote else ())
-        if self._pace.threads and not request.is_done:
+        if self.pace.threads and not request.is_done:
             self._awaited, self._hurry_until = request, self._delivered + _HURRIED_BATCHES
             self._post()
             while not (request.is_done or request.error or self._stop[0]):
@@ -109,7 +109,7 @@ class Workers:
             thread.join()
         while self._busy:  # once a join has been interrupted, Python takes its thread for ended
             time.sleep(0.001)
-        self._news.clear()  # which refers to this object, and so would keep the caches alive
+        self._events.clear()  # which refers to this object, and so would keep the caches alive
         return True
 
     @property
@@ -117,25 +117,25 @@ class Workers:
         return bool(self._stop[0])
 
     def _post(self, handle: Callable[..., None] = lambda: None, *arguments: Any) -> None:
-        self._news.append((handle, arguments))
-        while self._news and not self._stop[0] and self._handling.acquire(blocking=False):
+        self._events.append((handle, arguments))
+        while self._events and not self._stop[0] and self._draining.acquire(blocking=False):
             try:
-                while self._news:
-                    handle, arguments = self._news.popleft()
+                while self._events:
+                    handle, arguments = self._events.popleft()
                     handle(*arguments)
                 self._start_fetches()
                 self._start_tasks()
             finally:
-                self._handling.release()
+                self._draining.release()
 
     def _accept(self, requests: list[Request]) -> None:
         for request in requests:
             request.number, request.tasks_left = next(self._numbers), len(request.jobs)
             for job in request.jobs:
                 if job.remote is None:
-                    heapq.heappush(self._to_decode, (next(self._tickets), (request, job, ())))
+                    heapq.heappush(self._to_decode, (next(self._job_numbers), (request, job, ())))
                 else:
-                    self._to_fetch.append((next(self._tickets), request, job))
+                    self._to_fetch.append((next(self._job_numbers), request, job))
         self._unready += requests
         self._advance()
 
@@ -155,7 +155,7 @@ class Workers:
 
     def _start_fetches(self) -> None:
         while self._to_fetch and len(self._fetching) < self._most_requests:
-            ticket, request, job = self._to_fetch[0]
+            number, request, job = self._to_fetch[0]
             if self._bytes_fetched and self._bytes_fetched + job.size > self._most_fetched:
                 return
             self._to_fetch.popleft()
@@ -166,19 +166,19 @@ class Workers:
                 self._settle(request, error)
                 continue
             self._fetching.add(future)
-            future.add_done_callback(partial(self._post, self._fetched, ticket, request, job))
+            future.add_done_callback(partial(self._post, self._fetched, number, request, job))
 
-    def _fetched(self, ticket: int, request: Request, job: Job, future: Future[Any]) -> None:
+    def _fetched(self, number: int, request: Request, job: Job, future: Future[Any]) -> None:
         self._fetching.discard(future)
         try:
-            heapq.heappush(self._to_decode, (ticket, (request, job, future.result())))
+            heapq.heappush(self._to_decode, (number, (request, job, future.result())))
         except Exception as error:
             self._settle(request, error)
 
     def _start_tasks(self) -> None:
-        while (working := len(self._inboxes) - len(self._idle)) < self._pace.threads:
-            is_free = working < self._calm_threads or self._delivered < self._hurry_until
-            horizon = self._delivered + self._pace.depth
+        while (working := len(self._inboxes) - len(self._idle)) < self.pace.threads:
+            is_free = working < self._threads_when_ahead or self._delivered < self._hurry_until
+            horizon = self._delivered + self.pace.depth
             task: _Task
             if is_free and self._to_gather and self._to_gather[0][0].number < horizon:
                 task = (*self._to_gather.popleft(), ())
@@ -242,4 +242,4 @@ class Workers:
 
 def _fetch(job: Job) -> Future[list[Any]]:
     assert job.remote is not None
-    return job.remote.fetch(list(dict.fromkeys(job.loads[0].runs[:, 1].tolist())))
+    return job.remote.fetch(list(dict.fromkeys(job.loads[0].runs[:, BAND].tolist())))

@@ -74,6 +74,10 @@ class _Converted(StoredArray):
         self.shape, self.dtype = (inner.shape[0], *row_shape), dtype
         self.band_rows, self.band_edges = inner.band_rows, inner.band_edges
 
+    @property
+    def decoding_bytes(self) -> int:
+        return int(self._inner.decoding_bytes)
+
     def read_band(self, band: int, out: NDArray[Any], fetched: Any = None) -> None:
         self._conversion(self._inner.new_band(band, fetched)[: len(out)], out)
 

@@ -4,8 +4,10 @@ Everything here is read-only, safe on many threads, picklable and safe across a 
 format may add to that is in `abilities.py`.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -36,7 +38,7 @@ class StoredArray(ABC):
     name: str  # for messages: the store and the path, free of credentials
     shape: tuple[int, ...]
     dtype: np.dtype[Any]  # in native byte order; object for variable-length bytes or text
-    # Band b holds rows b * band_rows onwards. Orders depend on it, so a release never changes it.
+    # Band b holds rows b * band_rows onwards. Saved states record it, so it never changes.
     band_rows: int
     # Where bands differ in length: each one's first row, then shape[0]. band_rows is the longest.
     band_edges: Integers | None = None
@@ -56,6 +58,17 @@ class StoredArray(ABC):
     def chunk_shape(self) -> tuple[int, ...]:
         """The least that can be decoded by itself."""
         return (self.band_rows, *self.shape[1:]) if self.shape else ()
+
+    @cached_property
+    def keyframe_edges(self) -> Integers | None:
+        """Of a video: the first row of each group of pictures, then the count of rows."""
+        return None
+
+    @property
+    def decoding_bytes(self) -> int:
+        """What `read_rows` holds at a time: a chunk, or one frame of a video."""
+        shape = self.chunk_shape if self.keyframe_edges is None else self.shape[1:]
+        return math.prod(shape) * self.dtype.itemsize
 
     def read_chunk(self, position: Position, fetched: Any = None) -> NDArray[Any]:
         """One chunk in fresh memory, cut at the array's edges. Its first coordinate is its band."""

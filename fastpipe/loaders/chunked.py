@@ -1,9 +1,10 @@
-"""ChunkLoader: batches from a ChunkDataset, with each chunk decoded about once an epoch."""
+"""ChunkLoader: batches from a ChunkDataset, with no Python for each sample."""
 
 import inspect
 import os
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,24 +15,28 @@ from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.discovery import is_from_a_format
 from fastpipe.datasets.fingerprint import fingerprint
 from fastpipe.device import Allocate, pinned_allocator
-from fastpipe.engine.budget import DEFAULT_MEMORY, memory_to_mix_well, mixes_poorly, plan_budget
-from fastpipe.engine.reader import DEFAULT_REQUESTS, Engine, default_threads
+from fastpipe.engine import recipes
+from fastpipe.engine.advice import MANY_DECODINGS, describe_decoding, ways_to_decode_less
+from fastpipe.engine.budget import Demand, plan_with_spare_memory, refuse_if_too_small
+from fastpipe.engine.groups import Group, one_group_per_column
+from fastpipe.engine.reader import DEFAULT_REQUESTS, Engine
 from fastpipe.errors import warn
-from fastpipe.formats.decoded_dir import DecodedDir
-from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, OrderSettings
-from fastpipe.loaders.planned import PlannedLoader
+from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, OrderSettings, Shuffle
+from fastpipe.loaders.folders import with_folders
+from fastpipe.loaders.planned import AnySchedule, PlannedLoader
 from fastpipe.plan import Integers, offsets_of
 from fastpipe.plan.chunks import open_blocks
+from fastpipe.plan.dealt import is_dealt
 from fastpipe.plan.recipe import Population, Recipe
 from fastpipe.plan.samples import check_sample_numbers
-from fastpipe.plan.schedule import Span
+from fastpipe.plan.schedule import Schedule, Span
 from fastpipe.plan.weights import share_out
 from fastpipe.support.arguments import list_choices, whole_number
 from fastpipe.support.per_process import PerProcess
 from fastpipe.support.sizes import format_size, parse_size, size_argument
+from fastpipe.support.spare_memory import DEFAULT_MEMORY
 
 DATASET_ARGUMENTS = tuple(inspect.signature(ChunkDataset.__init__).parameters)[2:]
-_COSTLY_REREADS = 3
 
 
 class ChunkLoader(PlannedLoader):
@@ -39,9 +44,11 @@ class ChunkLoader(PlannedLoader):
 
     Args:
         dataset: A ChunkDataset or a Subset of one; or any source, with a ChunkDataset's arguments.
+        shuffle: True is exact, as torch's is. "chunks" decodes each chunk about once an epoch,
+            and mixes only among the chunks that `memory` holds.
         seed: With the epoch, fixes the order. None draws one from torch, and takes rank 0's.
-        memory: The cap on decoded data held, in bytes or as text such as "512MiB". Data that fits
-            is decoded once and shuffled exactly; other data is shuffled as widely as this allows.
+        memory: The cap on decoded data held, in bytes or as text such as "512MiB". With less than
+            the data, chunks are decoded again. None is 2 GiB, and more where that spares decoding.
         threads: For decoding. None suits the machine, and 0 uses none.
         transform: Maps a batch to a batch, on every pass.
         rank, world_size: By default, those of torch.distributed.
@@ -63,11 +70,11 @@ class ChunkLoader(PlannedLoader):
         self,
         dataset: Any,
         batch_size: int = 1,
-        shuffle: bool = False,
+        shuffle: Shuffle = False,
         *,
         drop_last: bool = False,
         seed: int | None = None,
-        memory: int | str = DEFAULT_MEMORY,
+        memory: int | str | None = None,
         threads: int | None = None,
         pin_memory: bool = False,
         transform: Transform | None = None,
@@ -83,7 +90,8 @@ class ChunkLoader(PlannedLoader):
         **dataset_arguments: Any,
     ) -> None:
         settings = OrderSettings(batch_size, shuffle, drop_last, seed, rank, world_size, even)
-        self.memory, self.pin_memory = parse_size(memory, "memory"), bool(pin_memory)
+        self.memory = None if memory is None else parse_size(memory, "memory")
+        self.pin_memory = bool(pin_memory)
         self._threads = None if threads is None else whole_number(threads, "threads")
         self._requests = whole_number(requests, "requests", least=1)
         copied = {
@@ -92,67 +100,55 @@ class ChunkLoader(PlannedLoader):
         samples, chosen = _as_dataset(dataset, dataset_arguments)
         super().__init__(samples if chosen is None else dataset, settings, transform, copied)
         self._engine: PerProcess[Engine] = PerProcess()
-        access = "shuffled" if settings.shuffle else "sequential"
-        if settings.batches is not None:
-            if weights is not None or samples_per_epoch is not None:
-                raise ValueError(
-                    "A sampler chooses the samples: drop weights and samples_per_epoch"
-                )
-            access = "sampled"
+        is_sampled = settings.batches is not None
+        if is_sampled and (weights is not None or samples_per_epoch is not None):
+            raise ValueError("A sampler chooses the samples: drop weights and samples_per_epoch")
         positions = None
         if chosen is not None:
             if settings.shuffle or weights is not None:  # our own orders go by rows
                 positions = chosen.argsort(kind="stable")
                 chosen = chosen[positions]
-            elif (np.diff(chosen) < 0).any():
-                access = "sampled"
+            is_sampled |= bool((np.diff(chosen) < 0).any())
             samples = samples.take(chosen)
-        self._samples, self._access = samples, access
+        self._samples = samples
         if not len(samples):
             return
         samples.check_stored()
-        index, self._fields = samples.index, samples.fields
-        _check_apart(samples, cache_dir=cache_dir, decoded_dir=decoded_dir)
-        self._decoded_dir = None
-        if decoded_dir is not None:
-            self._decoded_dir = DecodedDir(decoded_dir, parse_size(cache_size, "cache_size"))
-        if cache_dir is not None:
-            limit = parse_size(cache_size, "cache_size")
-            self._fields = samples.with_cache_dir(cache_dir, limit).fields
-        self._budget = plan_budget(self._fields, index, self.memory, self.batch_size, access)
-        grids = {field.column.name: field.column.grid for field in self._fields if field.column}
-        bounds = _weighted_bounds(samples, weights)
-        population = Population(share_out(bounds, weights, samples_per_epoch), index, grids)
-        facts = fingerprint(self._fields, index) | {
-            "memory": self.memory,
+        self._fields, self._decoded_dir = with_folders(samples, cache_dir, decoded_dir, cache_size)
+        self._groups = groups = one_group_per_column(self._fields, samples.index)
+        grids = recipes.grids_of([group.columns[0] for group in groups])
+        sources = share_out(_weighted_bounds(samples, weights), weights, samples_per_epoch)
+        population = Population(sources, samples.index, grids)
+        facts = fingerprint(self._fields, samples.index) | {
             "samples_per_epoch": len(population),
             "weights": None if weights is None else [float(weight) for weight in weights],
         }
-        self._describe_data(facts, population, self._budget.recipe, positions)
-        self._watches_rereads = access == "sampled" and bool(self._budget.streamed)
-        if mixes_poorly(self._budget):
-            enough = size_argument(memory_to_mix_well(self._fields, index, self.batch_size))
-            warn(
-                f"With memory={format_size(self.memory)}, a batch draws on only "
-                f"{self._recipe.lanes} chunk(s) at a time, too few to mix well if neighbouring "
-                f'rows are alike. memory="{enough}" would be enough.'
-            )
+        self._layout, recipe, planned = None, self._recipe, self.memory or DEFAULT_MEMORY
+        if settings.by_chunks:
+            self._layout = recipes.chunks_layout(groups, planned, self.batch_size)
+            recipe = self._layout.recipe
+        elif settings.shuffle:
+            is_one_lap = weights is None and len(population) == len(samples)
+            recipe = recipes.exact_recipe(groups, grids, is_one_lap)
+        elif not is_sampled:
+            self._layout = recipes.sequential_layout(groups, planned)
+        self._describe_data(facts, population, recipe, positions)
+        self._check_memory(is_sampled)
 
     def __repr__(self) -> str:
         if not len(self._samples):
             return f"ChunkLoader(no batches) over {self._samples!r}"
         order = "in order" if self._settings.batches is None else "in a sampler's order"
-        if self._recipe.kind == "exact":
+        if self._settings.shuffle:
             order = "shuffled exactly"
-        elif self._recipe.kind == "lanes":
+        if self._recipe.kind == "chunks":
             ranks = self._settings.world_size or self.world_size
             order = (
                 f"shuffled over {open_blocks(self._population, self._recipe, ranks)} open chunks"
             )
-        held = "streamed through" if self._budget.streamed else "kept within"
         return (
-            f"ChunkLoader(batches of {self.batch_size}, {order}, {held} "
-            f"{format_size(self.memory)}) over {self._samples!r}"
+            f"ChunkLoader(batches of {self.batch_size}, {order}, {describe_decoding(self._budget)}"
+            f", within {format_size(self._budget.memory)}) over {self._samples!r}"
         )
 
     def close(self) -> None:
@@ -160,66 +156,68 @@ class ChunkLoader(PlannedLoader):
         super().close()
         self._engine.clear()
 
-    def _batches(self, spans: Iterator[Span], allocate: Allocate | None) -> Iterator[Any]:
-        if allocate is None and self.pin_memory:
-            allocate = pinned_allocator()
-        engine = self._engine.get(self._make_engine)
-        build = self._warning_of_rereads(engine) if self._watches_rereads else None
-        return engine.open(spans, allocate, build or self._samples.build_batch)
+    def _check_memory(self, is_sampled: bool) -> None:
+        demand = self._demand(self._layout)
+        self._budget = budget = plan_with_spare_memory(demand, self.memory)[0]
+        if self.memory is not None:
+            refuse_if_too_small(demand, self.memory)
+        # A sampler may keep to a few chunks at a time, which only running it can show.
+        self._watches_rereads = is_sampled and budget.decodings > MANY_DECODINGS
+        if self._settings.by_chunks and recipes.mixes_poorly(self._recipe):
+            enough = size_argument(recipes.memory_to_mix_well(self._groups, self.batch_size))
+            warn(
+                f'With shuffle="chunks", a batch draws on only {self._recipe.lanes} chunk(s) at a '
+                f'time, too few to mix well if neighbouring rows are alike. memory="{enough}" '
+                "would be enough, and shuffle=True is exact in any memory."
+            )
+        elif self._settings.shuffle and not self._layout and budget.decodings > MANY_DECODINGS:
+            warn(ways_to_decode_less(demand, budget))
 
-    def _recipe_under(self, algorithm: int) -> Recipe:
-        if not len(self._samples):
-            return super()._recipe_under(algorithm)
-        settings = self.memory, self.batch_size, self._access, algorithm
-        return plan_budget(self._fields, self._samples.index, *settings).recipe
-
-    def _make_engine(self) -> Engine:
-        threads = self._threads
-        if threads is None:
-            threads = min(default_threads(), self._budget.most_threads)
-        return Engine(
-            self._fields,
-            self._samples.index,
-            self._budget,
-            threads,
-            self._requests,
-            self._decoded_dir,
+    def _demand(self, layout: recipes.Layout | None) -> Demand:
+        ranks = self._settings.world_size or self.world_size
+        shares = ranks if is_dealt(self._population, self._recipe._replace(shares=ranks)) else 1
+        return Demand(
+            self._groups, self.batch_size, layout, self._threads, self._decoded_dir, shares
         )
 
-    def _warning_of_rereads(self, engine: Engine) -> Callable[[list[Any]], Any]:
-        decoded_before, used = engine.bytes_decoded, 0
+    def _chunks_recipe(self, memory: int, kind: type[Group]) -> Recipe:
+        if not len(self._samples):
+            return self._recipe
+        groups = one_group_per_column(self._fields, self._samples.index, kind)
+        return recipes.chunks_layout(groups, memory, self.batch_size).recipe
 
-        def build(values: list[Any]) -> Any:
-            nonlocal used
-            used += len(values[0]) * engine.sample_bytes
-            decoded = engine.bytes_decoded - decoded_before
-            if self._watches_rereads and decoded > self.memory + _COSTLY_REREADS * used:
-                self._watches_rereads = False
-                warn(
-                    "This sampler or Subset jumps between more chunks than memory holds: "
-                    f"{format_size(decoded)} decoded for {format_size(used)} of samples so far. "
-                    "shuffle=True, weights= and dataset.select() decode each chunk about once; or "
-                    "raise memory."
-                )
-            return self._samples.build_batch(values)
+    def _batches(self, schedule: AnySchedule, allocate: Allocate | None) -> Iterator[Any]:
+        if allocate is None and self.pin_memory:
+            allocate = pinned_allocator()
+        layout = self._layout
+        if isinstance(schedule, Schedule) and schedule.recipe[:4] != self._recipe[:4]:
+            layout = None  # a loaded state finishes its epoch in another order
+        make = partial(Engine, self._fields, self._demand(layout), self.memory, self._requests)
+        if self._engine.get(make).demand.layout is not layout:
+            self._engine.clear()
+        engine = self._engine.get(make)
+        self._budget = engine.budget
+        spans = schedule.spans()
+        if self._watches_rereads:
+            spans = self._warning_of_jumps(spans, engine)
+        later = self._later_spans(schedule.start)
+        return engine.open(spans, later, allocate, self._samples.build_batch)
 
-        return build
+    def _warning_of_jumps(self, spans: Iterator[Span], engine: Engine) -> Iterator[Span]:
+        lead = max(self._groups, key=lambda group: group.row_bytes)
+        for span in islice(spans, 1):
+            self._watches_rereads = False
+            bands = lead.grid.locate(lead.index.locate(span.samples).inside())[0]
+            fitting = min(engine.memory // lead.band_bytes, len(bands) // 2)
+            if len(np.unique(bands)) > fitting and 2 * np.count_nonzero(np.diff(bands)) > len(
+                bands
+            ):
+                warn(ways_to_decode_less(engine.demand, engine.budget))
+            yield span
+        yield from spans
 
 
 ZarrChunkLoader = ChunkLoader
-
-
-def _check_apart(dataset: ChunkDataset, **folders: str | os.PathLike[str] | None) -> None:
-    for argument, folder in folders.items():
-        if folder is not None:
-            path = Path(folder).expanduser().resolve()
-            around = set(map(str, (path, *path.parents)))
-            for source in dataset.table.sources:
-                if source.local_path in around:
-                    raise ValueError(
-                        f"{argument}={os.fspath(folder)!r} lies inside {source.local_path}, and a "
-                        "source is never written to. Choose a folder elsewhere."
-                    )
 
 
 def _weighted_bounds(dataset: ChunkDataset, weights: Sequence[float] | None) -> list[int]:

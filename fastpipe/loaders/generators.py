@@ -21,8 +21,10 @@ _LONGEST_SEARCHED = 1000  # a longer list holds samples or file names
 class Generators:
     def __init__(self, dataset: Any, depth: int = _DEEPEST) -> None:
         # Python's and numpy's modules have the methods of their generators.
-        shared = random, np.random, torch.default_generator
-        self._all: list[Any] = [*shared, *_held_by(dataset, depth)]
+        self._all: list[Any] = [random, np.random, torch.default_generator]
+        self._all += (
+            value for value in objects_held_by(dataset, depth) if issubclass(type(value), _KINDS)
+        )
 
     def seed(self, key: int) -> None:
         for number, generator in enumerate(self._all):
@@ -81,8 +83,9 @@ def _state_of(generator: Any) -> Any:
     return generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
 
 
-def _held_by(dataset: Any, depth: int) -> list[Any]:
-    found, seen, level = [], {id(torch.default_generator)}, [dataset]
+def objects_held_by(dataset: Any, depth: int = _DEEPEST) -> Iterator[Any]:
+    """Itself, its attributes, theirs and so on, through short lists and dicts, within bounds."""
+    seen, level = {id(torch.default_generator)}, [dataset]
     for _ in range(depth):
         below: list[Any] = []
         for value in level[:_MOST_VISITED]:
@@ -90,12 +93,10 @@ def _held_by(dataset: Any, depth: int) -> list[Any]:
             if id(value) in seen or issubclass(kind, type | ModuleType | random.SystemRandom):
                 continue
             seen.add(id(value))
-            if issubclass(kind, _KINDS):
-                found.append(value)
-            elif kind in (list, tuple, dict):
+            yield value
+            if kind in (list, tuple, dict):
                 if len(value) <= _LONGEST_SEARCHED:
                     below += value.values() if kind is dict else value
             elif kind.__dictoffset__ and not kind.__module__.startswith("fastpipe."):
-                below += vars(value).values()
+                below += () if issubclass(kind, _KINDS) else vars(value).values()
         level = below
-    return found

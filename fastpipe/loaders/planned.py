@@ -12,17 +12,21 @@ from fastpipe.device import Allocate
 from fastpipe.errors import warn
 from fastpipe.loaders.cursor import Cursor
 from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, OrderSettings
+from fastpipe.loaders.migrate import ChunksRecipe, migrate, order_of
 from fastpipe.loaders.sampler_draws import repeating_draws
 from fastpipe.loaders.samplers import SamplerEpoch, SamplerView
 from fastpipe.loaders.seeds import has_process_group
 from fastpipe.loaders.stage import Mark, Pass, Stage, apply_transform
 from fastpipe.loaders.transforms import checked_transform
 from fastpipe.plan import Integers
-from fastpipe.plan.recipe import Population, Quota, Recipe
+from fastpipe.plan.recipe import Population, Recipe, SourceDraws
 from fastpipe.plan.sampled import SampledSchedule, length_of
 from fastpipe.plan.schedule import Progress, Schedule, Span, samples_per_rank
 from fastpipe.plan.state import read_state, write_state
 from fastpipe.support.arguments import list_choices
+
+_EPOCHS_FORESEEN = 8
+AnySchedule = Schedule | SampledSchedule
 
 
 class PlannedLoader(Stage):
@@ -30,6 +34,8 @@ class PlannedLoader(Stage):
 
     Unless it calls `_describe_data`, all samples are shuffled exactly.
     """
+
+    _chunks_recipe: ChunksRecipe | None = None  # for states of earlier releases
 
     def __init__(
         self,
@@ -48,7 +54,7 @@ class PlannedLoader(Stage):
         size = self._size = len(dataset)
         settings.adopt(dict(dataloader_arguments), size)
         self.dataset, self.transform, self._settings = dataset, transform, settings
-        self._population = Population((Quota(0, size, size),))
+        self._population = Population((SourceDraws(0, size, size),))
         self._recipe = Recipe("exact" if settings.shuffle else "sequential")
         self._positions: Integers | None = None  # in `dataset`, if not the plan's own numbers
         self.cursor = Cursor(SamplerEpoch(settings.sampler, settings.batches))
@@ -69,8 +75,8 @@ class PlannedLoader(Stage):
         }
 
     @abstractmethod
-    def _batches(self, spans: Iterator[Span], allocate: Allocate | None) -> Iterator[Any]:
-        """One batch for each in `spans`. The result has a `close()`, as a generator does."""
+    def _batches(self, schedule: AnySchedule, allocate: Allocate | None) -> Iterator[Any]:
+        """One batch for each in the schedule. The result has a `close()`, as a generator does."""
 
     def _describe_data(
         self,
@@ -120,14 +126,13 @@ class PlannedLoader(Stage):
         return len(batches) if batches is not None else -(-self._rank_samples() // self.batch_size)
 
     def state_dict(self) -> dict[str, Any]:
-        return write_state(self.cursor.reached, self._facts, self._recipe.algorithm)
+        return write_state(self.cursor.reached, self._settled_recipe(), self._facts)
 
     def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
+        state = migrate(state, self._recipe, self._chunks_recipe)
         seed = self._settings.seed_to_resume(state)
         progress = read_state(state, {**self._facts, "seed": seed}, self._population, strict)
         self._settings.seed = self._facts["seed"] = seed
-        if state["algorithm"] != self._recipe.algorithm:  # it holds for the later epochs too
-            self._recipe = self._recipe_under(state["algorithm"])
         if self._settings.distributed_sampler is not None and progress.sampler_epoch is None:
             progress = progress._replace(sampler_epoch=progress.epoch)  # its epoch gave its order
         self._resume_at(progress if strict else progress._replace(digest=None))
@@ -138,11 +143,18 @@ class PlannedLoader(Stage):
             return _no_batches()
         schedule = self._schedule(start)
         self._warn_of_traps()
-        batches = self._batches(schedule.spans(), allocate)
-        return _MarkedPass(batches, schedule, start, self.rank, checked_transform(self.transform))
+        batches = self._batches(schedule, allocate)
+        return _MarkedPass(batches, schedule, self.rank, checked_transform(self.transform))
 
-    def _recipe_under(self, algorithm: int) -> Recipe:
-        return self._recipe._replace(algorithm=algorithm)
+    def _settled_recipe(self) -> Recipe:
+        """For a subclass that chooses its recipe only when it is first needed."""
+        return self._recipe
+
+    def _later_spans(self, start: Progress) -> Iterator[Span]:
+        """Those of the epochs that are likely to follow. A user's sampler is not asked."""
+        for step in range(1, _EPOCHS_FORESEEN + 1) if self._settings.shuffle else ():
+            told = None if start.sampler_epoch is None else start.sampler_epoch + step
+            yield from self._schedule(Progress(start.epoch + step, sampler_epoch=told)).spans()
 
     def _upcoming_samples(self) -> Iterator[int]:
         for span in self._schedule(self.cursor.next_start()).spans() if self._size else ():
@@ -166,7 +178,7 @@ class PlannedLoader(Stage):
             self._has_warned_of_ranks = True
             warn(trap)
 
-    def _schedule(self, start: Progress) -> Schedule | SampledSchedule:
+    def _schedule(self, start: Progress) -> AnySchedule:
         settings = self._settings
         rank, world_size = self._rank_and_world_size()
         if settings.batches is not None:
@@ -179,7 +191,7 @@ class PlannedLoader(Stage):
             self._facts["seed"] = settings.agree_on_seed()
         return Schedule(
             self._population,
-            self._recipe,
+            self._settled_recipe(),
             start,
             seed=settings.seed,
             rank=rank,
@@ -188,6 +200,7 @@ class PlannedLoader(Stage):
             drop_last=settings.drop_last,
             pad_ranks=settings.pads_ranks,
             even=settings.even,
+            order_of=order_of,
         )
 
     def _rank_samples(self) -> int:
@@ -230,13 +243,12 @@ class _MarkedPass:
     def __init__(
         self,
         batches: Any,
-        schedule: Schedule | SampledSchedule,
-        start: Progress,
+        schedule: AnySchedule,
         rank: int,
         transform: Transform | None,
     ) -> None:
         self._batches, self._schedule, self._transform = batches, schedule, transform
-        self._start, self._rank, self._count = start, rank, 0
+        self._start, self._rank, self._count = schedule.start, rank, 0
 
     def __next__(self) -> tuple[Mark, Any]:
         batch = next(self._batches)

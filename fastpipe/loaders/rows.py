@@ -15,7 +15,7 @@ from fastpipe.datasets import keys
 from fastpipe.datasets.bulk.arrays import Arrays
 from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.discovery import is_from_a_format
-from fastpipe.engine.budget import least_memory
+from fastpipe.engine.groups import memory_for_whole_bands
 from fastpipe.formats import open_sources
 from fastpipe.loaders.chunked import ChunkLoader
 from fastpipe.plan.windows import Window
@@ -109,7 +109,7 @@ def read_in_order(
     rows: ChunkDataset, wanted: range, batch_size: int, read_ahead: int
 ) -> Generator[Any, None, None]:
     """Batches of the `wanted` rows, not sharded by rank, with `read_ahead` bytes of buffer."""
-    memory = read_ahead + 2 * least_memory(rows.fields, rows.index)
+    memory = read_ahead + 2 * memory_for_whole_bands(rows.fields, rows.index)
     part = rows if len(wanted) == len(rows) else rows.take(np.arange(wanted.start, wanted.stop))
     with ChunkLoader(part, batch_size, seed=0, memory=memory, world_size=1) as loader:
         yield from loader

@@ -1,7 +1,7 @@
 """Which rows make a sample, and which samples make a batch. Integers only: no data, no torch.
 
-Saved loader states replay this arithmetic. A change to any order needs a new
-`recipe.ALGORITHM_VERSION`, with the old one kept.
+A saved state replays this arithmetic from its recipe. A change to the order that a recipe gives
+needs a new `recipe.ALGORITHM`, with the old one kept in `loaders/migrate.py`.
 """
 
 import numpy as np

@@ -1,7 +1,6 @@
-"""One epoch's samples in a row, before ranks and lanes deal them out.
+"""`shuffle="chunks"`: runs of neighbouring blocks in random order, each block shuffled in itself.
 
-Under "lanes" the deck is runs of neighbouring blocks in random order, each block shuffled within
-itself, so that any stretch of it reads few chunks. Nothing here has an entry per sample.
+Any stretch of that row reads few chunks. A rank goes through its share in many lanes at once.
 """
 
 import math
@@ -11,126 +10,118 @@ from typing import NamedTuple
 import numpy as np
 
 from fastpipe.plan import Integers
-from fastpipe.plan.hashing import derive_key, mix, permutation, permute
+from fastpipe.plan.exact import ExactOrder, PlainShare, Share
+from fastpipe.plan.hashing import derive_key, permutation
 from fastpipe.plan.intervals import Intervals
-from fastpipe.plan.laps import count_pieces, stretches_of_epoch
-from fastpipe.plan.recipe import Population, Recipe
+from fastpipe.plan.lanes import Lanes, Timetable, zigzag
+from fastpipe.plan.laps import Lap, count_parts
+from fastpipe.plan.recipe import Population, Recipe, SourceDraws
+from fastpipe.plan.turns import Turns
 
 _BLOCKS_SAMPLED = 1024
 
 
 class Blocks(NamedTuple):
-    """The block around each of some cards."""
+    """The block around each of some places."""
 
     first_rows: Integers
-    end_rows: Integers
-    cards_before: Integers  # within the block
-    cards_from: Integers  # this card, and those after it in the block
+    places_before: Integers  # within the block
+    places_from: Integers  # this place, and those after it in the block
 
 
-class Deck:
-    """Maps cards, numbered 0 up to `len(deck)`, to sample numbers."""
-
-    def __init__(self, population: Population, recipe: Recipe, seed: int, epoch: int) -> None:
-        self._population, self._recipe = population, recipe
-        self.key = derive_key(seed, epoch)
-        parts, facts = [], []
-        for quota, key, part in stretches_of_epoch(population, recipe, seed, epoch):
-            parts.append(part)
-            facts.append((quota.start, quota.end, key))
-        runs = Intervals.join(parts)
-        lap_of_run = np.repeat(np.arange(len(parts)), [len(part.starts) for part in parts])
-        if recipe.kind == "lanes" and len(parts) > 1:
-            order = permutation(len(lap_of_run), self.key)
-            runs, lap_of_run = Intervals(runs.starts[order], runs.lengths[order]), lap_of_run[order]
-        if recipe.kind == "lanes" and recipe.algorithm > 1 and recipe.shares > 1:
-            runs, origins = self._spread_over_shares(runs)
-            lap_of_run = lap_of_run[origins]
-        self._runs = runs
-        starts, ends, self._keys = np.array(facts, np.uint64)[lap_of_run].T
-        self._quota_starts, self._quota_ends = starts.astype(np.int64), ends.astype(np.int64)
-
-    def __len__(self) -> int:
-        return len(self._runs)
-
-    def cards(self) -> Intervals:
-        """Every card, in the order in which ranks share them out.
-
-        Under "lanes" that starts at a random card and goes round. Each sample is then as likely to
-        be at any place as at another, however long its block is.
-        """
-        is_turned = self._recipe.kind == "lanes" and self._recipe.algorithm > 1
-        first = derive_key(self.key) % len(self) if is_turned else 0
+class ChunkOrder(ExactOrder):
+    def places(self) -> Intervals:
+        """Starts at a random place and wraps round, so that long blocks are not favoured."""
+        first = derive_key(self.key) % len(self)
         return Intervals([first, 0], [len(self) - first, first])
 
+    def share(self, places: Intervals, key: int) -> Share:
+        recipe = self._recipe
+        if recipe.workers > 1:
+            return Turns(places, recipe.workers, recipe.turn, key, self._in_lanes)
+        return self._in_lanes(places, key)
+
+    def samples(self, places: Integers) -> Integers:
+        unshuffled, run = self._runs.locate(places)
+        return self._shuffle(unshuffled, run, *self._block_bounds(unshuffled, run)[1:])
+
+    def blocks(self, places: Integers) -> Blocks:
+        unshuffled, run = self._runs.locate(places)
+        first_rows, start, end = self._block_bounds(unshuffled, run)
+        before = np.minimum(unshuffled - start, places - self._runs.offsets[run])
+        after = np.minimum(end - unshuffled, self._runs.offsets[run + 1] - places)
+        return Blocks(first_rows, before, after)
+
+    def _in_lanes(self, places: Intervals, key: int) -> Share:
+        if self._recipe.lanes == 1 or len(places) == 0:
+            return PlainShare(places)
+        return Lanes(places, self._timetable(places, key), key)
+
+    def _timetable(self, places: Intervals, key: int) -> Timetable:
+        return zigzag(len(places), self._recipe.lanes, self._mean_block)
+
     @cached_property
-    def mean_block(self) -> float:
-        """About how many cards in a row share a block."""
+    def _mean_block(self) -> float:
+        """About how many places in a row share a block."""
         probes = min(len(self), _BLOCKS_SAMPLED)
         blocks = self.blocks(np.arange(probes, dtype=np.int64) * len(self) // probes)
         # A block is met in proportion to its length, which a harmonic mean undoes.
-        return probes / math.fsum((1 / (blocks.cards_before + blocks.cards_from)).tolist())
+        return probes / math.fsum((1 / (blocks.places_before + blocks.places_from)).tolist())
 
-    def samples(self, cards: Integers) -> Integers:
-        kind = self._recipe.kind
-        if kind == "exact" and len(self._keys) > 1:
-            cards = permute(cards, len(self), self.key)
-        unshuffled, run = self._runs.locate(cards)
-        if kind == "sequential":
-            return unshuffled
-        start, end = self._quota_starts[run], self._quota_ends[run]
-        if kind == "lanes":
-            _, _, start, end = self._block_bounds(unshuffled, run)
-        places = permute(unshuffled - start, end - start, mix(start, self._keys[run]))
-        samples: Integers = start + places
-        return samples
+    def _part_of_lap(self, source: SourceDraws, key: int, low: int, high: int) -> Intervals:
+        return Lap(self._population, self._recipe, source, key, len(self._population)).part(
+            low, high
+        )
 
-    def blocks(self, cards: Integers) -> Blocks:
-        unshuffled, run = self._runs.locate(cards)
-        first_rows, end_rows, start, end = self._block_bounds(unshuffled, run)
-        before = np.minimum(unshuffled - start, cards - self._runs.offsets[run])
-        after = np.minimum(end - unshuffled, self._runs.offsets[run + 1] - cards)
-        return Blocks(first_rows, end_rows, before, after)
+    def _arrange(self, laps: list[Intervals]) -> tuple[Intervals, Integers]:
+        runs, lap_of_run = super()._arrange(laps)
+        if len(laps) > 1:
+            order = permutation(len(lap_of_run), self.key)
+            runs, lap_of_run = Intervals(runs.starts[order], runs.lengths[order]), lap_of_run[order]
+        if self._recipe.shares > 1:
+            runs, origins = self._spread_over_shares(runs)
+            lap_of_run = lap_of_run[origins]
+        return runs, lap_of_run
 
     def _spread_over_shares(self, runs: Intervals) -> tuple[Intervals, Integers]:
-        """Cut runs that would fill too much of one share. Also gives the run of each piece."""
+        """Cut runs that would fill too much of one share. Also gives the run of each part."""
         index, grid = self._population.index, self._population.grids[self._recipe.lead]
         assert index is not None
         share, count = len(runs) // self._recipe.shares, len(runs.starts)
-        if count_pieces(runs.lengths, np.ones_like(runs.lengths), share, self._recipe).max() == 1:
+        if count_parts(runs.lengths, np.ones_like(runs.lengths), share, self._recipe).max() == 1:
             return runs, np.arange(count, dtype=np.int64)
         first, last = (
             grid.locate(index.locate(samples).inside())[0]
             for samples in (runs.starts, runs.starts + runs.lengths - 1)
         )
-        pieces = count_pieces(runs.lengths, last - first + 1, share, self._recipe)
-        blocks = np.minimum(pieces, last - first + 1)
-        pieces = -(-pieces // blocks) * blocks  # as many of each block
-        turns, run = Intervals(np.zeros_like(pieces), pieces).locate(np.arange(pieces.sum()))
-        # A run's pieces lie evenly along the deck, and come from each of its blocks in turn.
-        order = np.argsort((turns + run / count) / pieces[run], kind="stable")
+        parts = count_parts(runs.lengths, last - first + 1, share, self._recipe)
+        blocks = np.minimum(parts, last - first + 1)
+        parts = -(-parts // blocks) * blocks  # as many of each block
+        turns, run = Intervals(np.zeros_like(parts), parts).locate(np.arange(parts.sum()))
+        # A run's parts lie evenly along the epoch, and come from each of its blocks in turn.
+        order = np.argsort((turns + run / count) / parts[run], kind="stable")
         turns, run = turns[order], run[order]
-        lengths, blocks, pieces = runs.lengths[run], blocks[run], pieces[run]
-        piece = turns % blocks * (pieces // blocks) + turns // blocks
-        begins, ends = piece * lengths // pieces, (piece + 1) * lengths // pieces
+        lengths, blocks, parts = runs.lengths[run], blocks[run], parts[run]
+        part = turns % blocks * (parts // blocks) + turns // blocks
+        begins, ends = part * lengths // parts, (part + 1) * lengths // parts
         return Intervals(runs.starts[run] + begins, ends - begins), run[ends > begins]
 
     def _block_bounds(
         self, samples: Integers, run: Integers
-    ) -> tuple[Integers, Integers, Integers, Integers]:
-        """In rows, then in samples. Blocks are cut in rows, since chunks are."""
+    ) -> tuple[Integers, Integers, Integers]:
+        """Its first row, then its bounds in samples. Blocks are cut in rows, since chunks are."""
         index, grid = self._population.index, self._population.grids[self._recipe.lead]
         assert index is not None
         first_rows, end_rows = grid.bounds(grid.locate(index.locate(samples).inside())[0])
-        start = np.maximum(index.samples_before(first_rows), self._quota_starts[run])
-        end = np.minimum(index.samples_before(end_rows), self._quota_ends[run])
-        return first_rows, end_rows, start, end
+        start = np.maximum(index.samples_before(first_rows), self._source_starts[run])
+        end = np.minimum(index.samples_before(end_rows), self._source_ends[run])
+        return first_rows, start, end
 
 
 def open_blocks(population: Population, recipe: Recipe, world_size: int) -> int:
     """How many blocks a rank's lanes draw on at once. A short share has few to open."""
-    deck = Deck(population, recipe._replace(shares=world_size), seed=0, epoch=0)
-    share = max(1, len(deck) // world_size)
+    order = ChunkOrder(population, recipe._replace(shares=world_size), seed=0, epoch=0)
+    share = max(1, len(order) // world_size)
     probes = min(share, 8 * recipe.lanes)
-    blocks = deck.blocks(np.arange(probes, dtype=np.int64) * share // probes)
+    blocks = order.blocks(np.arange(probes, dtype=np.int64) * share // probes)
     return min(recipe.lanes, len(np.unique(blocks.first_rows)))

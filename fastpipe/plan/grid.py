@@ -69,6 +69,19 @@ class Grid:
         first = self.row_offsets[source] + number * length
         return first, np.minimum(first + length, self.row_offsets[source + 1])
 
+    def runs(self, rows: Integers, counts: Integers, targets: Integers) -> Integers:
+        """A table of runs, as `native/calls.py` has it. No run may cross the edge of a band."""
+        bands, places = self.locate(rows)
+        return np.column_stack([*self.origin(bands), places, counts, targets, np.zeros_like(rows)])
+
+    def runs_of_rows(self, rows: Integers, targets: Integers) -> Integers:
+        """The same for single rows in any order. Neighbours that stay neighbours make one run."""
+        goes_on = (np.diff(rows) == 1) & (np.diff(targets) == 1) & (self.locate(rows)[1][1:] > 0)
+        edges = np.flatnonzero(np.concatenate([[True], ~goes_on, [True]]))
+        order = rows[edges[:-1]].argsort(kind="stable")
+        firsts = edges[order]
+        return self.runs(rows[firsts], edges[order + 1] - firsts, targets[firsts])
+
     def cover(self, starts: Integers, ends: Integers) -> tuple[Integers, Integers]:
         """The bands under ascending, non-empty row ranges, as disjoint (first, last) stretches."""
         first, last = self.locate(starts)[0], self.locate(ends - 1)[0]

@@ -42,7 +42,7 @@ class Intervals:
         low, high = low[high > low], high[high > low]
         first = segment_of(self.offsets, low)
         touched = Intervals(first, segment_of(self.offsets, high - 1) - first + 1)
-        which, piece = touched.locate(np.arange(len(touched), dtype=np.int64))
-        start = np.maximum(self.offsets[which], low[piece])
-        stop = np.minimum(self.offsets[which + 1], high[piece])
+        which, cut = touched.locate(np.arange(len(touched), dtype=np.int64))
+        start = np.maximum(self.offsets[which], low[cut])
+        stop = np.minimum(self.offsets[which + 1], high[cut])
         return Intervals(self.starts[which] + start - self.offsets[which], stop - start)

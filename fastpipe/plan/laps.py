@@ -1,19 +1,13 @@
-"""Which samples an epoch takes from a source.
-
-A source is an endless series of shuffled laps, of which each epoch takes the next stretch. So no
-sample of it comes round again before all the others have.
-"""
+"""One trip through all of a source's samples under `shuffle="chunks"`, as runs of blocks."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
 
 import numpy as np
 
 from fastpipe.plan import Integers
 from fastpipe.plan.hashing import derive_key, mix, permutation
 from fastpipe.plan.intervals import Intervals
-from fastpipe.plan.recipe import Population, Quota, Recipe
-from fastpipe.plan.weights import draws_before
+from fastpipe.plan.recipe import Population, Recipe, SourceDraws
 
 # Past this many runs, runs get longer: planning then takes the same time at any size.
 _MOST_RUNS = 2**18
@@ -22,66 +16,52 @@ _FEWEST_BLOCKS = 40
 _BLOCKS_ONCE_CUT = 48
 
 
-def stretches_of_epoch(
-    population: Population, recipe: Recipe, seed: int, epoch: int
-) -> Iterator[tuple[Quota, int, Intervals]]:
-    """For each lap that the epoch meets: its quota, its key, and the runs taken from it."""
-    quotas = population.quotas
-    begins, ends = (
-        [number * quota.draws for quota in quotas]
-        if recipe.algorithm == 1
-        else draws_before(quotas, number, seed)
-        for number in (epoch, epoch + 1)
-    )
-    for quota, begin, end in zip(quotas, begins, ends, strict=True):
-        size = quota.end - quota.start
-        for lap in range(begin // size, -(-end // size)) if end > begin else ():
-            key = derive_key(seed, lap, quota.start)
-            low, high = max(0, begin - lap * size), min(size, end - lap * size)
-            if recipe.kind == "lanes":
-                yield quota, key, _Lap(population, recipe, quota, key).stretch(low, high)
-            else:
-                yield quota, key, Intervals([quota.start + low], [high - low])
+def count_parts(lengths: Integers, blocks: Integers, samples: int, recipe: Recipe) -> Integers:
+    """Into how many parts to cut each run, so that any stretch of `samples` meets enough blocks.
 
-
-def count_pieces(lengths: Integers, blocks: Integers, samples: int, recipe: Recipe) -> Integers:
-    """Into how many pieces to cut each run, so that any stretch of `samples` meets enough blocks.
-
-    Every piece costs a reading. So runs keep the recipe's length, unless their very blocks are cut.
+    Each part decodes its chunks again, so a run is cut finely only if its blocks are too long.
     """
-    limit, piece = (
+    limit, part = (
         max(1, samples // min(recipe.lanes, wanted))
         for wanted in (_FEWEST_BLOCKS, _BLOCKS_ONCE_CUT)
     )
-    longest = np.where(lengths > blocks * limit, piece, limit * recipe.run_blocks)
+    longest = np.where(lengths > blocks * limit, part, limit * recipe.run_blocks)
     return np.maximum(1, -(-lengths // longest))
 
 
-class _Lap:
-    """All of a quota's samples, as runs of neighbouring blocks in random order.
+class Lap:
+    """All of a source's samples, as runs of neighbouring blocks in random order.
 
     For epochs too short to mix whole runs, the lap is several sweeps over them, each in an order
-    of its own, and a sweep takes at most one piece of a run.
+    of its own, and a sweep takes at most one part of a run.
     """
 
-    def __init__(self, population: Population, recipe: Recipe, quota: Quota, key: int) -> None:
+    def __init__(
+        self,
+        population: Population,
+        recipe: Recipe,
+        source: SourceDraws,
+        key: int,
+        epoch_size: int | None,
+    ) -> None:
+        """Without an `epoch_size`, runs are never cut."""
         index, grid = population.index, population.grids[recipe.lead]
         assert index is not None
-        outermost = index.locate(np.array([quota.start, quota.end - 1], np.int64)).inside()
+        outermost = index.locate(np.array([source.start, source.end - 1], np.int64)).inside()
         first, last = grid.locate(outermost)[0].tolist()
         step = max(recipe.run_blocks, -(-grid.band_count // _MOST_RUNS))
         # The cuts move from lap to lap, so that no block always opens its run.
         cuts = np.arange(first + 1 + key % step, last + 1, step, dtype=np.int64)
-        edges = np.r_[quota.start, index.samples_before(grid.bounds(cuts)[0]), quota.end]
+        edges = np.r_[source.start, index.samples_before(grid.bounds(cuts)[0]), source.end]
         self._starts, self._lengths = edges[:-1], np.diff(edges)
         self._key, self._sweeps = key, 1
-        if len(population) < len(index) and recipe.algorithm > 1:
+        if epoch_size is not None and epoch_size < len(index):
             blocks = np.diff(np.r_[first, cuts, last + 1])
-            self._pieces = count_pieces(self._lengths, blocks, len(population), recipe)
-            self._sweeps = int(self._pieces.max())
+            self._parts = count_parts(self._lengths, blocks, epoch_size, recipe)
+            self._sweeps = int(self._parts.max())
             self._lags = (mix(self._starts, key) % np.uint64(self._sweeps)).astype(np.int64)
 
-    def stretch(self, low: int, high: int) -> Intervals:
+    def part(self, low: int, high: int) -> Intervals:
         """The runs at the places `low` up to `high`."""
         if self._sweeps == 1:
             order = permutation(len(self._starts), self._key)
@@ -101,6 +81,6 @@ class _Lap:
 
     def _taken_before(self, sweep: int) -> Integers:
         """The samples of each run that the earlier sweeps take."""
-        pieces = (sweep * self._pieces + self._lags) // self._sweeps
-        taken: Integers = pieces * self._lengths // self._pieces
+        parts = (sweep * self._parts + self._lags) // self._sweeps
+        taken: Integers = parts * self._lengths // self._parts
         return taken

@@ -8,14 +8,19 @@ from typing import Any
 import numpy as np
 
 from fastpipe.plan import Integers
-from fastpipe.plan.recipe import ALGORITHM_VERSION, Population, Recipe
+from fastpipe.plan.recipe import ALGORITHM, Population, Recipe
 from fastpipe.plan.schedule import Progress
 from fastpipe.support.arguments import one_of, whole_number
+from fastpipe.support.versioned import VersionedFormat
 
-FORMAT = "fastpipe-loader-state"
-FORMAT_VERSION = 1
-# With strict=False these may differ: the saved recipe and legs fix the rest of the epoch.
-_NEGOTIABLE = ("batch_size", "drop_last", "memory")
+STATE = VersionedFormat(
+    "fastpipe-loader-state",
+    2,
+    "a fastpipe loader's state",
+    "Pass what state_dict() returned, or skip the state and call set_epoch().",
+)
+# With strict=False these may differ: the saved recipe and position fix the rest of the epoch.
+_NEGOTIABLE = ("batch_size", "drop_last")
 _LONGEST_FACT = 120
 _MOST_RANKS = 2**20
 
@@ -28,21 +33,14 @@ def digest(*arrays: Integers) -> str:
     return hasher.hexdigest()
 
 
-def write_state(
-    progress: Progress, facts: Mapping[str, Any], algorithm: int = ALGORITHM_VERSION
-) -> dict[str, Any]:
-    recipe = None
-    if progress.recipe:
-        recipe = progress.recipe._asdict()
-        algorithm = recipe.pop("algorithm")
+def write_state(progress: Progress, recipe: Recipe, facts: Mapping[str, Any]) -> dict[str, Any]:
+    """`recipe` is that of an epoch which has not begun."""
     return {
-        "format": FORMAT,
-        "version": FORMAT_VERSION,
-        "algorithm": algorithm,
+        **STATE.header(),
         "epoch": progress.epoch,
         "batches": progress.batches,
-        "legs": [list(leg) for leg in progress.legs],
-        "recipe": recipe,
+        "taken": [list(pair) for pair in progress.taken],
+        "recipe": (progress.recipe or recipe)._asdict(),
         "sampler_digest": list(progress.digest) if progress.digest else None,
         "sampler_epoch": progress.sampler_epoch,
         "sampler_draws": progress.sampler_draws,
@@ -53,21 +51,13 @@ def write_state(
 def read_state(
     state: Any, facts: Mapping[str, Any], population: Population, strict: bool
 ) -> Progress:
-    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
-        raise ValueError("This is not a fastpipe loader's state: pass what state_dict() returned")
-    for name, known in (("version", FORMAT_VERSION), ("algorithm", ALGORITHM_VERSION)):
-        if state.get(name) not in range(1, known + 1):
-            raise ValueError(
-                f"This loader state has {name} {state.get(name)!r}, and this fastpipe reads "
-                f"up to {known}. Upgrade fastpipe, or skip the state and call set_epoch()."
-            )
-    try:
+    """`state` is of today's version."""
+    with STATE.parsing("This loader state"):
+        is_newer = state["recipe"].get("algorithm", ALGORITHM) > ALGORITHM
         differences = _differences(state["fingerprint"], facts, strict)
-        progress = None if differences else _parse(state, population)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise ValueError(
-            f"This loader state is damaged ({error!r}). Skip it and call set_epoch()."
-        ) from error
+        progress = None if differences or is_newer else _parse(state, population)
+    if is_newer:
+        raise ValueError("This loader state has a newer release's order. Upgrade fastpipe.")
     if progress is None:
         advice = "Restore those, or skip the state and call set_epoch()."
         if set(differences) <= set(_NEGOTIABLE):
@@ -88,27 +78,27 @@ def _differences(saved: Any, facts: Mapping[str, Any], strict: bool) -> dict[str
 
 
 def _parse(state: Mapping[str, Any], population: Population) -> Progress:
-    legs = tuple(
+    so_far = tuple(
         (whole_number(ranks, "a world size", least=1), whole_number(taken, "a position"))
-        for ranks, taken in state["legs"]
+        for ranks, taken in state["taken"]
     )
-    if any(ranks > _MOST_RANKS for ranks, _ in legs):
+    if any(ranks > _MOST_RANKS for ranks, _ in so_far):
         raise ValueError(f"it has more than {_MOST_RANKS} ranks")
-    if legs and sum(ranks * taken for ranks, taken in legs) >= len(population):
+    if so_far and sum(ranks * taken for ranks, taken in so_far) >= len(population):
         raise ValueError("its position is past the end of the epoch")
-    recipe = None
-    if legs:
-        recipe = Recipe(**state["recipe"], algorithm=state["algorithm"])
-        one_of(recipe.kind, "kind", ("sequential", "exact", "lanes"))
-        for name in ("lanes", "run_blocks", "workers", "turn", "shares"):
-            whole_number(getattr(recipe, name), name, least=1)
-        if recipe.kind == "lanes":
-            one_of(recipe.lead, "lead", tuple(population.grids))
+    recipe = Recipe(**state["recipe"])
+    one_of(recipe.kind, "kind", ("sequential", "exact", "chunks"))
+    for name in ("lanes", "run_blocks", "workers", "turn", "shares", "algorithm"):
+        whole_number(getattr(recipe, name), name, least=1)
+    if recipe.kind == "chunks":
+        one_of(recipe.lead, "lead", tuple(population.grids))
+    elif recipe.lead and recipe.lead not in population.grids:
+        raise ValueError(f"its ranks were dealt the chunks of {recipe.lead!r}")
     saved_digest, sampler_epoch = state["sampler_digest"], state.get("sampler_epoch")
     return Progress(
         whole_number(state["epoch"], "epoch"),
         whole_number(state["batches"], "batches"),
-        legs,
+        so_far,
         recipe,
         (int(saved_digest[0]), int(saved_digest[1])) if saved_digest else None,
         None if sampler_epoch is None else whole_number(sampler_epoch, "sampler_epoch"),

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastpipe.plan.hashing import derive_key, permutation
-from fastpipe.plan.recipe import Quota
+from fastpipe.plan.recipe import SourceDraws
 from fastpipe.support.arguments import whole_number
 
 MOST_REPEATS = 100_000
@@ -19,40 +19,43 @@ _GOLDEN = 0x9E3779B9  # _WHOLE over the golden ratio, whose multiples spread the
 
 def share_out(
     bounds: Sequence[int], weights: Sequence[float] | None, samples_per_epoch: int | None
-) -> tuple[Quota, ...]:
-    """Quotas for sources whose samples lie between successive `bounds`."""
+) -> tuple[SourceDraws, ...]:
+    """The draws from sources whose samples lie between successive `bounds`."""
     total = bounds[-1]
     if samples_per_epoch is not None:
         total = whole_number(samples_per_epoch, "samples_per_epoch", least=1)
     if weights is None:
-        quotas = [Quota(0, bounds[-1], total)]
+        sources = [SourceDraws(0, bounds[-1], total)]
     else:
         checked = _checked(weights, len(bounds) - 1)
         scale = total / sum(checked, Fraction())
         shares = [weight * scale for weight in checked]
-        quotas = list(map(Quota, bounds, bounds[1:], _largest_remainders(shares, total), shares))
-    for source, quota in enumerate(quotas):
-        if (quota.draws or quota.share) and quota.start == quota.end:
-            raise ValueError(f"Source {source} has a weight but no samples: give it weight 0")
-    quotas = [quota for quota in quotas if quota.draws or quota.share]
-    repeats = sum(quota.draws // (quota.end - quota.start) for quota in quotas)
+        sources = list(
+            map(SourceDraws, bounds, bounds[1:], _largest_remainders(shares, total), shares)
+        )
+    for number, source in enumerate(sources):
+        if (source.draws or source.mean) and source.start == source.end:
+            raise ValueError(f"Source {number} has a weight but no samples: give it weight 0")
+    sources = [source for source in sources if source.draws or source.mean]
+    repeats = sum(source.draws // (source.end - source.start) for source in sources)
     if repeats > MOST_REPEATS:
         raise ValueError(
             f"An epoch would go through its sources {repeats:,} times, and the limit is "
             f"{MOST_REPEATS:,}. Lower samples_per_epoch, or the weight of the smallest source."
         )
-    return tuple(quotas)
+    return tuple(sources)
 
 
-def draws_before(quotas: Sequence[Quota], epoch: int, seed: int) -> list[int]:
-    """How many samples of each quota the epochs before this one take in all.
+def draws_before(sources: Sequence[SourceDraws], epoch: int, seed: int) -> list[int]:
+    """How many samples of each source the epochs before this one take in all.
 
-    The shares lie end to end along a ruler, and an epoch gives each the marks that fall on it: its
-    share, rounded up or down. The marks shift from epoch to epoch, so the roundings cancel.
+    This is systematic sampling: the sources' mean draws lie end to end, and each gets as many
+    samples as there are whole numbers in its interval. An offset moves on with the epoch, so the
+    roundings cancel.
     """
     key = derive_key(seed)
-    order = permutation(len(quotas), key)
-    shares = [quotas[number].share or quotas[number].draws for number in order.tolist()]
+    order = permutation(len(sources), key)
+    shares = [sources[number].mean or sources[number].draws for number in order.tolist()]
     ends = [round(end * _WHOLE) + key % _WHOLE for end in accumulate(shares, initial=0)]
     draws: list[int] = np.diff(_sum_of_floors(epoch, ends))[np.argsort(order)].tolist()
     return draws
@@ -73,11 +76,11 @@ def _sum_of_floors(terms: int, starts: list[int]) -> NDArray[np.object_]:
     return total
 
 
-def _checked(weights: Sequence[float], sources: int) -> list[Fraction]:
+def _checked(weights: Sequence[float], count: int) -> list[Fraction]:
     values = [float(weight) for weight in weights]
-    if len(values) != sources:
+    if len(values) != count:
         raise ValueError(
-            f"weights needs one entry per joined source: {sources}, not {len(values)}. "
+            f"weights needs one entry per joined source: {count}, not {len(values)}. "
             "For a weight per sample, pass sampler=WeightedRandomSampler(...)."
         )
     if not all(0 <= value < math.inf for value in values) or not any(values):

@@ -102,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--batch-size", type=int, default=32, help="for each rank (default: 32)")
     add("--learning-rate", type=float, default=1e-4, help="default: 1e-4")
     add("--seed", type=int, default=0, help="default: 0")
-    add("--memory", default="2GiB", help="the loader's budget (default: 2GiB)")
+    add("--memory", help="the loader's cap on decoded data, such as 8GiB")
     add("--device", help="default: the accelerator, else the CPU")
     add("--bf16", action=argparse.BooleanOptionalAction, help="default: on a GPU that has it")
     add("--compile", action="store_true", help="torch.compile, with CUDA graphs on a GPU")

@@ -38,7 +38,7 @@ def train(
     batch_size: int = 32,
     learning_rate: float = 1e-4,
     seed: int = 0,
-    memory: int | str = "2GiB",
+    memory: int | str | None = None,
     device: DeviceLike = None,
     bf16: bool | None = None,
     compile: bool = False,

@@ -10,7 +10,7 @@ _Value = TypeVar("_Value")
 _ENTRY_BYTES = 512  # Python's share of an entry
 
 
-class Entry(Generic[_Value]):
+class CacheEntry(Generic[_Value]):
     """Whoever finds it empty takes its lock and fills it, so that a value is made only once."""
 
     __slots__ = ("lock", "nbytes", "value")
@@ -30,16 +30,16 @@ class LeastRecentlyUsed(Generic[_Value]):
             os.register_at_fork(after_in_child=self.clear)  # another thread may have held a lock
 
     def clear(self) -> None:
-        self._entries: OrderedDict[Hashable, Entry[_Value]] = OrderedDict()
+        self._entries: OrderedDict[Hashable, CacheEntry[_Value]] = OrderedDict()
         self._lock, self._held, self.evictions = threading.Lock(), 0, 0
 
-    def entry(self, name: Hashable) -> Entry[_Value]:
+    def entry(self, name: Hashable) -> CacheEntry[_Value]:
         with self._lock:
-            entry = self._entries.get(name) or self._entries.setdefault(name, Entry())
+            entry = self._entries.get(name) or self._entries.setdefault(name, CacheEntry())
             self._entries.move_to_end(name)
             return entry
 
-    def fill(self, name: Hashable, entry: Entry[_Value], value: _Value, nbytes: int) -> _Value:
+    def fill(self, name: Hashable, entry: CacheEntry[_Value], value: _Value, nbytes: int) -> _Value:
         with self._lock:
             entry.value = value
             if self._entries.get(name) is entry:  # else it was dropped while it was being made

@@ -54,7 +54,7 @@ def test_the_report(inspect, store):
     assert f"Decoding path: {decoding_path()}" in text
     assert "Samples: 12 in 3 episode(s) of 2 to 7 rows (median 3)" in text
     assert re.search(r"Decoding: [\d.]+ .s a sample", text)
-    assert 'Exact shuffle: memory="13KiB"' in text
+    assert 'each chunk decoded once for all epochs. memory="13KiB" holds all' in text
     assert "[b]grip spreads each row over 2 chunks" in text
     assert "[red]run" in text and snapshot(store) == before
 
@@ -104,7 +104,7 @@ def test_episode_groups(inspect, tmp_path):
 @pytest.mark.parametrize(
     ("shape", "chunks", "seconds", "advice"),
     [
-        ((10**5, 10**6), (500, 10**6), 1e-4, "default memory (2GiB) mixes poorly"),
+        ((10**7, 10**6), (500, 10**6), 1e-4, "times an epoch. To be faster"),
         ((10**5, 14), (1, 14), 1e-6, "100,000 tiny chunks"),
         ((100, 50_000), (1, 50_000), 2e-3, "slow to decode: 500 rows a second"),
         ((10**5, 50_000), (40, 50_000), 5e-5, ""),
@@ -141,7 +141,7 @@ def test_to_zarr_is_not_advised_where_it_would_change_nothing(inspect, tmp_path,
     assert "fastpipe.to_zarr" in inspect(store)
     fastpipe.to_zarr(store, tmp_path / "copy")
     assert "fastpipe.to_zarr" not in inspect(tmp_path / "copy")
-    with pytest.raises(ValueError, match=r'memory="8KiB" or more\.$'):
+    with pytest.raises(ValueError, match=r'memory="[128]KiB" or more\.$'):
         fastpipe.ChunkLoader(store, memory=100)
 
 

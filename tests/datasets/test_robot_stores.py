@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from fastpipe import ChunkLoader, StoreError
-from fastpipe.engine.budget import least_memory
+from fastpipe.engine.groups import memory_for_whole_bands
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastpipe.FastpipeWarning")
 
 
 def assert_loads_as(source, expected, **arguments):
     dataset = ChunkLoader(source, **arguments).dataset
-    for memory in ("1GiB", least_memory(dataset.fields, dataset.index)):
+    for memory in ("1GiB", memory_for_whole_bands(dataset.fields, dataset.index)):
         loader = ChunkLoader(dataset, 5, shuffle=True, memory=memory)
         order, batches = list(loader.sampler), list(loader)
         assert set(batches[0]) == set(expected)

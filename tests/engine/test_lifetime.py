@@ -24,7 +24,7 @@ from fastpipe.engine.workers import Workers
 from fastpipe.formats import reading
 from tests.datasets.stores import numbered, write_store
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*too few to mix well")
+pytestmark = pytest.mark.filterwarnings("ignore:.*To be faster")
 WIDTH = 8192  # so that batches are recycled, and gathered on the threads
 
 
@@ -34,7 +34,7 @@ def store(tmp_path):
 
 
 def streaming(store, shuffle=True, **arguments):
-    return ChunkLoader(store, 8, shuffle, keys="x", memory=100 * 4 * WIDTH, **arguments)
+    return ChunkLoader(store, 8, shuffle, seed=0, keys="x", memory=100 * 4 * WIDTH, **arguments)
 
 
 def assert_epoch_is_right(loader):
@@ -100,7 +100,7 @@ def test_pin_memory_pins_where_it_can(store):
 
 
 def test_abandoned_iterators_leave_threads_and_files_flat(store):
-    process, loader = psutil.Process(), streaming(store, threads=3)
+    process, loader = psutil.Process(), streaming(store, False, threads=3)
     count_files = process.num_handles if sys.platform == "win32" else process.num_fds
     gc.collect()
     threads, files = threading.active_count(), count_files()
@@ -261,7 +261,7 @@ def test_a_closed_loaders_memory_goes_back_to_the_system(store):
     np.empty(30 * 2**20, np.uint8)  # freeing this makes malloc keep blocks up to that size
     loader = ChunkLoader(store, 64, True, threads=0)
     batch = next(iter(loader))["x"]
-    addresses = [batch.data_ptr(), loader._engine.get(None).caches.all[0].arenas[0].ctypes.data]
+    addresses = [batch.data_ptr(), loader._engine.get(None).caches[0].arenas[0].ctypes.data]
     assert all(map(is_mapped, addresses))
     del batch
     loader.close()

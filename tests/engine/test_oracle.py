@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from fastpipe import ChunkDataset, ChunkLoader
-from fastpipe.engine.budget import least_memory, memory_for_exact_shuffle
+from fastpipe.engine.budget import Demand, least_memory
+from fastpipe.engine.groups import one_group_per_column
+from fastpipe.formats.decoded_dir import DecodedDir
 from tests.datasets.stores import CODECS, assert_batch_is, oracle, write_store
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastpipe.FastpipeWarning")
@@ -50,23 +52,26 @@ def random_case(draw, folder):
     return dataset, oracle(arrays, ends, windows, pad, pad_mode)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(200))
 def test_batches_match_the_oracle(seed, tmp_path):
     draw = random.Random(seed)
     dataset, samples = random_case(draw, tmp_path)
     assert len(dataset) == len(samples)
-    least = least_memory(dataset.fields, dataset.index)
-    whole = memory_for_exact_shuffle(dataset.fields, dataset.index)
+    groups = one_group_per_column(dataset.fields, dataset.index)
+    folder = tmp_path / "decoded" if draw.random() < 0.15 else None
+    least = least_memory(Demand(groups, 1, disk=folder and DecodedDir(folder, 2**30)))
+    whole = sum(group.total_bytes for group in groups)
     memory = least + int(draw.choice([0, 0.05, 0.2, 0.5, 0.9, 1]) * (whole - least))
     batch_size, drop_last = draw.choice([1, 3, 8, 16]), draw.random() < 0.3
     loader = ChunkLoader(
         dataset,
         batch_size,
-        shuffle=draw.random() < 0.8,
+        shuffle=draw.choice([True, True, "chunks", "chunks", False]),
         drop_last=drop_last,
         seed=seed,
         memory=memory,
         threads=draw.choice([0, 1, 3]),
+        decoded_dir=folder,
     )
     list(islice(loader, 2))  # an abandoned pass must leave the cache sound
     for _ in range(2):

@@ -51,7 +51,7 @@ def test_each_chunk_is_decoded_about_once(ragged, decoded, pad, history, limit, 
     memory = room * CHUNK * 2 * ROW
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FastpipeWarning)
-        loader = ChunkLoader(ragged, 32, True, windows=windows, pad=pad, memory=memory)
+        loader = ChunkLoader(ragged, 32, "chunks", seed=0, windows=windows, pad=pad, memory=memory)
     assert sum(len(batch["cam0"]) for batch in loader) == len(loader.dataset)
     assert reads_per_chunk(decoded, "cam0") <= limit
     assert reads_per_chunk(decoded, "action") == 1
@@ -60,7 +60,7 @@ def test_each_chunk_is_decoded_about_once(ragged, decoded, pad, history, limit, 
 def test_arrays_with_unlike_chunks_are_decoded_about_once(tmp_path, decoded):
     arrays = {name: numbered(12_000) for name in "abc"}
     store = write_store(tmp_path / "s", arrays, {"a": 40, "b": 64, "c": 23})
-    list(ChunkLoader(store, 32, True, memory=4000 * 3 * ROW))
+    list(ChunkLoader(store, 32, "chunks", seed=0, memory=4000 * 3 * ROW))
     rows = {"a": 40, "b": 64, "c": 23}
     assert sum(rows[array[-1]] * n for (array, _), n in decoded.items()) <= 1.25 * 3 * 12_000
 
@@ -72,7 +72,7 @@ def test_sources_with_unlike_chunks_are_decoded_about_once(tmp_path, decoded):
         write_store(tmp_path / f"{number}", {"x": numbered(rows, first=firsts[number])}, rows)
         for number, rows in enumerate(lengths)
     ]
-    loader = ChunkLoader(stores, 32, True, keys="x", memory=sum(lengths) * ROW // 3)
+    loader = ChunkLoader(stores, 32, "chunks", seed=0, keys="x", memory=sum(lengths) * ROW // 3)
     assert sorted(torch.cat(list(loader))[:, 0].tolist()) == list(range(sum(lengths)))
     assert reads_per_chunk(decoded, "x") <= 1.05
 
@@ -80,14 +80,18 @@ def test_sources_with_unlike_chunks_are_decoded_about_once(tmp_path, decoded):
 @pytest.mark.parametrize(("offsets", "limit"), [([0, 1000], 2.05), ([-500, -499, 0, 1, 777], 3.4)])
 def test_far_apart_offsets_decode_each_chunk_once_for_each(large, decoded, offsets, limit):
     dataset = ChunkDataset(large, "x", windows={"x": offsets})
-    loader = ChunkLoader(dataset, 256, True, memory=300 * CHUNK * ROW, samples_per_epoch=24_000)
+    loader = ChunkLoader(
+        dataset, 256, "chunks", seed=0, memory=300 * CHUNK * ROW, samples_per_epoch=24_000
+    )
     assert sum(map(len, loader)) == 24_000
     assert decoded.total() <= limit * 24_000 / CHUNK
 
 
 def test_a_short_epoch_mixes_as_widely_as_it_says(large, decoded):
     memory = 300 * CHUNK * ROW
-    loader = ChunkLoader(large, 64, True, keys="x", memory=memory, samples_per_epoch=384)
+    loader = ChunkLoader(
+        large, 64, "chunks", seed=0, keys="x", memory=memory, samples_per_epoch=384
+    )
     chunks = torch.stack(list(loader))[..., 0] // CHUNK
     assert np.mean([len(batch.unique()) for batch in chunks]) >= 32
     assert f"over {len(chunks.unique())} open chunks" in repr(loader)
@@ -104,7 +108,7 @@ def test_data_that_fits_is_decoded_once_for_all_epochs(ragged, decoded):
 def test_a_validation_split_needs_room_for_its_own_rows_only(ragged):
     _, validation = ChunkDataset(ragged, "cam0").split(0.1, seed=3)
     loader = ChunkLoader(validation, 32, True, memory=60 * CHUNK * ROW)
-    assert "shuffled exactly, kept" in repr(loader)
+    assert "shuffled exactly, each chunk decoded once for all epochs" in repr(loader)
     episodes = validation.index.episodes
     rows = [r for s, e in zip(episodes.starts, episodes.ends, strict=True) for r in range(s, e)]
     assert sorted(torch.cat(list(loader))[:, 0].tolist()) == rows
@@ -112,8 +116,8 @@ def test_a_validation_split_needs_room_for_its_own_rows_only(ragged):
 
 def test_one_row_chunks_shuffle_exactly_and_keep_what_fits(tmp_path, decoded):
     store = write_store(tmp_path / "s", {"x": numbered(3000)}, 1)
-    small = ChunkLoader(store, 16, True, keys="x", memory=1000 * ROW)
-    assert list(small.sampler) == list(ChunkLoader(store, 16, True).sampler)
+    small = ChunkLoader(store, 16, True, seed=0, keys="x", memory=1000 * ROW)
+    assert list(small.sampler) == list(ChunkLoader(store, 16, True, seed=0).sampler)
     list(small)
     assert decoded.total() == 3000
     list(small)
@@ -121,7 +125,7 @@ def test_one_row_chunks_shuffle_exactly_and_keep_what_fits(tmp_path, decoded):
 
 
 def test_batches_mix_from_first_to_last_without_stalls(large):
-    loader = ChunkLoader(large, 64, True, keys="x", memory=64 * CHUNK * ROW)
+    loader = ChunkLoader(large, 64, "chunks", seed=0, keys="x", memory=64 * CHUNK * ROW)
     chunks = np.array(list(loader.sampler)).reshape(-1, 64) // CHUNK
     distinct = np.array([len(set(batch)) for batch in chunks])
     assert distinct.mean() >= 40
@@ -135,7 +139,9 @@ def test_batches_mix_from_first_to_last_without_stalls(large):
 def test_ranks_read_different_chunks_and_new_ones_each_epoch(large, decoded):
     def loader(rank):
         memory = 64 * CHUNK * ROW
-        return ChunkLoader(large, 64, True, keys="x", memory=memory, rank=rank, world_size=8)
+        return ChunkLoader(
+            large, 64, "chunks", seed=0, keys="x", memory=memory, rank=rank, world_size=8
+        )
 
     rows = torch.cat([batch[:, 0] for rank in range(8) for batch in loader(rank)])
     assert sorted(rows.tolist()) == list(range(2000 * CHUNK))
@@ -148,7 +154,7 @@ def test_ranks_read_different_chunks_and_new_ones_each_epoch(large, decoded):
 
 def test_a_resumed_pass_reads_nothing_that_it_skips(large, decoded):
     def make():
-        return ChunkLoader(large, 64, True, keys="x", memory=64 * CHUNK * ROW)
+        return ChunkLoader(large, 64, "chunks", seed=0, keys="x", memory=64 * CHUNK * ROW)
 
     first, second = make(), make()
     list(islice(first, 1100))
@@ -161,10 +167,11 @@ def test_a_resumed_pass_reads_nothing_that_it_skips(large, decoded):
 
 
 @pytest.mark.usefixtures("traceable")
-def test_memory_stays_within_the_budget(tmp_path):
+@pytest.mark.parametrize("shuffle", [True, "chunks"])
+def test_memory_stays_within_the_budget(tmp_path, shuffle):
     store = write_store(tmp_path / "s", {"x": numbered(2400, 4096)}, 10)
     memory = 8 * 2**20
-    loader = ChunkLoader(store, 4, True, memory=memory)
+    loader = ChunkLoader(store, 4, shuffle, memory=memory)
     tracemalloc.start()
     try:
         assert sum(1 for _ in loader) == 600
@@ -174,14 +181,15 @@ def test_memory_stays_within_the_budget(tmp_path):
     assert memory / 2 < peak < 1.1 * memory + 2**20
 
 
-@pytest.mark.filterwarnings("ignore:.*no chunk")
+@pytest.mark.filterwarnings("ignore:.*no chunk", "ignore:.*To be faster")
+@pytest.mark.parametrize("shuffle", [True, "chunks"])
 @pytest.mark.parametrize("chunk", [1, 40, 10_000])
 @pytest.mark.usefixtures("traceable")
-def test_a_billion_rows_need_no_table_of_rows(tmp_path, chunk):
+def test_a_billion_rows_need_no_table_of_rows(tmp_path, chunk, shuffle):
     write_metadata(tmp_path / "x", (10**9, 16), (chunk, 16), "<f4")
     tracemalloc.start()
     try:
-        loader = ChunkLoader(tmp_path / "x", 32, True, memory="64MiB")
+        loader = ChunkLoader(tmp_path / "x", 32, shuffle, memory="64MiB")
         assert next(iter(loader)).shape == (32, 16)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
@@ -192,18 +200,18 @@ def test_a_billion_rows_need_no_table_of_rows(tmp_path, chunk):
 
 def test_a_small_budget_warns_once_and_names_one_that_works(large):
     with pytest.warns(FastpipeWarning, match="too few to mix well") as caught:
-        loader = ChunkLoader(large, 32, True, memory=8 * CHUNK * ROW)
+        loader = ChunkLoader(large, 32, "chunks", seed=0, memory=8 * CHUNK * ROW)
         next(iter(loader))
     assert len(caught) == 1
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         enough = re.search('memory="(.*?)"', str(caught[0].message))[1]
-        ChunkLoader(large, 32, True, memory=enough)
+        ChunkLoader(large, 32, "chunks", seed=0, memory=enough)
         ChunkLoader(large, 32, False, memory=8 * CHUNK * ROW)
 
 
 def test_a_budget_below_one_chunk_is_refused_with_one_that_works(large):
-    with pytest.raises(ValueError, match="cannot hold the chunks of a single sample") as caught:
+    with pytest.raises(ValueError, match="cannot hold one chunk and one sample") as caught:
         ChunkLoader(large, memory=CHUNK * ROW - 1)
     enough = re.search('memory="(.*?)"', str(caught.value))[1]
     assert next(iter(ChunkLoader(large, 100, memory=enough)))["x"][:, 0].tolist() == [*range(100)]
@@ -217,7 +225,7 @@ def test_only_a_costly_sampler_warns_and_only_once(ragged):
         list(ChunkLoader(dataset, 32, sampler=SequentialSampler(dataset), memory=memory))
         list(ChunkLoader(dataset, 32, sampler=RandomSampler(dataset)))
     loader = ChunkLoader(dataset, 32, sampler=RandomSampler(dataset), memory=memory)
-    with pytest.warns(FastpipeWarning, match="jumps between more chunks") as caught:
+    with pytest.warns(FastpipeWarning, match="decodes each chunk about .* To be faster") as caught:
         list(islice(loader, 5)), list(islice(loader, 5))
     assert len(caught) == 1
 
@@ -238,7 +246,9 @@ def test_long_chunks_of_a_thin_array_spoil_neither_reads_nor_mixing(
     chunks = {"cam": cam_chunk, "emb": rows // 10}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FastpipeWarning)
-        loader = ChunkLoader(write_store(tmp_path / "s", arrays, chunks), 32, True, memory=memory)
+        loader = ChunkLoader(
+            write_store(tmp_path / "s", arrays, chunks), 32, "chunks", seed=0, memory=memory
+        )
     distinct = [len(set((batch["cam"][:, 0] // 8).tolist())) for batch in loader]
     sizes = {name: chunks[name] * array[0].nbytes for name, array in arrays.items()}
     read = sum(sizes[array[-3:]] * count for (array, _), count in decoded.items())

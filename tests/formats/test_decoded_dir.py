@@ -96,7 +96,8 @@ def test_uncompressed_chunks_are_not_copied(tmp_path, kind):
         with pytest.importorskip("h5py").File(source, "w") as file:
             file.create_dataset("x", data=DATA, chunks=(4, 500))
         source /= "x"
-    assert np.array_equal(epoch(source, tmp_path), DATA)
+    with pytest.warns(FastpipeWarning, match="no effect"):
+        assert np.array_equal(epoch(source, tmp_path), DATA)
     assert not entries(tmp_path)
 
 

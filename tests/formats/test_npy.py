@@ -46,14 +46,13 @@ def test_a_file_larger_than_memory_streams_well_shuffled(tmp_path, order, width)
     folder = save(tmp_path / "set", x=data)
     before = snapshot(folder)
     memory = data.nbytes // 3 if order == "C" or width == 16 else 2 * data.nbytes // 3
-    with pytest.warns(match="mix well") if (order, width) == ("F", 3000) else np.errstate():
+    with pytest.warns(match="To be faster") if (order, width) == ("F", 3000) else np.errstate():
         loader = ChunkLoader(folder / "x.npy", 200, shuffle=True, memory=memory)
     wanted, batches = list(loader.sampler), list(loader)
-    assert "streamed" in repr(loader) and sorted(wanted) == list(range(len(data)))
+    assert "once for all" not in repr(loader) and sorted(wanted) == list(range(len(data)))
     assert np.array_equal(torch.cat(batches), data[wanted])
-    if order == "C":
-        assert np.mean([len(batch[:, 0].unique()) for batch in batches]) > 15.5
-        assert ("shuffled exactly" in repr(loader)) == (width == 3000)
+    assert np.mean([len(batch[:, 0].unique()) for batch in batches]) > 15.5
+    assert "shuffled exactly" in repr(loader)
     assert snapshot(folder) == before
 
 

@@ -18,7 +18,14 @@ import numpy as np
 import pytest
 import torch
 import zarr
-from torch.utils.data import ConcatDataset, Dataset, default_collate, get_worker_info, random_split
+from torch.utils.data import (
+    ConcatDataset,
+    Dataset,
+    Subset,
+    default_collate,
+    get_worker_info,
+    random_split,
+)
 
 import fastpipe
 from fastpipe import DataLoader, FastpipeWarning, open_arrays
@@ -27,7 +34,7 @@ from tests.datasets.stores import write_array, write_group, write_store
 from tests.loaders import own_datasets as own
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::fastpipe.FastpipeWarning", "ignore:.*too few to mix well"
+    "error::fastpipe.FastpipeWarning", "ignore:.*too few to mix well", "ignore:.*To be faster"
 )
 h5py = pytest.importorskip("h5py")
 FORK = {"num_workers": 2, "multiprocessing_context": "fork"}
@@ -105,11 +112,12 @@ def assert_same_samples(batch, expected):
             torch.testing.assert_close(found, value, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("shuffle", [True, "chunks"])
 @pytest.mark.parametrize("readers", [{"threads": 2}, FORK], ids=["threads", "fork"])
-def test_two_changed_lines_give_the_same_samples(small, as_before, readers):
+def test_two_changed_lines_give_the_same_samples(small, as_before, readers, shuffle):
     for name, dataset in datasets_in(small).items():
         loader = DataLoader(
-            dataset, 16, True, collate_fn=own.padding_tokens, memory=100_000, **readers
+            dataset, 16, shuffle, collate_fn=own.padding_tokens, memory=100_000, **readers
         )
         batches = list(loader)
         assert sorted(indices(batches)) == list(range(len(dataset)))
@@ -140,10 +148,10 @@ def with_bytes_decoded(samples):
     return [s["index"] for s in samples], worker and worker.id, CACHE.decoded_bytes
 
 
-def decodings(dataset, memory, **readers):
+def decodings(dataset, memory, shuffle="chunks", **readers):
     """Bytes decoded in a shuffled epoch, over those of one in order."""
     decoded = []
-    for arguments in ({}, {"shuffle": True, "memory": memory, **readers}):
+    for arguments in ({}, {"shuffle": shuffle, "memory": memory, **readers}):
         CACHE.clear()
         batches = list(DataLoader(dataset, 8, seed=1, collate_fn=with_bytes_decoded, **arguments))
         decoded.append(sum({worker: count for _, worker, count in batches}.values()))
@@ -182,6 +190,7 @@ def test_so_it_is_through_our_dataset_and_a_random_split(large):
     inner = fastpipe.ChunkDataset(large / "robot", ["image"])
     train, _ = random_split(Augmented(inner), [0.5, 0.5], torch.Generator().manual_seed(0))
     assert decodings(train, 400_000) < 1.5
+    assert decodings(train, 400_000, True) < 4
     loader = DataLoader(train, 400, True, memory=400_000)
     planned = [train.indices[position] for position in loader.sampler]
     assert indices(loader) == planned and sorted(planned) == sorted(train.indices)
@@ -195,7 +204,7 @@ def test_the_shuffle_is_exact_where_chunks_are_no_reason(large, tmp_path):
         (own.Goals(open_arrays, large / "robot"), "1GiB"),
         (fastpipe.ChunkDataset(tmp_path), 400_000),
     ]:
-        assert list(DataLoader(dataset, 8, True, seed=3, memory=memory).sampler) == exact
+        assert list(DataLoader(dataset, 8, "chunks", seed=3, memory=memory).sampler) == exact
 
 
 def test_a_saved_state_resumes_with_other_workers_and_memory(large):
@@ -207,10 +216,11 @@ def test_a_saved_state_resumes_with_other_workers_and_memory(large):
     assert sorted(saved["seen"] + rest) == list(range(1600))
 
 
-def test_workers_resume_on_another_world_size(large):
+@pytest.mark.parametrize("shuffle", [True, "chunks"])
+def test_workers_resume_on_another_world_size(large, shuffle):
     def make(rank, ranks):
         arguments = {"seed": 0, "memory": 400_000, "rank": rank, "world_size": ranks, **FORK}
-        return DataLoader(own.Goals(open_arrays, large / "robot"), 50, True, **arguments)
+        return DataLoader(own.Goals(open_arrays, large / "robot"), 50, shuffle, **arguments)
 
     before = [make(rank, 2) for rank in range(2)]
     seen = [index for loader in before for index in indices(islice(loader, 3))]
@@ -245,7 +255,7 @@ def test_the_default_seed_follows_torch_and_the_probe_leaves_no_trace():
         for seed_it in (random.seed, np.random.seed, torch.manual_seed):
             seed_it(seed)
         dataset = own.Draws()
-        loader = DataLoader(dataset, 24, True)
+        loader = DataLoader(dataset, 24, "chunks")
         if not through_loader:
             return torch.from_numpy(np.stack([dataset[0][1] for _ in range(24)]))
         return next(iter(loader))
@@ -355,16 +365,15 @@ def test_threads_serve_a_notebook_on_windows(monkeypatch):
         assert list(DataLoader(range(4), 2, collate_fn=lambda s: sum(s), **spawning)) == [1, 5]
 
 
-@pytest.mark.parametrize(
-    ("name", "readers", "line"), [("goals", {}, "zarr.open"), ("files", FORK, "h5py.File")]
-)
-def test_raw_arrays_are_warned_of_once(small, name, readers, line):
-    originals = zarr.Array.__getitem__, h5py.Dataset.__getitem__
-    loader = DataLoader(datasets_in(small, open_zarr, h5py.File)[name], 2, True, **readers)
-    with pytest.warns(FastpipeWarning, match=rf"Change {line}.* to fastpipe.open_arrays\(path\)"):
+@pytest.mark.parametrize("line", ["zarr.open", "h5py.File"])
+def test_raw_arrays_are_warned_of_once(small, line):
+    with h5py.File(small / "episode_00.hdf5") as file:
+        array = open_zarr(small / "robot")["data/image"]
+        rows = Subset(array if line == "zarr.open" else file["observations/images/top"], range(9))
+        loader = DataLoader(rows, 2, True)
+        with pytest.warns(FastpipeWarning, match=rf"Change {line}.* to fastpipe.open_arrays\(path"):
+            next(iter(loader))
         next(iter(loader))
-    next(iter(loader))
-    assert originals == (zarr.Array.__getitem__, h5py.Dataset.__getitem__)
 
 
 class Scattered(own.Goals):
@@ -377,18 +386,20 @@ def test_a_dataset_that_jumps_is_warned_of_once(large, readers):
     loader = DataLoader(
         Scattered(open_arrays, large / "robot"), 64, True, memory=200_000, **readers
     )
-    with pytest.warns(FastpipeWarning, match="dataset jumps.*raise memory=") as caught:
+    with pytest.warns(
+        FastpipeWarning, match="decoded .* times.*larger memory=.*neighbouring"
+    ) as caught:
         list(loader)
-    assert sum("jumps" in str(warning.message) for warning in caught) == 1
+    assert sum("To be faster" in str(warning.message) for warning in caught) == 1
 
 
 def test_the_memory_that_a_warning_names_is_enough(large):
     dataset = own.Interpolated(open_arrays, large / "robot")
     with pytest.warns(FastpipeWarning, match="too few to mix well") as caught:
-        next(iter(DataLoader(dataset, 8, True, memory=100_000)))
+        next(iter(DataLoader(dataset, 8, "chunks", memory=100_000)))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        next(iter(DataLoader(dataset, 8, True, memory=str(caught[0].message).split('"')[1])))
+        next(iter(DataLoader(dataset, 8, "chunks", memory=str(caught[0].message).split('"')[1])))
 
 
 def test_ranks_whose_probes_would_differ_lose_no_sample(tmp_path):
@@ -408,9 +419,9 @@ def test_ranks_whose_probes_would_differ_lose_no_sample(tmp_path):
     seen = []
     for rank in range(4):
         loader = DataLoader(
-            Unseeded(rank), 50, True, seed=0, memory="1MiB", rank=rank, world_size=4
+            Unseeded(rank), 50, "chunks", seed=0, memory="1MiB", rank=rank, world_size=4
         )
-        with pytest.warns(FastpipeWarning, match="ranks cannot agree"):
+        with pytest.warns(FastpipeWarning, match="same reads on every rank"):
             seen += loader.sampler
     assert sorted(seen) == list(range(3000))
 

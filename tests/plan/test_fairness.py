@@ -9,7 +9,7 @@ from fastpipe.plan.recipe import Population, Recipe
 from fastpipe.plan.samples import Episodes, SampleIndex
 from fastpipe.plan.schedule import Progress
 from fastpipe.plan.weights import draws_before, share_out
-from tests.plan.test_order import order, plan, population_of
+from tests.plan.test_order import order, population_of
 
 EPOCHS = 100
 
@@ -40,8 +40,8 @@ def worst_error(population, recipe):
     """How far the share of short blocks strays at any place, in standard errors over the epochs."""
     is_short = in_short_blocks(population)
     expected = sum(
-        float(quota.share or quota.draws) * is_short[quota.start : quota.end].mean()
-        for quota in population.quotas
+        float(quota.mean or quota.draws) * is_short[quota.start : quota.end].mean()
+        for quota in population.sources
     ) / len(population)
     shares = []
     for epoch in range(EPOCHS):
@@ -56,15 +56,15 @@ def worst_error(population, recipe):
 @pytest.mark.parametrize("data", DATA)
 @pytest.mark.parametrize("run_blocks", [1, 3])
 def test_a_sample_is_as_likely_at_every_position(data, run_blocks):
-    assert worst_error(DATA[data](), Recipe("lanes", 5, "x", run_blocks)) < 4
+    assert worst_error(DATA[data](), Recipe("chunks", 5, "x", run_blocks)) < 4
 
 
 def test_that_measure_finds_the_bias_of_the_first_algorithm():
-    assert worst_error(DATA["joined"](), Recipe("lanes", 5, "x", algorithm=1)) > 6
+    assert worst_error(DATA["joined"](), Recipe("chunks", 5, "x", algorithm=1)) > 6
 
 
 def test_each_sample_of_a_tiny_epoch_takes_each_position_and_is_repeated_alike():
-    population, recipe, epochs = population_of([9, 4], [9, 1]), Recipe("lanes", 2, "x"), 520
+    population, recipe, epochs = population_of([9, 4], [9, 1]), Recipe("chunks", 2, "x"), 520
     orders = np.array([order(population, recipe, Progress(n), 0, 2) for n in range(epochs)])
     assert orders.shape[1] == 7  # this rank has 6 samples of its own, and repeats one
     counts = np.array([np.bincount(column, minlength=13) for column in orders.T])
@@ -92,7 +92,9 @@ def test_weights_that_floats_cannot_hold_are_not_rounded():
     assert draws_before(quotas, 50, 0) == [5000, 10_000, 35_000]
 
 
-@pytest.mark.parametrize("recipe", [Recipe("sequential"), Recipe("exact"), Recipe("lanes", 9, "x")])
+@pytest.mark.parametrize(
+    "recipe", [Recipe("sequential"), Recipe("exact"), Recipe("chunks", 9, "x")]
+)
 def test_more_sources_than_samples_in_an_epoch_are_all_gone_round(recipe):
     population = population_of([4] * 30, [4] * 30, weights=[1] * 30, draws=20)
     samples = np.concatenate([order(population, recipe, Progress(epoch)) for epoch in range(30)])
@@ -106,7 +108,7 @@ def test_more_sources_than_samples_in_an_epoch_are_all_gone_round(recipe):
 @pytest.mark.parametrize("run_blocks", [1, 4])
 def test_a_short_share_mixes_and_says_how_widely(draws, ranks, run_blocks):
     population = population_of([100_000], [200], draws=draws)
-    recipe = Recipe("lanes", 278, "x", run_blocks)
+    recipe = Recipe("chunks", 278, "x", run_blocks)
     chunks = np.array(order(population, recipe, Progress(1), ranks // 2, ranks)) // 200
     batches = chunks[: len(chunks) // 64 * 64].reshape(-1, 64)
     assert np.mean([len(set(batch)) for batch in batches.tolist()]) >= 32
@@ -115,7 +117,7 @@ def test_a_short_share_mixes_and_says_how_widely(draws, ranks, run_blocks):
 
 
 def test_short_epochs_use_every_sample_once_before_any_twice_on_any_ranks():
-    population, recipe = population_of([700, 500], [100, 30], draws=120), Recipe("lanes", 20, "x")
+    population, recipe = population_of([700, 500], [100, 30], draws=120), Recipe("chunks", 20, "x")
     seen = [
         sample
         for epoch, ranks in enumerate([1, 2, 3, 4, 5] * 2)
@@ -127,15 +129,12 @@ def test_short_epochs_use_every_sample_once_before_any_twice_on_any_ranks():
 
 @pytest.mark.parametrize("data", ["joined", "ragged", "keyframes"])
 @pytest.mark.parametrize("lanes", [2, 8, 30])
-def test_lanes_hold_every_block_that_they_come_back_to(data, lanes):
-    """Else a cache would drop it, and decode it again."""
+def test_lanes_keep_few_blocks_open(data, lanes):
+    """Else a cache would drop one, and decode it again."""
     population = DATA[data]()
-    (span,) = plan(population, Recipe("lanes", lanes, "x"), Progress(0)).spans()
-    grid = population.grids["x"]
-    blocks = grid.bounds(grid.locate(population.index.locate(span.samples).inside())[0])[0]
-    held, last_use = {}, {}
-    for now, (block, *hold) in enumerate(zip(blocks, *span.holds[:3], strict=True)):
-        is_recent = now - last_use.get(block, now) <= 4 * lanes
-        assert is_recent or block in held.values()
-        lane, first_row, end_row = hold
-        held[lane], last_use[block] = first_row if end_row > first_row else None, now
+    samples = np.array(order(population, Recipe("chunks", lanes, "x"), Progress(0)))
+    blocks = population.grids["x"].locate(population.index.locate(samples).inside())[0]
+    first, last = (np.unique(own, return_index=True)[1] for own in (blocks, blocks[::-1]))
+    times = np.arange(len(blocks))[:, None]
+    is_open = (first <= times) & (times < len(blocks) - last)
+    assert is_open.sum(1).mean() <= 1.1 * lanes + 2

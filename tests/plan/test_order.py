@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from fastpipe.loaders.migrate import order_of
 from fastpipe.plan import schedule
 from fastpipe.plan.grid import Grid
 from fastpipe.plan.hashing import derive_key, mix, permute
@@ -24,7 +25,9 @@ def population_of(lengths, bands, lead=0, trail=0, weights=None, draws=None):
 
 def plan(population, recipe, start, rank=0, world_size=1, batch_size=4, even=True):
     arguments = {"rank": rank, "world_size": world_size, "batch_size": batch_size, "even": even}
-    return Schedule(population, recipe, start, seed=3, drop_last=False, **arguments)
+    return Schedule(
+        population, recipe, start, seed=3, drop_last=False, order_of=order_of, **arguments
+    )
 
 
 def order(*arguments, **keywords):
@@ -65,10 +68,10 @@ def test_any_chain_of_resumes_delivers_the_epoch(seed, monkeypatch):
         weights,
         draw.choice([None, None, draw.randint(1, 700)]),
     )
-    kind = draw.choice(["sequential", "exact", "lanes", "lanes", "lanes"])
+    kind = draw.choice(["sequential", "exact", "chunks", "chunks", "chunks"])
     recipe = (
         Recipe(kind, draw.choice([1, 3, 9, 500]), "x", draw.choice([1, 3]))
-        if kind == "lanes"
+        if kind == "chunks"
         else Recipe(kind)
     )
     progress = Progress(draw.randint(0, 3))
@@ -89,7 +92,9 @@ def test_any_chain_of_resumes_delivers_the_epoch(seed, monkeypatch):
     assert (seen - expected).total() < ranks
 
 
-@pytest.mark.parametrize("recipe", [Recipe("sequential"), Recipe("exact"), Recipe("lanes", 3, "x")])
+@pytest.mark.parametrize(
+    "recipe", [Recipe("sequential"), Recipe("exact"), Recipe("chunks", 3, "x")]
+)
 def test_uneven_ranks_deliver_each_sample_once_through_any_resumes(recipe):
     draw = random.Random(0)
     for _ in range(30):
@@ -109,7 +114,7 @@ def test_uneven_ranks_deliver_each_sample_once_through_any_resumes(recipe):
         assert sorted(seen) == list(range(samples))
 
 
-@pytest.mark.parametrize("recipe", [Recipe("exact"), Recipe("lanes", 24, "x")])
+@pytest.mark.parametrize("recipe", [Recipe("exact"), Recipe("chunks", 24, "x")])
 def test_weights_mix_sources_and_go_round_each_evenly(recipe):
     population = population_of([3000, 200, 50], [10, 10, 10], weights=[1, 3, 0], draws=2000)
     epochs = [np.array(order(population, recipe, Progress(epoch))) for epoch in range(6)]
@@ -117,7 +122,7 @@ def test_weights_mix_sources_and_go_round_each_evenly(recipe):
         assert (epoch < 3000).sum() == 500
         assert all(0.1 < share < 0.45 for share in (epoch < 3000).reshape(4, -1).mean(1))
     assert np.bincount(np.concatenate(epochs)).tolist() == [1] * 3000 + [45] * 200
-    if recipe.kind == "lanes":
+    if recipe.kind == "chunks":
         assert len({number // 10 for number in epochs[0] if number < 3000}) == 50
 
 

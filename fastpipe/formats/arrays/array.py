@@ -144,7 +144,7 @@ class CachedArray(ReadOnlyNode):
         # copying a frame does.
         rows = self._rows_in_chunk
         is_row = type(index) is int and rows and 0 <= index < self._stored.shape[0]
-        if is_row and ON_READ.get() is None:
+        if is_row and ON_READ.get() is None and not CACHE.has_disk:
             chunk, row = divmod(index, rows)
             return self._chunk((chunk, *self._corner))[row].copy()
         places, rest = split_index(index, self._stored.shape)
@@ -203,6 +203,15 @@ class CachedArray(ReadOnlyNode):
         places = places or [*map(range, stored.shape[:1])]
         if (on_read := ON_READ.get()) is not None:
             on_read(stored, places)
+        if places and (block := CACHE.rows_from_disk(stored, places[0])) is not None:
+            for axis, within in enumerate(places[1:], 1):
+                block = block if len(within) == stored.shape[axis] else block.take(within, axis)
+        else:
+            block = self._from_chunks(places)
+        return np.asarray(block if stored.times is None else block.view(stored.times))
+
+    def _from_chunks(self, places: list[Places]) -> NDArray[Any]:
+        stored = self._stored
         block = np.empty((*map(len, places), *stored.shape[len(places) :]), stored.dtype)
         axes = [*map(parts_of, places, self._starts), *self._whole_axes[len(places) - 1 :]]
         if stored.is_remote and math.prod(map(len, axes)) > 1:
@@ -210,7 +219,7 @@ class CachedArray(ReadOnlyNode):
         else:
             for parts in product(*axes):
                 self._copy_part(block, parts)
-        return block if stored.times is None else block.view(stored.times)
+        return block
 
     def _copy_part(self, block: NDArray[Any], parts: tuple[AxisPart, ...]) -> None:
         position, taken, placed = zip(*parts, strict=True) if parts else ((), (), ())

@@ -1,79 +1,157 @@
-"""Making one batch, wherever that runs, and whether it can run in another process."""
+"""Carries out one task, wherever that runs: reads samples, and makes a batch."""
 
-import io
-import multiprocessing
-import os
 import pickle
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
-from types import FunctionType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils.data import Subset, default_collate
 
 from fastpipe.batches.nested import map_leaves
 from fastpipe.datasets.bulk.workers import add_note, read_at_once, read_each, reads_at_once
-from fastpipe.errors import warn
+from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.formats.cache import CACHE
+from fastpipe.formats.decoded_dir import DecodedDir
 from fastpipe.loaders.generators import Generators
+from fastpipe.loaders.per_sample.probe import Footprint, ReadLog, footprint_of
+from fastpipe.loaders.per_sample.sample_buffer import ABSENT, SampleBuffer
+from fastpipe.loaders.per_sample.tasks import Task
+from fastpipe.plan.hashing import derive_key
 
 _MOST_COPIED_BYTES = 128 * 1024
 
 
-class BatchTask(NamedTuple):
-    indices: list[int]
-    seed: int
-    pass_number: int
+class Outcome(NamedTuple):
+    """A task's batch, if it has one, and what its process has done in this pass."""
+
+    batches: list[Any]
+    decodings: float  # of each chunk, on average
+    is_ahead: bool  # that counts only since reading ahead began
+    is_cache_full: bool
+    has_used_disk: bool
+    footprint: Footprint | None
+
+
+def makes_own_batches(dataset: Any) -> bool:
+    """Whether it has a `__getitems__` that may do more than read each sample."""
+    return reads_at_once(dataset) and not _inherits(dataset, "__getitems__")
+
+
+def _inherits(dataset: Any, method: str) -> bool:
+    """Whether the method is ChunkDataset's own."""
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return getattr(type(dataset), method, None) is getattr(ChunkDataset, method)
 
 
 class BatchMaker:
-    """Gives a batch, then the bytes decoded here in this pass: all, and those decoded before."""
-
     def __init__(self, collate: Callable[[Any], Any], is_batched: bool, pins: bool = False) -> None:
         self._collate, self._is_batched, self._pins = collate, is_batched, pins
+        self.buffer: SampleBuffer | None = None
 
-    def __call__(self, dataset: Any, task: BatchTask) -> tuple[Any, int, int]:
+    def __call__(self, dataset: Any, task: Task) -> Outcome:
+        log, seen, batches = ReadLog() if task.is_watched else None, None, []
+        if task.ahead is not None:
+            CACHE.count_afresh()
         try:
-            batch = self._make(dataset, task.indices)
+            self._read_ahead(dataset, task)
+            if task.indices:
+                samples = self._samples(dataset, task, task.indices, log)
+                seen = footprint_of(log, samples) if log else None
+                batches.append(self._batch(samples if self._is_batched else samples[0], task))
         except StopIteration as error:  # it would pass for the end of the epoch
             raise RuntimeError("the dataset or collate_fn raised StopIteration") from error
-        if self._pins:
-            batch = map_leaves(_pinned, batch)
-        return batch, CACHE.decoded_bytes, CACHE.repeated_bytes
+        decodings = CACHE.decoded_bytes / max(1, CACHE.decoded_bytes - CACHE.repeated_bytes)
+        return Outcome(
+            batches,
+            decodings,
+            task.reads is not None,
+            CACHE.evictions > 0,
+            CACHE.has_used_disk,
+            seen,
+        )
 
-    def _make(self, dataset: Any, indices: list[int]) -> Any:
-        if not self._is_batched:
-            (samples,) = read_each(dataset, indices)
-        elif reads_at_once(dataset):  # what that returns is between it and collate_fn
-            samples = read_at_once(dataset, indices)
-        else:
-            samples = list(read_each(dataset, indices))
+    def _seed(self, key: int, batch: int, place: int) -> None:
+        """Threads share the user's generators, so only a worker process seeds them."""
+
+    def _read_ahead(self, dataset: Any, task: Task) -> None:
+        if task.reads is None or self.buffer is None:
+            return
+        for time, _, index, batch, place, slot in task.reads.tolist():
+            self._seed(task.key, batch, place)
+            with suppress(Exception):  # it is read again with its batch, and raises there
+                self.buffer.put(slot, _tag(task, time), dataset[index])
+
+    def _samples(self, dataset: Any, task: Task, indices: list[int], log: ReadLog | None) -> Any:
+        """Samples that read chunks are seeded one by one, so that reading ahead changes no draw."""
+        if task.slots and self.buffer is not None:
+            samples = list(self._waiting_samples(dataset, task, indices, task.slots, self.buffer))
+            self._seed(task.key, task.number, len(indices))  # for collate_fn
+            return samples
+        self._seed(task.key, task.number, 0)
+        if self._is_batched and makes_own_batches(dataset):  # a matter between it and collate_fn
+            return read_at_once(dataset, indices)
+        reads_before, first = CACHE.reads, read_each(dataset, indices[:1])
+        samples = log.watch(lambda: list(first)) if log else list(first)
+        if CACHE.reads == reads_before or not task.seeds_samples:
+            return [*samples, *read_each(dataset, indices[1:])]
+        if _inherits(dataset, "__getitem__") and _inherits(dataset, "__getitems__"):
+            samples += read_at_once(dataset, indices[1:])  # which draws nothing
+        for place in range(len(samples), len(indices)):
+            self._seed(task.key, task.number, place)
+            samples += read_each(dataset, [indices[place]])
+        self._seed(task.key, task.number, len(indices))
+        return samples
+
+    def _waiting_samples(
+        self, dataset: Any, task: Task, indices: list[int], slots: list[int], buffer: SampleBuffer
+    ) -> Iterator[Any]:
+        copies = self._collate is not default_collate or not self._is_batched
+        for place, (index, slot) in enumerate(zip(indices, slots, strict=True)):
+            sample = ABSENT if slot < 0 else buffer.get(slot, _tag(task, task.time + place), copies)
+            if sample is ABSENT:
+                self._seed(task.key, task.number, place)
+                (sample,) = read_each(dataset, [index])
+            yield sample
+
+    def _batch(self, samples: Any, task: Task) -> Any:
         try:
-            return self._collate(samples)
+            batch = self._collate(samples)
         except Exception as error:
-            add_note(error, f"while collating the samples {indices}")
+            add_note(error, f"while collating the samples {task.indices}")
             raise
+        return map_leaves(_pinned, batch) if self._pins else batch
 
 
 class WorkerBatchMaker(BatchMaker):
     """A worker's generators and cache are its own, so it may seed the one and limit the other."""
 
-    def __init__(self, collate: Callable[[Any], Any], is_batched: bool, memory: int) -> None:
+    def __init__(
+        self, collate: Callable[[Any], Any], is_batched: bool, memory: int, disk: DecodedDir | None
+    ) -> None:
         super().__init__(collate, is_batched)
-        self._memory, self._pass_number = memory, -1
+        self._memory, self._disk, self._pass_number = memory, disk, -1
 
-    def __call__(self, dataset: Any, task: BatchTask) -> Any:
+    def __call__(self, dataset: Any, task: Task) -> Any:
         if task.pass_number != self._pass_number:
-            self._pass_number = task.pass_number
+            self._pass_number, self.buffer = task.pass_number, None
             self._generators = Generators((dataset, self._collate))
-            CACHE.set_limit_for_good(self._memory)
-            CACHE.count_afresh()
-        self._generators.seed(task.seed)
+            CACHE.serve_only(self._memory, self._disk)
+        if task.ahead is not None:
+            self.buffer, limit = task.ahead
+            CACHE.serve_only(limit, self._disk)
         return _Pickled(super().__call__(dataset, task))
+
+    def _seed(self, key: int, batch: int, place: int) -> None:
+        self._generators.seed(derive_key(key + batch, place) if place else key + batch)
+
+
+def _tag(task: Task, time: int) -> int:
+    """Tells a sample from those that had its slot before, in this pass or an earlier one."""
+    return task.pass_number << 40 | time
 
 
 class _Pickled:
@@ -103,36 +181,3 @@ def _tensor_of(values: NDArray[Any]) -> torch.Tensor:
 
 def _pinned(value: Any) -> Any:
     return value.pin_memory() if hasattr(type(value), "pin_memory") else value
-
-
-def processes_can_serve(context: Any, needed: Any) -> bool:
-    """Whether workers can be started, and given the objects in `needed`."""
-    if multiprocessing.current_process().daemon:
-        return False
-    if context is None:  # asking for the default context would fix it for the whole program
-        context = multiprocessing.get_start_method(allow_none=True)
-        context = context or multiprocessing.get_all_start_methods()[0]
-    if (context if isinstance(context, str) else context.get_start_method()) == "fork":
-        return True
-    trial = _TrialPickler(io.BytesIO())
-    try:
-        trial.dump(needed)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        warn(
-            f"Worker processes cannot be sent this dataset or its functions ({error}), so threads "
-            "read it instead. Pass threads= in place of num_workers= to say that this is meant."
-        )
-        return False
-    except RuntimeError:  # multiprocessing's locks and queues are pickled only as a worker starts
-        pass
-    main = getattr(sys.modules["__main__"], "__file__", None)
-    return not trial.needs_main or (main is not None and os.path.exists(main))
-
-
-class _TrialPickler(pickle.Pickler):
-    needs_main = False  # a notebook's classes and functions cannot be imported
-
-    def persistent_id(self, value: Any) -> str | None:
-        if isinstance(value, type | FunctionType):
-            self.needs_main |= value.__module__ == "__main__"
-        return "skipped" if isinstance(value, torch.Tensor | np.ndarray) else None

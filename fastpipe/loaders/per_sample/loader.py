@@ -1,11 +1,11 @@
-"""DataLoader: a user's own Dataset, read in an order that suits the chunks behind it."""
+"""DataLoader: a user's own Dataset, read in a way that suits the chunks behind it."""
 
+import os
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import cached_property
-from itertools import pairwise
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,34 +14,43 @@ from torch.utils.data import IterableDataset, Subset, default_collate, default_c
 from fastpipe.batches.nested import Transform
 from fastpipe.datasets.bulk.workers import WorkerProcesses, in_threads
 from fastpipe.device import Allocate, pinned_allocator
-from fastpipe.engine.budget import DEFAULT_MEMORY
 from fastpipe.errors import warn
 from fastpipe.formats.cache import CACHE
-from fastpipe.loaders.dropin import OrderSettings
-from fastpipe.loaders.per_sample import batches as making
-from fastpipe.loaders.per_sample.probe import Sighting, places_to_probe, probe
+from fastpipe.loaders.dropin import OrderSettings, Shuffle
+from fastpipe.loaders.folders import outside_any_store
+from fastpipe.loaders.per_sample.batches import BatchMaker, WorkerBatchMaker, makes_own_batches
+from fastpipe.loaders.per_sample.probe import copy_to_probe, places_to_probe, probe, raw_library_of
+from fastpipe.loaders.per_sample.processes import processes_can_serve
+from fastpipe.loaders.per_sample.read_ahead import plan_turns
+from fastpipe.loaders.per_sample.strategy import Strategy
+from fastpipe.loaders.per_sample.tasks import PassTasks, Task
 from fastpipe.loaders.per_sample.tuning import population_of, tune
-from fastpipe.loaders.planned import PlannedLoader
+from fastpipe.loaders.planned import AnySchedule, PlannedLoader
 from fastpipe.plan import Integers
 from fastpipe.plan.hashing import derive_key
-from fastpipe.plan.schedule import Progress, Span
+from fastpipe.plan.recipe import Recipe
+from fastpipe.plan.schedule import Progress, Schedule
 from fastpipe.support.arguments import whole_number
 from fastpipe.support.per_process import PerProcess
 from fastpipe.support.sizes import format_size, parse_size, size_argument
+from fastpipe.support.spare_memory import DEFAULT_MEMORY
 
-_MANY_TIMES = 3
 _OPENERS = {"zarr": 'zarr.open(path, mode="r")', "h5py": 'h5py.File(path, "r")'}
 
 
 class DataLoader(PlannedLoader):
     """Stands in for torch's DataLoader, with its arguments, for any map-style dataset.
 
-    Where the dataset reads through `open_arrays` or a ChunkDataset, the shuffle decodes each chunk
-    about once an epoch, provided that neighbouring samples read neighbouring rows.
+    Where the dataset reads through `open_arrays` or a ChunkDataset, a chunk serves many samples
+    each time that it is decoded, provided that neighbouring samples read neighbouring rows.
 
     Args:
+        shuffle: True is exact, as torch's is. "chunks" decodes each chunk about once an epoch,
+            and mixes only among the chunks that `memory` holds.
         num_workers: Processes; or threads, where processes cannot serve.
-        memory: The cap on decoded chunks held, shared among the workers.
+        memory: The cap on the decoded chunks and waiting samples of all the workers. None is
+            2 GiB, and more where that spares decoding.
+        decoded_dir: Keeps decoded rows on a local disk, up to `cache_size`.
         seed: With the epoch, fixes the order and the workers' random numbers. None draws one from
             torch, and takes rank 0's.
         threads: Read on so many threads, in place of `num_workers`.
@@ -54,7 +63,7 @@ class DataLoader(PlannedLoader):
         self,
         dataset: Any,
         batch_size: int | None = 1,
-        shuffle: bool | None = False,
+        shuffle: Shuffle = False,
         sampler: Iterable[int] | None = None,
         batch_sampler: Iterable[Iterable[int]] | None = None,
         num_workers: int = 0,
@@ -68,7 +77,9 @@ class DataLoader(PlannedLoader):
         *,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
-        memory: int | str = DEFAULT_MEMORY,
+        memory: int | str | None = None,
+        decoded_dir: str | os.PathLike[str] | None = None,
+        cache_size: int | str = "50GiB",
         seed: int | None = None,
         threads: int | None = None,
         rank: int | None = None,
@@ -80,11 +91,12 @@ class DataLoader(PlannedLoader):
         _check_dataset(dataset)
         self._is_batched = batch_size is not None or batch_sampler is not None
         size = 1 if batch_size is None else batch_size
-        settings = OrderSettings(size, bool(shuffle), drop_last, seed, rank, world_size, even)
+        settings = OrderSettings(size, shuffle, drop_last, seed, rank, world_size, even)
         self.num_workers = whole_number(num_workers, "num_workers")
         self.threads = None if threads is None else whole_number(threads, "threads")
         self.prefetch_factor = whole_number(prefetch_factor or 2, "prefetch_factor", least=1)
-        self.memory, self.pin_memory = parse_size(memory, "memory"), bool(pin_memory)
+        self.memory = None if memory is None else parse_size(memory, "memory")
+        self.pin_memory = bool(pin_memory)
         self.collate_fn = collate_fn or (default_collate if self._is_batched else default_convert)
         self.timeout, self.persistent_workers = timeout, bool(persistent_workers)
         self.worker_init_fn, self._context = worker_init_fn, multiprocessing_context
@@ -92,35 +104,43 @@ class DataLoader(PlannedLoader):
             raise ValueError(f"timeout is in seconds, or 0 for none; got {timeout!r}")
         ordering = {"sampler": sampler, "batch_sampler": batch_sampler, "generator": generator}
         super().__init__(dataset, settings, transform, {**without_effect, **ordering})
+        self._places = _places_beneath(dataset)
         if settings.shuffle and len(dataset):
-            self._describe_data({}, population_of(len(dataset)), None, _in_order_of_place(dataset))
+            positions = None if self._places is None else np.argsort(self._places, kind="stable")
+            self._describe_data({}, population_of(len(dataset)), None, positions)
+        self._decoded_dir = outside_any_store(decoded_dir, cache_size)
         self._idle_workers: PerProcess[list[WorkerProcesses]] = PerProcess()
-        self._has_probed = self._has_warned_of_jumps = False
-        self._start, self._passes = Progress(0), 0
+        self._strategy: PerProcess[Strategy] = PerProcess()
+        self._needs_probe = settings.by_chunks and len(dataset) > 0
+        self._slot_bytes = self._passes = 0
         weakref.finalize(self, CACHE.trim).atexit = False
 
     def close(self) -> None:
         """End every pass under way, stop the workers, and free the cache. A new pass may follow."""
         super().close()
         self._idle_workers.clear()
+        self._strategy.clear()
         CACHE.trim()
 
     def __repr__(self) -> str:
-        order = {
-            "sequential": "in order" if self.batch_sampler is None else "in a sampler's order",
-            "exact": "shuffled exactly" if self._has_probed else "shuffled",
-            "lanes": f"shuffled over {self._recipe.lanes * self._recipe.workers} open runs",
-        }[self._recipe.kind]
+        order = "in order" if self.batch_sampler is None else "in a sampler's order"
+        if self._recipe.kind == "chunks":
+            order = f"shuffled over {self._recipe.lanes * self._recipe.workers} open runs"
+        elif self._settings.shuffle:
+            order = "shuffled by chunks" if self._needs_probe else "shuffled exactly"
         readers = f"{self._processes} processes" if self._processes else f"{self._threads} threads"
-        name = type(self.dataset).__name__
-        return f"DataLoader({name}, batches of {self.batch_size}, {order}, {readers})"
+        name, decoding = (
+            type(self.dataset).__name__,
+            self._strategy.get(self._new_strategy).describe(),
+        )
+        return f"DataLoader({name}, batches of {self.batch_size}, {order}, {readers}{decoding})"
 
     @cached_property
     def _processes(self) -> int:
         if self.threads is not None or not self.num_workers:
             return 0
         needed = self.dataset, self.collate_fn, self.worker_init_fn
-        return self.num_workers * making.processes_can_serve(self._context, needed)
+        return self.num_workers * processes_can_serve(self._context, needed)
 
     @property
     def _threads(self) -> int:
@@ -132,58 +152,56 @@ class DataLoader(PlannedLoader):
                 f"The dataset had {len(self._population)} samples when this loader was made, and "
                 f"now has {len(self.dataset)}. Make a new loader, and call its set_epoch."
             )
-        if not self._has_probed:  # no sooner: a spawned worker may run the line that made this
-            self._probe()
-            self._has_probed = True
-        self._start = start
         return super()._schedule(start)
 
-    def _probe(self) -> None:
-        if not self._settings.shuffle:  # a dataset that keeps a cursor would lose those samples
-            return
-        places = places_to_probe(len(self.dataset))
-        # Each rank looks alone, yet all must come to one order. A second look tests that.
-        looks = [self._numbered(places)] * (1 + (self._settings.shuffle and self.world_size > 1))
-        sighting: Sighting
-        if self._processes:  # the dataset may need worker_init_fn, and must open no file here
-            sighting, *again = self._start_workers(probe, 1, persistent_workers=False).run(looks)
-        else:
-            sighting, *again = (probe(self.dataset, indices) for indices in looks)
-        if any(other.samples != sighting.samples for other in again):
-            sighting = sighting._replace(samples=[])
-            warn(
-                "What this dataset reads differs between two seeded tries, and ranks cannot agree "
-                "on an order that suits its chunks. So the shuffle is exact, and slower. Draw from "
-                "numpy's, torch's or Python's global generator, or from one that the dataset holds."
-            )
-        if library := sighting.raw_library:
-            warn(
-                f"The dataset reads {library} arrays itself, which decodes a whole chunk for each "
-                f"sample. Change {_OPENERS[library]} to fastpipe.open_arrays(path), and each chunk "
-                "is decoded about once an epoch."
-            )
-        if self._settings.shuffle:
-            recipe, wanted = tune(
-                sighting.samples,
-                len(self.dataset),
-                self.memory,
-                workers=max(1, self._processes),
-                keeps_cache=self.persistent_workers,
-                batch_size=self.batch_size,
-                world_size=self.world_size,
-            )
-            self._describe_data({}, None, recipe, self._positions)
-            if wanted:
-                warn(
-                    f"With memory={format_size(self.memory)}, batches draw on only "
-                    f"{self._recipe.lanes * self._recipe.workers} chunk(s) at a time, too few to "
-                    f'mix well if neighbouring samples are alike. memory="{size_argument(wanted)}" '
-                    "would be enough."
-                )
+    def _settled_recipe(self) -> Recipe:
+        if self._needs_probe:  # no sooner: a spawned worker may run the line that made this
+            self._choose_chunks_recipe()
+            self._needs_probe = False
+        return self._recipe
 
-    def _numbered(self, places: Integers) -> list[int]:
-        numbers = places if self._positions is None else self._positions[places]
-        return cast(list[int], numbers.tolist())
+    def _choose_chunks_recipe(self) -> None:
+        size, memory = len(self.dataset), self.memory or DEFAULT_MEMORY
+        # Each rank looks alone, yet all must come to one order. A second look tests that.
+        looks = [self._numbered(places_to_probe(size)).tolist()] * (1 + (self.world_size > 1))
+        if self._processes:  # the dataset may need worker_init_fn, and must open no file here
+            seen = list(self._start_workers(probe, 1, persistent_workers=False).run(looks))
+        else:
+            private = copy_to_probe(self.dataset)
+            seen = [] if private is None else [probe(private, indices) for indices in looks]
+        if not seen or seen[0][0] != seen[-1][0]:
+            warn(
+                'shuffle="chunks" must see the same reads on every rank, in a copy of the dataset. '
+                "This one cannot be copied, or draws from a generator that cannot be seeded, so it "
+                "is shuffled exactly instead, which is slower."
+            )
+            return
+        uses, self._slot_bytes = seen[0]
+        is_by_sample = self._slot_bytes and not makes_own_batches(self.dataset)
+        self._recipe, wanted = tune(
+            uses,
+            size,
+            memory,
+            workers=max(1, self._processes),
+            keeps_cache=self.persistent_workers,
+            turn=1 if is_by_sample else self.batch_size,
+            world_size=self.world_size,
+        )
+        if wanted:
+            warn(
+                f"With memory={format_size(memory)}, batches draw on only "
+                f"{self._recipe.lanes * self._recipe.workers} chunk(s) at a time, too few to mix "
+                f'well if neighbouring samples are alike. memory="{size_argument(wanted)}" would '
+                "be enough, and shuffle=True is exact in any memory."
+            )
+
+    def _numbered(self, samples: Integers) -> Integers:
+        return samples if self._positions is None else self._positions[samples]
+
+    def _new_strategy(self) -> Strategy:
+        workers, size = self._processes or self._threads or 1, len(self.dataset)
+        settings = self.prefetch_factor, self.batch_size, size
+        return Strategy(self.memory, workers, bool(self._processes), *settings)
 
     def _start_workers(self, read: Any, count: int, **options: Any) -> WorkerProcesses:
         return WorkerProcesses(
@@ -198,38 +216,62 @@ class DataLoader(PlannedLoader):
             **options,
         )
 
-    def _batches(self, spans: Iterator[Span], allocate: Allocate | None) -> Iterator[Any]:
+    def _batches(self, schedule: AnySchedule, allocate: Allocate | None) -> Iterator[Any]:
         self._passes += 1
-        key = derive_key(self._settings.seed, self._start.epoch, self.rank)
-        numbered = ((self._numbered(span.samples), span.cuts) for span in spans)
-        tasks = _BatchTasks(numbered, key, self._start.batches, self._passes)
-        batches = self._deliver(tasks, self.pin_memory and pinned_allocator() is not None)
+        if self._passes == 1 and (library := raw_library_of(self.dataset)):
+            warn(
+                f"The dataset reads {library} arrays itself, which decodes a whole chunk for each "
+                f"sample. Change {_OPENERS[library]} to fastpipe.open_arrays(path), and a chunk "
+                "will serve many."
+            )
+        batches = self._deliver(schedule, self.pin_memory and pinned_allocator() is not None)
         next(batches)  # forking later, from a prefetcher's thread, would race with the step
         return batches
 
-    def _deliver(self, tasks: "_BatchTasks", pins: bool) -> Generator[Any, None, None]:
+    def _deliver(self, schedule: AnySchedule, pins: bool) -> Generator[Any, None, None]:
+        start, strategy = schedule.start, self._strategy.get(self._new_strategy)
+        recipe = schedule.recipe if isinstance(schedule, Schedule) else start.recipe or self._recipe
+        key = derive_key(self._settings.seed, start.epoch, self.rank) + start.batches
+        spans = (span._replace(samples=self._numbered(span.samples)) for span in schedule.spans())
+        template = Task(self._passes, key, seeds_samples=recipe.seeds_samples)
+        tasks = PassTasks(spans, self._places, strategy.workers, template)
+        is_shuffled = recipe.kind == "exact" or self.batch_sampler is not None
+        may_sweep = is_shuffled and recipe.seeds_samples and not makes_own_batches(self.dataset)
+        turns = None
+        if self._slot_bytes and (recipe.workers, recipe.turn) == (max(2, self._processes), 1):
+            sizes = strategy.memory, recipe.workers, self.prefetch_factor, self.batch_size
+            turns = plan_turns(self._slot_bytes, *sizes)
         with ExitStack() as stack:
-            if self._processes:
-                results = self._in_processes(tasks, pins, stack)
+            stack.callback(tasks.close)
+            maker = None if self._processes else BatchMaker(self.collate_fn, self._is_batched, pins)
+            observe = stack.enter_context(
+                strategy.steering(tasks, maker, self._decoded_dir, may_sweep, turns)
+            )
+            if maker is None:
+                outcomes = self._in_processes(tasks, strategy.memory, pins, stack)
+            elif self._threads:
+                ahead, timeout = self.prefetch_factor, self.timeout or None
+                outcomes = in_threads(
+                    maker, self.dataset, tasks, self._threads, ahead=ahead, timeout=timeout
+                )
             else:
-                results = self._in_this_process(tasks, pins, stack)
+                outcomes = (maker(self.dataset, task) for task in tasks)
             yield None
-            for batch, decoded, repeated in stack.enter_context(closing(results)):
-                if decoded > _MANY_TIMES * (decoded - repeated) and not self._has_warned_of_jumps:
-                    self._warn_of_jumps(decoded, repeated)
-                yield batch
-        if tasks.failure is not None:
-            raise tasks.failure
+            for outcome in stack.enter_context(closing(outcomes)):
+                observe(outcome)
+                yield from outcome.batches
+        if tasks.lookahead.failure is not None:  # workers ask ahead, so it was kept until now
+            raise tasks.lookahead.failure
 
     def _in_processes(
-        self, tasks: Iterable[Any], pins: bool, stack: ExitStack
+        self, tasks: PassTasks, memory: int, pins: bool, stack: ExitStack
     ) -> Generator[Any, None, None]:
         idle = self._idle_workers.get(list)
         if not idle or not idle[-1].is_usable:
-            share = self.memory // self._processes
+            share = memory // self._processes
             idle[:] = [
                 self._start_workers(
-                    making.WorkerBatchMaker(self.collate_fn, self._is_batched, share),
+                    WorkerBatchMaker(self.collate_fn, self._is_batched, share, self._decoded_dir),
                     self._processes,
                     pin_memory=pins,
                     prefetch_factor=self.prefetch_factor,
@@ -241,57 +283,14 @@ class DataLoader(PlannedLoader):
             stack.callback(idle.append, workers)
         return workers.run(tasks)
 
-    def _in_this_process(
-        self, tasks: Iterable[Any], pins: bool, stack: ExitStack
-    ) -> Generator[Any, None, None]:
-        stack.enter_context(CACHE.limited_to(self.memory))
-        CACHE.count_afresh()
-        make = making.BatchMaker(self.collate_fn, self._is_batched, pins)
-        if not self._threads:
-            return (make(self.dataset, task) for task in tasks)
-        ahead, timeout = self.prefetch_factor, self.timeout or None
-        return in_threads(make, self.dataset, tasks, self._threads, ahead=ahead, timeout=timeout)
 
-    def _warn_of_jumps(self, decoded: int, repeated: int) -> None:
-        self._has_warned_of_jumps = True
-        culprit, fix = "dataset", "Number the samples so that neighbours read neighbouring rows"
-        if self.batch_sampler is not None:
-            culprit, fix = "sampler", "Pass shuffle=True in its place"
-        warn(
-            f"This {culprit} jumps between more chunks than memory={format_size(self.memory)} "
-            f"holds: each has been decoded {decoded / (decoded - repeated):.0f} times so far in "
-            f"this epoch. {fix}, or raise memory=."
-        )
-
-
-class _BatchTasks:
-    """Workers ask for tasks ahead of time, so a sampler's error is kept until its batch is due."""
-
-    def __init__(
-        self, spans: Iterator[tuple[list[int], list[int]]], key: int, first: int, pass_number: int
-    ) -> None:
-        self._spans, self._key, self._first, self._pass_number = spans, key, first, pass_number
-        self.failure: Exception | None = None
-
-    def __iter__(self) -> Iterator[making.BatchTask]:
-        number = self._first
-        try:
-            for samples, cuts in self._spans:
-                for begin, end in pairwise(cuts):
-                    seed = self._key + number
-                    yield making.BatchTask(samples[begin:end], seed, self._pass_number)
-                    number += 1
-        except Exception as error:
-            self.failure = error
-
-
-def _in_order_of_place(dataset: Any) -> Integers | None:
-    """A Subset's samples as they lie in the dataset beneath: `random_split` scatters them."""
+def _places_beneath(dataset: Any) -> Integers | None:
+    """Where a Subset's samples lie in the dataset beneath: `random_split` scatters them."""
     places = None
     while isinstance(dataset, Subset):
-        indices = np.asarray(dataset.indices)
+        indices = np.asarray(dataset.indices, np.int64)
         places, dataset = indices if places is None else indices[places], dataset.dataset
-    return None if places is None else np.argsort(places, kind="stable")
+    return places
 
 
 def _check_dataset(dataset: Any) -> None:

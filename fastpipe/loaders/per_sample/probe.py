@@ -1,26 +1,25 @@
-"""Learns what a dataset reads, by watching it read a few samples."""
+"""Learns what a dataset reads through `open_arrays` or a ChunkDataset, by watching a sample."""
 
-import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from math import prod
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from fastpipe.datasets.bulk.workers import private_copy, read_samples
+from fastpipe.datasets.bulk.workers import read_samples
 from fastpipe.formats.arrays.selection import Places
 from fastpipe.formats.cache import ON_READ
 from fastpipe.formats.protocol import StoredArray
-from fastpipe.loaders.generators import Generators
+from fastpipe.loaders.generators import Generators, objects_held_by
+from fastpipe.loaders.per_sample.sample_buffer import slot_bytes_for
 from fastpipe.plan import Integers
 from fastpipe.plan.hashing import derive_key
 
 _PAIRS = 6
-_RAW_ARRAYS = {"zarr": "Array", "h5py": "Dataset"}
-_WASTEFUL = 2  # a raw read matters if its chunk is this many times its size
+_LARGEST_COPIED = 1000  # items of a list or an array
 
 
 class ArrayUse(NamedTuple):
@@ -33,21 +32,52 @@ class ArrayUse(NamedTuple):
     first: tuple[int, ...]
     extent: tuple[int, ...]  # how many places were read
     jumps: tuple[int, ...]  # between those, of a chunk or more
+    chunks: int  # how many were touched
 
 
-class Sighting(NamedTuple):
-    samples: list[list[ArrayUse]]  # in pairs of neighbours
-    raw_library: str | None  # "zarr" or "h5py", if it decodes whole chunks for parts of them
+class Footprint(NamedTuple):
+    """What one sample takes."""
+
+    used_bytes: int  # of the arrays
+    chunk_bytes: int  # the chunks that hold those
+    array_bytes: int  # the whole arrays
+    slot_bytes: int  # in a SampleBuffer, or 0 if it cannot be kept there
 
 
-class RawRead(NamedTuple):
-    """An indexing for which zarr or h5py itself decoded whole chunks."""
+class ReadLog:
+    def __init__(self) -> None:
+        self._reads: dict[StoredArray, list[Sequence[Places]]] = {}
 
-    library: str
-    array: Any
-    selection: Any
-    values: Any
-    seconds: float
+    def watch(self, read: Callable[[], Any]) -> Any:
+        token = ON_READ.set(lambda array, places: self._reads.setdefault(array, []).append(places))
+        try:
+            return read()
+        finally:
+            ON_READ.reset(token)
+
+    def uses(self) -> list[ArrayUse]:
+        return [use for array, reads in self._reads.items() if (use := _summarise(array, reads))]
+
+
+def footprint_of(log: ReadLog, samples: list[Any]) -> Footprint | None:
+    if not (uses := log.uses()):
+        return None
+    return Footprint(
+        sum(use.item_bytes * prod(use.extent) for use in uses),
+        sum(use.item_bytes * prod(use.chunk) * use.chunks for use in uses),
+        sum(use.item_bytes * prod(use.shape) for use in uses),
+        slot_bytes_for(samples),
+    )
+
+
+def raw_library_of(dataset: Any) -> str | None:
+    """ "zarr" or "h5py", if it holds one of their arrays that decodes many rows for each read."""
+    for value in objects_held_by(dataset):
+        library, name = type(value).__module__.partition(".")[0], type(value).__name__
+        is_h5py = (library, name) == ("h5py", "Dataset") and value and value.compression
+        if (is_h5py or (library, name) == ("zarr", "Array")) and value.chunks[:1] > (1,):
+            return library
+    return None
 
 
 def places_to_probe(size: int) -> Integers:
@@ -57,36 +87,39 @@ def places_to_probe(size: int) -> Integers:
     return np.array([(at, at + 1) for at in firsts if at + 1 < size], np.int64).ravel()
 
 
-def probe(dataset: Any, indices: Sequence[int]) -> Sighting:
-    """Seeded, since every rank must see the same; and it leaves the dataset as it was."""
-    dataset = private_copy(dataset)
-    generators, wasteful = Generators(dataset), set[str]()
+def probe(dataset: Any, indices: Sequence[int]) -> tuple[list[list[ArrayUse]], int]:
+    """What each of these samples reads, and the room that one takes in a SampleBuffer.
 
-    def note(read: RawRead) -> None:
-        if prod(read.array.chunks) >= _WASTEFUL * max(1, getattr(read.values, "size", 1)):
-            wasteful.add(read.library)
-
-    with generators.put_back(), watching_raw_reads(note):
+    It is seeded, since every rank must see the same.
+    """
+    generators, uses, samples = Generators(dataset), [], list[Any]()
+    with generators.put_back():
         generators.seed(0)
-        samples = [_uses_of(dataset, index) for index in indices]
-    return Sighting(samples, min(wasteful, default=None))
+        for index in indices:
+            log = ReadLog()
+            with suppress(Exception):  # it is raised again at the batch that has this sample
+                samples += log.watch(lambda: list(read_samples(dataset, [index])))  # noqa: B023
+            uses.append(log.uses())
+    return uses, slot_bytes_for(samples)
 
 
-def _uses_of(dataset: Any, index: int) -> list[ArrayUse]:
-    reads: dict[StoredArray, list[Sequence[Places]]] = {}
-    token = ON_READ.set(lambda array, places: reads.setdefault(array, []).append(places))
-    # An error is raised again at the batch that has this sample, if any does.
-    with suppress(Exception):
-        try:
-            list(read_samples(dataset, [index]))
-        finally:
-            ON_READ.reset(token)
-        return [use for array, made in reads.items() if (use := _summarise(array, made))]
-    return []
+def copy_to_probe(dataset: Any) -> Any:
+    """A copy whose state reading may change, or None. It shares bulk data and open files."""
+
+    def is_shared(value: Any) -> bool:
+        if isinstance(value, np.ndarray | torch.Tensor):
+            return prod(value.shape) > _LARGEST_COPIED
+        if type(value) in (list, tuple, dict):
+            return len(value) > _LARGEST_COPIED
+        return type(value).__module__.startswith(("fastpipe.", "zarr.", "h5py.", "_thread", "_io"))
+
+    with suppress(Exception):  # a class may refuse in any way
+        return copy.deepcopy(dataset, {id(v): v for v in objects_held_by(dataset) if is_shared(v)})
+    return None
 
 
 def _summarise(array: StoredArray, reads: list[Sequence[Places]]) -> ArrayUse | None:
-    first, count, jumps = [], [], []
+    first, count, jumps, chunks = [], [], [], 1
     for axis, side in enumerate(array.chunk_shape):
         each = [read[axis] if axis < len(read) else range(array.shape[axis]) for read in reads]
         places = np.unique(np.concatenate([np.asarray(part, np.int64) for part in each]))
@@ -94,42 +127,12 @@ def _summarise(array: StoredArray, reads: list[Sequence[Places]]) -> ArrayUse | 
             return None
         first.append(int(places[0]))
         count.append(len(places))
+        chunks *= len(np.unique(places // side))
         jumps.append(int((np.diff(places) > side).sum()))
     item_bytes = array.dtype.itemsize
     if array.dtype.hasobject:
         values = array.read_chunk((0,) * len(array.shape))
         item_bytes += sum(map(len, values.flat)) // values.size
     chunk = tuple(map(min, array.chunk_shape, array.shape))
-    return ArrayUse(array.name, item_bytes, array.shape, chunk, *map(tuple, (first, count, jumps)))
-
-
-@contextmanager
-def watching_raw_reads(note: Callable[[RawRead], None]) -> Iterator[None]:
-    """Tell `note` of each such read on this thread."""
-    with ExitStack() as watches:
-        for library, name in _RAW_ARRAYS.items():
-            if kind := getattr(sys.modules.get(library), name, None):
-                watches.enter_context(_watching_raw(kind, library, note))
-        yield
-
-
-@contextmanager
-def _watching_raw(kind: Any, library: str, note: Callable[[RawRead], None]) -> Iterator[None]:
-    """A dataset may open its file for each sample, so only the class can be watched."""
-    original, thread = kind.__getitem__, threading.get_ident()
-
-    def watched(array: Any, index: Any, *more: Any, **options: Any) -> Any:
-        began = perf_counter()
-        values = original(array, index, *more, **options)
-        is_ours = threading.get_ident() == thread and array.chunks
-        # h5py reads part of a chunk by itself, unless that is compressed.
-        if is_ours and (library == "zarr" or array.compression is not None):
-            note(RawRead(library, array, index, values, perf_counter() - began))
-        return values
-
-    kind.__getitem__ = watched
-    try:
-        yield
-    finally:
-        if kind.__getitem__ is watched:  # else another probe is under way, which calls this
-            kind.__getitem__ = original
+    layout = array.name, item_bytes, array.shape, chunk
+    return ArrayUse(*layout, tuple(first), tuple(count), tuple(jumps), chunks)

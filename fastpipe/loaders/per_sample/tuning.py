@@ -1,4 +1,4 @@
-"""From what a few samples read, to a shuffle that decodes each chunk about once.
+"""`shuffle="chunks"` for a user's dataset: from what a few samples read, to a recipe.
 
 Nothing says which rows a sample reads; only that neighbours read neighbouring rows. So blocks are
 cut in sample numbers, and do not line up with chunks. Each lane takes a long run of small blocks:
@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastpipe.engine.budget import WELL_MIXED_LANES
+from fastpipe.engine.recipes import WELL_MIXED_LANES
 from fastpipe.loaders.per_sample.probe import ArrayUse
 from fastpipe.plan.grid import Grid
-from fastpipe.plan.recipe import Population, Quota, Recipe
+from fastpipe.plan.recipe import Population, Recipe, SourceDraws
 from fastpipe.plan.samples import Episodes, SampleIndex
 
 _RUN_SLABS = 8  # so that the ends of runs add an eighth to the decoding
@@ -50,7 +50,7 @@ def population_of(size: int) -> Population:
     rows = np.array([size], np.int64)
     blocks = [2**power for power in range(size.bit_length())]
     grids = {str(block): Grid(rows, np.array([block], np.int64)) for block in blocks}
-    return Population((Quota(0, size, size),), SampleIndex(Episodes.from_ends(rows)), grids)
+    return Population((SourceDraws(0, size, size),), SampleIndex(Episodes.from_ends(rows)), grids)
 
 
 def tune(
@@ -60,7 +60,7 @@ def tune(
     *,
     workers: int,
     keeps_cache: bool,
-    batch_size: int,
+    turn: int,
     world_size: int,
 ) -> Tuning:
     """`workers` is the number of caches, which share `memory`."""
@@ -81,13 +81,14 @@ def tune(
 
     shared = [slab for slab in slabs if slab.most_samples > 1 or slab.per_sample > 1] or slabs
     lead = max(shared, key=lambda slab: slab.nbytes / slab.most_samples)
-    block = _power_of_two(min(lead.fewest_samples / 2, size))
+    # A worker has room for few lanes, and short blocks let each hold less.
+    block = _power_of_two(min(lead.fewest_samples / (2 if workers == 1 else 8), size))
     held = fsum(_bytes_held(slab, block if slab in shared else 0) for slab in slabs) / seen
     fitting, enough = int(_USABLE_SHARE * share / held), ceil(WELL_MIXED_LANES / workers)
     long_enough = int(size / (world_size * workers * _LEAST_LANE_SLABS * stretch))
     lanes = max(1, min(fitting, max(enough, long_enough), _MOST_LANES))
     run_blocks = ceil(_RUN_SLABS * stretch / block)
-    recipe = Recipe("lanes", lanes, str(block), run_blocks, workers=workers, turn=batch_size)
+    recipe = Recipe("chunks", lanes, str(block), run_blocks, workers=workers, turn=turn)
     wanted = min(enough * held, total) * workers / _USABLE_SHARE
     return Tuning(recipe, ceil(wanted) if fitting < enough and wanted > memory else 0)
 

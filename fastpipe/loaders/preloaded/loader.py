@@ -14,10 +14,9 @@ from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.device import Allocate, DeviceLike, resolve_device
 from fastpipe.loaders.chunked import DATASET_ARGUMENTS
 from fastpipe.loaders.dropin import OrderSettings, Shuffle
-from fastpipe.loaders.planned import PlannedLoader
+from fastpipe.loaders.planned import AnySchedule, PlannedLoader
 from fastpipe.loaders.preloaded.dataset import PreloadedDataset, preloaded_already
 from fastpipe.loaders.rows import is_source
-from fastpipe.plan.schedule import Span
 
 
 class PreloadedLoader(PlannedLoader):
@@ -82,10 +81,10 @@ class PreloadedLoader(PlannedLoader):
         """Where the batches are."""
         return self.dataset.device
 
-    def _batches(self, spans: Iterator[Span], allocate: Allocate | None) -> Iterator[Any]:
+    def _batches(self, schedule: AnySchedule, allocate: Allocate | None) -> Iterator[Any]:
         self._follow_subset()
         table = self.dataset.table
-        for span in spans:
+        for span in schedule.spans():
             yield from map(table.build_batch, table.gather(span.samples, span.cuts, allocate))
 
     def _follow_subset(self) -> None:

@@ -131,8 +131,10 @@ bool read_part(Scratch *scratch, const Array *array, Chunk *chunk, size_t start,
     if (chunk->way == RANGES)
         return read_at(scratch, out, size, chunk->extent.start + (int64_t)start);
     if (size == array->chunk_bytes && !chunk->values &&
-        (chunk->way == DECODED || size <= LEAST_STREAMED))
-        return decode_chunk(scratch, array, chunk->extent, out);
+        (chunk->way == DECODED || size <= LEAST_STREAMED)) {
+        chunk->way = DECODED; /* a later run of the same rows copies them from `out` */
+        return (chunk->values = decode_chunk(scratch, array, chunk->extent, out));
+    }
     if (chunk->way == BLOCKS) return read_blocks(scratch, array, chunk, start, size, out);
     if (chunk->way == STREAMED)
         return stream_to(scratch, chunk, start, NULL) && stream_to(scratch, chunk, start + size, out);

@@ -1,4 +1,4 @@
-"""The budget's arithmetic, on grids alone."""
+"""The arithmetic of `shuffle="chunks"`, on grids alone."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from fastpipe.datasets.fields import Field
-from fastpipe.engine.budget import plan_budget
 from fastpipe.engine.groups import Group, one_group_per_column
+from fastpipe.engine.recipes import chunks_layout
 from fastpipe.plan.grid import Grid
 from fastpipe.plan.samples import Episodes, SampleIndex
 from fastpipe.plan.windows import Window
@@ -25,6 +25,10 @@ class Described(NamedTuple):
 def data_of(grid, offsets=None, keys=1):
     fields = [Field("", "value", Window(offsets), Described(f"k{n}", grid)) for n in range(keys)]
     return fields, SampleIndex(Episodes.from_ends(grid.row_offsets[-1:]))
+
+
+def recipe_for(data, memory):
+    return chunks_layout(one_group_per_column(*data), memory, 32).recipe
 
 
 def grid_of(lengths):
@@ -46,31 +50,24 @@ def test_the_least_memory_holds_any_window_over_unequal_bands(seed):
 
 def test_one_long_band_does_not_narrow_the_shuffle_of_the_rest():
     regular, uneven = (grid_of(np.array([first] + [10] * 20_000)) for first in (10, 250))
-    lanes = [
-        plan_budget(*data_of(g), 10**6, 32, "shuffled").recipe.lanes for g in (regular, uneven)
-    ]
+    lanes = [recipe_for(data_of(g), 10**6).lanes for g in (regular, uneven)]
     assert 0.6 * lanes[0] < lanes[1] <= lanes[0]
 
 
 def test_far_apart_offsets_hold_their_own_chunks_and_none_between():
     grid = Grid(np.array([400_000]), np.array([40]))
     near, far = (
-        plan_budget(*data_of(grid, tuple(offsets)), 400 * 4000, 32, "shuffled").recipe
+        recipe_for(data_of(grid, tuple(offsets)), 400 * 4000)
         for offsets in (range(16), [*range(16), *range(1000, 1016)])
     )
     assert far.lanes == near.lanes // 2
-    assert plan_budget(*data_of(grid, (0, 1000)), 400 * 4000, 32, "shuffled").recipe.run_blocks == 1
+    assert recipe_for(data_of(grid, (0, 1000)), 400 * 4000).run_blocks == 1
 
 
 def test_planning_takes_work_in_proportion_to_the_keys(monkeypatch):
     looks = []
     monkeypatch.setattr(Group, "total_bytes", property(lambda _: looks.append(1) or 40_000))
     for keys in (20, 200):
-        plan_budget(
-            *data_of(Grid(np.array([400]), np.array([100])), keys=keys),
-            keys * 30_000,
-            32,
-            "shuffled",
-        )
+        recipe_for(data_of(Grid(np.array([400]), np.array([100])), keys=keys), keys * 30_000)
         assert keys < len(looks) < 40 * keys
         looks.clear()

@@ -1,0 +1,167 @@
+"""fastpipe.DataLoader over more chunks than fit: it reads ahead, and nothing else changes."""
+
+import random
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import Dataset, WeightedRandomSampler, get_worker_info
+
+from fastpipe import ChunkDataset, DataLoader, FastpipeWarning, open_arrays
+from fastpipe.formats.cache import CACHE
+from tests.datasets.stores import numbered, write_store
+
+pytestmark = pytest.mark.filterwarnings(
+    "error::fastpipe.FastpipeWarning", "ignore:This DataLoader will"
+)
+ROWS, WIDTH, CHUNK = 2400, 2048, 20
+DATA_BYTES = ROWS * WIDTH * 4
+MEMORY = DATA_BYTES // 3
+FORK = {"num_workers": 2, "multiprocessing_context": "fork"}
+READERS = {"here": {}, "threads": {"threads": 2}, "fork": FORK}
+each_reader = pytest.mark.parametrize("readers", READERS.values(), ids=READERS)
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return write_store(tmp_path_factory.mktemp("ahead") / "s", {"x": numbered(ROWS, WIDTH)}, CHUNK)
+
+
+class Rows(Dataset):
+    """Each sample tells what its process had decoded by then."""
+
+    def __init__(self, store, change=None):
+        self.rows, self.change, self.seen = open_arrays(store)["x"], change, []
+
+    def __len__(self):
+        return ROWS
+
+    def __getitem__(self, index):
+        row, worker = self.rows[index], get_worker_info()
+        self.seen.append(index)
+        sample = {"x": row, "worker": worker.id if worker else 0, "decoded": CACHE.decoded_bytes}
+        return self.change(sample) if self.change else sample
+
+
+def decodings(batches):
+    workers, decoded = (torch.cat([b[name] for b in batches]) for name in ("worker", "decoded"))
+    return sum(int(decoded[workers == n].max()) for n in workers.unique()) / DATA_BYTES
+
+
+def rows_of(batches):
+    rows = torch.cat([batch["x"] for batch in batches])
+    assert (rows == rows[:, :1]).all()
+    return rows[:, 0].tolist()
+
+
+@each_reader
+def test_the_order_is_exact_and_a_chunk_serves_many_samples(store, readers):
+    CACHE.clear()
+    loader = DataLoader(Rows(store), 8, True, seed=1, memory=MEMORY, **readers)
+    plain = DataLoader(range(ROWS), 8, True, seed=1)
+    for _ in range(2):
+        batches = list(loader)
+        assert rows_of(batches) == torch.cat(list(plain)).tolist()
+        assert decodings(batches) < 4  # where reading each sample in its turn takes 13
+    assert "time(s) an epoch" in repr(loader)
+
+
+@each_reader
+def test_a_sampler_gets_the_same_speed(store, readers):
+    def sampler():
+        weights = torch.linspace(0, 1, ROWS) ** 3
+        return WeightedRandomSampler(weights, ROWS, generator=torch.Generator().manual_seed(0))
+
+    CACHE.clear()
+    batches = list(DataLoader(Rows(store), 8, sampler=sampler(), memory=MEMORY, **readers))
+    assert rows_of(batches) == list(sampler()) and decodings(batches) < 4
+
+
+def with_noise(sample):
+    return {"x": sample["x"], "noise": random.random() + np.random.rand() + torch.rand(()).item()}
+
+
+def mixed_up(samples):
+    return [int(s["x"][0]) for s in samples], [s["noise"] for s in samples], random.random()
+
+
+def test_random_numbers_depend_on_neither_memory_nor_workers_nor_a_resume(store):
+    def make(memory, workers):
+        options = {**FORK, "num_workers": workers, "memory": memory, "collate_fn": mixed_up}
+        return DataLoader(Rows(store, with_noise), 8, True, seed=1, **options)
+
+    expected, stopped, resumed = list(make("1GiB", 1)), make(MEMORY, 2), make(MEMORY, 3)
+    before = list(islice(stopped, 100))
+    resumed.load_state_dict(stopped.state_dict())
+    assert before + list(resumed) == expected
+    assert len({draw for _, noise, last in expected for draw in (*noise, last)}) == ROWS + 300
+
+
+def fails_at_777(sample):
+    return {**sample, "ratio": 1 / (int(sample["x"][0]) - 777)}
+
+
+@each_reader
+def test_an_error_still_arrives_at_its_own_batch(store, readers):
+    loader = DataLoader(Rows(store, fails_at_777), 8, True, seed=2, memory=MEMORY, **readers)
+    place, delivered = list(loader.sampler).index(777), []
+    with pytest.raises(ZeroDivisionError):
+        delivered.extend(loader)
+    assert len(delivered) == place // 8 > 30
+
+
+def sometimes_odd(sample):
+    number = int(sample["x"][0])
+    extra = {0: np.zeros(9000), 1: lambda: None}.get(number % 200)
+    return {"x": torch.from_numpy(sample["x"]), "extra": extra}
+
+
+def test_kept_samples_stay_as_they_were_and_odd_ones_still_come(store):
+    loader = DataLoader(Rows(store, sometimes_odd), 8, True, seed=1, collate_fn=list, memory=MEMORY)
+    order = list(loader.sampler)
+    samples = [sample for batch in loader for sample in batch]
+    assert loader.dataset.seen[: ROWS // 2] != order[: ROWS // 2]  # they were read ahead
+    assert rows_of([{"x": sample["x"][None]} for sample in samples]) == order
+    assert [n for n, s in zip(order, samples, strict=True) if s["extra"] is not None] == [
+        n for n in order if n % 200 < 2
+    ]
+
+
+def test_looking_at_a_dataset_leaves_its_state_alone(store):
+    in_order, by_chunks = Rows(store), Rows(store)
+    list(DataLoader(in_order, 8, memory=MEMORY // 8))
+    assert in_order.seen == list(range(ROWS))
+    loader = DataLoader(by_chunks, 8, "chunks", memory=DATA_BYTES * 3 // 4)
+    assert rows_of(list(loader)) == by_chunks.seen and "open runs" in repr(loader)
+
+
+def test_with_chunks_a_batch_draws_on_every_worker(store):
+    options = {**FORK, "num_workers": 4, "seed": 0, "memory": DATA_BYTES * 4 // 5}
+    loader = DataLoader(Rows(store), 16, "chunks", **options)
+    order, batches = list(loader.sampler), list(loader)
+    assert rows_of(batches) == order and sorted(order) == list(range(ROWS))
+    assert all(batch["worker"].bincount().tolist() == [4] * 4 for batch in batches)
+    assert decodings(batches) < 1.7
+
+
+@each_reader
+@pytest.mark.parametrize("kind", [Rows, ChunkDataset])
+def test_decoded_dir_decodes_each_chunk_once(store, tmp_path, readers, kind, monkeypatch):
+    def epoch():
+        options = {"memory": MEMORY // 4, "decoded_dir": tmp_path, **readers}
+        loader = DataLoader(dataset, 64, True, **options)
+        assert list(loader.sampler) == rows_of(list(loader))
+
+    dataset = kind(store)
+    epoch()
+    assert len(list(tmp_path.glob("*/??/*"))) == ROWS // CHUNK
+    monkeypatch.delattr("fastpipe.formats.protocol.StoredArray.new_band")
+    epoch()
+
+
+def test_a_decoded_dir_that_cannot_serve_is_told_of(store, tmp_path):
+    with pytest.warns(FastpipeWarning, match="decoded_dir has no effect"):
+        list(DataLoader(range(8), 2, decoded_dir=tmp_path))
+    with pytest.raises(ValueError, match="lies inside"):
+        DataLoader(Rows(store), decoded_dir=store / "x" / "kept")
