@@ -20,7 +20,7 @@ _FREE_INDEX_BYTES = 8 * 2**20
 _SMALL_SHARE = 0.25  # of `memory`, for arrays that are simply kept whole
 _SEQUENTIAL_ROOM = 256 * 2**20
 _COPY_COST = 0.25  # of passing a row through a cache, as a share of decoding it
-_LEAST_GAIN = 0.02  # the share of rows that a cache must hold in order to repay its tables
+_LEAST_GAIN = 0.02  # the share of one-row bands that a cache must hold to be worth its memory
 _LEAST_PAGE_BYTES = 4096  # under a long window
 _LONGEST_OPEN = 2**18  # in samples, between two uses of a chunk under shuffle="chunks"
 
@@ -37,7 +37,7 @@ class Demand(NamedTuple):
 
 
 class Retention(NamedTuple):
-    """The size and the policy of one `RowCache`. Times are counted in samples."""
+    """The size and the policy of a cache for what does not fit. Times are counted in samples."""
 
     group: Group
     slots: int
@@ -47,6 +47,11 @@ class Retention(NamedTuple):
     # is then the mean time between uses of a band. If it is 0, each use renews a page's stay.
     band_gap: int = 0
     soon: int = 0  # a page that is due within this time gives way only as a last resort
+
+    @property
+    def is_first_come(self) -> bool:
+        is_one_row = self.group.grid.longest_band == 1 and _may_skip_cache(self.group)
+        return is_one_row and not self.soon and self.slots > 0
 
 
 @dataclass
@@ -225,8 +230,6 @@ def _retention(group: Group, room: int, in_flight: int, shares: int) -> Retentio
     bands = max(1, group.band_count // shares)
     horizon = held + math.sqrt(held * held + 2 * held * bands)
     horizon *= bands / (bands + 3)  # with few bands, each is a large step, and is read ahead too
-    if band == 1:  # no row has a neighbour to come with, so it stays until its next epoch
-        horizon = 2 * len(group.index)
     horizon = max(1, min(horizon, MOST_USES / pages_per_sample))
     return Retention(group, slots, page_rows, int(horizon), bands if page_rows < band else 0)
 
@@ -234,8 +237,7 @@ def _retention(group: Group, room: int, in_flight: int, shares: int) -> Retentio
 def _decodings(kept: Retention, demand: Demand) -> float:
     group = kept.group
     if group.grid.longest_band == 1:
-        is_foreseen = kept.horizon >= len(group.index)
-        return len(group.offsets) * (1 - is_foreseen * kept.slots / group.band_count)
+        return len(group.offsets) * max(0, 1 - kept.slots / group.band_count)
     samples, bands = len(group.index) / demand.shares, group.band_count / demand.shares
     is_split = 1 + (group.reach[1] - group.reach[0]) / group.grid.longest_band
     decodings = samples / (kept.horizon + bands / min(is_split, len(group.offsets)))

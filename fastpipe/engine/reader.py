@@ -10,6 +10,7 @@ from fastpipe.device import Allocate
 from fastpipe.device.buffers import BufferPool
 from fastpipe.engine.budget import Demand, plan_budget, plan_with_spare_memory
 from fastpipe.engine.cache import Cache
+from fastpipe.engine.first_come import FirstComeCache
 from fastpipe.engine.gather import Gatherer
 from fastpipe.engine.located import locate
 from fastpipe.engine.lookahead import Lookahead
@@ -76,8 +77,11 @@ class Engine:
 
     def new_caches(self) -> list[Cache]:
         budget = self.budget
-        whole, retained = map(WholeCache, budget.whole), map(RowCache, budget.retained)
-        return [*whole, *retained, *map(Cache, budget.uncached)]
+        retained = [
+            FirstComeCache(kept.group, kept.slots) if kept.is_first_come else RowCache(kept)
+            for kept in budget.retained
+        ]
+        return [*map(WholeCache, budget.whole), *retained, *map(Cache, budget.uncached)]
 
     def note_delivered(self, request: Request) -> bool:
         """Says whether the budget rested on an estimate that proved wrong, and has been redone.

@@ -40,16 +40,14 @@ class _Fresh(NamedTuple):
 
 
 class RowCache(Cache):
+    reads_ahead = True
+
     def __init__(self, retention: Retention) -> None:
         group, slots = retention.group, retention.slots
         super().__init__(group, slots * retention.page_rows)
         self._retention, self._page_rows = retention, retention.page_rows
+        self._horizon = retention.horizon
         self._is_remote = any(column.is_remote for column in group.columns)
-        # A row that is a band by itself need not pass through here on its way to a batch.
-        self._keeps_only_repeats = group.grid.longest_band == 1 and not (
-            retention.soon or self._is_remote or any(c.holds_strings for c in group.columns)
-        )
-        self.reads_ahead = not self._keeps_only_repeats
         if not retention.soon:  # slots are freed only between plans
             self.most_samples = retention.horizon // 32
         # By slot: its page or -1, that page's next unplanned use, the end of its stay, and the
@@ -73,8 +71,7 @@ class RowCache(Cache):
         if len(fresh.pages) > len(self._free):
             soonest = fresh.due.argsort(kind="stable")
             lacks_needed = fresh.due[soonest[len(self._free)]] < times.stop
-            may_trim = self._keeps_only_repeats or (situation.is_short and not lacks_needed)
-            if not (situation.is_idle or may_trim):
+            if not (situation.is_idle or (situation.is_short and not lacks_needed)):
                 return None
             fresh = fresh.select(np.sort(soonest[: len(self._free)]))
         return partial(self._place, rows - pages, entries, fresh, (kept, until), times, uses)
@@ -91,7 +88,12 @@ class RowCache(Cache):
             self._uses = Uses(self.group, self._page_rows, situation.lookahead, times.start)
         uses = self._uses
         least = min(_LEAST_REACH // len(self.group.offsets), len(self.group.index))
-        if uses.extend(times, max(retention.horizon, least if retention.soon > 8 else 0)):
+        if uses.extend(times, max(self._horizon, least if retention.soon else 0)):
+            if retention.band_gap and self._horizon == retention.horizon:
+                # A page that is used twice takes one slot, so an order with repeats sees farther.
+                repeats = min(uses.uses_per_page(retention.horizon) ** 0.75, 2)
+                self._horizon = int(retention.horizon * repeats) + 1
+                uses.extend(times, self._horizon)
             held = np.flatnonzero(self._pages >= 0)
             self._due[held] = uses.next_use(self._pages[held], times.start)
             held = held[self._due[held] < NEVER]
@@ -110,15 +112,14 @@ class RowCache(Cache):
         bands, first = np.unique(grid.locate(pages.ravel()[absent])[0], return_index=True)
         needed_at = absent[first] // pages.shape[1]
         until = np.maximum(self._turn_ends(bands, times.start + needed_at, uses), times.stop)
-        since = times.stop if self._keeps_only_repeats else times.start
-        wanted, due, band = uses.within(*grid.bounds(bands), since, until)
+        wanted, due, band = uses.within(*grid.bounds(bands), times.start, until)
         slots = self._slots[uses.entries(wanted)].astype(np.int64)
         fresh = _Fresh(wanted, due, until[band], needed_at[band]).select(np.flatnonzero(slots < 0))
         return fresh, slots[slots >= 0], until[band[slots >= 0]]
 
     def _turn_ends(self, bands: Integers, now: Integers, uses: Uses) -> Integers:
         horizon, gap, pass_end = (
-            self._retention.horizon,
+            self._horizon,
             self._retention.band_gap,
             uses.lookahead.end,
         )
@@ -135,13 +136,11 @@ class RowCache(Cache):
     def _renewed(self, now: Integers, uses: Uses) -> Integers:
         """The end of a stay that is renewed now. Open bands come before those of a later epoch."""
         pass_end = uses.lookahead.end if self._retention.soon else None
-        return np.minimum(now + self._retention.horizon, pass_end or NEVER)
+        return np.minimum(now + self._horizon, pass_end or NEVER)
 
     def _make_room(self, due: Integers, needed: Integers, times: range, at: Situation) -> None:
         """Frees expired slots, and if work is short, those due later than the fresh pages are."""
         is_short = at.is_short or (self._is_remote and not self._retention.soon)
-        # One such row is as good as another, and exchanging them would only cost copies.
-        is_short &= not self._keeps_only_repeats
         if at.delivered < self._full_until and not is_short:
             return
         is_idle = (self._pages >= 0) & (self._busy_until <= at.delivered)
@@ -160,7 +159,7 @@ class RowCache(Cache):
         if is_short:
             soon = times.stop + (0 if at.is_idle else self._retention.soon)
             limits[:short] = np.maximum(np.sort(due)[len(self._free) :][:count], soon - 1)
-            limits[short:] = max(soon, times.stop + self._retention.horizon // 2)
+            limits[short:] = max(soon, times.stop + self._horizon // 2)
         freed = idle[order[rank > limits]]
         if len(freed) < short:
             self._full_until = at.delivered + 4 * least // len(self.group.offsets)

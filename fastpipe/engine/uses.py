@@ -56,6 +56,11 @@ class Uses:
         self._is_complete = self._known < wanted
         return True
 
+    def uses_per_page(self, duration: int) -> float:
+        """Among the pages that are used within this time from the start of the table."""
+        pages = self.keys[:-1][(self.keys[:-1] & _TIME_MASK) < duration] >> _TIME_BITS
+        return len(pages) / (1 + int((pages[1:] != pages[:-1]).sum()))
+
     def entries(self, pages: Integers) -> Integers:
         """Of pages that the table has."""
         return self.keys.searchsorted(pages << _TIME_BITS)

@@ -31,7 +31,7 @@ def migrate(state: Any, recipe: Recipe, chunks_recipe: ChunksRecipe | None) -> A
     if STATE.check(state, "This state") > 1:
         return state
     with STATE.parsing("This loader state"):
-        facts, algorithm = dict(state["fingerprint"]), state["algorithm"]
+        facts, algorithm = {"adjustments": [], **state["fingerprint"]}, state["algorithm"]
         memory, saved = facts.pop("memory", None), state["recipe"]
         if saved is None:  # between two epochs, version 1 left the recipe to the loader
             if chunks_recipe and memory and facts["shuffle"]:

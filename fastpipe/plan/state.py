@@ -72,7 +72,7 @@ def _differences(saved: Any, facts: Mapping[str, Any], strict: bool) -> dict[str
     # Only what was saved is compared, so a later release may record more.
     return {
         name: f"{name}: saved {value!r}, now {_brief(facts.get(name))!r}."
-        for name, value in {"adjustments": [], **saved}.items()  # none were made before 0.2.0
+        for name, value in saved.items()
         if value != _brief(facts.get(name)) and (strict or name not in _NEGOTIABLE)
     }
 

@@ -87,7 +87,7 @@ def test_rows_used_once_are_decoded_straight_into_the_batch(
         past[order < 2, 0] *= pad_mode == "edge"
         assert np.array_equal(torch.cat([batch["now"] for batch in batches]), data[order])
         assert np.array_equal(torch.cat([batch["past"] for batch in batches]), past)
-    assert left.count(native.LEFT_ROW) > 0.6 * 2 * 3 * 203
+    assert left.count(native.LEFT_ROW) > 0.85 * 2 * 3 * 203
 
 
 @pytest.mark.usefixtures("traceable")
