@@ -4,6 +4,7 @@ from fastpipe.engine.budget import Budget, Demand, plan_budget
 from fastpipe.support.sizes import format_size, size_argument
 
 MANY_DECODINGS = 4
+DRAW_AHEAD = "draw_ahead=True costs nothing, unless your sampler reacts to the training"
 
 
 def describe_decoding(budget: Budget) -> str:
@@ -25,9 +26,10 @@ def ways_to_decode_less(demand: Demand, budget: Budget) -> str:
         if is_remote
         else f"decoded_dir= decodes them once, for {format_size(total)} of a fast local disk"
     )
+    drawing = "" if demand.is_foreseen else f"{DRAW_AHEAD}; "
     return (
         f"In {format_size(budget.memory)} of memory, this order decodes each chunk about "
-        f"{_figure(budget.decodings)} times an epoch. To be faster: "
+        f"{_figure(budget.decodings)} times an epoch. To be faster: {drawing}"
         f'memory="{size_argument(enough)}" costs only that RAM; {on_disk}; fastpipe.to_zarr '
         'writes a copy in small chunks; shuffle="chunks" costs nothing but mixes less, which can '
         "lose accuracy where neighbouring rows are alike."

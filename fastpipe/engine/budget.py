@@ -12,7 +12,7 @@ from fastpipe.support.cpus import usable_cores
 from fastpipe.support.sizes import format_size, size_argument
 from fastpipe.support.spare_memory import DEFAULT_MEMORY, SpareMemory
 
-MOST_USES = 2**22  # of pages, that a cache looks ahead by
+_MOST_USES = 2**22  # of pages, that a cache looks ahead by
 _MOST_THREADS, _MOST_DEPTH = 16, 6
 _MOST_SLOTS = 2**21
 _INDEX_BYTES = 160  # for each slot: its own tables, and its part of the table of coming uses
@@ -34,6 +34,7 @@ class Demand(NamedTuple):
     threads: int | None = None
     disk: DecodedDir | None = None
     shares: int = 1  # the ranks among which the chunks are dealt
+    is_foreseen: bool = True  # whether the order is known far ahead
 
 
 class Retention(NamedTuple):
@@ -165,7 +166,7 @@ def _share_for_any_order(budget: Budget, demand: Demand) -> None:
         disk = None
     costs = {group: row_cost(group.columns[0], disk) for group in groups}
     # A tenth on top of `memory` is allowed for the threads' buffers. The rest comes out of it.
-    buffer = max(cost.buffer_bytes for cost in costs.values())
+    buffer = max(row_cost(group.columns[0], demand.disk).buffer_bytes for group in groups)
     budget.threads = _threads(demand, max(1, budget.memory // max(1, 3 * buffer)))
     room = budget.memory - max(0, max(1, budget.threads) * buffer - budget.memory // 10)
     small = _SMALL_SHARE * room
@@ -211,13 +212,16 @@ def _retentions(groups: list[Group], room: int, budget: Budget, demand: Demand) 
     weights = [group.total_bytes * math.sqrt(len(group.offsets)) for group in groups]
     in_flight = (budget.depth + 2) * demand.batch_size
     return [
-        _retention(group, int(max(0, room) * weight / sum(weights)), in_flight, demand.shares)
+        _retention(group, int(max(0, room) * weight / sum(weights)), in_flight, demand)
         for group, weight in zip(groups, weights, strict=True)
     ]
 
 
-def _retention(group: Group, room: int, in_flight: int, shares: int) -> Retention:
+def _retention(group: Group, room: int, in_flight: int, demand: Demand) -> Retention:
     steps, band = len(group.offsets), group.grid.longest_band
+    if not demand.is_foreseen and band > 1 and room >= group.least_bytes:  # the latest bands stay
+        slots = min(room // group.page_bytes, _MOST_SLOTS)
+        return Retention(group, slots, group.page_rows, in_flight, soon=1)
     page_rows = 1
     if group.reach[1] - group.reach[0] < 2 * steps:  # a long window of small rows shares pages
         page_rows = max(1, min(steps // 4, _LEAST_PAGE_BYTES // group.row_bytes, band))
@@ -227,17 +231,19 @@ def _retention(group: Group, room: int, in_flight: int, shares: int) -> Retentio
     held = max(slots / pages_per_sample - in_flight, slots / pages_per_sample / 2)  # in samples
     # A band that is decoded waits about `bands` samples after its horizon for its next use, and
     # its rows are held for half a horizon on average. This horizon makes those rows fill `held`.
-    bands = max(1, group.band_count // shares)
+    bands = max(1, group.band_count // demand.shares)
     horizon = held + math.sqrt(held * held + 2 * held * bands)
     horizon *= bands / (bands + 3)  # with few bands, each is a large step, and is read ahead too
-    horizon = max(1, min(horizon, MOST_USES / pages_per_sample))
+    most_uses = min(_MOST_USES, 4 * max(slots, index_room // _INDEX_BYTES))
+    horizon = max(1, min(horizon, most_uses / pages_per_sample))
     return Retention(group, slots, page_rows, int(horizon), bands if page_rows < band else 0)
 
 
 def _decodings(kept: Retention, demand: Demand) -> float:
     group = kept.group
-    if group.grid.longest_band == 1:
-        return len(group.offsets) * max(0, 1 - kept.slots / group.band_count)
+    if group.grid.longest_band == 1 or kept.soon:
+        missed = max(0, 1 - kept.slots * kept.page_rows * group.row_bytes / group.total_bytes)
+        return missed * (len(group.offsets) + group.passes * (group.grid.longest_band - 1))
     samples, bands = len(group.index) / demand.shares, group.band_count / demand.shares
     is_split = 1 + (group.reach[1] - group.reach[0]) / group.grid.longest_band
     decodings = samples / (kept.horizon + bands / min(is_split, len(group.offsets)))

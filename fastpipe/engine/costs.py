@@ -1,5 +1,6 @@
 """What it costs to read one row of a column by itself. No order depends on these."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -37,9 +38,10 @@ def row_cost(column: Column, disk: DecodedDir | None) -> RowCost:
     wasted, buffers = [], []
     for array, band in bands:
         way, block = ((described := array.described()) and calls.peek(described, band)) or ("", 0)
+        width = math.prod(array.chunk_shape[1:]) * array.dtype.itemsize  # of a row, in one chunk
         # Blosc may have compressed other chunks, and with small rows those would cost too much.
-        if way == "blocks" or (way == "ranges" and block and column.row_bytes < _LEAST_PLAIN_ROW):
-            wasted.append(min(block / column.row_bytes, grid.longest_band - 1))
+        if way == "blocks" or (way == "ranges" and block and width < _LEAST_PLAIN_ROW):
+            wasted.append(min(block / width, grid.longest_band - 1))
             buffers.append(block)
         elif way != "ranges":
             wasted.append(grid.longest_band - 1)

@@ -13,9 +13,10 @@ class Lookahead:
     """A time counts samples, and goes on from one pass to the next.
 
     `later` are the spans of the epochs that are likely to follow. They only guide the caches.
+    None says that the spans come from a sampler which must not be asked before its time.
     """
 
-    def __init__(self, spans: Iterator[Span], later: Iterator[Span], start: int) -> None:
+    def __init__(self, spans: Iterator[Span], later: Iterator[Span] | None, start: int) -> None:
         self._spans, self._later, self._known = spans, later, start
         self._samples: deque[tuple[int, Integers]] = deque()
         self._untaken: deque[tuple[int, Span]] = deque()
@@ -30,7 +31,7 @@ class Lookahead:
 
     def between(self, begin: int, end: int) -> Integers:
         """The sample numbers at these times, or as many as there are."""
-        while self._known < end and self._extend():
+        while self._known < end and self._later is not None and self._extend():
             pass
         parts = [own[max(0, begin - time) : max(0, end - time)] for time, own in self._samples]
         return np.concatenate([np.zeros(0, np.int64), *parts])
@@ -41,7 +42,7 @@ class Lookahead:
 
     def _extend(self) -> bool:
         if self.end is not None:
-            span = next(self._later, None)
+            span = next(self._later or iter(()), None)
         else:
             try:
                 span = next(self._spans, None)

@@ -57,11 +57,11 @@ class Engine:
     def open(
         self,
         spans: Iterator[Span],
-        later: Iterator[Span],
+        later: Iterator[Span] | None,
         allocate: Allocate | None,
         build: Callable[[list[Any]], Any],
     ) -> "EnginePass":
-        """`later` has the likely spans of later epochs. `build` makes a batch from its values."""
+        """`Lookahead` says what `later` is. `build` makes a batch from its values."""
         for reader in self.readers.values():
             reader.check_copies_again()
         return EnginePass(_Run(self, Lookahead(spans, later, self.clock), allocate), build)

@@ -78,6 +78,9 @@ class Reader:
             array.read_rows(band, places, out, targets, fetched)
         elif (found := self.disk.read_rows(array, band, key, places)) is not None:
             out[targets] = found
+        elif self.disk.is_full:  # it will get no copy, so it is read from the source from now on
+            self._keys[band * len(self.arrays) + source] = 0
+            carry_out((), [Load(self, runs, out)], bytearray(1))
         else:
             with self._locks[(source + band) % _LOCKS]:  # another thread may be making the copy
                 out[targets] = _through_disk(self.disk, array, band, key, places)

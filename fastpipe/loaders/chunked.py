@@ -24,6 +24,7 @@ from fastpipe.errors import warn
 from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, OrderSettings, Shuffle
 from fastpipe.loaders.folders import with_folders
 from fastpipe.loaders.planned import AnySchedule, PlannedLoader
+from fastpipe.loaders.seeds import has_process_group
 from fastpipe.plan import Integers, offsets_of
 from fastpipe.plan.chunks import open_blocks
 from fastpipe.plan.dealt import is_dealt
@@ -60,6 +61,8 @@ class ChunkLoader(PlannedLoader):
         decoded_dir: Keeps decoded bands on a local disk, up to `cache_size`, for later epochs,
             other ranks and later runs.
         requests: The most requests to a remote store in flight at once.
+        draw_ahead: Whether a sampler may be run far ahead of the training. None allows it for
+            those that choose an epoch as it starts.
 
     DataLoader's other arguments are accepted too; `num_workers` has no effect.
     """
@@ -174,11 +177,10 @@ class ChunkLoader(PlannedLoader):
             warn(ways_to_decode_less(demand, budget))
 
     def _demand(self, layout: recipes.Layout | None) -> Demand:
-        ranks = self._settings.world_size or self.world_size
+        ranks = self._settings.world_size or (self.world_size if has_process_group() else 1)
         shares = ranks if is_dealt(self._population, self._recipe._replace(shares=ranks)) else 1
-        return Demand(
-            self._groups, self.batch_size, layout, self._threads, self._decoded_dir, shares
-        )
+        settings = self.batch_size, layout, self._threads, self._decoded_dir
+        return Demand(self._groups, *settings, shares, self._settings.draws_ahead)
 
     def _chunks_recipe(self, memory: int, kind: type[Group]) -> Recipe:
         if not len(self._samples):
@@ -200,7 +202,7 @@ class ChunkLoader(PlannedLoader):
         spans = schedule.spans()
         if self._watches_rereads:
             spans = self._warning_of_jumps(spans, engine)
-        later = self._later_spans(schedule.start)
+        later = self._later_spans(schedule.start) if self._settings.draws_ahead else None
         return engine.open(spans, later, allocate, self._samples.build_batch)
 
     def _warning_of_jumps(self, spans: Iterator[Span], engine: Engine) -> Iterator[Span]:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch.utils.data import BatchSampler, DistributedSampler, default_collate
 
-from fastpipe.loaders.samplers import ignores_ranks
+from fastpipe.loaders.samplers import fixes_its_epoch, ignores_ranks
 from fastpipe.loaders.seeds import Seed
 from fastpipe.support.arguments import whole_number
 
@@ -21,7 +21,8 @@ _WITHOUT_EFFECT = (
     "pin_memory_device",
     "in_order",
 )
-DATALOADER_ARGUMENTS = (*_WITHOUT_EFFECT, "sampler", "batch_sampler", "generator", "collate_fn")
+_FOR_ORDER = ("sampler", "batch_sampler", "draw_ahead", "generator")
+DATALOADER_ARGUMENTS = (*_WITHOUT_EFFECT, *_FOR_ORDER, "collate_fn")
 
 Shuffle = bool | Literal["chunks"] | None
 
@@ -47,6 +48,7 @@ class OrderSettings:
         self._given_seed = seed
         self.distributed_sampler: DistributedSampler[Any] | None = None  # stands for its settings
         self.batches: Iterable[Any] | None = None  # from any other sampler: followed as it is
+        self.draws_ahead = True  # whether the order may be asked for long before it is needed
         self.rank, self.world_size = rank, world_size
         if self.rank is not None:
             self.rank = whole_number(self.rank, "rank")
@@ -124,6 +126,9 @@ class OrderSettings:
         else:
             assert sampler is not None
             self.batches = BatchSampler(sampler, self.batch_size, self.drop_last)
+        if self.batches is not None:
+            wish = arguments.get("draw_ahead")
+            self.draws_ahead = fixes_its_epoch(self.batches) if wish is None else bool(wish)
         if self.batches is not None and not self.even:
             raise ValueError(
                 "A sampler chooses each rank's share, so even=False would do nothing: leave out "

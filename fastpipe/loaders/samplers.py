@@ -1,9 +1,10 @@
 """Samplers, through which training code and frameworks name the epoch."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import BatchSampler, IterableDataset
 
 
 class SamplerEpoch:
@@ -64,6 +65,18 @@ def is_stateful(loader: Any) -> bool:
     # Accelerate's loaders have these methods even where they do not work.
     has_methods = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
     return has_methods and bool(getattr(loader, "use_stateful_dataloader", True))
+
+
+def fixes_its_epoch(batches: Any) -> bool:
+    """Whether a sampler chooses a whole epoch as it starts, so that reading ahead changes nothing.
+
+    One that yields as it goes may follow the training, or share the model's random numbers.
+    """
+    sampler = batches.sampler if type(batches) is BatchSampler else batches
+    method = getattr(type(sampler), "__iter__", None)
+    is_torchs = getattr(method, "__module__", "").startswith("torch.utils.data")
+    is_lazy = inspect.isgeneratorfunction(method) or hasattr(sampler, "__next__")
+    return (is_torchs and not isinstance(sampler, BatchSampler)) or not is_lazy
 
 
 def ignores_ranks(sampler: Any) -> bool:

@@ -64,6 +64,10 @@ class ExactOrder:
     def share(self, places: Intervals, key: int) -> Share:
         return PlainShare(places)
 
+    def go_on_with(self, left: Intervals, world_size: int) -> Intervals:
+        """The places that the ranks of a new world size share out, given those that are left."""
+        return left
+
     def samples(self, places: Integers) -> Integers:
         if self._recipe.kind == "sequential":
             return self._runs.locate(places)[0]

@@ -95,9 +95,11 @@ class Schedule:
         if start.taken and start.taken[-1][0] == world_size:
             self._earlier, self._begin = start.taken[:-1], start.taken[-1][1]
         places = self._order.places()
-        for ranks, taken in self._earlier:
+        sizes = [*(ranks for ranks, _ in self._earlier), world_size]
+        for (ranks, taken), next_size in zip(self._earlier, sizes[1:], strict=True):
             shares = (self._share_of(places, old_rank, ranks) for old_rank in range(ranks))
-            places = Intervals.join([share.left_after(taken) for share, _ in shares])
+            left = Intervals.join([share.left_after(taken) for share, _ in shares])
+            places = self._order.go_on_with(left, next_size)
         self._share, self._own = self._share_of(places, rank, world_size)
         unread = max(0, len(places) - self._begin * world_size)
         self._end, self._end_of_epoch = (

@@ -12,11 +12,12 @@ import pytest
 import torch
 from torch.utils.data import Subset, WeightedRandomSampler
 
-from fastpipe import ChunkDataset, ChunkLoader, FastpipeWarning
+from fastpipe import ChunkDataset, ChunkLoader, DataLoader, FastpipeWarning
 from fastpipe.engine import budget
+from fastpipe.formats.zarr.array import ZarrArray
 from fastpipe.native import calls
 from fastpipe.support import spare_memory
-from tests.datasets.stores import numbered, write_store
+from tests.datasets.stores import numbered, write_metadata, write_store
 from tests.formats.helpers import write_v2
 
 pytestmark = pytest.mark.filterwarnings("error::fastpipe.FastpipeWarning")
@@ -77,6 +78,64 @@ def test_samplers_and_unordered_subsets_are_served_as_well(stores, decoded):
     batches = list(ChunkLoader(Subset(dataset, drawn), 16, memory=memory))
     assert np.array_equal(torch.cat([batch["x"] for batch in batches]), DATA[drawn])
     assert decoded.total() * 40 / ROWS < 2.8
+
+
+class Adaptive:
+    """Yields as it goes, as prioritised replay does."""
+
+    drawn = 0
+
+    def __iter__(self):
+        for self.drawn, sample in enumerate(np.random.default_rng(0).permutation(ROWS)):
+            yield sample
+
+
+@pytest.mark.parametrize("kind", [ChunkLoader, DataLoader])
+def test_a_sampler_that_may_follow_the_training_is_not_run_ahead_unless_allowed(stores, kind):
+    def lead(**options):
+        sampler = Adaptive()
+        loader = kind(
+            ChunkDataset(stores[40]), 4, sampler=sampler, memory=DATA.nbytes // 2, **options
+        )
+        rows = [(batch["x"][:, 0], sampler.drawn - 4 * at) for at, batch in enumerate(loader)]
+        assert torch.cat([own for own, _ in rows]).tolist() == list(Adaptive())
+        return max(ahead for _, ahead in rows)
+
+    with pytest.warns(FastpipeWarning, match="draw_ahead=True"):
+        assert lead() < 600
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FastpipeWarning)
+        assert lead(draw_ahead=True) > 2000
+
+
+def test_a_batch_too_long_for_the_table_of_uses_is_refused(tmp_path):
+    write_metadata(tmp_path / "x", (2**50,), (2**20,), "<f4")
+    with warnings.catch_warnings(), pytest.raises(ValueError, match="at most 2,047 samples"):
+        warnings.simplefilter("ignore", FastpipeWarning)
+        next(iter(ChunkLoader(tmp_path / "x", 3000, memory="16MiB")))
+
+
+@pytest.mark.skipif(calls.core is None, reason="needs the native core")
+def test_blosc_blocks_are_counted_in_each_chunk_of_a_row(tmp_path):
+    data = np.random.default_rng(0).integers(0, 9, (600, 16384), "u1")
+    write_v2(tmp_path, data, (100, 2048), numcodecs.Blosc(blocksize=65536))
+    assert ChunkLoader(tmp_path, 4, True, memory=data.nbytes // 3)._budget.retained
+
+
+@pytest.mark.skipif(calls.core is None, reason="needs the native core")
+def test_a_full_decoded_dir_leaves_rows_to_be_read_from_their_source(stores, tmp_path, monkeypatch):
+    bands, new_band = [], ZarrArray.new_band
+    monkeypatch.setattr(ZarrArray, "new_band", lambda *a: bands.append(a[1]) or new_band(*a))
+    options = {"memory": DATA.nbytes // 3, "decoded_dir": tmp_path, "cache_size": 30_000}
+    loader = ChunkLoader(stores[40], 16, True, threads=0, **options)
+    assert np.array_equal(DATA[list(loader.sampler)], torch.cat([b["x"] for b in loader]))
+    assert len(bands) == 3  # two that fit, and the one that showed it to be full
+
+
+def test_a_rank_may_be_given_before_its_group_exists(stores):
+    with pytest.raises(ValueError, match="rank 1 is not below"):
+        len(loader := ChunkLoader(stores[40], 16, True, rank=1))
+    assert loader.batch_size == 16
 
 
 def test_the_memories_of_ranks_add_up(stores, decoded):

@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Dataset, WeightedRandomSampler, get_worker_info
+from torch.utils.data import Dataset, RandomSampler, Subset, WeightedRandomSampler, get_worker_info
 
 from fastpipe import ChunkDataset, DataLoader, FastpipeWarning, open_arrays
 from fastpipe.formats.cache import CACHE
@@ -33,6 +33,7 @@ class Rows(Dataset):
 
     def __init__(self, store, change=None):
         self.rows, self.change, self.seen = open_arrays(store)["x"], change, []
+        self.visits = np.zeros(ROWS, int)
 
     def __len__(self):
         return ROWS
@@ -40,6 +41,7 @@ class Rows(Dataset):
     def __getitem__(self, index):
         row, worker = self.rows[index], get_worker_info()
         self.seen.append(index)
+        self.visits[index] += 1
         sample = {"x": row, "worker": worker.id if worker else 0, "decoded": CACHE.decoded_bytes}
         return self.change(sample) if self.change else sample
 
@@ -98,6 +100,39 @@ def test_random_numbers_depend_on_neither_memory_nor_workers_nor_a_resume(store)
     assert len({draw for _, noise, last in expected for draw in (*noise, last)}) == ROWS + 300
 
 
+def test_nor_do_they_where_only_some_samples_read_chunks(store):
+    class Plain(Dataset):
+        def __len__(self):
+            return 600
+
+        def __getitem__(self, index):
+            return with_noise({"x": np.full(WIDTH, -index, "i4")})
+
+    dataset, options = (
+        Rows(store, with_noise) + Plain(),
+        {**FORK, "seed": 1, "collate_fn": mixed_up},
+    )
+    roomy, tight = (
+        list(DataLoader(dataset, 8, True, memory=m, **options)) for m in (2**30, 2 * MEMORY)
+    )
+    assert roomy == tight
+
+
+def test_subsets_with_other_keys_or_a_new_length_and_batches_of_the_datasets_own(store):
+    assert list(DataLoader(Subset({"a": 1, "b": 2}, ["a", "b"]), None)) == [1, 2]
+    part = Subset(Rows(store), list(range(400)))
+    loader = DataLoader(part, 8, sampler=RandomSampler(part), memory=MEMORY)
+    part.indices += range(400, 800)
+    assert sorted(rows_of(list(loader))) == list(range(800))
+
+    class Own(Rows):
+        def __getitems__(self, indices):
+            return [f"own {int(self[index]['x'][0])}" for index in indices]
+
+    loader = DataLoader(Own(store), 1, "chunks", memory=DATA_BYTES * 4 // 5, **FORK)
+    assert all(batch[0].startswith("own") for batch in islice(loader, 9))
+
+
 def fails_at_777(sample):
     return {**sample, "ratio": 1 / (int(sample["x"][0]) - 777)}
 
@@ -114,13 +149,17 @@ def test_an_error_still_arrives_at_its_own_batch(store, readers):
 def sometimes_odd(sample):
     number = int(sample["x"][0])
     extra = {0: np.zeros(9000), 1: lambda: None}.get(number % 200)
-    return {"x": torch.from_numpy(sample["x"]), "extra": extra}
+    row = torch.from_numpy(sample["x"])
+    if number % 2:
+        row.note = number
+    return {"x": row, "extra": extra}
 
 
 def test_kept_samples_stay_as_they_were_and_odd_ones_still_come(store):
     loader = DataLoader(Rows(store, sometimes_odd), 8, True, seed=1, collate_fn=list, memory=MEMORY)
     order = list(loader.sampler)
     samples = [sample for batch in loader for sample in batch]
+    assert [getattr(s["x"], "note", 0) for s in samples] == [n % 2 * n for n in order]
     assert loader.dataset.seen[: ROWS // 2] != order[: ROWS // 2]  # they were read ahead
     assert rows_of([{"x": sample["x"][None]} for sample in samples]) == order
     assert [n for n, s in zip(order, samples, strict=True) if s["extra"] is not None] == [
@@ -134,6 +173,7 @@ def test_looking_at_a_dataset_leaves_its_state_alone(store):
     assert in_order.seen == list(range(ROWS))
     loader = DataLoader(by_chunks, 8, "chunks", memory=DATA_BYTES * 3 // 4)
     assert rows_of(list(loader)) == by_chunks.seen and "open runs" in repr(loader)
+    assert (by_chunks.visits == 1).all()
 
 
 def test_with_chunks_a_batch_draws_on_every_worker(store):

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -78,6 +79,19 @@ def test_ranks_are_dealt_a_hundred_chunks_or_draw_on_all(ranks, chunks):
         assert max(measures(share, 50).values()) < LIMIT
     later = np.array(order(population, DEALT, Progress(1), 0, ranks))
     assert np.isin(later, shares[0]).mean() == pytest.approx(1 / ranks, abs=0.12)
+
+
+def test_fewer_ranks_mix_all_that_the_earlier_ones_left():
+    population = population_of([20_000], [10])
+    progress = plan(population, DEALT, Progress(0), 0, 16).progress_after(2)
+    assert max(measures(np.array(order(population, DEALT, progress)), 10).values()) < LIMIT
+
+
+def test_samples_that_repeat_are_not_dealt():
+    plain = population_of([16_000], [10])
+    population = replace(plain, index=plain.index.take(np.arange(16_000) // 20))
+    samples = np.array(order(population, DEALT, Progress(0), 0, 16))
+    assert len(np.unique(samples // 200)) == 80
 
 
 def test_dealt_ranks_resume_on_any_world_size():

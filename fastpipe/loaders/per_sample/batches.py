@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import Subset
 
 from fastpipe.batches.nested import map_leaves
 from fastpipe.datasets.bulk.workers import add_note, read_at_once, read_each, reads_at_once
@@ -96,7 +96,7 @@ class BatchMaker:
             return read_at_once(dataset, indices)
         reads_before, first = CACHE.reads, read_each(dataset, indices[:1])
         samples = log.watch(lambda: list(first)) if log else list(first)
-        if CACHE.reads == reads_before or not task.seeds_samples:
+        if not task.seeds_samples or not (task.holds_arrays or CACHE.reads != reads_before):
             return [*samples, *read_each(dataset, indices[1:])]
         if _inherits(dataset, "__getitem__") and _inherits(dataset, "__getitems__"):
             samples += read_at_once(dataset, indices[1:])  # which draws nothing
@@ -109,9 +109,8 @@ class BatchMaker:
     def _waiting_samples(
         self, dataset: Any, task: Task, indices: list[int], slots: list[int], buffer: SampleBuffer
     ) -> Iterator[Any]:
-        copies = self._collate is not default_collate or not self._is_batched
         for place, (index, slot) in enumerate(zip(indices, slots, strict=True)):
-            sample = ABSENT if slot < 0 else buffer.get(slot, _tag(task, task.time + place), copies)
+            sample = ABSENT if slot < 0 else buffer.get(slot, _tag(task, task.time + place))
             if sample is ABSENT:
                 self._seed(task.key, task.number, place)
                 (sample,) = read_each(dataset, [index])

@@ -19,9 +19,16 @@ from fastpipe.formats.cache import CACHE
 from fastpipe.loaders.dropin import OrderSettings, Shuffle
 from fastpipe.loaders.folders import outside_any_store
 from fastpipe.loaders.per_sample.batches import BatchMaker, WorkerBatchMaker, makes_own_batches
-from fastpipe.loaders.per_sample.probe import copy_to_probe, places_to_probe, probe, raw_library_of
+from fastpipe.loaders.per_sample.probe import (
+    copy_to_probe,
+    holds_our_arrays,
+    places_to_probe,
+    probe,
+    raw_library_of,
+)
 from fastpipe.loaders.per_sample.processes import processes_can_serve
 from fastpipe.loaders.per_sample.read_ahead import plan_turns
+from fastpipe.loaders.per_sample.sample_buffer import room_to_share
 from fastpipe.loaders.per_sample.strategy import Strategy
 from fastpipe.loaders.per_sample.tasks import PassTasks, Task
 from fastpipe.loaders.per_sample.tuning import population_of, tune
@@ -53,6 +60,8 @@ class DataLoader(PlannedLoader):
         decoded_dir: Keeps decoded rows on a local disk, up to `cache_size`.
         seed: With the epoch, fixes the order and the workers' random numbers. None draws one from
             torch, and takes rank 0's.
+        draw_ahead: Whether a sampler may be run far ahead of the training. None allows it for
+            those that choose an epoch as it starts.
         threads: Read on so many threads, in place of `num_workers`.
         rank, world_size: By default, those of torch.distributed.
         even: False gives each sample to one rank exactly once, for evaluation.
@@ -104,9 +113,9 @@ class DataLoader(PlannedLoader):
             raise ValueError(f"timeout is in seconds, or 0 for none; got {timeout!r}")
         ordering = {"sampler": sampler, "batch_sampler": batch_sampler, "generator": generator}
         super().__init__(dataset, settings, transform, {**without_effect, **ordering})
-        self._places = _places_beneath(dataset)
         if settings.shuffle and len(dataset):
-            positions = None if self._places is None else np.argsort(self._places, kind="stable")
+            places = _places_beneath(dataset)
+            positions = None if places is None else np.argsort(places, kind="stable")
             self._describe_data({}, population_of(len(dataset)), None, positions)
         self._decoded_dir = outside_any_store(decoded_dir, cache_size)
         self._idle_workers: PerProcess[list[WorkerProcesses]] = PerProcess()
@@ -233,14 +242,20 @@ class DataLoader(PlannedLoader):
         recipe = schedule.recipe if isinstance(schedule, Schedule) else start.recipe or self._recipe
         key = derive_key(self._settings.seed, start.epoch, self.rank) + start.batches
         spans = (span._replace(samples=self._numbered(span.samples)) for span in schedule.spans())
-        template = Task(self._passes, key, seeds_samples=recipe.seeds_samples)
-        tasks = PassTasks(spans, self._places, strategy.workers, template)
-        is_shuffled = recipe.kind == "exact" or self.batch_sampler is not None
-        may_sweep = is_shuffled and recipe.seeds_samples and not makes_own_batches(self.dataset)
-        turns = None
-        if self._slot_bytes and (recipe.workers, recipe.turn) == (max(2, self._processes), 1):
-            sizes = strategy.memory, recipe.workers, self.prefetch_factor, self.batch_size
-            turns = plan_turns(self._slot_bytes, *sizes)
+        holds_arrays = bool(self._processes) and holds_our_arrays(self.dataset)
+        template = Task(
+            self._passes, key, seeds_samples=recipe.seeds_samples, holds_arrays=holds_arrays
+        )
+        is_foreseen, places = self._settings.draws_ahead, _places_beneath(self.dataset)
+        tasks = PassTasks(spans, places, strategy.workers, template, is_foreseen)
+        is_by_sample = recipe.seeds_samples and not makes_own_batches(self.dataset)
+        is_shuffled = recipe.kind == "exact" or (self.batch_sampler is not None and is_foreseen)
+        may_sweep, turns = is_by_sample and is_shuffled, None
+        is_in_turns = (recipe.workers, recipe.turn) == (max(2, self._processes), 1)
+        if is_by_sample and is_in_turns and self._slot_bytes:
+            room = strategy.memory, room_to_share(2**62)
+            settings = recipe.workers, self.prefetch_factor, self.batch_size
+            turns = plan_turns(self._slot_bytes, *room, *settings)
         with ExitStack() as stack:
             stack.callback(tasks.close)
             maker = None if self._processes else BatchMaker(self.collate_fn, self._is_batched, pins)
@@ -288,7 +303,9 @@ def _places_beneath(dataset: Any) -> Integers | None:
     """Where a Subset's samples lie in the dataset beneath: `random_split` scatters them."""
     places = None
     while isinstance(dataset, Subset):
-        indices = np.asarray(dataset.indices, np.int64)
+        indices = np.asarray(dataset.indices)
+        if indices.dtype.kind not in "iu" or indices.ndim != 1:  # keys of another kind
+            break
         places, dataset = indices if places is None else indices[places], dataset.dataset
     return places
 

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 
 from fastpipe.datasets.bulk.workers import read_samples
+from fastpipe.datasets.chunked import ChunkDataset
+from fastpipe.formats.arrays.array import ReadOnlyNode
 from fastpipe.formats.arrays.selection import Places
 from fastpipe.formats.cache import ON_READ
 from fastpipe.formats.protocol import StoredArray
@@ -19,7 +21,8 @@ from fastpipe.plan import Integers
 from fastpipe.plan.hashing import derive_key
 
 _PAIRS = 6
-_LARGEST_COPIED = 1000  # items of a list or an array
+_SHARED = ("fastpipe.", "zarr.", "h5py.", "_thread", "_io")  # modules of arrays, locks and files
+_LONGEST_COPIED, _LARGEST_COPIED = 1000, 16 * 2**20  # a list's items, and an array's bytes
 
 
 class ArrayUse(NamedTuple):
@@ -70,6 +73,10 @@ def footprint_of(log: ReadLog, samples: list[Any]) -> Footprint | None:
     )
 
 
+def holds_our_arrays(dataset: Any) -> bool:
+    return any(issubclass(type(it), ReadOnlyNode | ChunkDataset) for it in objects_held_by(dataset))
+
+
 def raw_library_of(dataset: Any) -> str | None:
     """ "zarr" or "h5py", if it holds one of their arrays that decodes many rows for each read."""
     for value in objects_held_by(dataset):
@@ -106,15 +113,19 @@ def probe(dataset: Any, indices: Sequence[int]) -> tuple[list[list[ArrayUse]], i
 def copy_to_probe(dataset: Any) -> Any:
     """A copy whose state reading may change, or None. It shares bulk data and open files."""
 
-    def is_shared(value: Any) -> bool:
-        if isinstance(value, np.ndarray | torch.Tensor):
-            return prod(value.shape) > _LARGEST_COPIED
-        if type(value) in (list, tuple, dict):
-            return len(value) > _LARGEST_COPIED
-        return type(value).__module__.startswith(("fastpipe.", "zarr.", "h5py.", "_thread", "_io"))
-
+    stand_ins = {}
+    for value in objects_held_by(dataset):
+        if isinstance(value, np.ndarray) and value.nbytes > _LARGEST_COPIED:
+            stand_ins[id(value)] = value.view()
+            stand_ins[id(value)].flags.writeable = False
+        elif type(value) in (list, tuple, dict) and len(value) > _LONGEST_COPIED:
+            stand_ins[id(value)] = copy.copy(value)
+        elif type(value).__module__.startswith(_SHARED) or (
+            isinstance(value, torch.Tensor) and value.nbytes > _LARGEST_COPIED
+        ):
+            stand_ins[id(value)] = value
     with suppress(Exception):  # a class may refuse in any way
-        return copy.deepcopy(dataset, {id(v): v for v in objects_held_by(dataset) if is_shared(v)})
+        return copy.deepcopy(dataset, stand_ins)
     return None
 
 

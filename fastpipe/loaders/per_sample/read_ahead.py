@@ -62,12 +62,18 @@ def plan_sweeps(
     return Plan(readers, cache, slots, seen.slot_bytes, step, lead, period)
 
 
-def plan_turns(slot_bytes: int, memory: int, workers: int, prefetch: int, batch_size: int) -> Plan:
-    """For an order whose samples go round the workers, each of which holds its own chunks."""
-    step = workers * batch_size
-    return Plan(
-        workers, memory, (2 * prefetch + 4) * step, slot_bytes, step, (prefetch + 1) * step, 0
-    )
+def plan_turns(
+    slot_bytes: int, memory: int, room: int, workers: int, prefetch: int, batch_size: int
+) -> Plan:
+    """For an order whose samples go round the workers, each of which holds its own chunks.
+
+    The buffer is for batches in flight. It takes a tenth on top of `memory`, or three batches.
+    """
+    steps = 2 * prefetch + 4
+    slots = min(steps * workers * batch_size, max(3 * batch_size, memory // 10 // slot_bytes))
+    slots = max(1, min(slots, room // slot_bytes))
+    step = max(1, (slots - batch_size) // steps)
+    return Plan(workers, memory, slots, slot_bytes, step, (prefetch + 1) * step, 0)
 
 
 def steps_of(plan: Plan, start: int, coming: Coming) -> Iterator[Step]:
@@ -116,8 +122,10 @@ class ReadAhead:
     def next_task(self, worker: int, batch: range) -> tuple[Integers | None, list[int] | None]:
         """The samples that it reads, with their slots; and the batch's slots, if it is ready."""
         if worker == 0:
-            has_room = len(self._free) >= self._plan.step
-            is_due = self._asked < batch.stop + self._plan.lead * has_room
+            if len(self._free) >= self._plan.step:
+                is_due = self._asked < batch.stop + self._plan.lead
+            else:  # wait for slots, if any will come free
+                is_due = self._asked < batch.stop and not any(own for _, own in self._under_way)
             self._step = next(self._steps) if is_due else None
         reads = None
         if self._step is not None and worker < len(self._step.samples):

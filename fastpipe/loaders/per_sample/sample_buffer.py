@@ -38,8 +38,8 @@ class SampleBuffer:
                 at += _aligned(len(part))
             _HEADER.pack_into(room.data, 0, tag, len(parts[0]))
 
-    def get(self, slot: int, tag: int, copies: bool) -> Any:
-        """ABSENT unless it was put there with this tag. Without `copies`, its arrays are views."""
+    def get(self, slot: int, tag: int) -> Any:
+        """ABSENT unless it was put there with this tag."""
         room = self._slot(slot)
         found, length = _HEADER.unpack_from(room.data)
         if found != tag:
@@ -47,7 +47,7 @@ class SampleBuffer:
         stream, sizes = pickle.loads(room[_ALIGNMENT : _ALIGNMENT + length].data)
         at, arrays = _ALIGNMENT + _aligned(length), []
         for size in sizes:
-            arrays.append(room[at : at + size].copy() if copies else room[at : at + size])
+            arrays.append(room[at : at + size].copy())
             at += _aligned(size)
         return pickle.loads(stream, buffers=arrays)
 
@@ -84,7 +84,7 @@ def _pack(sample: Any) -> list[memoryview] | None:
 
 class _SamplePickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is torch.Tensor:
+        if type(value) is torch.Tensor and not vars(value):
             with suppress(TypeError, RuntimeError):  # numpy lacks its type, or it is on a GPU
                 return torch.from_numpy, (value.contiguous().numpy(),)
         return NotImplemented

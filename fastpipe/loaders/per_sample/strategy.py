@@ -1,12 +1,13 @@
 """Decides, from what the first batches read, whether a DataLoader reads samples ahead.
 
-The order never depends on it, and neither do the random numbers of worker processes.
+The order never depends on it, and neither do the random numbers of worker processes. Without
+them, a dataset draws from the user's generators as it is read, so the default memory cannot grow.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from fastpipe.engine.advice import MANY_DECODINGS
+from fastpipe.engine.advice import DRAW_AHEAD, MANY_DECODINGS
 from fastpipe.errors import warn
 from fastpipe.formats.cache import CACHE
 from fastpipe.formats.decoded_dir import DecodedDir
@@ -33,7 +34,7 @@ class Strategy:
         batch_size: int,
         size: int,
     ) -> None:
-        self.memory, self._may_grow = memory or DEFAULT_MEMORY, memory is None
+        self.memory, self._may_grow = memory or DEFAULT_MEMORY, memory is None and in_processes
         self.workers, self._in_processes = workers, in_processes
         self._prefetch, self._batch_size, self._size = prefetch, batch_size, size
         self._is_decided = self._has_warned = False
@@ -85,7 +86,7 @@ class Strategy:
                     if tasks.jumps() and (plan := self._plan_sweeps(outcome.footprint)):
                         read_ahead(plan)
             elif buffer is None or outcome.is_ahead:
-                self._note_decodings(outcome.decodings)
+                self._note_decodings(outcome.decodings, tasks.is_foreseen)
 
         with ExitStack() as limit:
             if maker is not None:
@@ -116,13 +117,13 @@ class Strategy:
         self._sweeps = plan_sweeps(seen, memory, room, *settings)
         return self._sweeps
 
-    def _note_decodings(self, decodings: float) -> None:
-        self._decodings = decodings
+    def _note_decodings(self, decodings: float, is_foreseen: bool) -> None:
+        self._decodings, drawing = decodings, "" if is_foreseen else f"{DRAW_AHEAD}; "
         if decodings > MANY_DECODINGS:
             self._warn(
                 f"In {format_size(self.memory)} of memory, each chunk has been decoded "
-                f"{decodings:.0f} times so far in this epoch. To be faster: a larger memory= costs "
-                "only RAM; decoded_dir= decodes each once, onto a fast local disk; "
+                f"{decodings:.0f} times so far in this epoch. To be faster: {drawing}a larger "
+                "memory= costs only RAM; decoded_dir= decodes each once, onto a local disk; "
                 'shuffle="chunks" costs nothing but mixes less, which can lose accuracy. All but '
                 "decoded_dir need neighbouring samples to read neighbouring rows."
             )

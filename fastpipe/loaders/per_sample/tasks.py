@@ -30,6 +30,7 @@ class Task(NamedTuple):
     )
     is_watched: bool = False  # it should report what its first sample reads
     seeds_samples: bool = True
+    holds_arrays: bool = False  # of ours, though some samples may not read them
 
 
 class PassTasks:
@@ -41,9 +42,11 @@ class PassTasks:
         places: Integers | None,
         workers: int,
         template: Task,
+        is_foreseen: bool,
     ) -> None:
         """`places` has where each sample lies beneath a Subset."""
         self._places, self._workers, self._template = places, workers, template
+        self.is_foreseen = is_foreseen  # whether the order may be asked for far ahead
         self.is_watched = False  # whether the coming tasks are
         self._starts = np.zeros(1, np.int64)  # of the batches from `_first_batch` on
         self._first_batch = 0
@@ -59,9 +62,9 @@ class PassTasks:
         self._wanted = plan, buffer
 
     def jumps(self) -> bool:
-        """Whether the coming samples mostly lie apart."""
-        steps = np.abs(np.diff(self._coming(self._time, self._time + _SAMPLES_JUDGED)[:, PLACE]))
-        return 2 * int((steps > 1).sum()) > len(steps)
+        """Whether the coming samples often go back."""
+        steps = np.diff(self._coming(self._time, self._time + _SAMPLES_JUDGED)[:, PLACE])
+        return 4 * int((steps < -1).sum()) > len(steps)
 
     def note_finished(self) -> None:
         if self._plain_tasks:
@@ -89,7 +92,8 @@ class PassTasks:
                     plan, buffer = self._wanted
                     steps = steps_of(plan, times.start, self._coming)
                     self._ahead = ReadAhead(plan, steps, self._workers, times.start)
-                    unsent = [(buffer, plan.cache_bytes // plan.readers)] * self._workers
+                    limits = [plan.cache_bytes // plan.readers] * plan.readers
+                    unsent = [(buffer, n) for n in [1] * (self._workers - plan.readers) + limits]
                 if self._ahead is None:
                     self._plain_tasks += 1
                     yield task._replace(indices=indices, is_watched=self.is_watched)
