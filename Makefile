@@ -4,9 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLD_ZARR := .tools/zarr2
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
-# The peers that need an environment of their own, and the commit that no layout may be slower than.
+# The peers that need an environment of their own, and the release that ours is raced against.
 PEER_PYTHON ?= 3.12
-RELEASE := 5ccf38d
+RELEASE := d702296
 
 # The pins were tested on Python 3.11. Several have no build for 3.10, which gets the newest that do.
 PINS := $(shell $(PYTHON) -c 'import sys; print("-c requirements/constraints.txt" * (sys.version_info >= (3, 11)))')
@@ -61,7 +61,7 @@ bench: $(VENV)/dev.stamp peers
 	$(BIN)/pytest benchmarks -q --benchmark-quiet --benchmark-json=.benchmarks/latest.json $(ARGS); \
 		status=$$?; $(BIN)/python -m benchmarks.page .benchmarks/latest.json && exit $$status
 
-peers: lerobot .tools/insitubatch/stamp .tools/released/fastpipe
+peers: lerobot .tools/insitubatch/stamp .tools/$(RELEASE)/fastpipe
 
 # Several GB. Its video decoder needs FFmpeg's shared libraries from the system.
 lerobot: .tools/lerobot/stamp
@@ -74,9 +74,10 @@ lerobot: .tools/lerobot/stamp
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python $(PACKAGES)
 	touch $@
 
-.tools/released/fastpipe:
-	mkdir -p $(@D)
-	git archive $(RELEASE) fastpipe | tar -x -C $(@D)
+.tools/$(RELEASE)/fastpipe: | $(VENV)/core.stamp
+	mkdir -p $(@D)/source
+	git archive $(RELEASE) | tar -x -C $(@D)/source
+	$(INSTALL) --no-deps --target $(@D) $(@D)/source
 
 $(VENV)/core.stamp: pyproject.toml setup.py requirements/constraints.txt $(wildcard fastpipe/native/*.c fastpipe/native/core/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -33,12 +33,18 @@ def best_of(settings, measure):
         yield measure(best)
 
 
-def fastpipe(store, keys, windows, batch, memory, first_epoch=False):
-    from fastpipe import ZarrChunkLoader
+def fastpipe(store, keys, windows, batch, memory, shuffle=True, first_epoch=False, weighted=False):
+    import torch
+
+    from fastpipe import ChunkDataset, ChunkLoader
 
     def make():
         offsets = {name: range(rows) for name, rows in windows.items()}
-        return ZarrChunkLoader(store, batch, True, memory=memory, windows=offsets, pad=True)
+        dataset, order = ChunkDataset(store, windows=offsets, pad=True), {"shuffle": shuffle}
+        if weighted:
+            weights = torch.rand(len(dataset)) + 0.5
+            order = {"sampler": torch.utils.data.WeightedRandomSampler(weights, len(dataset))}
+        return ChunkLoader(dataset, batch, **order, **({"memory": memory} if memory else {}))
 
     def opening_too():
         with make() as loader:
@@ -47,6 +53,15 @@ def fastpipe(store, keys, windows, batch, memory, first_epoch=False):
     loader = make()
     while True:
         yield rate(opening_too() if first_epoch else (len(batch[keys[0]]) for batch in loader))
+
+
+def fastpipe_on_video(root, batch, memory, **arguments):
+    from fastpipe import ChunkLoader, LeRobotDataset
+
+    dataset = LeRobotDataset("g1", root, return_uint8=True, **arguments)
+    loader = ChunkLoader(dataset, batch, True, memory=memory)
+    while True:
+        yield rate(len(batch["index"]) for batch in loader)
 
 
 def tensorstore(store, keys, windows, batch, memory):

@@ -3,7 +3,7 @@
     python -m benchmarks.page .benchmarks/latest.json
 
 Each benchmark file is a section, whose heading and method are that file's docstring. A section that
-the run lacks is kept, provided that it was measured on the same machine.
+the run lacks is kept, and names its own machine and versions if those were different.
 """
 
 import ast
@@ -18,7 +18,17 @@ from benchmarks.report import draw_chart, markdown, read_tables
 ROOT = Path(__file__).parents[1]
 PAGE, CHART = ROOT / "docs/benchmarks.md", ROOT / "docs/loader_speed.png"
 MARKER = "<!-- `make bench` writes all that follows. -->"
-FIRST_FILES = ["loader", "hdf5", "lerobot", "own_dataset", "remote", "cameras", "device"]
+FIRST_FILES = [
+    "loader",
+    "large_frames",
+    "shuffle",
+    "hdf5",
+    "lerobot",
+    "own_dataset",
+    "remote",
+    "cameras",
+    "device",
+]
 CHARTED = "Four cameras: Zarr v3, zstd, 40 frames a chunk"
 
 
@@ -43,7 +53,10 @@ def main(files):
     file_of = {r["group"]: Path(r["fullname"].partition("::")[0]).name for r in results}
     head, _, old = PAGE.read_text(encoding="utf-8").partition(MARKER)
     machine = markdown(tables[:1]).partition("\n")[0]
-    kept = dict(re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", old * (machine in old), re.M | re.S))
+    kept = dict(re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", old, re.M | re.S))
+    if (earlier := old.strip().partition("\n")[0]) != machine:
+        unnamed = [heading for heading, text in kept.items() if "Measured on " not in text]
+        kept |= {heading: f"{kept[heading].strip()}\n\n{earlier}" for heading in unnamed}
     parts = [head + MARKER, machine]
     for file, (heading, method) in introductions().items():
         if own := [table for table in tables if file_of.get(table.title) == file]:

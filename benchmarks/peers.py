@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.workload import seconds
-from fastpipe import ZarrDataset, native
+from fastpipe import ChunkDataset, native
 from fastpipe.formats.reading import Load, Reader, carry_out
 from fastpipe.support.allocation import aligned_empty
 from fastpipe.support.cpus import usable_cores
@@ -20,7 +20,7 @@ from fastpipe.support.cpus import usable_cores
 CAMERAS = ["cam0", "cam1", "cam2", "cam3"]
 ROOT = Path(__file__).parents[1]
 # `make bench` puts these here.
-RELEASED = ROOT / ".tools/released"
+RELEASED = ROOT / ".tools/d702296"
 INSITUBATCH_PYTHON = ROOT / ".tools/insitubatch/bin/python"
 
 
@@ -29,7 +29,7 @@ class Floor:
 
     def __init__(self, store, keys=CAMERAS):
         assert native.core is not None, native.decoding_path()
-        dataset = ZarrDataset(store, keys)
+        dataset = ChunkDataset(store, keys)
         self.samples, self._jobs = len(dataset), []
         self.files = [f for key in keys for f in Path(store, "data", key).rglob("*") if f.is_file()]
         for column in dataset.table.columns.values():
@@ -70,4 +70,7 @@ def contender(name, settings, python=sys.executable, package=ROOT):
             print(file=it.stdin, flush=True)
             return float(it.stdout.readline())
 
-        yield rate
+        try:
+            yield rate
+        finally:
+            it.kill()  # a DataLoader's forked workers may hold its input open

@@ -206,7 +206,7 @@ def test_from_zarr(benchmark, full_size, store, kind):
     path = store(kind, samples := samples_for(kind, full_size))
 
     def epoch():
-        return pipeline(fastpipe.ZarrChunkLoader(path, BATCH, shuffle=True), "torch")
+        return pipeline(fastpipe.ChunkLoader(path, BATCH, shuffle=True), "torch")
 
     rival = pillow(dict(zarr.open_group(path, mode="r").arrays()), kind)
     measure(benchmark, "Four cameras from Zarr", samples, (kind, epoch), rival, alone=True)

@@ -11,7 +11,7 @@ from PIL import Image
 from torch.utils.data import Dataset, default_collate
 
 from benchmarks.workload import drain
-from fastpipe import PreloadedLoader, ZarrChunkLoader, ZarrDataset, to_zarr
+from fastpipe import ChunkDataset, ChunkLoader, PreloadedLoader, to_zarr
 from fastpipe.reference.scene import Scene
 from fastpipe.selfcheck.timing.naive import best_worker_count, loader_with_workers
 
@@ -53,9 +53,9 @@ def images(store_folder, full_size):
 @pytest.fixture(scope="module")
 def written(images, store_folder):
     path = store_folder / f"images-{len(images)}.zarr"
-    dataset = ZarrDataset(path) if path.exists() else to_zarr(images, path, num_workers=2)
+    dataset = ChunkDataset(path) if path.exists() else to_zarr(images, path, num_workers=2)
     expected = default_collate([images[index] for index in range(BATCH)])
-    torch.testing.assert_close(next(iter(ZarrChunkLoader(dataset, BATCH))), expected)
+    torch.testing.assert_close(next(iter(ChunkLoader(dataset, BATCH))), expected)
     return dataset
 
 
@@ -85,21 +85,21 @@ def test_writing(time_epochs, images, tmp_path):
 
 def test_streamed(time_epochs, written):
     memory = int(STREAMED_SHARE * len(written) * SIDE * SIDE * 3)
-    loader = ZarrChunkLoader(written, BATCH, shuffle=True, memory=memory)
-    label = f"ZarrChunkLoader, memory for {STREAMED_SHARE:.0%} of the data"
+    loader = ChunkLoader(written, BATCH, shuffle=True, memory=memory)
+    label = f"ChunkLoader, memory for {STREAMED_SHARE:.0%} of the data"
     time_epochs(label, lambda: drain(loader), rounds=5)
 
 
 def test_first_epoch(time_epochs, written, full_size):
     def epoch():
-        drain(ZarrChunkLoader(written, BATCH, shuffle=True, memory="8GiB"))
+        drain(ChunkLoader(written, BATCH, shuffle=True, memory="8GiB"))
 
-    time_epochs("ZarrChunkLoader, data fits: first epoch", epoch, rounds=1 if full_size else 5)
+    time_epochs("ChunkLoader, data fits: first epoch", epoch, rounds=1 if full_size else 5)
 
 
 def test_later_epochs(time_epochs, written):
-    loader = ZarrChunkLoader(written, BATCH, shuffle=True, memory="8GiB")
-    time_epochs("ZarrChunkLoader, data fits: later epochs", lambda: drain(loader), 5, warm=True)
+    loader = ChunkLoader(written, BATCH, shuffle=True, memory="8GiB")
+    time_epochs("ChunkLoader, data fits: later epochs", lambda: drain(loader), 5, warm=True)
 
 
 def test_preloaded(time_epochs, written):

@@ -20,7 +20,7 @@ print(time.perf_counter() - began)
 
 
 @pytest.mark.parametrize(
-    "line", ["import fastpipe", "from fastpipe import GPUPrefetcher, ZarrChunkLoader"]
+    "line", ["import fastpipe", "from fastpipe import GPUPrefetcher, ChunkLoader"]
 )
 def test_import_time(benchmark, line, tmp_path):
     times, command = [], [sys.executable, "-c", IMPORT.format(line)]

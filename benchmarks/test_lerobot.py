@@ -27,7 +27,8 @@ import pyarrow.parquet as pq
 import pytest
 from av.video.reformatter import VideoReformatter
 
-from benchmarks.workload import drain, record, seconds
+from benchmarks.peers import RELEASED, contender
+from benchmarks.workload import check_targets, drain, race, record, seconds
 from fastpipe import ChunkLoader, LeRobotDataset
 from fastpipe.support.cpus import usable_cores
 from tests.formats import lerobot_sets as sets
@@ -42,7 +43,7 @@ CASES = pytest.mark.parametrize(("cameras", "frames"), [(1, 1), (1, 2), (3, 1), 
 
 pytestmark = [
     pytest.mark.skipif(not FOOTAGE.is_dir(), reason="the footage (../shared/data) is absent"),
-    pytest.mark.filterwarnings("ignore:With memory=:fastpipe.FastpipeWarning"),
+    pytest.mark.filterwarnings("ignore:.*To be faster:fastpipe.FastpipeWarning"),
 ]
 
 
@@ -153,14 +154,17 @@ def decoding_in_order(cameras):
     return sum(counts) / cameras / taken
 
 
+def timestamps(cameras, frames):
+    history = {f"observation.images.camera{n}": [-1 / 30, 0] for n in range(cameras * (frames > 1))}
+    return {"action": [step / 30 for step in range(50)], **history}
+
+
 @pytest.fixture
 def compare(benchmark, lerobot, footage, cameras, frames):
     def run(label, episodes, resize=None, rivals=(), **arguments):
         """Our rate over each rival's: the median of alternate rounds."""
         root = footage(episodes, cameras)
-        times = {"action": [step / 30 for step in range(50)]}
-        if frames > 1:
-            times |= {f"observation.images.camera{n}": [-1 / 30, 0] for n in range(cameras)}
+        times = timestamps(cameras, frames)
         dataset = LeRobotDataset(
             "g1", root, delta_timestamps=times, return_uint8=True, resize=resize
         )
@@ -206,6 +210,23 @@ def test_no_disk_cache(compare, cameras):
     floor = {"Decoding in order": lambda: decoding_in_order(cameras)}
     ratios = compare("No disk cache", 4 if cameras == 1 else 2, rivals=floor)
     assert ratios["LeRobot"] >= 1.7 and ratios["Decoding in order"] >= 0.85, ratios
+
+
+@CASES
+def test_no_slower_than_the_last_release(benchmark, footage, cameras, frames):
+    if not RELEASED.exists():
+        pytest.skip("run `make peers`")
+    root = footage(4 if cameras == 1 else 2, cameras)
+    memory = len(LeRobotDataset("g1", root)) * cameras * 480 * 640
+    settings = {"root": root, "batch": BATCH, "memory": memory}
+    settings["delta_timestamps"] = timestamps(cameras, frames)
+    with (
+        contender("fastpipe_on_video", settings) as ours,
+        contender("fastpipe_on_video", settings, package=RELEASED) as old,
+    ):
+        rivals, title = {"ours": ours, "old": old}, f"{cameras} camera(s), {frames} frame(s)"
+        rates = race(benchmark, title, rivals, dict.fromkeys(rivals, 2), ["ours"], list(rivals))
+    check_targets(rates, {("ours", "old"): 0.95})
 
 
 @CASES

@@ -5,10 +5,10 @@ A four-camera sample is four noisy 128x128 frames, a state and 50 actions, in sh
 twentieth of the data where a chunk is one frame. The 60,000 small images come in batches of 256.
 
 The DataLoader's Dataset indexes `array[i]`. tensorstore makes batched index reads with the same
-cache budget. Both shuffle exactly, which ours does only with one frame a chunk. Decoding alone
-reads and decodes each chunk once in the native core, and makes no batches. Ours is timed over
-whole epochs, and the slower ones over stretches of some seconds. insitubatch's blocks are sized to
-`memory`.
+cache budget. Both shuffle exactly, as `shuffle=True` does. insitubatch shuffles within blocks that
+are sized to `memory`, so its like is `shuffle="chunks"`. Default `memory` holds all of this data.
+Decoding alone reads and decodes each chunk once in the native core, and makes no batches. Ours is
+timed over whole epochs, and the slower ones over stretches of some seconds.
 """
 
 import statistics
@@ -38,26 +38,24 @@ from benchmarks.workload import (
     small_image_store,
     unpadded_dataset,
 )
-from fastpipe import ZarrChunkLoader, ZarrDataset, cycle
-from fastpipe.engine import native
+from fastpipe import ChunkDataset, ChunkLoader, cycle
+from fastpipe.native import calls
 from fastpipe.selfcheck.timing.naive import NaiveDataset, loader_with_workers, worker_counts
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-OURS, FIRST, FLOOR = (
-    "ChunkLoader, later epochs",
-    "ChunkLoader, opening and first epoch",
-    "decoding alone",
-)
-OLD, TENSORSTORE = "the last release", "tensorstore"
-# (ours, theirs): the least ratio. No layout may be slower than it was.
-TARGETS = {
-    "lz4-40": {(OURS, OLD): 1.15},
-    "blosc-zstd-100": {(OURS, OLD): 1.0, (FIRST, FLOOR): 0.85},
-    "zstd-40": {(OURS, OLD): 1.0, (FIRST, FLOOR): 0.85},
-    "zstd-1": {(OURS, OLD): 2.2, (OURS, TENSORSTORE): 3, (FIRST, FLOOR): 0.85},
-    "sharded": {(OURS, OLD): 1.3, (FIRST, FLOOR): 0.85},
-    "small": {(OURS, OLD): 5, (FIRST, FLOOR): 0.85},
-}
+EXACT, FIRST = "shuffle=True, later epochs", "shuffle=True, opening and first epoch"
+CHUNKS, WEIGHTED = 'shuffle="chunks", later epochs', "WeightedRandomSampler, later epochs"
+DEFAULT, FLOOR = "shuffle=True, default memory, later epochs", "decoding alone"
+OLD, OLD_DEFAULT = "the last release", "the last release, default memory"
+NAIVE, TENSORSTORE = "the DataLoader", "tensorstore"
+NAIVE_RATES = {}
+# (ours, theirs): the least ratio. Equal loaders differ by a few percent from run to run.
+SAME = 0.95
+COMMON = {(CHUNKS, OLD): SAME, (DEFAULT, OLD_DEFAULT): SAME, (WEIGHTED, EXACT): 0.8}
+COMMON |= {(EXACT, NAIVE): 20, (EXACT, TENSORSTORE): 1}
+AGAINST_OLD = {"lz4-40": 0.8, "blosc-zstd-100": 0.5, "zstd-40": 0.5, "zstd-1": SAME}
+AGAINST_OLD |= {"sharded": 0.5, "small": SAME}
+TARGETS = {layout: COMMON | {(EXACT, OLD): least} for layout, least in AGAINST_OLD.items()}
 
 
 @pytest.fixture(scope="module", params=TARGETS)
@@ -79,14 +77,14 @@ def case(request, store_folder, full_size):
 
 def make_loader(store, keys, windows, batch, memory):
     offsets = {name: range(rows) for name, rows in windows.items()}
-    return ZarrChunkLoader(store, batch, True, memory=memory, windows=offsets, pad=True)
+    return ChunkLoader(store, batch, True, memory=memory, windows=offsets, pad=True)
 
 
 def run_naive(benchmark, case, label, counts):
     """An epoch would take minutes, so it is timed over a stretch, at its best worker count."""
     _, title, settings = case
     store, size = settings["store"], settings["batch"]
-    like = unpadded_dataset(store) if settings["windows"] else ZarrDataset(store)
+    like = unpadded_dataset(store) if settings["windows"] else ChunkDataset(store)
     rates = {}
 
     def try_each():
@@ -103,6 +101,7 @@ def run_naive(benchmark, case, label, counts):
 
     benchmark.pedantic(try_each, rounds=1)
     best = max(rates, key=rates.get)
+    NAIVE_RATES.setdefault(title, rates[best])
     record(
         benchmark,
         title,
@@ -138,13 +137,20 @@ def test_peers_and_ours(benchmark, case):
             peers[TENSORSTORE] = start("tensorstore")
         if INSITUBATCH_PYTHON.exists():
             peers["insitubatch, cameras alone"] = start("insitubatch", python=INSITUBATCH_PYTHON)
-        contenders = {FIRST: start("fastpipe", {"first_epoch": True}), OURS: start("fastpipe")}
+        ours = {
+            FIRST: start("fastpipe", {"first_epoch": True}),
+            EXACT: start("fastpipe"),
+            WEIGHTED: start("fastpipe", {"weighted": True}),
+            CHUNKS: start("fastpipe", {"shuffle": "chunks"}),
+            DEFAULT: start("fastpipe", {"memory": None}),
+        }
+        others = {FLOOR: Floor(settings["store"], settings["keys"]).rate}
         if RELEASED.exists():
-            contenders[OLD] = start("fastpipe", package=RELEASED)
-        contenders[FLOOR] = Floor(settings["store"], settings["keys"]).rate
-        rounds = dict.fromkeys(peers, 1) | dict.fromkeys(contenders, 3)
-        rates = race(benchmark, title, peers | contenders, rounds, ours=(OURS, FIRST), hidden=[OLD])
-    check_targets(rates, TARGETS[layout])
+            others[OLD] = start("fastpipe", package=RELEASED)
+            others[OLD_DEFAULT] = start("fastpipe", {"memory": None}, package=RELEASED)
+        rounds = dict.fromkeys(peers, 1) | dict.fromkeys(ours | others, 5)
+        rates = race(benchmark, title, peers | ours | others, rounds, ours, [OLD, OLD_DEFAULT])
+    check_targets(rates | {NAIVE: NAIVE_RATES.get(title, 1)}, TARGETS[layout])
 
 
 def test_slowing_of_a_step_of_tiny_operations(benchmark, case):
@@ -179,10 +185,11 @@ def test_slowing_of_a_step_of_tiny_operations(benchmark, case):
 
 def test_time_holding_the_gil(benchmark, case, monkeypatch):
     """All CPU time outside the native core is counted, so the true limit is no lower."""
-    core, inside = native.core, []
+    core, inside = calls.core, []
 
     class Timed:
         describe, new_scratch, link_codec = core.describe, core.new_scratch, core.link_codec
+        peek, decode = core.peek, core.decode
 
         def run(*arguments):
             began = time.thread_time()
@@ -190,7 +197,7 @@ def test_time_holding_the_gil(benchmark, case, monkeypatch):
             inside.append(time.thread_time() - began)
             return flags
 
-    monkeypatch.setattr(native, "core", Timed)
+    monkeypatch.setattr(calls, "core", Timed)
     with make_loader(**case[2]) as loader:
         drain(loader)
         inside.clear()

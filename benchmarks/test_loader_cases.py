@@ -18,6 +18,7 @@ import zarr
 from benchmarks.peers import CAMERAS, Floor
 from benchmarks.workload import (
     BATCH,
+    FRAME_BYTES,
     FRAMES,
     FULL_FRAMES,
     MEMORY,
@@ -27,7 +28,7 @@ from benchmarks.workload import (
     robot_store,
     unpadded_dataset,
 )
-from fastpipe import ZarrChunkLoader, cycle
+from fastpipe import ChunkLoader, cycle
 from fastpipe.selfcheck.timing.measure import MemoryWatch
 from fastpipe.selfcheck.timing.naive import NaiveDataset, loader_with_workers
 
@@ -45,12 +46,12 @@ def store(store_folder):
 def test_batch_2_unshuffled(benchmark, store, ours):
     dataset = unpadded_dataset(store)
     if ours:
-        loader, count = ZarrChunkLoader(dataset, 2, memory=MEMORY), len(dataset) // 2
+        loader, count = ChunkLoader(dataset, 2, memory=MEMORY), len(dataset) // 2
     else:
         loader, count = loader_with_workers(NaiveDataset(dataset), 2, False, 8, pins=False), 96
     batches = iter(cycle(loader))
     benchmark.pedantic(lambda: drain(islice(batches, count)), rounds=3, warmup_rounds=1)
-    label = "ZarrChunkLoader" if ours else "naive DataLoader, 8 persistent workers"
+    label = "ChunkLoader" if ours else "naive DataLoader, 8 persistent workers"
     record(benchmark, "Batch 2, unshuffled (lz4, 40 frames)", label, 2 * count)
 
 
@@ -58,7 +59,7 @@ def test_batch_2_unshuffled(benchmark, store, ours):
 def test_data_that_fits(benchmark, store, ours):
     dataset = unpadded_dataset(store)
     if ours:
-        loader = ZarrChunkLoader(dataset, BATCH, shuffle=True)
+        loader = ChunkLoader(dataset, BATCH, shuffle=True)
     else:
         group = zarr.open_group(str(store / "data"), mode="r")
         arrays = {name: group[name][:] for name in [*CAMERAS, "state", "action"]}
@@ -76,7 +77,7 @@ def test_data_that_fits(benchmark, store, ours):
     benchmark.pedantic(
         lambda: drain(loader if ours else from_numpy_arrays()), rounds=5, warmup_rounds=1
     )
-    label = "ZarrChunkLoader, later epochs" if ours else "indexing numpy arrays in RAM"
+    label = "ChunkLoader, later epochs" if ours else "indexing numpy arrays in RAM"
     record(benchmark, "Data that fits the budget", label, len(dataset))
 
 
@@ -92,31 +93,32 @@ def test_cold_page_cache(benchmark, store, ours):
             os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
             os.close(file)
 
-    with ZarrChunkLoader(robot_dataset(store), BATCH, shuffle=True, memory=MEMORY) as loader:
+    with ChunkLoader(robot_dataset(store), BATCH, shuffle=True, memory=MEMORY) as loader:
         benchmark.pedantic((lambda: drain(loader)) if ours else floor, setup=drop_pages, rounds=3)
-    label = "ZarrChunkLoader" if ours else "decode floor, no batches"
+    label = "ChunkLoader" if ours else "decode floor, no batches"
     record(benchmark, "Cold page cache (lz4, 40 frames)", label, FRAMES)
 
 
 @pytest.mark.parametrize("copies", [1, 10])
 def test_ten_times_the_data(benchmark, store, copies):
     """The store joined to itself, so that all of it is still in the page cache."""
-    loader = ZarrChunkLoader(robot_dataset([store] * copies), BATCH, shuffle=True, memory=MEMORY)
+    loader = ChunkLoader(robot_dataset([store] * copies), BATCH, shuffle=True, memory=MEMORY)
     with MemoryWatch() as memory, loader:
         benchmark.pedantic(drain, (loader,), rounds=3, warmup_rounds=1)
     note = f"memory grew by {memory.peak_bytes / 2**20:.0f} MiB"
     label = f"{copies * 1.5:g} GB"
     record(benchmark, "More data, 512 MiB (lz4, 40 frames)", label, copies * FRAMES, note=note)
+    assert memory.peak_bytes < 1.1 * MEMORY + 8 * BATCH * FRAME_BYTES
 
 
 FIRST_BATCH = """
 import json, sys, time, warnings
-from fastpipe import ZarrChunkLoader
+from fastpipe import ChunkLoader
 from fastpipe.selfcheck.timing.measure import MemoryWatch
 warnings.simplefilter("ignore")
 with MemoryWatch() as memory:
     began = time.perf_counter()
-    batches = iter(ZarrChunkLoader(sys.argv[1], 32, shuffle=True))
+    batches = iter(ChunkLoader(sys.argv[1], 32, shuffle=True))
     next(batches)
     seconds = time.perf_counter() - began
 print(json.dumps([seconds, memory.peak_bytes]))
@@ -140,6 +142,7 @@ def test_first_batch_of_a_billion_rows(benchmark, tmp_path, chunk):
         columns=columns,
         timed=False,
     )
+    assert seconds < 2
 
 
 @pytest.mark.parametrize("memory", ["2GiB", "10GiB"])
@@ -150,7 +153,7 @@ def test_full_size(benchmark, store_folder, full_size, memory):
     Floor(path)()
     with MemoryWatch() as watch:
         began = time.perf_counter()
-        with ZarrChunkLoader(robot_dataset(path), BATCH, shuffle=True, memory=memory) as loader:
+        with ChunkLoader(robot_dataset(path), BATCH, shuffle=True, memory=memory) as loader:
             batches = iter(loader)
             next(batches)
             first_batch = time.perf_counter() - began

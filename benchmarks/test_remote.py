@@ -16,7 +16,7 @@ from statistics import median
 import pytest
 
 from benchmarks.workload import in_alternate_rounds, record
-from fastpipe import ZarrChunkLoader, ZarrDataset
+from fastpipe import ChunkDataset, ChunkLoader
 from fastpipe.reference import make_robot_store
 from tests.formats.helpers import open_array, values, write_v2
 from tests.stores import server
@@ -53,13 +53,13 @@ def test_against_tensorstore(benchmark, served):
     """tensorstore has its best case: whole arrays in one read each, unshuffled and unbatched."""
     tensorstore = pytest.importorskip("tensorstore")
     url, layout = served
-    dataset = ZarrDataset(url, CAMERAS)
+    dataset = ChunkDataset(url, CAMERAS)
     context = tensorstore.Context({"http_request_concurrency": {"limit": REQUESTS}})
     specs = ({"driver": "zarr3", "kvstore": f"{url}/data/{name}/"} for name in CAMERAS)
     arrays = [tensorstore.open(spec, read=True, context=context).result() for spec in specs]
 
     def first_epoch():
-        loader = ZarrChunkLoader(dataset, 32, True, requests=REQUESTS)
+        loader = ChunkLoader(dataset, 32, True, requests=REQUESTS)
         assert sum(len(batch["cam0"]) for batch in loader) == len(dataset)
 
     def whole_arrays():

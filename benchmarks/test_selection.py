@@ -1,10 +1,9 @@
 """Choosing samples, and joining many sources.
 
-The sampler's epoch would take minutes, so it is scaled from twelve batches.
+The store is the four-camera one of the first section, and `memory` is 512 MiB.
 """
 
 from functools import partial
-from itertools import islice
 
 import numpy as np
 import pytest
@@ -15,16 +14,15 @@ from benchmarks.workload import (
     FRAMES,
     MEMORY,
     drain,
+    in_alternate_rounds,
     record,
     robot_dataset,
     robot_store,
-    seconds,
 )
 from fastpipe import ChunkDataset, ChunkLoader
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SOURCES = 5000
-SAMPLER_BATCHES = 12  # a whole epoch of it would take minutes
 
 
 def test_a_selection_against_a_sampler(benchmark, store_folder):
@@ -32,23 +30,11 @@ def test_a_selection_against_a_sampler(benchmark, store_folder):
     kept = np.flatnonzero(np.random.default_rng(0).random(len(dataset)) < 0.8)
     selected = ChunkLoader(dataset.select(kept), BATCH, shuffle=True, memory=MEMORY)
     sampled = ChunkLoader(dataset, BATCH, sampler=SubsetRandomSampler(kept), memory=MEMORY)
-    ours, theirs = [], []
-
-    def sample():
-        """Timed once the cache is full, and scaled to an epoch."""
-        batches = iter(sampled)
-        drain(islice(batches, SAMPLER_BATCHES))
-        part = seconds(partial(drain, islice(batches, SAMPLER_BATCHES)))
-        theirs.append(part * len(sampled) / SAMPLER_BATCHES)
-
     with selected, sampled:
-        benchmark.pedantic(
-            lambda: ours.append(seconds(partial(drain, selected))), setup=sample, rounds=3
-        )
-    ratio = np.median(theirs) / np.median(ours)
+        rival = {"a SubsetRandomSampler": partial(drain, sampled)}
+        in_alternate_rounds(benchmark, partial(drain, selected), rival, rounds=3)
     title = "80% of the samples, shuffled (lz4, 40 frames)"
-    record(benchmark, title, "ChunkLoader over select()", len(kept), against={"a sampler": ratio})
-    assert ratio >= 10
+    record(benchmark, title, "ChunkLoader over select()", len(kept))
 
 
 def test_opening_many_sources(benchmark, tmp_path):

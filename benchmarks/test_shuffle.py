@@ -1,96 +1,124 @@
 """The shuffle.
 
-A small network with BatchNorm trains for two epochs, in batches of 64, on 40,000 synthetic points
-sorted into 20 classes, in chunks of 50 rows. Accuracy is the mean and standard deviation over five
-seeds. A short share is drawn from 500 chunks of 200 rows.
+A small network with BatchNorm trains by SGD with momentum and a falling rate, in batches of 64, on
+synthetic points that are stored sorted by class. One set has 20 classes of 2,000 in chunks of 50,
+and trains for two epochs. The other has 300 classes of 200 in chunks of 100, and trains for three.
+Accuracy is the mean and standard deviation over three seeds. A short share is drawn from 500
+chunks of 200 rows.
 """
 
 import statistics
 import time
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 import zarr
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.workload import record
-from fastpipe import ZarrChunkLoader
+from fastpipe import ChunkLoader
 from fastpipe.plan.grid import Grid
-from fastpipe.plan.recipe import Population, Quota, Recipe
+from fastpipe.plan.recipe import Population, Recipe, SourceDraws
 from fastpipe.plan.samples import Episodes, SampleIndex
 from fastpipe.plan.schedule import Progress, Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastpipe.FastpipeWarning")
-CLASSES, FEATURES, ROWS, CHUNK, SEEDS = 20, 64, 40_000, 50, 5
+FEATURES, SEEDS = 64, 3
+TORCHS = {}  # accuracy, by the count of classes
 
 
-def draw_points(labels, seed):
-    """Each class is four overlapping blobs, so that no linear model will do."""
-    centres = np.random.RandomState(0).normal(0, 0.5, (CLASSES, 4, FEATURES))
-    random = np.random.RandomState(seed)
-    points = centres[labels, random.randint(0, 4, len(labels))]
-    return (points + random.normal(size=points.shape)).astype("f4")
+class Task(NamedTuple):
+    classes: int
+    blobs: int  # of each class. With several, no linear model will do.
+    rows: int
+    chunk: int
+    epochs: int
 
+    def points(self, labels, seed):
+        centres = np.random.RandomState(0).normal(0, 0.5, (self.classes, self.blobs, FEATURES))
+        random = np.random.RandomState(seed)
+        points = centres[labels, random.randint(0, self.blobs, len(labels))]
+        return (points + random.normal(size=points.shape)).astype("f4")
 
-@pytest.fixture(scope="module")
-def sorted_store(tmp_path_factory):
-    path, labels = tmp_path_factory.mktemp("sorted") / "s.zarr", np.arange(ROWS) * CLASSES // ROWS
-    zarr.open_group(str(path), mode="w")
-    for name, values in {"x": draw_points(labels, 1), "y": labels}.items():
-        chunks = (CHUNK, *values.shape[1:])
-        array = zarr.open_array(
-            str(path / name), mode="w", shape=values.shape, chunks=chunks, dtype=values.dtype
+    def accuracy_after_training(self, loader):
+        from torch import nn
+
+        model = nn.Sequential(
+            nn.Linear(FEATURES, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Linear(128, self.classes)
         )
-        array[:] = values
-    return path
+        optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, self.epochs * len(loader))
+        for _ in range(self.epochs):
+            for points, labels in loader:
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(model(points), labels).backward()
+                optimizer.step()
+                schedule.step()
+        labels = np.arange(30_000) % self.classes
+        guesses = model.eval()(torch.from_numpy(self.points(labels, 2))).argmax(1).numpy()
+        return 100 * float((guesses == labels).mean())
 
 
-def accuracy_after_training(loader):
-    from torch import nn
-
-    model = nn.Sequential(
-        nn.Linear(FEATURES, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Linear(128, CLASSES)
-    )
-    optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 2 * len(loader))
-    for _ in range(2):
-        for points, labels in loader:
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(points), labels).backward()
-            optimizer.step()
-            schedule.step()
-    labels = np.arange(20_000) % CLASSES
-    guesses = model.eval()(torch.from_numpy(draw_points(labels, 2))).argmax(1).numpy()
-    return float((guesses == labels).mean())
+@pytest.fixture(
+    scope="module",
+    params=[Task(20, 4, 40_000, 50, 2), Task(300, 1, 60_000, 100, 3)],
+    ids=["20", "300"],
+)
+def sorted_data(request, tmp_path_factory):
+    task, path = request.param, tmp_path_factory.mktemp("sorted") / "s.zarr"
+    labels = np.arange(task.rows) * task.classes // task.rows
+    arrays = {"x": task.points(labels, 1), "y": labels}
+    zarr.open_group(str(path), mode="w")
+    for name, values in arrays.items():
+        layout = {"shape": values.shape, "chunks": (task.chunk, *values.shape[1:])}
+        zarr.open_array(str(path / name), mode="w", dtype=values.dtype, **layout)[:] = values
+    return task, path, TensorDataset(*map(torch.from_numpy, arrays.values()))
 
 
-@pytest.mark.parametrize("chunks", [None, 256, 128, 64, 40, 32, 16, 8, 4])
-def test_accuracy_on_label_sorted_data(benchmark, sorted_store, chunks):
-    memory = "1GiB" if chunks is None else chunks * CHUNK * (4 * FEATURES + 8)
-    loaders = [
-        ZarrChunkLoader(sorted_store, 64, True, seed=s, memory=memory, keys=("x", "y"))
-        for s in range(SEEDS)
-    ]
-    batches = np.array(list(loaders[0].sampler)).reshape(-1, 64) // CHUNK
-    distinct = [len(set(batch)) for batch in batches]
-    scores = []
+@pytest.mark.parametrize(
+    ("shuffle", "room"),
+    [
+        ("torch", 0),
+        (True, 1000),
+        (True, 128),
+        (True, 8),
+        ("chunks", 480),
+        ("chunks", 128),
+        ("chunks", 32),
+    ],
+)
+def test_accuracy_on_label_sorted_data(benchmark, sorted_data, shuffle, room):
+    task, path, tensors = sorted_data
+    memory, scores = room * task.chunk * (4 * FEATURES + 8), []
+
+    def make():
+        if shuffle == "torch":
+            return DataLoader(tensors, 64, True)
+        return ChunkLoader(path, 64, shuffle, memory=memory, keys=("x", "y"))
 
     def train():
         torch.manual_seed(len(scores))
-        scores.append(100 * accuracy_after_training(loaders[len(scores)]))
+        scores.append(task.accuracy_after_training(make()))
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     benchmark.pedantic(train, rounds=SEEDS)
     torch.set_num_threads(threads)
+    loader, accuracy = make(), statistics.mean(scores)
     columns = {
-        "Open chunks": "all" if chunks is None else str(loaders[0]._recipe.lanes),
-        "Chunks a batch": f"{np.mean(distinct):.1f}",
-        "In the worst 1%": f"{np.quantile(distinct, 0.01):.0f}",
-        "Accuracy": f"{statistics.mean(scores):.1f} +- {statistics.stdev(scores):.1f}%",
+        "Open chunks": str(loader._recipe.lanes) if shuffle == "chunks" else "all",
+        "Accuracy": f"{accuracy:.1f} +- {statistics.stdev(scores):.1f}%",
     }
-    label = "exact shuffle" if chunks is None else f"room for {chunks} chunks"
-    record(benchmark, "Training on label-sorted data", label, columns=columns, timed=False)
+    label = f"shuffle={shuffle!r}, room for {room} chunks" if room else "torch's DataLoader"
+    record(
+        benchmark, f"Data sorted into {task.classes} classes", label, columns=columns, timed=False
+    )
+    if shuffle == "torch":
+        TORCHS[task.classes] = accuracy
+    elif shuffle is True:
+        assert accuracy == pytest.approx(TORCHS.get(task.classes, accuracy), abs=0.5)
 
 
 @pytest.mark.parametrize(
@@ -101,11 +129,11 @@ def test_mixing_of_a_short_share(benchmark, label, samples, ranks):
     """500 chunks of 200 rows, with room for 278 of them open, in batches of 64."""
     rows, chunk = np.array([100_000]), 200
     index, grid = SampleIndex(Episodes.from_ends(rows)), Grid(rows, np.array([chunk]))
-    population = Population((Quota(0, len(index), samples),), index, {"x": grid})
+    population = Population((SourceDraws(0, len(index), samples),), index, {"x": grid})
 
     def plan():
         settings = {"seed": 0, "rank": 0, "world_size": ranks, "batch_size": 64, "drop_last": True}
-        schedule = Schedule(population, Recipe("lanes", 278, "x"), Progress(0), **settings)
+        schedule = Schedule(population, Recipe("chunks", 278, "x"), Progress(0), **settings)
         return np.concatenate([span.samples for span in schedule.spans()]) // chunk
 
     chunks = benchmark.pedantic(plan, rounds=1)
@@ -114,7 +142,13 @@ def test_mixing_of_a_short_share(benchmark, label, samples, ranks):
         "Chunks a batch": f"{distinct:.1f}",
         "Rows decoded for each used": f"{len(np.unique(chunks)) * chunk / len(chunks):.1f}",
     }
-    record(benchmark, "Planning a short share", label, columns=columns, timed=False)
+    record(
+        benchmark,
+        'Planning a short share, with shuffle="chunks"',
+        label,
+        columns=columns,
+        timed=False,
+    )
     assert distinct >= 32
 
 
@@ -123,11 +157,11 @@ def test_planning_for_1024_ranks(benchmark):
     ranks, chunk = 1024, 40
     ends = np.cumsum(np.random.RandomState(0).randint(100, 401, 4_000_000))
     index, grid = SampleIndex(Episodes.from_ends(ends)), Grid(ends[-1:], np.array([chunk]))
-    population = Population((Quota(0, len(index), len(index)),), index, {"camera": grid})
+    population = Population((SourceDraws(0, len(index), len(index)),), index, {"camera": grid})
 
     def plan(rank, start=Progress(0), world_size=ranks):  # noqa: B008
         settings = {"seed": 0, "batch_size": 32, "drop_last": False}
-        recipe = Recipe("lanes", 232, "camera")
+        recipe = Recipe("chunks", 232, "camera")
         return Schedule(population, recipe, start, rank=rank, world_size=world_size, **settings)
 
     benchmark.pedantic(lambda: next(plan(500).spans()), rounds=5)
@@ -146,4 +180,9 @@ def test_planning_for_1024_ranks(benchmark):
         "A rank's whole epoch": f"{whole_epoch:.2f} s",
         "Resuming on 1,000 ranks": f"{time.perf_counter() - began:.1f} s",
     }
-    record(benchmark, "Planning for 1,024 ranks", "to the first batch", columns=columns)
+    record(
+        benchmark,
+        'Planning for 1,024 ranks, with shuffle="chunks"',
+        "to the first batch",
+        columns=columns,
+    )

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from benchmarks.workload import drain, in_alternate_rounds, record
-from fastpipe import ZarrChunkLoader, ZarrDataset
+from fastpipe import ChunkDataset, ChunkLoader
 from fastpipe.reference import make_robot_store
 from fastpipe.support.cpus import usable_cores
 from tests.formats.helpers import read, write_group, write_v2, zip_folder
@@ -46,7 +46,7 @@ def test_zip(benchmark, zipped, epoch):
     root, layout = zipped
 
     def make(kind):
-        return ZarrChunkLoader(root / kind, BATCH, True, memory="256MiB")
+        return ChunkLoader(root / kind, BATCH, True, memory="256MiB")
 
     kept = {kind: make(kind) for kind in ("folder", "zip")}
 
@@ -79,13 +79,13 @@ def test_image_first_epoch(benchmark, images):
 
     with ThreadPoolExecutor(threads) as pool:
         floor = {"decode floor": lambda: drain(pool.map(decode, range(threads)))}
-        in_alternate_rounds(benchmark, lambda: drain(ZarrChunkLoader(path, BATCH, True)), floor, 5)
+        in_alternate_rounds(benchmark, lambda: drain(ChunkLoader(path, BATCH, True)), floor, 5)
     record(benchmark, "Image codecs, first epoch", name, len(frames))
 
 
 def test_image_later_epochs(benchmark, images):
     name, path, _, frames = images
-    loader, chance = ZarrChunkLoader(path, BATCH, True), np.random.default_rng(0)
+    loader, chance = ChunkLoader(path, BATCH, True), np.random.default_rng(0)
 
     def from_ram():
         for rows in chance.permutation(len(frames)).reshape(-1, BATCH):
@@ -100,6 +100,6 @@ def test_opening_ten_thousand_stores(benchmark, tmp_path):
     for number in range(10_000):
         write_group(tmp_path / f"episode_{number}.zarr", **arrays)
     benchmark.group = "Opening 10,000 stores of three arrays"
-    benchmark.extra_info["label"] = "ZarrDataset"
-    assert len(benchmark.pedantic(ZarrDataset, (tmp_path / "*.zarr",), rounds=1)) == 40_000
+    benchmark.extra_info["label"] = "ChunkDataset"
+    assert len(benchmark.pedantic(ChunkDataset, (tmp_path / "*.zarr",), rounds=1)) == 40_000
     shutil.rmtree(tmp_path)

@@ -22,7 +22,7 @@ from benchmarks.workload import (
     seconds,
     unpadded_dataset,
 )
-from fastpipe import GPUPrefetcher, PreloadedLoader, ZarrChunkLoader
+from fastpipe import ChunkLoader, GPUPrefetcher, PreloadedLoader
 from fastpipe.batches.tensors import move_blocking
 from fastpipe.device import resolve_device
 from fastpipe.selfcheck.timing.naive import NaiveDataset, best_worker_count, loader_with_workers
@@ -30,8 +30,8 @@ from fastpipe.selfcheck.timing.naive import NaiveDataset, best_worker_count, loa
 LABELS = {
     "naive": "DataLoader, no workers",
     "tuned": "DataLoader, best worker count",
-    "chunks": "ZarrChunkLoader",
-    "prefetch": "ZarrChunkLoader + GPUPrefetcher",
+    "chunks": "ChunkLoader",
+    "prefetch": "ChunkLoader + GPUPrefetcher",
     "preload": "PreloadedLoader",
 }
 
@@ -56,7 +56,7 @@ def test_waiting(benchmark, request, store, full_size, rate, kind):
     elif kind == "preload":
         loader = PreloadedLoader(dataset, BATCH, shuffle=True)
     else:
-        loader = ZarrChunkLoader(dataset, BATCH, shuffle=True, memory=MEMORY)
+        loader = ChunkLoader(dataset, BATCH, shuffle=True, memory=MEMORY)
         loader = GPUPrefetcher(loader) if kind == "prefetch" else loader
 
     # Starting up happens once, so it is shown apart. The start of each later epoch is counted.

@@ -5,7 +5,7 @@ from statistics import median
 
 import numpy as np
 
-from fastpipe import ZarrDataset
+from fastpipe import ChunkDataset
 
 LAYOUTS = {
     "lz4-40": ("v2, blosc lz4, 40 frames a chunk", (2, "blosc-lz4", 40, None)),
@@ -58,12 +58,12 @@ def small_image_store(folder):
 
 def robot_dataset(store):
     """Padded, so that an epoch has one sample for every frame that the floor decodes."""
-    return ZarrDataset(store, windows={"action": range(50)}, pad=True)
+    return ChunkDataset(store, windows={"action": range(50)}, pad=True)
 
 
 def unpadded_dataset(store):
     """For the baselines, which are spared the work of padding."""
-    return ZarrDataset(store, windows={"action": range(50)})
+    return ChunkDataset(store, windows={"action": range(50)})
 
 
 def drain(batches):
