@@ -5,6 +5,7 @@ The copy holds single rows, which a transform may change. Its windows are cut wh
 
 import os
 from collections.abc import Generator, Mapping
+from contextlib import suppress
 from glob import glob
 from typing import Any, NamedTuple
 
@@ -36,9 +37,13 @@ def is_source(value: Any, transform: Transform | None) -> bool:
     if not is_from_a_format(value):
         return isinstance(value, str | os.PathLike)
     try:
-        return Arrays.find(value) is None or _source_count(value) > 1
+        if Arrays.find(value) is None or _source_count(value) > 1:
+            return True
     except (TypeError, ValueError):  # it has arrays of other lengths, such as episode ends
         return True
+    with suppress(TypeError, ValueError):  # as plain columns, packed values would stay raw
+        return isinstance(value, Mapping) and bool(ChunkDataset(value).default_adjustments)
+    return False
 
 
 def _matches_a_path(item: Any) -> bool:

@@ -281,6 +281,15 @@ def test_an_h5py_file_of_equally_long_episodes_is_a_source(tmp_path):
         assert to_zarr(file, tmp_path / "a").episode_ends.tolist() == [2, 4]
 
 
+def test_packed_values_of_an_opened_group_are_decoded_as_by_its_path(tmp_path):
+    with pytest.importorskip("h5py").File(tmp_path / "f.h5", "w") as file:
+        file["t"] = np.array([2, 4, 6], np.int16)
+        file["t"].attrs["scale_factor"] = 0.5
+    with pytest.importorskip("h5py").File(tmp_path / "f.h5") as file:
+        for copy in (PreloadedDataset(file, "cpu"), to_zarr(file, tmp_path / "copy")):
+            assert [float(copy[at]["t"]) for at in range(3)] == [1, 2, 3]
+
+
 def test_preloading_keeps_targets_and_classes():
     source = torch.utils.data.TensorDataset(torch.arange(4))
     source.targets, source.classes = [1, 0, 0, 1], ["cat", "dog"]
