@@ -76,6 +76,9 @@ class Grid:
 
     def runs_of_rows(self, rows: Integers, targets: Integers) -> Integers:
         """The same for single rows in any order. Neighbours that stay neighbours make one run."""
+        if self.longest_band == 1:
+            order = rows.argsort()
+            return self.runs(rows[order], np.ones_like(rows), targets[order])
         goes_on = (np.diff(rows) == 1) & (np.diff(targets) == 1) & (self.locate(rows)[1][1:] > 0)
         edges = np.flatnonzero(np.concatenate([[True], ~goes_on, [True]]))
         order = rows[edges[:-1]].argsort(kind="stable")

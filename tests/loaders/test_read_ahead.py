@@ -70,6 +70,17 @@ def test_the_order_is_exact_and_a_chunk_serves_many_samples(store, readers):
 
 
 @each_reader
+def test_samples_that_a_collate_fn_keeps_stay_as_they_were(store, readers):
+    kept = []
+
+    def keeping(samples):
+        kept.extend((sample["x"], int(sample["x"][0])) for sample in samples)
+        return all(row[0] == number for row, number in kept[::16])
+
+    assert all(DataLoader(Rows(store), 8, True, collate_fn=keeping, memory=MEMORY, **readers))
+
+
+@each_reader
 def test_a_sampler_gets_the_same_speed(store, readers):
     def sampler():
         weights = torch.linspace(0, 1, ROWS) ** 3

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import Subset
+from torch.utils.data import Subset, default_collate
 
 from fastpipe.batches.nested import map_leaves
 from fastpipe.datasets.bulk.workers import add_note, read_at_once, read_each, reads_at_once
@@ -51,6 +51,7 @@ class BatchMaker:
     def __init__(self, collate: Callable[[Any], Any], is_batched: bool, pins: bool = False) -> None:
         self._collate, self._is_batched, self._pins = collate, is_batched, pins
         self.buffer: SampleBuffer | None = None
+        self._may_keep_samples = True  # beyond their task, after which their slots are used again
 
     def __call__(self, dataset: Any, task: Task) -> Outcome:
         log, seen, batches = ReadLog() if task.is_watched else None, None, []
@@ -110,7 +111,8 @@ class BatchMaker:
         self, dataset: Any, task: Task, indices: list[int], slots: list[int], buffer: SampleBuffer
     ) -> Iterator[Any]:
         for place, (index, slot) in enumerate(zip(indices, slots, strict=True)):
-            sample = ABSENT if slot < 0 else buffer.get(slot, _tag(task, task.time + place))
+            tag = _tag(task, task.time + place)
+            sample = ABSENT if slot < 0 else buffer.get(slot, tag, self._may_keep_samples)
             if sample is ABSENT:
                 self._seed(task.key, task.number, place)
                 (sample,) = read_each(dataset, [index])
@@ -133,6 +135,7 @@ class WorkerBatchMaker(BatchMaker):
     ) -> None:
         super().__init__(collate, is_batched)
         self._memory, self._disk, self._pass_number = memory, disk, -1
+        self._may_keep_samples = collate is not default_collate  # whose batch is pickled at once
 
     def __call__(self, dataset: Any, task: Task) -> Any:
         if task.pass_number != self._pass_number:

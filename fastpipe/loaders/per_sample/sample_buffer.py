@@ -38,8 +38,8 @@ class SampleBuffer:
                 at += _aligned(len(part))
             _HEADER.pack_into(room.data, 0, tag, len(parts[0]))
 
-    def get(self, slot: int, tag: int) -> Any:
-        """ABSENT unless it was put there with this tag."""
+    def get(self, slot: int, tag: int, copies: bool = True) -> Any:
+        """ABSENT unless it was put there with this tag. Without `copies`, it views the slot."""
         room = self._slot(slot)
         found, length = _HEADER.unpack_from(room.data)
         if found != tag:
@@ -47,7 +47,7 @@ class SampleBuffer:
         stream, sizes = pickle.loads(room[_ALIGNMENT : _ALIGNMENT + length].data)
         at, arrays = _ALIGNMENT + _aligned(length), []
         for size in sizes:
-            arrays.append(room[at : at + size].copy())
+            arrays.append(room[at : at + size].copy() if copies else room[at : at + size])
             at += _aligned(size)
         return pickle.loads(stream, buffers=arrays)
 
