@@ -18,6 +18,7 @@ from fastpipe.formats.lerobot import statistics
 from tests.formats import lerobot_sets as sets
 from tests.formats.lerobot_sets import CAMERA, rows_spelled, write_dataset
 
+SIZES = "16MiB", "1GiB"
 WAYS = {
     "indexing": lambda data, _: default_collate([data[at] for at in range(len(data))]),
     "chunks": lambda data, _: next(iter(ChunkLoader(data, len(data)))),
@@ -33,6 +34,17 @@ def root(tmp_path_factory):
 
 def as_stored(frames):
     return (frames * 255).round().byte().movedim(-3, -1)
+
+
+@pytest.mark.parametrize(("encoding", "has_pairs"), [("h264-plain", True), ("mpeg4", False)])
+def test_only_pairs_of_frames_are_kept_near_each_other(tmp_path, encoding, has_pairs):
+    filmed = dict.fromkeys(range(60), range(40))
+    root = write_dataset(tmp_path, "v2.1", [40] * 60, encoding, filmed)
+    dataset = LeRobotDataset("me/pick", root, keys=[CAMERA])
+    small, large = (list(ChunkLoader(dataset, 32, True, seed=0, memory=m).sampler) for m in SIZES)
+    assert small == large and sorted(small) == list(range(2400))
+    gaps = np.abs(np.diff(np.argsort(small).reshape(-1, 2)))
+    assert np.median(gaps) > 150 and (gaps.max() < 800) == has_pairs
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -23,6 +23,10 @@ def make_loader(kind, sources, **arguments):
     if kind == "far apart":
         windows = {"x": [0, 1, 2, 60, 61, 62]}
         return fastpipe.ChunkLoader(sources, windows=windows, pad=True, **arguments)
+    if kind == "short chunks":
+        path = sources[0].parent / "short"
+        store = path if path.exists() else write_store(path, {"x": numbered(900, 2)}, 3)
+        return fastpipe.ChunkLoader(store, **arguments)
     dataset = fastpipe.ChunkDataset(sources, windows={"y": [-1, 0, 3]}, pad=(1, 2))
     if kind == "preloaded":
         return fastpipe.PreloadedLoader(dataset, device="cpu", **arguments)
