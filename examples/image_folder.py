@@ -53,7 +53,7 @@ pictures, store = ImageFolder(folder), Path(f"{folder.resolve().name}.zarr")
 # These lines replace DataLoader(pictures, 32, shuffle=True) and its per-sample augmentation.
 if not store.exists():
     fastpipe.to_zarr(pictures, store, num_workers=2)
-loader = fastpipe.ZarrChunkLoader(store, batch_size=32, shuffle=True)
+loader = fastpipe.ChunkLoader(store, batch_size=32, shuffle=True)
 loader = fastpipe.MultiCameraPipeline(loader, 0, crop=40, flip=True, mean=0.5, std=0.25)
 
 model = nn.Sequential(

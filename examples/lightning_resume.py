@@ -44,7 +44,7 @@ if not arguments.store and not store.exists():
     make_robot_store(store, 600, image_size=32)
 
 # The one changed line. It shards itself among ranks, and Lightning checkpoints its position.
-loader = fastpipe.ZarrChunkLoader(store, batch_size=16, shuffle=True, keys=("state", "action"))
+loader = fastpipe.ChunkLoader(store, batch_size=16, shuffle=True, keys=("state", "action"))
 
 checkpoint = Path("checkpoints", "last.ckpt")
 trainer = lightning.Trainer(

@@ -51,12 +51,12 @@ arguments = parser.parse_args()
 store = arguments.store or make_robot_store("robot.zarr", 600, image_size=32, episode_frames=60)
 
 # These lines replace a sampler class, a normaliser, per-sample transforms and two DataLoaders.
-dataset = fastpipe.ZarrDataset(store, windows={"action": range(HORIZON)}, pad=True)
+dataset = fastpipe.ChunkDataset(store, windows={"action": range(HORIZON)}, pad=True)
 train_set, validation_set = dataset.split(0.1, seed=42)
 normalize = fastpipe.Normalize(train_set.stats(["state", "action"]), "minmax")
 train, validation = (
     fastpipe.MultiCameraPipeline(
-        fastpipe.ZarrChunkLoader(part, 32, shuffle=part is train_set, transform=normalize),
+        fastpipe.ChunkLoader(part, 32, shuffle=part is train_set, transform=normalize),
         "cam*",
         jitter=0.2,
         stack="images",

@@ -40,7 +40,8 @@ static bool fill_from_copy(Scratch *scratch, const Array *array, Runs runs) {
             part = least(run->count - done, rows - skipped);
             if (block != held) {
                 size = least(stride, scratch->status.st_size - block * stride) - COPY_CHECK;
-                if (size <= 0 || !read_at(scratch, values, (size_t)size + COPY_CHECK, block * stride) ||
+                if (size <= 0 ||
+                    !read_at(scratch, values, (size_t)size + COPY_CHECK, block * stride) ||
                     (little_endian(values + size, COPY_CHECK) ^ (uint64_t)run->key) !=
                         ((uint64_t)block << 32 | codecs.crc32(0, values, (size_t)size)))
                     return false;
@@ -61,7 +62,8 @@ static bool place_from(Scratch *scratch, const Array *array, const int64_t *posi
     size_t width = array->chunk_bytes / (size_t)array->chunk[0];
     if (chunk->way == DECODED) {
         if (!chunk->values) chunk->values = decode_chunk(scratch, array, chunk->extent, NULL);
-        if (chunk->values) place_rows(array, position, chunk->values + (size_t)first * width, count, out);
+        if (chunk->values)
+            place_rows(array, position, chunk->values + (size_t)first * width, count, out);
         return chunk->values;
     }
     for (int64_t done = 0, part; done < count; done += part) {

@@ -90,8 +90,8 @@ static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *arguments) {
     unsigned long long inode;
     int where;
     if (!PyArg_ParseTuple(arguments, "iy#Lnny#y#y#LLKLL", &where, &axes, &axes_length, &band_rows,
-                          &item_bytes, &swap, &filters, &filter_count, &names, &names_length, &table,
-                          &table_length, &size, &modified, &inode, &changed, &start))
+                          &item_bytes, &swap, &filters, &filter_count, &names, &names_length,
+                          &table, &table_length, &size, &modified, &inode, &changed, &start))
         return NULL;
     if (axes_length < 24 || axes_length > 24 * MOST_AXES || filter_count > MOST_FILTERS ||
         where < IN_ROWS || where > IN_SHARDS_INDEX_LAST || item_bytes < 1 || swap < 0 ||
@@ -113,7 +113,8 @@ static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *arguments) {
                      .start = start};
     int64_t suffixes = set_geometry(array, axes);
     bool is_valid = suffixes > 0 &&
-                    set_names(array, names, (size_t)names_length, where < IN_COPIES ? 0 : suffixes) &&
+                    set_names(array, names, (size_t)names_length,
+                              where < IN_COPIES ? 0 : suffixes) &&
                     set_filters(array, filters);
     if (is_valid && (where == IN_TABLE || where == IN_ZIP))
         is_valid = table_length / 24 == array->grid[0] * array->chunks_per_band &&
@@ -160,7 +161,8 @@ typedef struct {
 
 static bool parse_part(PyObject *tuple, Part *part) {
     PyObject *from, *numbers, *out;
-    if (!PyArg_ParseTuple(tuple, "OOOnp", &from, &numbers, &out, &part->row_bytes, &part->is_load) ||
+    if (!PyArg_ParseTuple(tuple, "OOOnp", &from, &numbers, &out, &part->row_bytes,
+                          &part->is_load) ||
         PyObject_GetBuffer(from, &part->from, PyBUF_ND) ||
         PyObject_GetBuffer(numbers, &part->numbers, PyBUF_ND) ||
         PyObject_GetBuffer(out, &part->out, PyBUF_ND | PyBUF_WRITABLE))
@@ -201,7 +203,8 @@ static bool run_load(Scratch *scratch, const Part *part, const volatile char *st
         while (runs.end < last && runs.end->source == run->source &&
                (runs.end->band == run->band || (array && array->where == IN_ROWS)))
             runs.end++;
-        if (!array || array->row_bytes != (size_t)part->row_bytes || !fill_band(scratch, array, runs))
+        if (!array || array->row_bytes != (size_t)part->row_bytes ||
+            !fill_band(scratch, array, runs))
             memset(declined + (run - first), 1, (size_t)(runs.end - run));
     }
     return true;
@@ -286,7 +289,8 @@ static PyObject *peek(PyObject *Py_UNUSED(module), PyObject *arguments) {
     if (is_found && array->where != IN_ROWS) plan_chunk(scratch, array, extent, true, &chunk);
     close_file(scratch);
     if (!is_found) Py_RETURN_NONE;
-    return Py_BuildValue("iK", (int)chunk.way, (unsigned long long)little_endian(chunk.header + 8, 4));
+    return Py_BuildValue("iK", (int)chunk.way,
+                         (unsigned long long)little_endian(chunk.header + 8, 4));
 }
 
 static PyMethodDef functions[] = {

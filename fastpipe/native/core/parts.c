@@ -26,7 +26,8 @@ static void plan_blosc(const Scratch *scratch, const Array *array, Chunk *chunk)
         !read_at(scratch, chunk->header, BLOSC_HEADER, chunk->extent.start) ||
         !blosc_fits(header, length, size) ||
         /* Blosc itself asks for these: a version, flags, an item size and a block size. */
-        header[0] != 2 || header[2] & BLOSC_RESERVED || !header[3] || block_bytes(chunk) - 1 >= size)
+        header[0] != 2 || header[2] & BLOSC_RESERVED || !header[3] ||
+        block_bytes(chunk) - 1 >= size)
         return;
     if (!(header[2] & BLOSC_AS_IS)) chunk->way = BLOCKS, chunk->held_block = -1;
     else if (length == size + BLOSC_HEADER)
@@ -70,7 +71,8 @@ static bool decode_block(Scratch *scratch, const Array *array, const Chunk *chun
     int64_t next = (int64_t)little_endian(offsets + BLOSC_OFFSET, BLOSC_OFFSET);
     if (start < first || start >= end) return false;
     /* Blocks that were compressed on several threads lie in any order. */
-    end = least(next > start ? least(next, end) : end, start + (int64_t)size + BLOSC_BLOCK_OVERHEAD);
+    end = least(next > start ? least(next, end) : end,
+                start + (int64_t)size + BLOSC_BLOCK_OVERHEAD);
     size_t length = (size_t)(end - start);
     uint8_t *wrapped = room_in(&scratch->buffers[STORED], front + length);
     if (!wrapped || !read_at(scratch, wrapped + front, length, chunk->extent.start + start))
@@ -137,7 +139,8 @@ bool read_part(Scratch *scratch, const Array *array, Chunk *chunk, size_t start,
     }
     if (chunk->way == BLOCKS) return read_blocks(scratch, array, chunk, start, size, out);
     if (chunk->way == STREAMED)
-        return stream_to(scratch, chunk, start, NULL) && stream_to(scratch, chunk, start + size, out);
+        return stream_to(scratch, chunk, start, NULL) &&
+               stream_to(scratch, chunk, start + size, out);
     if (!chunk->values && !(chunk->values = decode_chunk(scratch, array, chunk->extent, NULL)))
         return false;
     copy_out(out, chunk->values + start, size);

@@ -105,7 +105,7 @@ static void copy_past_cache(uint8_t *out, const uint8_t *in, size_t size) {
     memcpy(out + at, in + at, size - at);
 }
 
-/* For memory that will not be read soon. `finish_copies` must follow before another thread looks. */
+/* For memory that will not be read soon. Call `finish_copies` before another thread looks. */
 void copy_out(uint8_t *out, const uint8_t *in, size_t size) {
     if (size >= 4096) copy_past_cache(out, in, size);
     else memcpy(out, in, size);
