@@ -180,6 +180,7 @@ def test_an_earlier_releases_state_fits_only_the_samples_that_it_had(tmp_path, k
     ]:
         state = kind(before).state_dict()
         assert state["fingerprint"].pop("adjustments") == []
+        state |= {"version": 1, "algorithm": 2, "legs": state.pop("taken"), "recipe": None}
         kind(before).load_state_dict(state)
         kind(now).load_state_dict(kind(now).state_dict())
         with pytest.raises(ValueError, match=f"different loader.*{step}"):

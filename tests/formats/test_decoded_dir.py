@@ -151,13 +151,15 @@ def test_a_kill_in_mid_write_leaves_no_wrong_frame(store, tmp_path):
     assert np.array_equal(epoch(store, tmp_path), DATA)
 
 
-def test_when_full_it_keeps_what_it_has_until_that_goes_unused(store, tmp_path, decodings):
+def test_when_full_it_keeps_what_it_has_until_that_goes_unused(store, tmp_path, monkeypatch):
     size = 10 * 4096 + 8  # each copy takes a whole block of the disk
     epoch(store, tmp_path, cache_size=size)
     kept = entries(tmp_path)
-    decodings.clear()
+    decoded, read_band = [], ZarrArray.read_band
+    monkeypatch.setattr(calls, "core", None)  # so that every decoding can be counted
+    monkeypatch.setattr(ZarrArray, "read_band", lambda *a: decoded.append(a[1]) or read_band(*a))
     assert np.array_equal(epoch(store, tmp_path, cache_size=size), DATA)
-    assert (entries(tmp_path), len(kept), decodings.total()) == (kept, 10, 6)
+    assert (entries(tmp_path), len(kept), len(decoded)) == (kept, 10, 6)
     for entry in kept:
         os.utime(entry, (0, 0))
     epoch(shutil.copytree(store, tmp_path / "another"), tmp_path, cache_size=size)
