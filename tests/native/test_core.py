@@ -144,8 +144,8 @@ def test_the_core_alone_reads_sound_arrays(tmp_path_factory, made, page_rows, mo
             assert load(array, page_rows) == expected
     else:  # a raw chunk that may be a Git LFS pointer
         assert np.prod(array.chunk_shape) * array.dtype.itemsize == 128
-    with patch.object(native, "core", None):
-        assert load(array, page_rows) == expected
+    with patch.object(native, "core", None):  # opened again, since that chooses who decodes lzf
+        assert load(open_array(source, path), page_rows) == expected
 
 
 @needs_core
