@@ -35,9 +35,12 @@ def settle(future: Future[Result], work: Callable[[], Result]) -> None:
 
 
 def map_concurrently(
-    work: Callable[[Item], Result], items: Sequence[Item], when: bool = True
+    work: Callable[[Item], Result],
+    items: Sequence[Item],
+    when: bool = True,
+    most: int = _MOST_THREADS + 1,
 ) -> list[Result]:
-    """`work` of each item, on threads `when` it waits on a network. Raises the first item's error.
+    """`work` of each item, on `most` threads `when` that pays. Raises the first item's error.
 
     Unlike a thread pool, this may nest, and its threads end with the call and never hold up an
     exit. The caller works too, so it makes progress even when no thread is free.
@@ -68,7 +71,9 @@ def map_concurrently(
 
     threads: list[threading.Thread] = []
     try:
-        while len(waiting) > 1 and not errors and helpers.acquire(blocking=False):
+        for _ in range(most - 1):
+            if len(waiting) < 2 or errors or not helpers.acquire(blocking=False):
+                break
             threads.append(threading.Thread(target=help_out, name="fastpipe-request", daemon=True))
             threads[-1].start()
         serve()

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from fastpipe.cameras.plan.jobs import CameraJob
+from fastpipe.support.parallel import map_concurrently
 
 Task = Callable[[], None]
 _TASKS_PER_THREAD = 4  # so that the threads end a batch at about the same time
@@ -22,20 +22,4 @@ def split_samples(job: CameraJob, cameras: int, threads: int) -> list[range]:
 
 def run_tasks(tasks: list[Task], threads: int) -> None:
     """If several fail, the error raised is that of the first in the list."""
-    waiting, errors = enumerate(tasks), {}
-
-    def work() -> None:
-        for number, task in waiting:
-            try:
-                task()
-            except Exception as error:
-                errors[number] = error
-
-    # A pool for each batch, so that no thread outlives a pass that is abandoned. The caller works
-    # while its threads start, which makes small batches up to 1.4 times as fast as `pool.map` does.
-    with ThreadPoolExecutor(threads, "fastpipe-cameras") as pool:
-        for _ in range(min(threads, len(tasks)) - 1):
-            pool.submit(work)
-        work()
-    if errors:
-        raise errors[min(errors)]
+    map_concurrently(lambda task: task(), tasks, most=threads)
