@@ -16,7 +16,6 @@ from torch.utils.data import DataLoader, IterableDataset
 from fastpipe.batches.nested import leaves_with_paths
 from fastpipe.batches.tensors import as_tensor
 from fastpipe.cameras.backends.decoding import decode_into
-from fastpipe.cameras.input.headers import JPEG_MAGIC, PNG_MAGIC
 from fastpipe.cameras.input.layouts import (
     as_tensor_or_bytes,
     holds_bytes,
@@ -26,6 +25,7 @@ from fastpipe.cameras.input.layouts import (
 from fastpipe.cameras.input.names import mask_path, name_of, parse_cameras, select
 from fastpipe.cameras.pipeline import MultiCameraPipeline, PerCamera, preview
 from fastpipe.cameras.plan.settings import Settings, SettingsTable
+from fastpipe.formats.codecs.image_headers import JPEG_MAGIC, PNG_MAGIC
 from fastpipe.loaders.stage import Mark, Stage
 from fastpipe.loaders.wrappers.wrapper import Wrapper, layers_of
 from fastpipe.support.arguments import whole_number

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from fastpipe.cameras.backends.resizing import resize
 from fastpipe.cameras.input.frames import Frames
-from fastpipe.cameras.input.headers import JPEG_MAGIC, skips_a_restart
 from fastpipe.cameras.plan.settings import FrameSize
+from fastpipe.formats.codecs.image_headers import JPEG_MAGIC, skips_a_restart
 from fastpipe.support.extras import require
 
 # Leave the antialiasing filter enough pixels to give nearly what a full decode would.

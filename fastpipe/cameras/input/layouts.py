@@ -10,7 +10,7 @@ import torch
 
 from fastpipe.batches.tensors import as_tensor
 from fastpipe.cameras.input.frames import Frames
-from fastpipe.cameras.input.headers import JPEG_MAGIC, PNG_MAGIC, lacks_its_end, read_header
+from fastpipe.formats.codecs.image_headers import JPEG_MAGIC, PNG_MAGIC, lacks_its_end, read_header
 from fastpipe.loaders.stage import Mark
 
 _FRAME_AXES = {"HWC": 3, "CHW": 3, "HW": 2, "encoded": 1}

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastpipe.errors import StoreError
 from fastpipe.formats.codecs.compressors import compressor
-from fastpipe.formats.codecs.images import image_decoder
+from fastpipe.formats.codecs.image_chunks import image_decoder
 from fastpipe.formats.codecs.step import CodecStep, Size, as_bytes
 from fastpipe.formats.zarr.metadata import Named
 from fastpipe.stores.failures import brief
