@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fastpipe import ChunkLoader, MultiCameraPipeline
-from fastpipe.cameras.backends import decoding, native_backend, tasks, torch_backend
+from fastpipe.cameras.backends import native_backend, tasks, torch_backend
 from tests.cameras.pictures import by_pillow, draws_for, encode, gap, levels, pictures, run
 
 EXACT = 1e-3
@@ -155,7 +155,7 @@ def test_the_kernel_in_c_gives_torchs_pixels(size, channels, layout, arguments):
 @pytest.mark.parametrize("decoder", ["simplejpeg", "pillow"])
 def test_scaled_decoding_stays_close_to_a_full_decode(size, decoder, monkeypatch):
     if decoder == "pillow":
-        monkeypatch.setattr(decoding, "_simplejpeg", lambda: None)
+        monkeypatch.setattr("fastpipe.formats.codecs.images._simplejpeg", lambda: None)
     encoded = encode(pictures(3, size=size), "JPEG", quality=95)
     result = levels(run({"cam": encoded}, resize=32)["cam"])
     images = [Image.open(io.BytesIO(data)) for data in encoded]

@@ -10,7 +10,8 @@ import torch
 
 from fastpipe.batches.tensors import as_tensor
 from fastpipe.cameras.input.frames import Frames
-from fastpipe.formats.codecs.image_headers import JPEG_MAGIC, PNG_MAGIC, lacks_its_end, read_header
+from fastpipe.formats.codecs.image_headers import JPEG_MAGIC, PNG_MAGIC
+from fastpipe.formats.codecs.images import read_header
 from fastpipe.loaders.stage import Mark
 
 _FRAME_AXES = {"HWC": 3, "CHW": 3, "HW": 2, "encoded": 1}
@@ -145,15 +146,11 @@ def _encoded_frames(frames: Frames, is_pad: Any) -> Frames:
 
     header = None
     for index, data in enumerate(encoded):
-        # A camera's frames nearly always share one header, so most are never parsed.
-        if header is None or not data.startswith(header.stored):
-            try:
-                header = read_header(data)
-            except ValueError as error:
-                reason = error if data.strip(b"\0") else "it is empty, and not marked as padding"
-                raise frames.undecodable(index, reason) from None
-        if lacks_its_end(data, header.stored):
-            raise frames.undecodable(index, "it is cut short")
+        try:
+            header = read_header(data, header)
+        except ValueError as error:
+            reason = error if data.strip(b"\0") else f"{error}, and not marked as padding"
+            raise frames.undecodable(index, reason) from None
         if len(header.tidy) < len(header.stored):  # DALI would refuse it
             encoded[index] = header.tidy + data[len(header.stored) :]
         frames.sizes.append(header.size)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 JPEG_MAGIC = b"\xff\xd8\xff"
 PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
-MOST_PIXELS = 2**26  # a damaged header must not ask for gigabytes
 
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _START_OF_SCAN = 0xDA
@@ -18,27 +17,18 @@ _PNG_END = b"IEND"
 
 class ImageHeader(NamedTuple):
     size: tuple[int, int]  # height and width
-    stored: bytes  # the file's bytes up to the end of its header
+    stored: bytes  # a JPEG's or PNG's bytes up to the end of its header; empty for other formats
     tidy: bytes  # the same, less any stray bytes between a JPEG's segments
+    jpeg_channels: int = 0  # 0 unless it is a JPEG
+    bits: int = 8  # of a channel, as Pillow would decode it
 
 
-def read_header(data: bytes) -> ImageHeader:
-    """Raises ValueError with the reason."""
-    if not data.startswith((JPEG_MAGIC, PNG_MAGIC)):
-        raise ValueError(f"it starts with {data[:8]!r}, which is neither JPEG nor PNG")
+def parse_header(data: bytes) -> ImageHeader:
+    """Of a JPEG or PNG. Raises ValueError with the reason."""
     try:
-        read = _jpeg_header if data.startswith(JPEG_MAGIC) else _png_header
-        height, width, bits, end, tidy = read(data)
+        return _jpeg_header(data) if data.startswith(JPEG_MAGIC) else _png_header(data)
     except struct.error:
         raise ValueError("it ends inside its header") from None
-    if not 0 < height * width <= MOST_PIXELS:
-        raise ValueError(f"its header says {height}x{width}; the limit is {MOST_PIXELS:,} pixels")
-    if bits > 8:
-        raise ValueError(
-            f"it has {bits} bits a channel, and only 8 are decoded; store it as an array, "
-            "and set max_value"
-        )
-    return ImageHeader((height, width), data[:end], tidy)
 
 
 def lacks_its_end(data: bytes, header: bytes) -> bool:
@@ -49,7 +39,7 @@ def lacks_its_end(data: bytes, header: bytes) -> bool:
 def skips_a_restart(jpeg: bytes) -> bool:
     """Whether part of the scan is lost: its restart markers should cycle from RST0 to RST7."""
     expected = 0
-    for (marker,) in _RESTART_SCAN_OR_END.findall(jpeg, len(read_header(jpeg).stored)):
+    for (marker,) in _RESTART_SCAN_OR_END.findall(jpeg, len(parse_header(jpeg).stored)):
         if marker == _JPEG_END[1]:
             break
         if marker not in (_START_OF_SCAN, 0xD0 + expected % 8):
@@ -58,12 +48,13 @@ def skips_a_restart(jpeg: bytes) -> bool:
     return False
 
 
-def _png_header(data: bytes) -> tuple[int, int, int, int, bytes]:
-    width, height, bits = struct.unpack_from(">IIB", data, 16)
-    return height, width, bits, 25, data[:25]
+def _png_header(data: bytes) -> ImageHeader:
+    width, height, bits, colours = struct.unpack_from(">IIBB", data, 16)
+    # Pillow scales 16-bit colour down, but not 16-bit grey.
+    return ImageHeader((height, width), data[:26], data[:26], 0, 8 if colours else bits)
 
 
-def _jpeg_header(data: bytes) -> tuple[int, int, int, int, bytes]:
+def _jpeg_header(data: bytes) -> ImageHeader:
     at, segments = 2, [data[:2]]
     frame = None
     while (at := data.find(b"\xff", at)) >= 0:
@@ -72,12 +63,12 @@ def _jpeg_header(data: bytes) -> tuple[int, int, int, int, bytes]:
             at += 1
             continue
         if marker in _FRAME_MARKERS:
-            frame = struct.unpack_from(">BHH", data, at + 4)
+            frame = struct.unpack_from(">BHHB", data, at + 4)
         segments.append(data[at : at + 2 + length])
         at += 2 + length
         if marker == _START_OF_SCAN:
             if frame is None:
                 raise ValueError("its header gives no size")
-            bits, height, width = frame
-            return height, width, bits, at, b"".join(segments)
+            bits, height, width, channels = frame
+            return ImageHeader((height, width), data[:at], b"".join(segments), channels, bits)
     raise ValueError("it ends inside its header")

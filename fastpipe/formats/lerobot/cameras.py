@@ -1,6 +1,5 @@
 """Cameras as arrays of frames: from videos, or from images in the tables."""
 
-import io
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError
 from fastpipe.formats.abilities import Storage
+from fastpipe.formats.codecs.images import load_image
 from fastpipe.formats.lerobot.decoders import (
     FrameForm,
     LostFramesError,
@@ -39,6 +39,7 @@ from fastpipe.formats.lerobot.packets import (
 )
 from fastpipe.formats.lerobot.tables import FrameTables
 from fastpipe.plan import Integers
+from fastpipe.stores.failures import locating
 from fastpipe.support.per_process import PerProcess
 
 # These four set the length of bands, on which shuffle orders depend. Each band has a fixed cost, so
@@ -48,7 +49,6 @@ _BAND_PIXELS, _ENOUGH_FRAMES = 400_000, 8
 _IMAGE_BAND_PIXELS, _LEAST_IMAGES = 2**22, 32
 _EPISODES_ALONE = 6
 _MOST_LEAD_IN = 5
-_IMAGE_FORMATS = ("PNG", "JPEG", "TIFF", "WEBP", "BMP")
 
 
 class _IndexedVideo(NamedTuple):
@@ -331,11 +331,7 @@ class ImageFeature(FeatureArray):
 def _image_of(data: bytes | memoryview, frame: int) -> Any:
     if not data:
         raise StoreError(f"the image of frame {frame:,} is not embedded in the table")
-    pillow = library("PIL.Image")
-    try:
-        image = pillow.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
-        image.load()
-        library("PIL.ImageOps").exif_transpose(image, in_place=True)
-    except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
-        raise StoreError(f"the image of frame {frame:,} does not decode") from error
+    with locating(f"the image of frame {frame:,} does not decode"):
+        image = load_image(data)
+    library("PIL.ImageOps").exif_transpose(image, in_place=True)
     return image
