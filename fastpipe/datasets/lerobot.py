@@ -1,11 +1,8 @@
 """LeRobotDataset: the samples of LeRobot's class of that name, without LeRobot."""
 
 import os
-import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,67 +11,15 @@ import torch
 from fastpipe.batches.nested import Transform
 from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.fields import Field
+from fastpipe.datasets.lerobot_meta import LeRobotMetadata
 from fastpipe.formats import open_sources
-from fastpipe.formats.lerobot.metadata import (
-    INFO,
-    is_camera,
-    is_channel_first,
-    is_depth,
-)
+from fastpipe.formats.lerobot.downloads import find_download, how_to_download
+from fastpipe.formats.lerobot.metadata import INFO, is_camera
 from fastpipe.formats.lerobot.source import LeRobotSource
-from fastpipe.formats.lerobot.statistics import StoredFigures, checked, stored_statistics
 from fastpipe.plan.windows import FARTHEST_OFFSET, Window
 from fastpipe.support.arguments import list_choices
 
 _TOLERANCE_SECONDS = 1e-4
-_REVISIONS = ("v3.0", "v2.1", "v2.0", "main")  # LeRobot downloads the tag of its own format
-
-
-class LeRobotMetadata:
-    """The part of LeRobot's `dataset.meta` that makes a policy and its processors.
-
-    `features` has only those that a sample holds, with cameras at the size that it holds them.
-    """
-
-    def __init__(
-        self, source: LeRobotSource, names: Iterable[str], size: Any, trust_stats: bool | None
-    ) -> None:
-        self._source, self._trust_stats, catalogue = source, trust_stats, source.catalogue
-        self._checked: dict[str, StoredFigures] = {}
-        self.info, self.fps = catalogue.info, catalogue.fps
-        self.robot_type = self.info.get("robot_type")
-        self.total_episodes, self.total_frames = len(catalogue.numbers), int(catalogue.offsets[-1])
-        self.features = {n: dict(catalogue.features[n]) for n in names if n in catalogue.features}
-        cameras = {n: feature for n, feature in self.features.items() if is_camera(feature)}
-        self.camera_keys = list(cameras)
-        self.video_keys = [n for n, feature in cameras.items() if feature["dtype"] == "video"]
-        self.image_keys = [n for n, feature in cameras.items() if feature["dtype"] == "image"]
-        self.depth_keys = [n for n, feature in cameras.items() if is_depth(feature)]
-        for camera in cameras.values() if size is not None else ():
-            shape = camera["shape"]
-            camera["shape"] = (shape[0], *size) if is_channel_first(shape) else (*size, *shape[2:])
-
-    @cached_property
-    def stats(self) -> dict[str, StoredFigures]:
-        """Of `features`, in LeRobot's form: numpy arrays, with colours from 0 to 1."""
-        return {name: self.stats_of(name) for name in self._stored if name in self.features}
-
-    def stats_of(self, name: str) -> StoredFigures:
-        if name not in self._stored:
-            raise ValueError(
-                f"{self._source.name} stores no statistics of {name!r}; stats() computes them. "
-                + list_choices(name, self._stored)
-            )
-        if self._trust_stats:
-            return self._stored[name]
-        if name not in self._checked:
-            array, distrusts = self._source.open_array(name), self._trust_stats is not None
-            self._checked[name] = checked(self._stored[name], array, name == "action", distrusts)
-        return self._checked[name]
-
-    @cached_property
-    def _stored(self) -> dict[str, StoredFigures]:
-        return stored_statistics(self._source.catalogue)
 
 
 class LeRobotDataset(ChunkDataset):
@@ -105,7 +50,7 @@ class LeRobotDataset(ChunkDataset):
         trust_stats: bool | None = None,
     ) -> None:
         self.repo_id, self.delta_timestamps = repo_id, delta_timestamps
-        self.root = _find_download(repo_id) if root is None else root
+        self.root = find_download(repo_id) if root is None else root
         source = _open(repo_id, self.root).in_lerobot_style()
         self._stored_features, self._return_uint8 = source.catalogue.features, return_uint8
         if episodes is not None and not isinstance(episodes, str):
@@ -197,37 +142,8 @@ def _open(repo_id: str, root: str | os.PathLike[str]) -> LeRobotSource:
         sources = open_sources(root)
     except FileNotFoundError as error:
         raise FileNotFoundError(
-            f"There is no LeRobot dataset ({INFO}) at {root}. {_how_to_download(repo_id, root)}"
+            f"There is no LeRobot dataset ({INFO}) at {root}. {how_to_download(repo_id, root)}"
         ) from error
     if len(sources) != 1 or not isinstance(sources[0], LeRobotSource):
         raise ValueError(f"{root} is not one LeRobot dataset. ChunkDataset opens other sources.")
     return sources[0]
-
-
-def _find_download(repo_id: str) -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    hub_home = Path(os.environ.get("HF_HOME") or f"{cache}/huggingface").expanduser()
-    home = Path(os.environ.get("HF_LEROBOT_HOME") or hub_home / "lerobot").expanduser()
-    hubs = home / "hub", Path(os.environ.get("HF_HUB_CACHE") or hub_home / "hub").expanduser()
-    for folder in (home / repo_id, *(found for hub in hubs for found in _snapshots(hub, repo_id))):
-        if (folder / INFO).exists():
-            return folder
-    raise FileNotFoundError(
-        f"{repo_id} is not in {home} or Hugging Face's cache. If it lies elsewhere, pass root=. "
-        + _how_to_download(repo_id, home / repo_id)
-    )
-
-
-def _snapshots(hub: Path, repo_id: str) -> Iterator[Path]:
-    repository = hub / f"datasets--{repo_id}".replace("/", "--")
-    for revision in _REVISIONS:
-        with suppress(OSError):
-            yield repository / "snapshots" / (repository / "refs" / revision).read_text().strip()
-    # A download by commit hash leaves no ref, so it is used only if it is the only snapshot.
-    if len(snapshots := list(repository.glob("snapshots/*"))) == 1:
-        yield snapshots[0]
-
-
-def _how_to_download(repo_id: str, folder: object) -> str:
-    words = "hf", "download", str(repo_id), "--repo-type", "dataset", "--local-dir", str(folder)
-    return f"fastpipe downloads nothing; to fetch it, run: {shlex.join(words)}"
