@@ -53,6 +53,8 @@ class ChunkDataset(Dataset[Any]):
         decode_cf: False leaves values as they are stored. Otherwise scale_factor, add_offset, fill
             values and time units are applied. True also refuses times that cannot be decoded.
         resize: Scale a LeRobot dataset's cameras to (height, width) as they are decoded.
+        fit: How a frame meets `resize`: "stretch"; "cover", which cuts off what is left over; or
+            "contain", which pads with black.
         may_differ: What joined sources need not agree on: the name of a coordinate, "units",
             "fps", "names" or "task_index"; a list of those; or "*".
     """
@@ -75,6 +77,7 @@ class ChunkDataset(Dataset[Any]):
         masks: bool = True,
         decode_cf: bool | None = None,
         resize: tuple[int, int] | None = None,
+        fit: str = "stretch",
         may_differ: str | Iterable[str] = (),
     ) -> None:
         one_of(missing, "missing", ("fill", "raise", "ignore"))
@@ -85,7 +88,7 @@ class ChunkDataset(Dataset[Any]):
             "masks": masks,
             "with_index": with_index,
         }
-        sources = with_resized_cameras(open_sources(source, storage_options), resize)
+        sources = with_resized_cameras(open_sources(source, storage_options), resize, fit)
         self.table = Table(
             sources,
             keys,

@@ -33,6 +33,7 @@ class LeRobotDataset(ChunkDataset):
         return_uint8: Videos give uint8, not float32 from 0 to 1. As in LeRobot, images do not.
         keys: The features to read. The rest cost nothing.
         resize: Scale each camera to (height, width) as it is decoded.
+        fit: How a frame meets `resize`: "stretch", "cover" or "contain".
         trust_stats: By default the stored statistics are checked, and measured where they are
             false. True takes them as they are, and False always measures them.
     """
@@ -47,6 +48,7 @@ class LeRobotDataset(ChunkDataset):
         return_uint8: bool = False,
         keys: Any = None,
         resize: tuple[int, int] | None = None,
+        fit: str = "stretch",
         trust_stats: bool | None = None,
     ) -> None:
         self.repo_id, self.delta_timestamps = repo_id, delta_timestamps
@@ -61,7 +63,7 @@ class LeRobotDataset(ChunkDataset):
             windows = {name: offsets for name, offsets in windows.items() if name in keys}
         elif keys is not None:
             raise TypeError(f'keys must list features, as in ["action", "task"]; got {keys!r}')
-        super().__init__(source, keys, windows=windows, pad=True, resize=resize)
+        super().__init__(source, keys, windows=windows, pad=True, resize=resize, fit=fit)
         self.meta = LeRobotMetadata(source, self.table.columns, resize, trust_stats)
         self.fps, self.features = self.meta.fps, self.meta.features
         if episodes is not None:

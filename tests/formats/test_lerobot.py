@@ -18,7 +18,7 @@ pytest.importorskip("pyarrow")
 import av
 import pyarrow as pa
 import pyarrow.parquet as pq
-from PIL import Image
+from PIL import Image, ImageOps
 
 from fastpipe import ChunkDataset, ChunkLoader, StoreError, open_arrays
 from fastpipe.cli.main import main
@@ -158,6 +158,37 @@ def test_resizing_is_antialiased(tmp_path, encoding):
     for frame, whole in zip(small, frames_of(root).numpy(), strict=True):
         expected = np.asarray(Image.fromarray(whole).resize((12, 10), Image.Resampling.BILINEAR))
         assert np.abs(frame.astype(int) - expected).mean() < 3
+
+
+@pytest.mark.parametrize("encoding", ["h264", "images", "turned"])
+def test_fit_cuts_or_pads_as_pillow_does_and_has_its_own_decoded_frames(tmp_path, encoding):
+    root = write_dataset(tmp_path / "a", "v2.1", (4,), encoding.replace("turned", "h264"))
+    if encoding == "turned":
+        sets.mark_as_turned(sets.v2_video(root, 0), 0, 1, -1, 0)
+    wholes = [*map(Image.fromarray, frames_of(root, [0]).numpy())]
+    ways = {"stretch": Image.Image.resize, "cover": ImageOps.fit, "contain": ImageOps.pad}
+    for fit, pillows in ways.items():
+        dataset = ChunkDataset(root, [CAMERA], resize=(32, 32), fit=fit)
+        found = everything(dataset, decoded_dir=tmp_path / "decoded")[CAMERA].numpy()
+        expected = np.array([pillows(it, (32, 32), Image.Resampling.BILINEAR) for it in wholes])
+        assert np.abs(found.astype(int) - expected).mean() < 3
+    assert not found[:, [0, -1]].any() or not found[:, :, [0, -1]].any()
+
+
+def test_fit_never_blends_depth(tmp_path):
+    root = write_dataset(tmp_path, lengths=(3,), encoding="depth")
+    depth = frames_of(root, [0]).numpy()
+    assert np.array_equal(
+        frames_of(root, [0], resize=(32, 20), fit="cover"), depth[:, 1::2, 21:60:2]
+    )
+    padded = np.pad(depth[:, 1::2, 1::2], [(0, 0), (4, 4), (0, 0), (0, 0)])
+    assert np.array_equal(frames_of(root, [0], resize=(40, 40), fit="contain"), padded)
+
+
+@pytest.mark.parametrize("arguments", [{"fit": "cover"}, {"fit": "pad", "resize": (8, 8)}])
+def test_a_bad_fit_is_refused(tmp_path, arguments):
+    with pytest.raises(ValueError, match="fit="):
+        ChunkDataset(write_dataset(tmp_path), **arguments)
 
 
 def test_videos_of_two_sizes_need_resize(tmp_path):
@@ -356,7 +387,7 @@ def test_identities_differ_wherever_values_may(tmp_path, encoding):
 
     first = identities()
     assert first == identities() and len(set(first) - {None}) == len(first)
-    assert not set(first) & set(identities(lambda source: source.resized((32, 40))))
+    assert not set(first) & set(identities(lambda source: source.with_form(size=(32, 40))))
     assert not set(first) & set(identities(lambda source: source.in_lerobot_style()))
     path = (sets.v3_table if encoding == "images" else sets.v3_video)(root, 1)
     os.replace(shutil.copy2(path, root / "copy"), path)  # of the same size and modification time

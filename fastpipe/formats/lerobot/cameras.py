@@ -18,7 +18,6 @@ from fastpipe.formats.lerobot.decoders import (
     FrameForm,
     LostFramesError,
     check_depth_format,
-    check_size,
     copy_plane,
     decode_frames,
     depth_values,
@@ -81,9 +80,8 @@ class VideoFeature(FeatureArray):
         height, width = form.size or (self._kind.height, self._kind.width)
         least = min(_ENOUGH_FRAMES, -(-_BAND_PIXELS // (height * width)))
         channels = 3 if self._depths is None else 1
-        self._coded_shape = row_shape = form.row_shape(height, width, channels)
-        if self._orientation(key).swaps_axes:
-            row_shape = form.row_shape(width, height, channels)
+        self._coded_shape = form.row_shape(height, width, channels)
+        row_shape = form.row_shape(*self._orientation(key).upright(height, width), channels)
         self._keyframe_interval = self._common_interval(key)
         self._lay_bands(self._band_firsts(least), row_shape)
 
@@ -134,14 +132,14 @@ class VideoFeature(FeatureArray):
         (index, first), key = self._find(episode, 0), self._keys[episode]
         file, orientation = self._folder.find(key), self._orientation(key)
         wanted = {
-            frame: orientation.as_coded(self._form.planes(out[target]))
+            frame: self._form.planes(out[target])
             for frame, target in zip((first + rows).tolist(), targets, strict=True)
         }
         # Under H.264's intra refresh a keyframe only begins to renew the picture, so decoding must
         # start at an earlier one. Nothing in the index says so.
         for lead_in in count(self._lead_ins.get(key, 0)):
             try:
-                decode_frames(file, index, wanted, self._form, self._depths, lead_in)
+                decode_frames(file, index, wanted, self._form, orientation, self._depths, lead_in)
             except LostFramesError:
                 if index.kind.codec != "h264" or lead_in == _MOST_LEAD_IN:
                     raise
@@ -308,24 +306,25 @@ class ImageFeature(FeatureArray):
         return self._share_of_table(band, self._feature)
 
     def _fill(self, episode: int, rows: Integers, out: NDArray[Any], targets: Integers) -> None:
-        may_scale = self._form.size is not None
         images = map(_image_of, self._stored.read(episode, rows, self.band_rows), rows.tolist())
         for image, target in zip(images, targets, strict=True):
-            planes = self._form.planes(out[target])
             loses_colour = self._mode == "L" and image.mode not in ("1", "L", "LA")
             if loses_colour or (image.mode[0] in "IF") != (self._mode == "F"):
                 raise StoreError(
                     f"an image has mode {image.mode}, and the dataset's first is read in mode "
                     f"{self._mode}. Save them alike, or choose other episodes"
                 )
-            if self._mode == "F":
-                copy_plane(np.asarray(image, np.float32) * self._scale, planes[0], may_scale)
-                continue
-            check_size(image.size[::-1], planes.shape[1:], may_scale)
-            image = image if image.mode == self._mode else image.convert(self._mode)
-            if may_scale:
-                image = image.resize(planes.shape[:0:-1], library("PIL.Image").Resampling.BILINEAR)
-            planes[...] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+            with self._form.fitting(image.size[::-1], self._form.planes(out[target])) as planes:
+                self._scale_into(planes, image)
+
+    def _scale_into(self, planes: NDArray[Any], image: Any) -> None:
+        if self._mode == "F":
+            copy_plane(np.asarray(image, np.float32) * self._scale, planes[0])
+            return
+        image = image if image.mode == self._mode else image.convert(self._mode)
+        if image.size != planes.shape[:0:-1]:
+            image = image.resize(planes.shape[:0:-1], library("PIL.Image").Resampling.BILINEAR)
+        planes[...] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
 def _image_of(data: bytes | memoryview, frame: int) -> Any:

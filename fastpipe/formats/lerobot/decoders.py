@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError
 from fastpipe.formats.lerobot.folder import library
-from fastpipe.formats.lerobot.packets import PacketIndex, VideoKind
+from fastpipe.formats.lerobot.packets import Orientation, PacketIndex, VideoKind
 from fastpipe.stores.stored_file import StoredFile
+from fastpipe.support.fitting import fitted
 from fastpipe.support.per_process import PerProcess
 
 _IDLE_PIXELS, _MOST_IDLE = 8 * 640 * 480, 16  # a decoder holds about 15 bytes for each pixel
@@ -31,6 +32,7 @@ class FrameForm(NamedTuple):
 
     size: tuple[int, int] | None = None  # height and width; None leaves them as stored
     channels_first: bool = False
+    fit: str = "stretch"
 
     def row_shape(self, height: int, width: int, channels: int) -> tuple[int, ...]:
         size = self.size or (height, width)
@@ -40,19 +42,35 @@ class FrameForm(NamedTuple):
         """A channel-first view."""
         return row if self.channels_first else row.transpose(2, 0, 1)
 
+    @contextmanager
+    def fitting(self, stored: tuple[int, int], planes: NDArray[Any]) -> Iterator[NDArray[Any]]:
+        """Gives the planes to scale a whole frame to. They are then cut or padded into `planes`."""
+        if self.size is None and stored != planes.shape[1:]:
+            raise StoreError(
+                f"its frames are {stored} in height and width, and another episode's are "
+                f"{planes.shape[1:]}. Pass resize= to give them one size"
+            )
+        scaled, kept, place = fitted(stored, self.size or stored, self.fit)
+        if scaled == planes.shape[1:]:
+            yield planes
+            return
+        yield (whole := np.empty((len(planes), *scaled), planes.dtype))
+        planes[...] = 0
+        planes[:, place[0], place[1]] = whole[:, kept[0], kept[1]]
+
 
 def decode_frames(
     file: StoredFile,
     index: PacketIndex,
     wanted: dict[int, NDArray[Any]],
     form: FrameForm,
+    orientation: Orientation,
     depths: NDArray[np.float32] | None,
     lead_in: int,
 ) -> None:
     """`wanted` maps ascending frames to their planes. `depths` has each depth code's value."""
     av, runs = library("av"), index.runs_for(np.fromiter(wanted, np.int64), lead_in)
     stored = iter(file.read([part for run in runs for part in index.ranges(run.packets)]))
-    may_scale = form.size is not None
     try:
         with _POOL.get(_DecoderPool).borrowed(index.kind, file) as decoder:
             for run in runs:
@@ -60,10 +78,11 @@ def decode_frames(
                 for frame in decoder.frames(packets, run.frames):
                     if (planes := wanted.get(frame.pts)) is None:
                         continue
-                    if depths is None:
-                        decoder.to_rgb(frame, planes, may_scale)
-                    else:
-                        _to_depth(frame, planes[0], depths, may_scale)
+                    with form.fitting(orientation.upright(frame.height, frame.width), planes) as to:
+                        if depths is None:
+                            decoder.to_rgb(frame, orientation.as_coded(to))
+                        else:
+                            _to_depth(frame, orientation.as_coded(to)[0], depths)
     except av.FFmpegError as error:
         raise StoreError(f"it is damaged: some frames do not decode ({error.strerror})") from error
 
@@ -90,23 +109,14 @@ def check_depth_format(pixel_format: str) -> None:
         raise StoreError(f"it is depth stored as {pixel_format}, not in LeRobot's 12 bits")
 
 
-def copy_plane(source: NDArray[Any], out: NDArray[Any], may_scale: bool) -> None:
+def copy_plane(source: NDArray[Any], out: NDArray[Any]) -> None:
     """A depth map is scaled by nearest neighbour, since a blend of two surfaces lies on neither."""
     if source.shape != out.shape:
-        check_size(source.shape, out.shape, may_scale)
         sides = zip(source.shape, out.shape, strict=True)
         source = source[
             np.ix_(*((2 * np.arange(new) + 1) * old // (2 * new) for old, new in sides))
         ]
     out[...] = source
-
-
-def check_size(found: tuple[int, ...], wanted: tuple[int, ...], may_scale: bool) -> None:
-    if found != wanted and not may_scale:
-        raise StoreError(
-            f"its frames are {found} in height and width, and another episode's are {wanted}. "
-            "Pass resize= to give them one size"
-        )
 
 
 class _VideoDecoder:
@@ -149,10 +159,9 @@ class _VideoDecoder:
         yield from self._context.decode(None)
         self._context.flush_buffers()
 
-    def to_rgb(self, frame: Any, planes: NDArray[Any], may_scale: bool) -> None:
+    def to_rgb(self, frame: Any, planes: NDArray[Any]) -> None:
         height, width = planes.shape[1:]
         is_scaled = (frame.height, frame.width) != (height, width)
-        check_size((frame.height, frame.width), (height, width), may_scale)
         # Planar RGB spares a transposition. Unscaled, it equals rgb24's values only in this case.
         is_planar = is_scaled or (
             planes.flags.c_contiguous
@@ -207,9 +216,9 @@ class _DecoderPool:
 _POOL: PerProcess[_DecoderPool] = PerProcess()
 
 
-def _to_depth(frame: Any, out: NDArray[Any], depths: NDArray[np.float32], may_scale: bool) -> None:
+def _to_depth(frame: Any, out: NDArray[Any], depths: NDArray[np.float32]) -> None:
     check_depth_format(frame.format.name)
-    copy_plane(depths.take(_pixels(frame.planes[0], "<u2"), mode="clip"), out, may_scale)
+    copy_plane(depths.take(_pixels(frame.planes[0], "<u2"), mode="clip"), out)
 
 
 def _pixels(plane: Any, dtype: Any) -> NDArray[Any]:

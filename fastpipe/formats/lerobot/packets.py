@@ -40,6 +40,10 @@ class Orientation(NamedTuple):
     down: int = 1  # the step along each upright axis
     across: int = 1
 
+    def upright(self, height: int, width: int) -> tuple[int, int]:
+        """The size at which a frame that is coded at this size is shown."""
+        return (width, height) if self.swaps_axes else (height, width)
+
     def as_coded(self, upright: NDArray[Any]) -> NDArray[Any]:
         """A view of channel-first planes, through which a decoded frame is written upright."""
         planes = upright[:, :: self.down, :: self.across]

@@ -18,6 +18,7 @@ from fastpipe.plan import Integers
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.local.folder import FolderStore
 from fastpipe.support.arguments import whole_number
+from fastpipe.support.fitting import check_fit
 from fastpipe.support.parallel import map_concurrently
 
 _MOST_FILES_NAMED = 10
@@ -56,13 +57,13 @@ class LeRobotSource(Source):
         self.name, self.is_remote = folder.name, folder.store.is_remote
         self._arrays: dict[str, FeatureArray] = {}
 
-    def resized(self, size: tuple[int, int]) -> "LeRobotSource":
-        return LeRobotSource(self._tables, self.local_path, self._form._replace(size=size))
+    def with_form(self, **changes: Any) -> "LeRobotSource":
+        """With other fields of `FrameForm`."""
+        return LeRobotSource(self._tables, self.local_path, self._form._replace(**changes))
 
     def in_lerobot_style(self) -> "LeRobotSource":
         """With channel-first frames, and only float32 and int64 for other numbers."""
-        form = self._form._replace(channels_first=True)
-        return LeRobotSource(self._tables, self.local_path, form)
+        return self.with_form(channels_first=True)
 
     @property
     def attributes(self) -> Mapping[str, Any]:
@@ -151,8 +152,9 @@ class LeRobotSource(Source):
         return TASK in catalogue.features or bool(catalogue.tasks) or any(catalogue.episode_tasks)
 
 
-def with_resized_cameras(sources: Sequence[Source], resize: Any) -> Sequence[Source]:
+def with_resized_cameras(sources: Sequence[Source], resize: Any, fit: Any) -> Sequence[Source]:
     """The same sources, with cameras that scale their frames to `resize` as they decode them."""
+    check_fit(fit, resize)
     if resize is None:
         return sources
     if not isinstance(resize, tuple | list) or len(resize) != 2:
@@ -165,7 +167,8 @@ def with_resized_cameras(sources: Sequence[Source], resize: Any) -> Sequence[Sou
             f"resize= scales the cameras of a LeRobot dataset, and {sources[0].name} is not one. "
             "MultiCameraPipeline resizes the frames of any batch."
         )
-    return [s.resized((height, width)) if isinstance(s, LeRobotSource) else s for s in sources]
+    form = {"size": (height, width), "fit": fit}
+    return [s.with_form(**form) if isinstance(s, LeRobotSource) else s for s in sources]
 
 
 def _listed(numbers: list[int], most: int = 50) -> str:
