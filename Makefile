@@ -15,7 +15,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PI
 STORAGE_TESTS := tests/stores tests/formats tests/datasets tests/native tests/engine tests/cli/test_inspect.py \
 	tests/cli/test_bench.py
 
-.PHONY: demo test test-python test-sanitized test-zarr2 selfcheck lint bench peers lerobot
+.PHONY: demo test test-python test-sanitized test-zarr2 test-lerobot selfcheck lint bench peers lerobot
 
 demo: $(VENV)/core.stamp
 	$(BIN)/fastpipe bench
@@ -47,6 +47,11 @@ test-zarr2: $(VENV)/dev.stamp $(OLD_ZARR)/stamp
 	PYTHONPATH=$(abspath $(OLD_ZARR)) $(PYTEST) \
 		-p no:zarr $(STORAGE_TESTS) tests/plan tests/convert tests/loaders/test_saved_states.py
 
+# The real lerobot-train, in LeRobot's environment. That is several GB, so CI leaves this out.
+test-lerobot: lerobot
+	HF_HUB_OFFLINE=1 .tools/lerobot/bin/python -m pytest -q --noconftest --show-capture=no \
+		tests/datasets/test_lerobot_train.py $(ARGS)
+
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -66,12 +71,12 @@ peers: lerobot .tools/insitubatch/stamp .tools/$(RELEASE)/fastpipe
 # Several GB. Its video decoder needs FFmpeg's shared libraries from the system.
 lerobot: .tools/lerobot/stamp
 
-.tools/lerobot/stamp: PACKAGES := "lerobot[dataset]==0.7.1" --editable .
+.tools/lerobot/stamp: PACKAGES := "lerobot[dataset,accelerate-dep]==0.7.1" pytest --editable .
 .tools/insitubatch/stamp: PACKAGES := insitubatch==0.2.0
 .tools/lerobot/stamp .tools/insitubatch/stamp: | $(VENV)/dev.stamp
 	$(INSTALL) uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(PEER_PYTHON) $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D)/bin/python $(PACKAGES)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python $(PACKAGES)
 	touch $@
 
 .tools/$(RELEASE)/fastpipe: | $(VENV)/core.stamp

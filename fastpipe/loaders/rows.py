@@ -59,8 +59,9 @@ def _source_count(value: Any) -> int:
 
 
 def has_plain_samples(dataset: Any) -> bool:
-    """A subclass with its own __getitem__ has samples that only it can make."""
-    return getattr(type(dataset), "__getitem__", None) is ChunkDataset.__getitem__
+    """A dataset with its own __getitem__ or `image_transforms` has samples that only it makes."""
+    is_chunked = getattr(type(dataset), "__getitem__", None) is ChunkDataset.__getitem__
+    return is_chunked and getattr(dataset, "image_transforms", None) is None
 
 
 def rows_to_copy(dataset: ChunkDataset) -> tuple[ChunkDataset, ChunkDataset]:

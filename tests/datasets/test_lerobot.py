@@ -125,6 +125,123 @@ def test_bad_delta_timestamps_are_refused(root, times, message):
         LeRobotDataset("me/pick", root, delta_timestamps=times)
 
 
+def test_tolerance_is_how_far_a_time_may_lie_from_its_frame(root):
+    dataset = LeRobotDataset("me/pick", root, delta_timestamps={"index": [0.07]}, tolerance_s=0.01)
+    assert dataset[0]["index"].tolist() == [2]
+
+
+@pytest.mark.parametrize("way", ["indexing", "chunks"])
+@pytest.mark.parametrize("width", [80, 9])
+def test_image_transforms_draw_for_each_sample_and_see_its_whole_window(root, way, width):
+    def dimmed(frames):
+        return frames[..., :width] * torch.rand(())
+
+    times = {CAMERA: [-1 / 30, 0]}
+    plain = WAYS["chunks"](LeRobotDataset("me/pick", root, [2], delta_timestamps=times), None)
+    dataset = LeRobotDataset("me/pick", root, [2], delta_timestamps=times, image_transforms=dimmed)
+    loader = ChunkLoader(dataset, 9)
+    torch.manual_seed(0)
+    batch = next(iter(loader)) if way == "chunks" else WAYS[way](dataset, None)
+    torch.manual_seed(0)
+    assert torch.equal(batch[CAMERA], torch.stack([*map(dimmed, plain[CAMERA])]))
+    assert torch.equal(batch["action"], plain["action"])
+
+
+@pytest.mark.parametrize("way", ["preloaded", "to_zarr"])
+def test_a_copy_keeps_fixed_image_transforms_and_refuses_random_ones(root, tmp_path, way):
+    dataset = LeRobotDataset("me/pick", root, [2], keys=[CAMERA], image_transforms=torch.rand_like)
+    with pytest.raises(ValueError, match="random"):
+        WAYS[way](dataset, tmp_path / "a")
+    dataset.image_transforms = torch.neg
+    assert torch.equal(WAYS[way](dataset, tmp_path / "b")[CAMERA][3], dataset[3][CAMERA])
+    assert dataset[3][CAMERA].min() == -1
+
+
+def test_an_image_transform_cannot_end_the_epoch(root):
+    dataset = LeRobotDataset("me/pick", root, image_transforms=lambda _: next(iter(())))
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(ChunkLoader(dataset, 8))
+
+
+@pytest.mark.parametrize("encoding", ["depth", "images"])
+def test_depth_comes_in_the_chosen_unit_and_is_not_augmented(tmp_path, encoding):
+    root = write_dataset(tmp_path, "v2.1", (3,), encoding)
+    if encoding == "images":
+        cells = [sets.png(sets.depth_codes(row)) for row in range(3)]
+        sets.change_table(sets.v2_table(root, 0), sets.with_column(CAMERA, cells))
+    settings = {"is_depth_map": True, "depth_unit": "mm"}
+    sets.change_info(root, lambda info: info["features"][CAMERA].update(info=settings))
+    millimetres = LeRobotDataset("me/pick", root)[1][CAMERA]
+    dataset = LeRobotDataset("me/pick", root, depth_output_unit="m", image_transforms=torch.neg)
+    metres = WAYS["chunks"](dataset, None)[CAMERA][1]
+    torch.testing.assert_close(metres, millimetres / 1000, rtol=0, atol=5.1e-4)
+    stats = with_stats(root, CAMERA, {"max": [4000]}, depth_output_unit="m", trust_stats=True)
+    assert stats["max"].tolist() == [4]
+
+
+def test_a_turned_video_comes_as_the_named_backend_gives_it(tmp_path):
+    root = write_dataset(tmp_path / "a", "v2.1", (13,))
+    coded = LeRobotDataset("me/pick", root)[5][CAMERA]
+    sets.mark_as_turned(sets.v2_video(root, 0), 0, 1, -1, 0)
+    for backend, expected in (("torchcodec", coded.rot90(-1, (1, 2))), ("pyav", coded)):
+        dataset = LeRobotDataset("me/pick", root, [0], video_backend=backend)
+        batch = next(iter(ChunkLoader(dataset, 13, decoded_dir=tmp_path / "decoded")))
+        assert torch.equal(batch[CAMERA][5], expected)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"force_cache_sync": True},
+        {"repo_type": "bucket", "root": None},
+        {"video_backend": "decord"},
+        {"depth_output_unit": "cm"},
+        {"image_transforms": [abs]},
+        {"episode_filter": lambda episode: False},
+        {"streaming_encoding": True},
+    ],
+)
+def test_an_argument_that_cannot_be_honoured_is_refused(root, arguments):
+    with pytest.raises((TypeError, ValueError), match=next(iter(arguments))):
+        LeRobotDataset("me/pick", **{"root": root} | arguments)
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_meta_leads_a_sampler_to_the_chosen_episodes_samples(tmp_path, version):
+    root = write_dataset(tmp_path / "inner", version)
+    if version == "v3.0":
+        scrambled = sets.with_column("dataset_from_index", [9, 0, 40, 20])
+        sets.change_table(sets.v3_episodes(root), scrambled)
+    whole = LeRobotDataset("me/pick", str(tmp_path), subfolder="inner")
+    assert whole.episodes is None and whole.absolute_to_relative_idx is None
+    meta = whole.meta
+    assert (meta.repo_id, meta.root, meta.has_language_columns) == ("me/pick", root, False)
+    assert meta.tasks.get(1) == sets.TASKS[1] and meta.tasks.index == sets.TASKS
+    assert meta.episodes["tasks"] == [[task] for task in sets.TASKS * 2]
+    chosen = LeRobotDataset("me/pick", root, [3, 0, 1])
+    long = LeRobotDataset("me/pick", root, [3, 0], episode_filter=lambda it: it["length"] > 15)
+    parts = chosen, long, whole.select_episodes([2]), whole.split(0.25)[0]
+    assert [part.episodes for part in parts] == [[3, 0, 1], [3], [2], [0, 1, 2]]
+    for part in parts:
+        for episode in map(part.meta.episodes.__getitem__, part.episodes):
+            rows = range(episode["dataset_from_index"], episode["dataset_to_index"])
+            batch = default_collate([part[part.absolute_to_relative_idx[row]] for row in rows])
+            assert batch["frame_index"].tolist() == list(range(episode["length"]))
+            assert batch["episode_index"].unique().tolist() == [episode["episode_index"]]
+
+
+def test_meta_does_not_mislead_a_trainer(tmp_path):
+    root = write_dataset(tmp_path)
+    sets.change_table(sets.v3_episodes(root), lambda table: table.take([0, 2, 3]))
+    language = {"language_events": {"dtype": "language", "shape": [1]}}
+    sets.change_info(root, lambda info: info["features"].update(language))
+    meta = LeRobotDataset("me/pick", root).meta
+    for name, cause in (("episodes", "without gaps"), ("has_language_columns", "language_events")):
+        with pytest.raises(ValueError, match=cause):
+            getattr(meta, name)
+    assert not LeRobotDataset("me/pick", root, keys=["action"]).meta.has_language_columns
+
+
 @pytest.mark.parametrize("return_uint8", [False, True])
 def test_pooled_and_computed_statistics_suit_the_samples(tmp_path, return_uint8):
     root = write_dataset(tmp_path, "v2.1")
@@ -275,14 +392,18 @@ def test_a_repo_is_found_where_lerobot_keeps_it(tmp_path, monkeypatch, cache):
         (repository / "refs/v3.0").write_text("b")
     write_dataset(folder)
     assert len(LeRobotDataset("me/pick")) == 58
+    with pytest.raises(FileNotFoundError, match=r"Revision v2\.1 .*--revision v2\.1"):
+        LeRobotDataset("me/pick", revision="v2.1")
+    if cache:
+        assert [len(LeRobotDataset("me/pick", revision=name)) for name in ("a", "v3.0")] == [13, 58]
 
 
 def test_the_manuals_code_runs(tmp_path, monkeypatch):
-    """The first block is LeRobot's own, which the benchmarks compare with the second."""
+    """The other two blocks need LeRobot, and are run by test_lerobot_train.py."""
     monkeypatch.setenv("HF_LEROBOT_HOME", str(tmp_path))
     write_dataset(tmp_path / "me/pick")
     page = (Path(__file__).parents[2] / "docs/lerobot.md").read_text(encoding="utf-8")
-    _, plain, faster = re.findall(r"```py\n(.*?)```", page, re.S)
+    _, plain, _, faster = re.findall(r"```py\n(.*?)```", page, re.S)
     exec(plain, made := {})
     assert next(iter(made["loader"]))["action"].shape == (8, 10, 2)
     for _ in range(2):

@@ -46,7 +46,7 @@ def members_of(name, kind):
         is_public = member in PROTOCOLS or not (member.startswith("_") or member in INTERNAL)
         if is_public and owner.__module__.startswith("fastpipe"):
             value = getattr(kind, member)
-            if inspect.isroutine(value):
+            if inspect.isroutine(value) and callable(value):  # a cached_property is not
                 yield from parameters_of(f"{name}.{member}", value)
             else:
                 yield f"{name}.{member}"

@@ -25,7 +25,7 @@ from fastpipe.formats.lerobot.decoders import (
 from fastpipe.formats.lerobot.features import FeatureArray
 from fastpipe.formats.lerobot.folder import library
 from fastpipe.formats.lerobot.image_bytes import ImageBytes
-from fastpipe.formats.lerobot.metadata import camera_settings, is_depth, is_depth_in_metres
+from fastpipe.formats.lerobot.metadata import camera_settings, depth_scale, is_depth
 from fastpipe.formats.lerobot.packets import (
     Orientation,
     PacketIndex,
@@ -148,6 +148,8 @@ class VideoFeature(FeatureArray):
                 return
 
     def _orientation(self, key: str) -> Orientation:
+        if not self._form.is_upright:
+            return Orientation()
         if key not in self._orientations:
             self._orientations[key] = orientation_of(self._folder.find(key))
         return self._orientations[key]
@@ -223,7 +225,7 @@ class VideoFeature(FeatureArray):
             raise StoreError("it is damaged: its frames have no size")
         if is_depth(declared):
             check_depth_format(kind.pixel_format)
-            self._depths = depth_values(camera_settings(declared))
+            self._depths = depth_values(camera_settings(declared), self._form.depth_unit)
         self._orientation(self._keys[episode])
         return self._keys[episode], kind
 
@@ -280,7 +282,7 @@ class ImageFeature(FeatureArray):
         # As in LeRobot, wide pixels are measurements, and grey or alpha is kept.
         is_wide = image.mode[0] in "IF"
         self._mode = "F" if is_wide else image.mode if image.mode in ("L", "RGBA") else "RGB"
-        self._scale = 1000 if is_depth_in_metres(declared) else 1
+        self._scale = depth_scale(declared, form.depth_unit)
         self.dtype = np.dtype(np.float32 if is_wide else np.uint8)
         step = max(_LEAST_IMAGES, _IMAGE_BAND_PIXELS // (image.height * image.width))
         self._lay_bands(
@@ -319,7 +321,7 @@ class ImageFeature(FeatureArray):
 
     def _scale_into(self, planes: NDArray[Any], image: Any) -> None:
         if self._mode == "F":
-            copy_plane(np.asarray(image, np.float32) * self._scale, planes[0])
+            copy_plane(np.asarray(image, np.float64) * self._scale, planes[0])
             return
         image = image if image.mode == self._mode else image.convert(self._mode)
         if image.size != planes.shape[:0:-1]:

@@ -28,11 +28,13 @@ class LostFramesError(StoreError):
 
 
 class FrameForm(NamedTuple):
-    """The size and the order of axes in which frames are delivered."""
+    """How frames are delivered."""
 
     size: tuple[int, int] | None = None  # height and width; None leaves them as stored
     channels_first: bool = False
     fit: str = "stretch"
+    is_upright: bool = True  # False disregards a video's mark that it is turned
+    depth_unit: str = "mm"
 
     def row_shape(self, height: int, width: int, channels: int) -> tuple[int, ...]:
         size = self.size or (height, width)
@@ -87,8 +89,8 @@ def decode_frames(
         raise StoreError(f"it is damaged: some frames do not decode ({error.strerror})") from error
 
 
-def depth_values(settings: Mapping[str, Any]) -> NDArray[np.float32]:
-    """Whole millimetres for each 12-bit code, in float32 as LeRobot computes them."""
+def depth_values(settings: Mapping[str, Any], unit: str) -> NDArray[np.float32]:
+    """Metres or whole millimetres for each 12-bit code, in float32 as LeRobot computes them."""
     defaults = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
     given = {name: settings.get(f"video.{name}") for name in defaults}
     try:
@@ -101,7 +103,8 @@ def depth_values(settings: Mapping[str, Any]) -> NDArray[np.float32]:
     steps = np.arange(_DEPTH_CODES, dtype=np.float32) * ((high - low) / (_DEPTH_CODES - 1)) + low
     # Rounded from float64, since numpy's float32 exp differs between processors.
     metres = np.exp(steps.astype(np.float64)).astype(np.float32) - shift if is_log else steps
-    return np.asarray(np.rint(metres.clip(least, most) * 1000).clip(0, 65535), np.float32)
+    metres = metres.clip(least, most)
+    return np.asarray(metres if unit == "m" else np.rint(metres * 1000).clip(0, 65535), np.float32)
 
 
 def check_depth_format(pixel_format: str) -> None:

@@ -70,6 +70,11 @@ class Catalogue:
         values = self._listed.get(name)
         return [None if values is None else values[at] for at in self._order.tolist()]
 
+    @property
+    def columns(self) -> list[str]:
+        """Those of the list of episodes, without its statistics."""
+        return sorted(self._listed)
+
     def files(self, camera: str | None = None) -> list[str]:
         """The key of each episode's parquet file, or with `camera` of its video."""
         setting = "data_path" if camera is None else "video_path"
@@ -191,8 +196,10 @@ def is_depth(feature: Mapping[str, Any]) -> bool:
     return bool(settings.get("is_depth_map") or settings.get("video.is_depth_map"))
 
 
-def is_depth_in_metres(feature: Mapping[str, Any]) -> bool:
-    return is_depth(feature) and camera_settings(feature).get("depth_unit") == "m"
+def depth_scale(feature: Mapping[str, Any], unit: str) -> float:
+    """The factor from a depth camera's recorded unit to `unit`, or 1 if it records none."""
+    recorded = camera_settings(feature).get("depth_unit") if is_depth(feature) else None
+    return 1 if recorded == unit else 1000 if recorded == "m" else 0.001 if recorded == "mm" else 1
 
 
 def is_channel_first(shape: tuple[int, ...]) -> bool:

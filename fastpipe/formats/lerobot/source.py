@@ -52,14 +52,14 @@ class LeRobotSource(Source):
 
     def __init__(self, tables: FrameTables, local_path: str | None, form: FrameForm) -> None:
         self.catalogue, self.local_path = tables.catalogue, local_path
-        self._tables, self._form = tables, form
+        self._tables, self.form = tables, form
         folder = self.catalogue.folder
         self.name, self.is_remote = folder.name, folder.store.is_remote
         self._arrays: dict[str, FeatureArray] = {}
 
     def with_form(self, **changes: Any) -> "LeRobotSource":
         """With other fields of `FrameForm`."""
-        return LeRobotSource(self._tables, self.local_path, self._form._replace(**changes))
+        return LeRobotSource(self._tables, self.local_path, self.form._replace(**changes))
 
     def in_lerobot_style(self) -> "LeRobotSource":
         """With channel-first frames, and only float32 and int64 for other numbers."""
@@ -79,7 +79,7 @@ class LeRobotSource(Source):
         for name, feature in self.catalogue.features.items():
             shape = feature["shape"]
             if is_camera(feature) and len(shape) == 3:
-                shape = self._form.row_shape(
+                shape = self.form.row_shape(
                     *(*shape[1:], shape[0]) if is_channel_first(shape) else shape
                 )
             if feature["dtype"] != "language":  # nested annotations, which no batch can hold
@@ -98,9 +98,9 @@ class LeRobotSource(Source):
             dtype = self.catalogue.features.get(path, {}).get("dtype")
             if dtype in ("video", "image"):
                 kind = VideoFeature if dtype == "video" else ImageFeature
-                self._arrays[path] = kind(self._tables, path, self._form)
+                self._arrays[path] = kind(self._tables, path, self.form)
             else:
-                self._arrays[path] = TableFeature(self._tables, path, self._form.channels_first)
+                self._arrays[path] = TableFeature(self._tables, path, self.form.channels_first)
         return self._arrays[path]
 
     def entry_names(self, path: str) -> list[str]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError
 from fastpipe.formats.lerobot.features import FeatureArray, TableFeature
-from fastpipe.formats.lerobot.metadata import Catalogue, is_depth_in_metres
+from fastpipe.formats.lerobot.metadata import Catalogue, depth_scale
 from fastpipe.plan.hashing import permute
 
 StoredFigures = dict[str, NDArray[Any]]
@@ -22,8 +22,8 @@ _MOST_KEPT = 2**23  # of a sample's values, for quantiles
 _ROUNDING, _LOSSY = 1e-3, 0.1  # of the range of values: the slack for tables, and for cameras
 
 
-def stored_statistics(catalogue: Catalogue) -> dict[str, StoredFigures]:
-    """By feature, over the listed episodes; empty if there are none. Depth is in millimetres."""
+def stored_statistics(catalogue: Catalogue, depth_unit: str) -> dict[str, StoredFigures]:
+    """By feature, over the listed episodes; empty if there are none."""
     folder = catalogue.folder
     # Converting v2.0 to v2.1 could leave the older file behind.
     is_v21 = "2.1" in str(catalogue.info["codebase_version"])
@@ -42,8 +42,8 @@ def stored_statistics(catalogue: Catalogue) -> dict[str, StoredFigures]:
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise StoreError(f"its statistics are damaged ({error!r})") from None
     for name in stats:
-        if is_depth_in_metres(catalogue.features[name]):
-            stats[name] = {n: v if n == "count" else v * 1000 for n, v in stats[name].items()}
+        scale = depth_scale(catalogue.features[name], depth_unit)
+        stats[name] = {n: v if n == "count" else v * scale for n, v in stats[name].items()}
     return stats
 
 
