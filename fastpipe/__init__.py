@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from fastpipe.cameras import MultiCameraPipeline, save_contact_sheet
     from fastpipe.convert import to_zarr
     from fastpipe.datasets.chunked import ChunkDataset, ZarrDataset
+    from fastpipe.datasets.image_files import ImageFiles
     from fastpipe.datasets.lerobot import LeRobotDataset
     from fastpipe.diagnosis.report.result import Report
     from fastpipe.diagnosis.running import diagnose
@@ -29,6 +30,7 @@ __all__ = [
     "ChunkLoader",
     "FastpipeWarning",
     "GPUPrefetcher",
+    "ImageFiles",
     "LeRobotDataset",
     "MultiCameraPipeline",
     "Normalize",
@@ -54,6 +56,7 @@ _HOMES = {
     "DataLoader": "loaders.per_sample",
     "FastpipeWarning": "errors",
     "GPUPrefetcher": "loaders.wrappers.prefetch",
+    "ImageFiles": "datasets.image_files",
     "LeRobotDataset": "datasets.lerobot",
     "MultiCameraPipeline": "cameras",
     "Normalize": "normalize",

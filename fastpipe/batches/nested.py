@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 
+from fastpipe.support.files import FileBytes
+
 Path = tuple[Any, ...]  # keys, positions and field names, from the outside in
 Transform = Callable[[Any], Any]  # a batch to a batch
-_TEXT = {str, bytes}
+TEXT_TYPES = {str, bytes, FileBytes}
 _ROWS = {list, tuple}
 
 
@@ -110,7 +112,7 @@ def _is_text(rows: Any, *, nested: bool) -> bool:
     kinds = set(map(type, rows))
     if nested and kinds <= _ROWS:
         kinds = set(map(type, chain.from_iterable(rows)))
-    return bool(kinds) and kinds <= _TEXT
+    return bool(kinds) and kinds <= TEXT_TYPES
 
 
 def _rebuild(node: Any, children: dict[Any, Any]) -> Any:

@@ -11,7 +11,14 @@ import numpy as np
 import torch
 
 from fastpipe.batches.likeness import Form, check_like_first
-from fastpipe.batches.nested import Path, leaves_with_paths, map_children, path_name, replace_leaves
+from fastpipe.batches.nested import (
+    TEXT_TYPES,
+    Path,
+    leaves_with_paths,
+    map_children,
+    path_name,
+    replace_leaves,
+)
 from fastpipe.batches.tensors import as_tensor
 from fastpipe.support.files import local_path
 
@@ -117,7 +124,7 @@ def _joined_tensors(items: Any) -> torch.Tensor | None:
 def _is_all_text(sample: Any) -> bool:
     """Whether it is a tuple or list of strings: one leaf in a batch, but several in a sample."""
     is_row = type(sample) in (tuple, list) and len(sample) > 0
-    return is_row and all(type(value) in (str, bytes) for value in sample)
+    return is_row and set(map(type, sample)) <= TEXT_TYPES
 
 
 def _leaves(sample: Any) -> list[tuple[Path, Any]]:

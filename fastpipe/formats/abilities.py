@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from fastpipe.formats.protocol import StoredArray
+from fastpipe.plan import Integers
 
 
 class Fetchable(ABC):
@@ -23,6 +24,21 @@ class Fetchable(ABC):
     @abstractmethod
     def with_cache_dir(self, cache_dir: str | os.PathLike[str], limit: int) -> StoredArray:
         """The same array, keeping what it fetches from a network on disk, up to `limit` bytes."""
+
+
+class FilePerRow(ABC):
+    """Each band is one row and one local file. There may be millions, so many are asked at once."""
+
+    @abstractmethod
+    def read_files(self, rows: Integers) -> list[Any]:
+        """Their bytes. In an array of objects, those are the rows' values."""
+
+    @abstractmethod
+    def stamps(self, rows: Integers) -> Integers:
+        """For each, four numbers that change with the file, or zeros if it is not found.
+
+        `decoded_dir` joins these to `identity`, which is the same for every band.
+        """
 
 
 class Storage(NamedTuple):

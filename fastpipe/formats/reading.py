@@ -3,13 +3,14 @@ Python.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastpipe.formats.abilities import FilePerRow
 from fastpipe.formats.decoded_dir import DecodedDir
 from fastpipe.formats.protocol import StoredArray
 from fastpipe.native import calls
@@ -48,6 +49,7 @@ class Reader:
         """`dtype` is that of the memory to fill. Strings may be narrower in some sources."""
         self.arrays, self.disk = arrays, disk if all(a.dtype == dtype for a in arrays) else None
         self._stored = _Handles(arrays, lambda a: a.described() if a.dtype == dtype else None)
+        self.are_files = all(isinstance(array, FilePerRow) for array in arrays)
         if self.disk is not None:
             self._copies = _Handles(arrays, self.disk.describe)
             self._keys: dict[int, int] = {}
@@ -85,7 +87,29 @@ class Reader:
             with self._locks[(source + band) % _LOCKS]:  # another thread may be making the copy
                 out[targets] = _through_disk(self.disk, array, band, key, places)
 
+    def read_files(self, runs: Integers, out: NDArray[Any], stop: bytearray) -> None:
+        """Any runs, where `are_files`. Each is one row."""
+        for array, own in self._by_source(runs):
+            if out.dtype.hasobject:
+                out[runs[own, TO]] = array.read_files(runs[own, BAND])
+                continue
+            for band, to, key in runs[own][:, (BAND, TO, KEY)].tolist():
+                row, disk = out[to : to + 1], self.disk if key else None
+                if not (stop[0] or (disk and disk.read_file(array, band, key, row))):
+                    array.read_band(band, row)
+                    if disk:  # if the file has changed since, no later key will match
+                        disk.write(array, band, key, row)
+
+    def _by_source(self, runs: Integers) -> Iterator[tuple[Any, NDArray[np.bool_]]]:
+        sources = runs[:, SOURCE]
+        return ((self.arrays[source], sources == source) for source in set(sources.tolist()))
+
     def _keys_of(self, runs: Integers, disk: DecodedDir) -> Integers:
+        if self.are_files:
+            found = np.empty(len(runs), np.int64)
+            for array, own in self._by_source(runs):
+                found[own] = disk.keys_of_files(array, runs[own, BAND])
+            return found
         if len(self._keys) > _MOST_KEYS:
             self.check_copies_again()
         keys, names = self._keys, (runs[:, BAND] * len(self.arrays) + runs[:, SOURCE]).tolist()
@@ -121,6 +145,9 @@ def carry_out(
         return
     for _, (reader, runs, out) in parts:
         left, declined = runs[declined[: len(runs)]], declined[len(runs) :]
+        if reader.are_files:
+            reader.read_files(left, out, stop)
+            continue
         for number, (start, end) in enumerate(pairwise(band_cuts(left))):
             if not stop[0]:
                 reader.read_in_python(left[start:end], out, fetched[number] if fetched else None)

@@ -10,6 +10,7 @@ from typing import Any
 from fastpipe.errors import StoreError
 from fastpipe.formats.hdf5 import Hdf5Format
 from fastpipe.formats.hdf5.signature import SUFFIXES as HDF5_SUFFIXES
+from fastpipe.formats.images.source import ImageFormat
 from fastpipe.formats.lerobot import LeRobotFormat
 from fastpipe.formats.npy import NpyFormat
 from fastpipe.formats.protocol import Format, Source
@@ -28,6 +29,7 @@ FORMATS: tuple[type[Format], ...] = (
     LeRobotFormat,
     Hdf5Format,
     NpyFormat,
+    ImageFormat,
 )
 _MOST_NEIGHBOURS = 200
 _TEXT_BYTES = bytes([9, 10, 13, *range(32, 256)])

@@ -82,7 +82,7 @@ def describe(
         kind, names, stamp = 1 + where.is_zip, (where.path,), where.stamp
         table, needs = where.table.astype(np.int64).tobytes(), needs + ["crc32"] * where.is_zip
     elif isinstance(where, InCopies):
-        kind, names, needs = 3, (where.prefix, ""), ["crc32"]
+        kind, names, needs, start = 3, (where.prefix, ""), ["crc32"], where.sharing
     else:
         kind, names = 4, (where.prefix, *where.suffixes)
         if not isinstance(where, InFiles):

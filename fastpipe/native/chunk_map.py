@@ -41,6 +41,7 @@ class InCopies(NamedTuple):
     """Band b is the file `f"{prefix}{b}"` in `decoded_dir`, in checked blocks of one chunk each."""
 
     prefix: str
+    sharing: int = 1  # if above 1, band b is block `b % sharing` of file number `b // sharing`
 
 
 class InFiles(NamedTuple):

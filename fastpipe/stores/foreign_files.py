@@ -23,6 +23,7 @@ _LOOKALIKES = (
     (b"\x0e\x03\x13\x01", 0, "an HDF4 file", "Convert it to HDF5 with `h4toh5`"),
     (b"MATLAB 5.0", 0, "a MATLAB 5 file", "Save it again with -v7.3, which is HDF5"),
     (b"PAR1", 0, "a Parquet file", f"If it is LeRobot's, name its dataset. {OTHER_FORMATS}"),
+    ((b"\xff\xd8\xff", b"\x89PNG"), 0, "an image", "Name its folder, or use fastpipe.ImageFiles"),
     (b"ustar", 257, "a tar archive", "Unpack it, and name what it holds"),
     (b"\x1f\x8b\x08", 0, "a gzip file", "Unpack it, and name what it holds"),
 )

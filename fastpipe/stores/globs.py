@@ -5,6 +5,7 @@ import glob
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from fastpipe.stores.base import Store, join
 from fastpipe.support.parallel import map_concurrently
@@ -22,12 +23,12 @@ def is_pattern(text: str) -> bool:
     return _MAGIC.search(text) is not None
 
 
-def match_files(pattern: str) -> list[str]:
+def match_files(pattern: str, order: Any = natural_order) -> list[str]:
     """The part of `pattern` that exists is taken literally, brackets and all."""
     base = next((path for path in Path(pattern).parents if path.exists()), None)
     if base is not None:
         pattern = os.path.join(glob.escape(str(base)), Path(pattern).relative_to(base))
-    return sorted(glob.glob(pattern, recursive=True), key=natural_order)
+    return sorted(glob.glob(pattern, recursive=True), key=order)
 
 
 def match_keys(store: Store, pattern: str) -> list[str]:

@@ -7,6 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
+class FileBytes(bytes):
+    """A file's contents, with its path for error messages."""
+
+    path: str
+
+
 def local_path(path: str | os.PathLike[str]) -> str | None:
     """The path as text, or None for a URL. `os.fspath` would make cloudpathlib download that."""
     return None if "://" in str(path) else os.fsdecode(path)

@@ -11,7 +11,7 @@ import torch
 from fastpipe.batches.tensors import as_tensor
 from fastpipe.cameras.input.frames import Frames
 from fastpipe.formats.codecs.image_headers import JPEG_MAGIC, PNG_MAGIC
-from fastpipe.formats.codecs.images import read_header
+from fastpipe.formats.codecs.images import read_header, tidied
 from fastpipe.loaders.stage import Mark
 
 _FRAME_AXES = {"HWC": 3, "CHW": 3, "HW": 2, "encoded": 1}
@@ -152,6 +152,6 @@ def _encoded_frames(frames: Frames, is_pad: Any) -> Frames:
             reason = error if data.strip(b"\0") else f"{error}, and not marked as padding"
             raise frames.undecodable(index, reason) from None
         if len(header.tidy) < len(header.stored):  # DALI would refuse it
-            encoded[index] = header.tidy + data[len(header.stored) :]
+            encoded[index] = tidied(data, header)
         frames.sizes.append(header.size)
     return frames

@@ -23,19 +23,32 @@ from fastpipe.formats.codecs.image_headers import (
     skips_a_restart,
 )
 from fastpipe.support.extras import require
+from fastpipe.support.files import FileBytes
 
 MOST_PIXELS = 2**26  # a damaged header must not ask for gigabytes
 # Pillow knows these, but they hold no pixels, or need another program to draw them.
-NOT_IMAGES = frozenset(["BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"])
+_NOT_IMAGES = frozenset(["BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"])
+_LEAST_OVERSAMPLING = 1.5
 _WIDE_MODES = {"I;": 16, "I": 32, "F": 32}  # their bits
 # libjpeg's warnings that mean lost pixels. Cameras often write extraneous bytes, which do no harm.
 _DAMAGE = re.compile(r"Premature end|Corrupt JPEG data: (?!\d+ extraneous)")
 
 
-class FileBytes(bytes):
-    """A file's contents, with its path for error messages."""
+def pillow() -> Any:
+    return require("PIL.Image", extra="images", purpose="Reading images")
 
-    path: str
+
+def image_suffixes() -> tuple[str, ...]:
+    """Those of the formats that Pillow reads, in lower case, with the commonest first."""
+    known = pillow().registered_extensions().items()
+    others = (suffix for suffix, kind in known if kind in pillow().OPEN and kind not in _NOT_IMAGES)
+    return ".jpg", ".jpeg", ".png", ".tif", *others
+
+
+def reduction_for(stored: tuple[int, int], wanted: tuple[int, int]) -> int:
+    """The greatest `reduction` that leaves a resize nearly what a full decode would give it."""
+    room = min(stored[0] / wanted[0], stored[1] / wanted[1]) / _LEAST_OVERSAMPLING
+    return max(factor for factor in (1, 2, 4, 8) if factor <= max(1, room))
 
 
 def read_header(data: bytes, previous: ImageHeader | None = None) -> ImageHeader:
@@ -77,7 +90,7 @@ def decode_image(
         height, width = (-(-side // reduction) for side in header.size)
         try:
             pixels: NDArray[np.uint8] = simplejpeg.decode_jpeg(
-                data, min_height=height, min_width=width, buffer=into
+                tidied(data, header), min_height=height, min_width=width, buffer=into
             )
             return pixels
         except ValueError as error:
@@ -95,6 +108,16 @@ def decode_image(
     return into
 
 
+def tidied(data: bytes, header: ImageHeader) -> bytes:
+    """A JPEG without stray bytes in its header. A strict decoder would stop at those."""
+    if len(header.tidy) == len(header.stored) or not data.startswith(header.stored):
+        return data
+    tidy = type(data)(header.tidy + data[len(header.stored) :])
+    if isinstance(data, FileBytes):
+        vars(tidy).update(vars(data))
+    return tidy
+
+
 def load_image(data: bytes | memoryview) -> Any:
     """A Pillow image in its own mode, for depth and for alpha."""
     with _opened(data) as image:
@@ -104,16 +127,16 @@ def load_image(data: bytes | memoryview) -> Any:
 
 @contextmanager
 def _opened(data: bytes | memoryview) -> Iterator[Any]:
-    pillow = require("PIL.Image", extra="images", purpose="Decoding images")
+    library = pillow()
     try:
-        image = pillow.open(io.BytesIO(data))
-        if image.format in NOT_IMAGES:
-            raise pillow.UnidentifiedImageError
+        image = library.open(io.BytesIO(data))
+        if image.format in _NOT_IMAGES:
+            raise library.UnidentifiedImageError
         _refuse_large(data, image.height, image.width)
         yield image
     except (StoreError, MemoryError):
         raise
-    except pillow.UnidentifiedImageError:
+    except library.UnidentifiedImageError:
         cause = f"it starts with {bytes(data[:8])!r}, and is damaged or no image"
         raise _refusal(data, cause if any(data) else "it is empty") from None
     except Exception as error:  # each of Pillow's plugins fails in its own way

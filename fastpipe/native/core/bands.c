@@ -30,13 +30,15 @@ static bool fill_from_rows(Scratch *scratch, const Array *array, Runs runs) {
 
 /* formats/decoded_dir.py has the layout: blocks of rows, each followed by its check. */
 static bool fill_from_copy(Scratch *scratch, const Array *array, Runs runs) {
-    if (!runs.begin->key || !open_numbered(scratch, array, runs.begin->band, 0)) return false;
+    int64_t band = runs.begin->band, sharing = greatest(array->start, 1);
+    if (!runs.begin->key || !open_numbered(scratch, array, band / sharing, 0)) return false;
     int64_t rows = array->chunk[0], stride = (int64_t)array->chunk_bytes + COPY_CHECK;
     int64_t row_bytes = (int64_t)array->row_bytes, held = -1, size = 0;
     uint8_t *values = room_in(&scratch->buffers[BLOCK], (size_t)stride);
     for (const Run *run = runs.begin; values && run < runs.end; run++)
         for (int64_t done = 0, part; done < run->count; done += part) {
-            int64_t block = (run->first + done) / rows, skipped = (run->first + done) % rows;
+            int64_t block = band % sharing + (run->first + done) / rows;
+            int64_t skipped = (run->first + done) % rows;
             part = least(run->count - done, rows - skipped);
             if (block != held) {
                 size = least(stride, scratch->status.st_size - block * stride) - COPY_CHECK;

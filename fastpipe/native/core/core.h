@@ -15,6 +15,11 @@
 #include <stdint.h>
 #include <sys/stat.h>
 
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
+#endif
+
 enum { MOST_AXES = 8, MOST_FILTERS = 4, LONGEST_PATH = 4096 };
 enum Where {
     IN_ROWS,
@@ -41,7 +46,8 @@ typedef struct {
     size_t item_bytes, row_bytes, chunk_bytes, swap;
     char *path; /* of the one file, or the prefix of many */
     char **suffixes;
-    int64_t size, modified, changed, start;
+    int64_t size, modified, changed;
+    int64_t start; /* of IN_ROWS in its file. IN_COPIES: the bands that share a file. */
     uint64_t inode;
     int64_t *table;
     uint64_t *sound_shards; /* by shard number: a hash of the file whose index passed its check */
@@ -130,9 +136,20 @@ static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 static inline int64_t greatest(int64_t a, int64_t b) { return a > b ? a : b; }
 
+static inline int64_t nanoseconds(struct timespec time) {
+    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+#ifdef Py_PYTHON_H
+/* files.c */
+PyObject *stamp_files(PyObject *module, PyObject *arguments);
+PyObject *read_files(PyObject *module, PyObject *arguments);
+#endif
+
 /* locate.c */
 uint8_t *room_in(Buffer *buffer, size_t size);
 bool read_at(const Scratch *scratch, void *out, size_t length, int64_t start);
+bool open_file(Scratch *scratch, const char *path);
 bool open_unchanged(Scratch *scratch, const Array *array);
 bool open_numbered(Scratch *scratch, const Array *array, int64_t number, int64_t suffix);
 bool locate(Scratch *scratch, const Array *array, const int64_t *position, int64_t number,

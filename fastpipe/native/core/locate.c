@@ -7,11 +7,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#ifdef __APPLE__
-#define st_mtim st_mtimespec
-#define st_ctim st_ctimespec
-#endif
-
 enum { ZIP_HEADER = 30, ZIP_CRC_FOLLOWS = 0x8, INDEX_ENTRY = 16, CHECKSUM = 4 };
 
 uint8_t *room_in(Buffer *buffer, size_t size) {
@@ -39,7 +34,7 @@ void close_file(Scratch *scratch) {
     scratch->file = -1;
 }
 
-static bool open_file(Scratch *scratch, const char *path) {
+bool open_file(Scratch *scratch, const char *path) {
     if (scratch->file >= 0 && strcmp(path, scratch->path) == 0) return true;
     close_file(scratch);
     /* Without O_NONBLOCK, a named pipe in a chunk's place would hang the open. */
@@ -51,10 +46,6 @@ static bool open_file(Scratch *scratch, const char *path) {
     }
     close_file(scratch);
     return false;
-}
-
-static int64_t nanoseconds(struct timespec time) {
-    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
 /* Offsets found in a file hold only until it is written again: see `Stamp.is_same_file`. */

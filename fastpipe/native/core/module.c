@@ -299,6 +299,8 @@ static PyMethodDef functions[] = {
     {"new_scratch", new_scratch, METH_NOARGS, NULL},
     {"decode", decode, METH_VARARGS, NULL},
     {"peek", peek, METH_VARARGS, NULL},
+    {"read_files", read_files, METH_VARARGS, NULL},
+    {"stamp_files", stamp_files, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

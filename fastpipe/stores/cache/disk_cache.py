@@ -59,14 +59,22 @@ class DiskCache:
         """Where an entry lies. Several files may share a name, by adding "-" and a number."""
         return str(self._folder / _key(name))
 
-    def write(self, path: str, parts: Sequence[bytes | memoryview]) -> bool:
-        """Whether there was room. For a caller that checks the file's contents itself."""
+    def write(
+        self, path: str, parts: Sequence[bytes | memoryview], slot: int = 0, slots: int = 1
+    ) -> bool:
+        """Whether there was room. For a caller that checks the file's contents itself.
+
+        A file may have several `slots` of one size, which are written one at a time.
+        """
         size = sum(map(len, parts))
         try:
-            if not (_size_of(Path(path)) == size or self._reserve(Path(path), size)):
+            if _size_of(Path(path)) != slots * size and not self._reserve(Path(path), slots * size):
                 return False
+            if slots > 1:  # the file is sparse, so the disk has not set its room aside
+                self._check_disk(size)
             # Another process may evict it at any moment; it must not then be made anew.
             with suppress(FileNotFoundError), open(path, "r+b") as file:
+                file.seek(slot * size)
                 file.writelines(parts)
             return True
         except OSError as error:
@@ -93,8 +101,7 @@ class DiskCache:
         record = self._folder / "used"
         with _turns.setdefault(os.getpid(), threading.Lock()):
             path.parent.mkdir(parents=True, exist_ok=True)
-            if shutil.disk_usage(self._folder).free < size + _LEFT_FREE:
-                raise OSError(errno.ENOSPC, "the disk is nearly full")
+            self._check_disk(size)
             with FileLock(self._folder / "lock").acquire(timeout=60, poll_interval=0.002):
                 try:
                     counted = record.read_bytes()
@@ -111,6 +118,10 @@ class DiskCache:
                 with open(path, "ab") as file:
                     file.truncate(length)
         return True
+
+    def _check_disk(self, size: int) -> None:
+        if shutil.disk_usage(self._folder).free < size + _LEFT_FREE:
+            raise OSError(errno.ENOSPC, "the disk is nearly full")
 
     def _evict(self, size: int) -> int:
         """Count the space in use, and if `size` more does not fit, drop the longest unused."""
