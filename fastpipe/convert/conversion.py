@@ -1,6 +1,7 @@
 """to_zarr: does slow work once, and keeps the result in a store that loads fast."""
 
 import os
+from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
@@ -165,18 +166,8 @@ def _write(
         )
         for column, values in zip(columns.all, first, strict=True)
     ]
-    with (
-        progress_bar(total, "Writing Zarr", "rows") as bar,
-        Writer(arrays, done, lambda rows: draft.record(rows, layout)) as writer,
-    ):
-        if not done:
-            writer.append(first)
-            done = len(first[0])
-        bar.n = bar.last_print_n = bar.initial = done  # not counted towards the rate
-        with closing(source.batches(done, total)) as batches:
-            for rows, batch in batches:
-                writer.append(columns.block(batch, rows))
-                bar.update(len(rows))
+    with closing(_blocks(source, columns, first, done)) as blocks:
+        Writer(arrays, done, lambda rows: draft.record(rows, layout)).write(blocks)
     if isinstance(ends, str):
         [store] = open_sources(draft.store)
         ends = episodes_in_column(store.open_array(ends).read_all().ravel(), ends).ends
@@ -187,6 +178,23 @@ def _write(
                 group, name, values.shape, values.dtype, chunk_rows=rows_each, codec=CHECKED_CODEC
             )[:] = values
     group.attrs.update(store_attributes(columns.keys, complete=True, selects=selection is not None))
+
+
+def _blocks(
+    source: RowReader, columns: Columns, first: RowBlock, done: int
+) -> Generator[RowBlock, None, None]:
+    """The rows that follow the `done` that are stored."""
+    if not done:
+        yield first
+        done = len(first[0])
+    with (
+        progress_bar(len(source), "Writing Zarr", "rows") as bar,
+        closing(source.batches(done, len(source))) as batches,
+    ):
+        bar.n = bar.last_print_n = bar.initial = done  # not counted towards the rate
+        for rows, batch in batches:
+            yield columns.block(batch, rows)
+            bar.update(len(rows))
 
 
 def _rows_to_keep(

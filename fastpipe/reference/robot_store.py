@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from fastpipe.formats.zarr.writing import CODECS, NEWEST_FORMAT, create_array, o
 from fastpipe.reference.scene import CAMERAS, Scene
 from fastpipe.support.arguments import one_of, whole_number
 from fastpipe.support.cpus import usable_cores
+from fastpipe.support.parallel import map_ahead
 from fastpipe.support.progress import progress_bar
 
 _OWN_MARK = {"made_by": "fastpipe.reference.make_robot_store"}
@@ -117,9 +118,10 @@ def _write_cameras(cameras: list[Any], scene: Scene, frames_per_file: int) -> No
             array[start:stop] = scene.render(camera, start, stop)
         return int(stop - start)
 
+    threads = min(_MOST_THREADS, usable_cores())
     with (
-        ThreadPoolExecutor(min(_MOST_THREADS, usable_cores())) as pool,
+        closing(map_ahead(write, range(0, frames, step), threads)) as counts,
         progress_bar(frames, "Writing the robot store", "frames") as bar,
     ):
-        for written in pool.map(write, range(0, frames, step)):
+        for written in counts:
             bar.update(written)
