@@ -47,14 +47,18 @@ class Stacker:
         )
 
     def stack(self, indices: Sequence[int], samples: Iterable[Any]) -> list[Stack]:
-        """Each sample is copied before the next is read, since a dataset may reuse its buffer."""
+        """Each sample is copied before the next is read, since a dataset may reuse its buffer.
+
+        It takes one sample for each index, or as many as are left.
+        """
         columns: list[Any] = [
             [None] * len(indices)
             if dtype is None
             else torch.empty((len(indices), *shape), dtype=dtype, device="cpu")
             for shape, dtype in self._forms.values()
         ]
-        for row, (index, sample) in enumerate(zip(indices, samples, strict=True)):
+        row = -1
+        for row, (index, sample) in enumerate(zip(indices, samples, strict=False)):
             if self._joins_lists:
                 sample = with_lists_joined(sample, batched=False)
             values = {path: _plain(leaf, path, index) for path, leaf in _leaves(sample)}
@@ -62,7 +66,7 @@ class Stacker:
             check_like_first(forms, self._forms, index)
             for path, column in zip(self.paths, columns, strict=True):
                 column[row] = values[path]
-        return columns
+        return [column[: row + 1] for column in columns]
 
     def _widened_form(self, path: Path, value: Any) -> Form:
         """A Python int may stand where the first sample has a Python float."""

@@ -63,12 +63,13 @@ def count_bytes(values: NDArray[Any]) -> int:
     return sum(map(len, values)) if values.dtype == object else values.nbytes
 
 
-def chunk_rows(values: NDArray[Any], total_rows: int) -> int:
+def chunk_rows(values: NDArray[Any], total_rows: int | None) -> int:
     """A power of two, so that the chunk edges of different arrays coincide."""
     # Text is capped more tightly: its first rows say little about the later ones.
     least_row_bytes = 1024 if values.dtype == object else 1
     row_bytes = max(least_row_bytes, count_bytes(values) / len(values))
-    return min(total_rows, 1 << max(0, math.floor(math.log2(CHUNK_BYTES / row_bytes))))
+    rows = 1 << max(0, math.floor(math.log2(CHUNK_BYTES / row_bytes)))
+    return min(rows, total_rows or rows)
 
 
 def same_values(one: NDArray[Any], other: NDArray[Any]) -> bool:

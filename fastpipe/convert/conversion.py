@@ -11,21 +11,21 @@ from fastpipe.batches.nested import Transform
 from fastpipe.convert import target as checks
 from fastpipe.convert.columns import Columns, RowBlock, chunk_rows, same_values
 from fastpipe.convert.draft import Draft
+from fastpipe.convert.episodes import episode_finder
 from fastpipe.convert.source import RowReader, parts_of, paths_read
 from fastpipe.convert.windows import array_names, warn_if_windowed, window_arguments
 from fastpipe.convert.writer import Writer
 from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.discovery import is_from_a_format
-from fastpipe.datasets.keys import array_called, leaves_of, parse_keys
 from fastpipe.device import DeviceLike, resolve_device
 from fastpipe.errors import StoreError, warn
 from fastpipe.formats import open_sources
-from fastpipe.formats.episode_ends import checked_ends, episodes_in_column
 from fastpipe.formats.survey import verify_bands
-from fastpipe.formats.zarr.conventions import EPISODE_ENDS, without_data
+from fastpipe.formats.zarr.conventions import EPISODE_ENDS
 from fastpipe.formats.zarr.writing import (
     CHECKED_CODEC,
     NEWEST_FORMAT,
+    allowing_bytes,
     create_array,
     open_array,
     open_group,
@@ -33,7 +33,7 @@ from fastpipe.formats.zarr.writing import (
 from fastpipe.formats.zarr.written import SELECTION, store_attributes
 from fastpipe.loaders.rows import is_source
 from fastpipe.plan import Integers
-from fastpipe.support.arguments import list_choices, whole_number
+from fastpipe.support.arguments import whole_number
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
 
@@ -56,18 +56,22 @@ def to_zarr(
     """Write a dataset to a Zarr store, and return a ChunkDataset with the same samples.
 
     The store appears at `path` only when it is whole. After a failure, the same call carries on
-    from the rows in `<path>.partial`, provided that some of them recompute to the same values.
+    from the rows in `<path>.partial`, provided that some of them recompute to the same values. A
+    stream always starts again.
 
     Args:
-        dataset: Any map-style dataset, or a tensor, tuple or dict of arrays. A ChunkDataset, or
-            the path of stored data, is written as rows with episodes; the result has its windows.
+        dataset: Any map-style dataset; a tensor, tuple or dict of arrays; or a stream of samples,
+            such as a generator or an IterableDataset. A ChunkDataset, or the path of stored data,
+            is written as rows with episodes; the result has its windows.
         transform: Maps a batch to a batch of as many rows. It runs once, without gradients.
         num_workers: Read the dataset in so many processes, or threads where those cannot serve.
+            A stream takes none.
         overwrite: Replace a Zarr store at `path`. Nothing else is ever replaced.
         device: Where the transform's batches are put. None is the current accelerator.
-        episodes: The name of a value that changes with the episode, or the exclusive ends in rows.
+        episodes: The name of a value that changes with the episode, or flags its first or last row;
+            or the exclusive ends in rows.
         allow_random: Keep one draw of a random dataset or transform, or the results of a module in
-            training mode. These are otherwise refused.
+            training mode. These are otherwise refused, but a stream is read once and not checked.
     """
     batch_size = whole_number(batch_size, "batch_size", least=1)
     num_workers = whole_number(num_workers, "num_workers")
@@ -84,7 +88,7 @@ def to_zarr(
 
     with Draft(target) as draft:
         checks.check_replaceable(target, overwrite)  # an interrupted swap has just been undone
-        rows, batch = source.batch(0, len(source))
+        rows, batch = source.batch(0)
         columns = Columns(batch, array_names(source.chunked, batch) if source.chunked else {})
         first = columns.block(batch, rows)
         if not allow_random:
@@ -92,7 +96,15 @@ def to_zarr(
         sampling = window_arguments(source.chunked, columns) if source.chunked else {}
         if not source.chunked:
             warn_if_windowed(parts_of(dataset), columns, first)
-        _write(draft, source, columns, first, _episodes(episodes, source, columns), selection)
+        find_ends = episode_finder(episodes, source, columns, draft.store)
+        layout = {
+            "rows": source.total,
+            "has_episodes": find_ends is not None,
+            "zarr_format": NEWEST_FORMAT,
+            "arrays": {column.array: str(column) for column in columns.all},
+        }
+        group, total = _write(draft, source, columns, first, layout)
+        _finish(group, columns.keys, find_ends(total) if find_ends else None, selection)
         checks.check_replaceable(target, overwrite)  # hours may have passed
         draft.publish()
     return ChunkDataset(target, **sampling)
@@ -110,46 +122,15 @@ def _selection(dataset: ChunkDataset | None, episodes: Any) -> Integers | None:
     return np.stack([anchors.rows, anchors.inside()], axis=1)
 
 
-def _episodes(given: Any, source: RowReader, columns: Columns) -> Integers | str | None:
-    """The episodes' ends, or the name of the array that will give them once it is written."""
-    if given is None or (isinstance(given, str) and given == "auto"):
-        return source.episode_ends()
-    if not isinstance(given, str):
-        ends = checked_ends(given, "episodes")
-        if ends[-1:].tolist() != [len(source)]:
-            raise ValueError(f"episodes must finish at the number of rows, {len(source)}")
-        return ends
-    tree = parse_keys(columns.keys, without_data)
-    array = array_called(tree, given)
-    names = {array, f"data/{array}"}
-    for column in columns.all:
-        if column.array in names and column.shape in ((), (1,)):
-            return column.array
-    raise ValueError(
-        f"episodes must name a value with one number or string for each row; got {given!r}. "
-        + list_choices(given, [leaf.path for leaf in leaves_of(tree)])
-    )
-
-
 def _write(
-    draft: Draft,
-    source: RowReader,
-    columns: Columns,
-    first: RowBlock,
-    ends: Integers | str | None,
-    selection: Integers | None,
-) -> None:
-    total = len(source)
-    layout = {
-        "rows": total,
-        "has_episodes": ends is not None,
-        "zarr_format": NEWEST_FORMAT,
-        "arrays": {column.array: str(column) for column in columns.all},
-    }
-    done = _rows_to_keep(draft, layout, source, columns, first)
+    draft: Draft, source: RowReader, columns: Columns, first: RowBlock, layout: Any
+) -> tuple[Any, int]:
+    """Writes the arrays of the samples. Returns the store's group, and the count of rows."""
+    total, done = source.total, _rows_to_keep(draft, layout, source, columns, first)
     if not done:
         draft.clear()
-    checks.check_space(draft.folder, first, total - done)
+    if total is not None:
+        checks.check_space(draft.folder, first, total - done)
 
     group = open_group(draft.store, NEWEST_FORMAT)
     group.attrs.update(store_attributes(columns.keys, complete=False))
@@ -159,25 +140,28 @@ def _write(
         else create_array(
             group,
             column.array,
-            (total, *column.shape),
+            (total or 0, *column.shape),
             column.dtype,
             chunk_rows=chunk_rows(values, total),
             codec=CHECKED_CODEC,
         )
         for column, values in zip(columns.all, first, strict=True)
     ]
-    with closing(_blocks(source, columns, first, done)) as blocks:
-        Writer(arrays, done, lambda rows: draft.record(rows, layout)).write(blocks)
-    if isinstance(ends, str):
-        [store] = open_sources(draft.store)
-        ends = episodes_in_column(store.open_array(ends).read_all().ravel(), ends).ends
+    # A stream records no progress, since no later call could check its rows without reading them.
+    writer = Writer(arrays, done, lambda rows: draft.record(rows, layout) if total else None)
+    with allowing_bytes(), closing(_blocks(source, columns, first, done)) as blocks:
+        writer.write(blocks)
+    return group, writer.rows
+
+
+def _finish(group: Any, keys: Any, ends: Integers | None, selection: Integers | None) -> None:
     for name, values in {EPISODE_ENDS: ends, SELECTION: selection}.items():
         if values is not None:
             rows_each = min(len(values), _INDEX_CHUNK_ROWS)
             create_array(
                 group, name, values.shape, values.dtype, chunk_rows=rows_each, codec=CHECKED_CODEC
             )[:] = values
-    group.attrs.update(store_attributes(columns.keys, complete=True, selects=selection is not None))
+    group.attrs.update(store_attributes(keys, complete=True, selects=selection is not None))
 
 
 def _blocks(
@@ -188,8 +172,8 @@ def _blocks(
         yield first
         done = len(first[0])
     with (
-        progress_bar(len(source), "Writing Zarr", "rows") as bar,
-        closing(source.batches(done, len(source))) as batches,
+        progress_bar(source.total, "Writing Zarr", "rows") as bar,
+        closing(source.batches(done)) as batches,
     ):
         bar.n = bar.last_print_n = bar.initial = done  # not counted towards the rate
         for rows, batch in batches:
@@ -204,7 +188,7 @@ def _rows_to_keep(
     done, earlier_layout = draft.progress()
     if not done or not draft.store.exists():
         return 0
-    if earlier_layout == layout and 0 < done <= len(source):
+    if earlier_layout == layout and 0 < done <= (source.total or 0):
         last = (done - 1) // source.batch_size
         for number in np.unique(np.linspace(0, last, _CHECKED_BATCHES).round()).astype(int):
             start, block = int(number) * source.batch_size, first

@@ -1,6 +1,9 @@
 """The input of `to_zarr`: batches of rows, after the user's transform."""
 
+import gc
+import inspect
 import os
+import sys
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from itertools import islice
@@ -10,13 +13,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastpipe.batches.nested import Transform
+from fastpipe.batches.nested import Transform, leaves
 from fastpipe.batches.stacking import with_lists_joined
 from fastpipe.batches.tensors import move_blocking
-from fastpipe.datasets.bulk import SampleReader
+from fastpipe.datasets.bulk import SampleReader, StreamReader, is_stream
 from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.discovery import is_from_a_format
 from fastpipe.loaders.rows import has_plain_samples, read_in_order, rows_to_copy
+from fastpipe.loaders.stage import Stage, StageIterator
 from fastpipe.loaders.transforms import checked_transform
 from fastpipe.plan import Integers
 from fastpipe.support.files import local_path
@@ -26,7 +30,10 @@ _SEARCH_DEPTH, _SEARCH_WIDTH = 6, 20_000
 
 
 class RowReader:
-    """Batches of consecutive rows. A ChunkDataset is read without its windows."""
+    """Batches of consecutive rows. A ChunkDataset is read without its windows.
+
+    A stream has no `total`, and each of its rows can be read only once, in order.
+    """
 
     def __init__(
         self,
@@ -40,47 +47,53 @@ class RowReader:
         self._transform = checked_transform(transform, once=not allow_random)
         self.batch_size, self._device = batch_size, device
         self.chunked: ChunkDataset | None = None
-        self._reader: ChunkDataset | SampleReader
+        self._reader: ChunkDataset | SampleReader | StreamReader
         if has_plain_samples(dataset):
             self.chunked, self._reader = rows_to_copy(dataset)
             if not len(dataset):
                 raise ValueError("the dataset is empty: there is nothing to write")
+        elif isinstance(dataset, Stage | StageIterator):
+            raise TypeError("expected a dataset, and got a loader of batches: pass its .dataset")
         else:
-            self._reader = SampleReader(dataset, num_workers, joins_lists=transform is None)
-
-    def __len__(self) -> int:
-        return len(self._reader)
+            reader = StreamReader if is_stream(dataset) else SampleReader
+            self._reader = reader(dataset, num_workers, joins_lists=transform is None)
+        self.total = None if isinstance(self._reader, StreamReader) else len(self._reader)
 
     def refuse_if_random(self) -> None:
         if isinstance(self._reader, SampleReader):
             self._reader.refuse_if_random()
 
-    def batches(self, start: int, stop: int) -> Generator[tuple[range, Any], None, None]:
+    def batches(
+        self, start: int, stop: int = sys.maxsize
+    ) -> Generator[tuple[range, Any], None, None]:
         """Rows `start` to `stop`, each batch with its rows. Close it to stop reading."""
+        stop = min(stop, self.total or stop)
         if start >= stop:
             return
         with closing(self._read(start, stop)) as batches:
-            for at, batch in zip(range(start, stop, self.batch_size), batches, strict=True):
+            for batch in batches:
+                rows = range(start, start + len(leaves(batch)[0]))
                 if self._transform is not None:
                     with torch.no_grad():
                         batch = self._transform(move_blocking(batch, self._device))
                     if self.chunked is None:
                         batch = with_lists_joined(batch, batched=True)
-                yield range(at, min(stop, at + self.batch_size)), batch
+                yield rows, batch
+                start = rows.stop
 
-    def batch(self, start: int, stop: int) -> tuple[range, Any]:
+    def batch(self, start: int, stop: int = sys.maxsize) -> tuple[range, Any]:
         """The first of those batches."""
         (only,) = self.batches(start, min(stop, start + self.batch_size))
         return only
 
     def _read(self, start: int, stop: int) -> Generator[Any, None, None]:
-        if isinstance(self._reader, SampleReader):
+        if not isinstance(self._reader, ChunkDataset):
             return self._reader.batches(self.batch_size, start, stop)
         return read_in_order(self._reader, range(start, stop), self.batch_size, _READ_AHEAD)
 
     def episode_ends(self) -> Integers | None:
         """In the store's row numbers. A gap in a selection ends an episode too."""
-        if isinstance(self._reader, SampleReader):
+        if not isinstance(self._reader, ChunkDataset):
             return None
         index = self._reader.index
         if index.chosen is None:
@@ -121,5 +134,9 @@ def _inside(part: Any) -> Iterator[Any]:
         return islice(part.values(), _SEARCH_WIDTH // 10)
     if isinstance(part, list | tuple):
         return islice(part, _SEARCH_WIDTH // 10)
+    if inspect.isgenerator(part):
+        return iter(list(inspect.getgeneratorlocals(part).values()))
     attributes = getattr(part, "__dict__", None)
+    if attributes is None and isinstance(part, Iterator):  # such as what map() and iter() give
+        return iter(gc.get_referents(part))
     return iter(list(attributes.values()) if isinstance(attributes, Mapping) else ())

@@ -13,6 +13,7 @@ from fastpipe.plan import Integers
 _MOST_EPISODES = 10**8
 _LAST_ROW = re.compile(r"done|terminal|terminat|truncat|time_?out|last|(?<![a-z])end", re.I)
 _FIRST_ROW = re.compile(r"first|start|begin", re.I)
+_RLDS_FLAG = re.compile(r"is_(first|last)$")  # true once in each episode, even in one of one row
 
 
 def read_ends(array: StoredArray) -> Integers:
@@ -57,7 +58,7 @@ def _flagged_ends(values: NDArray[Any], where: str) -> Integers | None:
         if not (are_single and (are_few or values.dtype.kind == "b")):
             return None
         is_first, is_last = bool(values[0]), bool(values[-1])
-    if len(repeats) or (is_first and is_last):
+    if (len(repeats) and not _RLDS_FLAG.search(name)) or (is_first and is_last):
         cause = "its first and last row"
         cause = f"rows {repeats[0] - 1} and {repeats[0]}" if len(repeats) else cause
         raise StoreError(

@@ -4,6 +4,11 @@ from fastpipe.reference import make_robot_store
 
 
 @pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.zarr"
+
+
+@pytest.fixture
 def small_chunks(monkeypatch):
     """Many chunks and rounds of writing, whose edges do not coincide."""
     monkeypatch.setattr("fastpipe.convert.columns.CHUNK_BYTES", 800)

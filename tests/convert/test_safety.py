@@ -24,11 +24,6 @@ pytestmark = [
 ]
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out.zarr"
-
-
 def fail(path, at=83, error=OSError, **arguments):
     with pytest.raises(error, match="unreadable"):
         to_zarr(Pictures(fail_at=at, error=error), path, batch_size=5, **arguments)

@@ -214,6 +214,7 @@ def test_a_column_that_never_changes_leaves_the_sources_numbered_from_0(tmp_path
         ("dones", "0000001", "u1", [7]),
         ("is_last", "1001000", bool, [1, 4, 7]),
         ("is_first", "1001001", bool, [3, 6, 7]),
+        ("is_last", "0011001", bool, [3, 4, 7]),
         ("a", "1001001", bool, "its first and last row"),
         ("dones", "0011011", "u1", "rows 2 and 3"),
     ],

@@ -1,5 +1,6 @@
-"""Reads any map-style dataset, or a set of arrays, once and in bulk."""
+"""Reads any map-style dataset, a set of arrays or a stream of samples, once and in bulk."""
 
 from fastpipe.datasets.bulk.reader import SampleReader
+from fastpipe.datasets.bulk.stream import StreamReader, is_stream
 
-__all__ = ["SampleReader"]
+__all__ = ["SampleReader", "StreamReader", "is_stream"]

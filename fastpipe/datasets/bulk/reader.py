@@ -102,8 +102,8 @@ def _check_is_map_style(source: Any) -> None:
     if not indexed or isinstance(source, IterableDataset | str | bytes):
         raise TypeError(
             "expected a dataset with __len__ and __getitem__, or a tensor, tuple or dict of "
-            f"arrays; got {type(source).__name__}. Make a list of an iterable dataset first, and "
-            "open stored data with ChunkDataset."
+            f"arrays; got {type(source).__name__}. Open stored data with ChunkDataset. to_zarr "
+            "also takes an iterable of samples, such as a generator function's result."
         )
 
 

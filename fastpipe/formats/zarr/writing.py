@@ -1,6 +1,8 @@
 """Creating Zarr stores: the one place that knows how zarr 2 and zarr 3 differ in writing."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +58,7 @@ def create_array(
         )
     else:
         is_format_2 = group.metadata.zarr_format == 2
-        with warnings.catch_warnings():
-            # Format 3 has no standard type for bytes yet, which the user can do nothing about.
-            warnings.filterwarnings("ignore", ".*VariableLengthBytes")
+        with allowing_bytes():
             group.create_array(
                 name,
                 shape=shape,
@@ -71,6 +71,14 @@ def create_array(
                 overwrite=True,
             )
     return open_array(group, name)
+
+
+@contextmanager
+def allowing_bytes() -> Iterator[None]:
+    """Format 3 has no standard type for bytes yet. zarr warns whenever it writes such metadata."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*VariableLengthBytes")
+        yield
 
 
 def open_array(group: Any, name: str) -> Any:

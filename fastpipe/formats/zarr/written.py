@@ -40,7 +40,7 @@ def stored_keys(attributes: Mapping[str, Any], where: str) -> Any:
     if record.get("complete") is not True:
         raise StoreError(
             f"{where} is unfinished: the to_zarr call that writes it failed or is still running. "
-            "Run that call again, and it carries on where it stopped."
+            "Run that call again."
         )
     with _FORMAT.parsing(name):
         return _decode(record["keys"])
