@@ -13,7 +13,7 @@ from fastpipe.convert.columns import Columns, RowBlock, chunk_rows, same_values
 from fastpipe.convert.draft import Draft
 from fastpipe.convert.episodes import episode_finder
 from fastpipe.convert.source import RowReader, parts_of, paths_read
-from fastpipe.convert.windows import array_names, warn_if_windowed, window_arguments
+from fastpipe.convert.windows import array_names, opener_with_windows, warn_if_windowed
 from fastpipe.convert.writer import Writer
 from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.discovery import is_from_a_format
@@ -93,7 +93,7 @@ def to_zarr(
         first = columns.block(batch, rows)
         if not allow_random:
             source.refuse_if_random()
-        sampling = window_arguments(source.chunked, columns) if source.chunked else {}
+        opened = opener_with_windows(source.chunked, columns) if source.chunked else ChunkDataset
         if not source.chunked:
             warn_if_windowed(parts_of(dataset), columns, first)
         find_ends = episode_finder(episodes, source, columns, draft.store)
@@ -107,7 +107,7 @@ def to_zarr(
         _finish(group, columns.keys, find_ends(total) if find_ends else None, selection)
         checks.check_replaceable(target, overwrite)  # hours may have passed
         draft.publish()
-    return ChunkDataset(target, **sampling)
+    return opened(target)
 
 
 def _selection(dataset: ChunkDataset | None, episodes: Any) -> Integers | None:

@@ -1,6 +1,7 @@
 """Windows in `to_zarr`: the store holds single rows, and the returned dataset cuts them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,12 @@ import numpy as np
 from fastpipe.batches.nested import Path, leaves_with_paths, path_name
 from fastpipe.convert.columns import Columns, RowBlock
 from fastpipe.datasets.chunked import ChunkDataset
-from fastpipe.datasets.keys import leaves_of, parse_keys
+from fastpipe.datasets.fields import Field
+from fastpipe.datasets.keys import leaves_by_place, leaves_of, parse_keys
 from fastpipe.errors import warn
 from fastpipe.formats.zarr.conventions import without_data
-from fastpipe.loaders.rows import carry_windows
+from fastpipe.loaders.rows import carry_windows, shifted_places
+from fastpipe.plan.windows import Window
 
 
 def array_names(source: ChunkDataset, batch: Any) -> dict[Path, str]:
@@ -26,10 +29,23 @@ def array_names(source: ChunkDataset, batch: Any) -> dict[Path, str]:
     }
 
 
-def window_arguments(source: ChunkDataset, columns: Columns) -> dict[str, Any]:
-    """ChunkDataset's arguments that give the new store the source's windows."""
+class ShiftedDataset(ChunkDataset):
+    """The arrays in `shifted` are read at one offset with no time axis, as LeRobot's videos are."""
+
+    def __init__(self, source: Any, shifted: set[str], **sampling: Any) -> None:
+        self._shifted = shifted
+        super().__init__(source, **sampling)
+
+    def _adapt(self, field: Field) -> Field:
+        if field.column and field.column.name in self._shifted and field.window.offsets:
+            return field._replace(window=Window(shift=field.window.offsets[0]))
+        return field
+
+
+def opener_with_windows(source: ChunkDataset, columns: Columns) -> Callable[[Any], ChunkDataset]:
+    """Opens the new store with the source's windows."""
     tree, windows, lost = carry_windows(source, columns.keys)
-    stored = leaves_of(parse_keys(columns.keys, without_data))
+    stored = parse_keys(columns.keys, without_data)
     known = leaves_of(source.table.tree)
     added = [
         leaf.name for leaf in leaves_of(tree) if leaf not in known and not windows[leaf].offsets
@@ -40,14 +56,20 @@ def window_arguments(source: ChunkDataset, columns: Columns) -> dict[str, Any]:
             f"of that name, so it is unclear whether {added} needs a window. Keep the name in "
             "the output. Or take it out of windows, and open the store with those that you want."
         )
-    pairs = zip(stored, leaves_of(tree), strict=True)
+    pairs = zip(leaves_of(stored), leaves_of(tree), strict=True)
     windowed = {new.path: windows[leaf] for new, leaf in pairs if windows[leaf].offsets}
-    return {
+    places = shifted_places(source)
+    shifted = {
+        without_data(leaf.array) for at, leaf in leaves_by_place(stored).items() if at in places
+    }
+    sampling = {
         "windows": {path: window.offsets for path, window in windowed.items()},
         "pad_mode": {path: window.pad_mode for path, window in windowed.items()},
         "pad": source.sampling["pad"],
         "masks": source.sampling["masks"],
     }
+    kind = partial(ShiftedDataset, shifted=shifted) if shifted else ChunkDataset
+    return partial(kind, **sampling)
 
 
 def warn_if_windowed(parts: Iterable[Any], columns: Columns, block: RowBlock) -> None:

@@ -93,6 +93,14 @@ def carry_windows(dataset: ChunkDataset, template: Any) -> CarriedWindows:
     return CarriedWindows(tree, windows, [name for name in offsets if name not in kept])
 
 
+def shifted_places(dataset: ChunkDataset) -> set[Path]:
+    """The values that `windows` names and that have no time axis: LeRobot's videos of one step."""
+    tree, fields = dataset.table.tree, dataset.fields_by_place
+    asked = keys.resolve_windows(keys.leaves_of(tree), dataset.sampling["windows"], "edge")
+    leaves = keys.leaves_by_place(tree).items()
+    return {at for at, leaf in leaves if asked[leaf].offsets and not fields[at].window.offsets}
+
+
 def _as_tree(node: Any, place: Path, before: Any) -> Any:
     """`before` is the part of the dataset's own tree at this place, or None."""
     if node is None or isinstance(node, str):

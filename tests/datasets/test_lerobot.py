@@ -12,7 +12,15 @@ from torch.utils.data import default_collate
 pytest.importorskip("av")
 pytest.importorskip("pyarrow")
 
-from fastpipe import ChunkLoader, LeRobotDataset, Normalize, PreloadedLoader, StoreError, to_zarr
+from fastpipe import (
+    ChunkLoader,
+    LeRobotDataset,
+    Normalize,
+    PreloadedDataset,
+    PreloadedLoader,
+    StoreError,
+    to_zarr,
+)
 from fastpipe.cli.main import main
 from fastpipe.formats.lerobot import statistics
 from tests.formats import lerobot_sets as sets
@@ -66,12 +74,12 @@ def test_every_sample_equals_lerobots(outside_data, tmp_path, name, way):
     torch.testing.assert_close(batch, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("way", ["indexing", "chunks", "preloaded"])
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("offset", [0, -2])
-def test_types_and_axes_are_lerobots(root, way, offset):
+def test_types_and_axes_are_lerobots(root, tmp_path, way, offset):
     times = {CAMERA: [offset / 30], "action": [0], "next.done": [0, 1 / 30]}
     dataset = LeRobotDataset("me/pick", root, [3, 1], delta_timestamps=times)
-    batch = WAYS[way](dataset, None)
+    batch = WAYS[way](dataset, tmp_path / "copy")
     assert {
         key: (value.dtype, value.shape[1:]) for key, value in batch.items() if key != "task"
     } == {
@@ -92,6 +100,11 @@ def test_types_and_axes_are_lerobots(root, way, offset):
     assert batch[f"{CAMERA}_is_pad"][:, 0].tolist() == (back < -offset).tolist()
     assert torch.equal(batch[CAMERA], as_stored(batch[CAMERA]).movedim(-1, 1) / 255)
     assert set(batch["task"]) == {sets.TASKS[1]}
+
+
+def test_a_transformed_copy_of_one_video_frame_has_no_time_axis(root):
+    dataset = LeRobotDataset("me/pick", root, [1], delta_timestamps={CAMERA: [0]}, keys=[CAMERA])
+    assert PreloadedDataset(dataset, transform=dict, device="cpu")[0][CAMERA].shape == (3, 64, 80)
 
 
 def test_keys_and_resize_show_in_samples_and_features(root):

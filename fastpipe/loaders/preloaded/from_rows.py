@@ -14,7 +14,7 @@ from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.fields import Field
 from fastpipe.loaders.preloaded.filling import DeviceColumn, fill, rows_per_batch
 from fastpipe.loaders.preloaded.table import DeviceTable
-from fastpipe.loaders.rows import carry_windows, read_in_order, rows_to_copy
+from fastpipe.loaders.rows import carry_windows, read_in_order, rows_to_copy, shifted_places
 
 _READ_AHEAD_BYTES = 32 * 2**20
 
@@ -65,10 +65,10 @@ def _with_windows(
         )
     with_masks = sampling["masks"] and sampling["pad"] is not False
     fields, structure = keys.lay_out(tree, windows, {}, with_masks=with_masks)
-    places = list(keys.leaves_by_place(structure))
+    places, shifted = list(keys.leaves_by_place(structure)), shifted_places(dataset)
     for at, place in enumerate(places):
         if place in before and place in results:
-            if before[place].window.shift:  # LeRobot's one-step video window has no time axis
+            if place in shifted:
                 fields[at] = fields[at]._replace(window=before[place].window)
             if before[place].kind == "row" and _is_unchanged(results[place], rows):
                 fields[at] = before[place]  # an anchor may lie outside the rows
