@@ -13,7 +13,7 @@ from fastpipe.plan import Integers
 _MOST_EPISODES = 10**8
 _LAST_ROW = re.compile(r"done|terminal|terminat|truncat|time_?out|last|(?<![a-z])end", re.I)
 _FIRST_ROW = re.compile(r"first|start|begin", re.I)
-_RLDS_FLAG = re.compile(r"is_(first|last)$")  # true once in each episode, even in one of one row
+_RLDS_FLAG = re.compile(r"is_(first|last)\b")  # true once in each episode, even in one of one row
 
 
 def read_ends(array: StoredArray) -> Integers:
