@@ -102,7 +102,7 @@ def _children(node: Any, path: Path) -> Iterable[tuple[Any, Any]] | None:
         return node.items()
     if isinstance(node, list | tuple):
         return enumerate(node)
-    if dataclasses.is_dataclass(kind):
+    if dataclasses.is_dataclass(kind) and not hasattr(kind, "__array__"):  # zarr's Array is one
         names = (field.name for field in dataclasses.fields(node))
         return [(name, getattr(node, name)) for name in names if hasattr(node, name)]
     return None
