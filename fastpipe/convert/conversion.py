@@ -13,6 +13,7 @@ from fastpipe.convert.columns import Columns, RowBlock, chunk_rows, same_values
 from fastpipe.convert.draft import Draft
 from fastpipe.convert.episodes import episode_finder
 from fastpipe.convert.source import RowReader, parts_of, paths_read
+from fastpipe.convert.stamp import stamp_of
 from fastpipe.convert.windows import array_names, opener_with_windows, warn_if_windowed
 from fastpipe.convert.writer import Writer
 from fastpipe.datasets.chunked import ChunkDataset
@@ -56,8 +57,8 @@ def to_zarr(
     """Write a dataset to a Zarr store, and return a ChunkDataset with the same samples.
 
     The store appears at `path` only when it is whole. After a failure, the same call carries on
-    from the rows in `<path>.partial`, provided that some of them recompute to the same values. A
-    stream always starts again.
+    from the rows in `<path>.partial`, provided that the dataset's arrays and files are unchanged,
+    and some of those rows recompute to the same values. A stream always starts again.
 
     Args:
         dataset: Any map-style dataset; a tensor, tuple or dict of arrays; or a stream of samples,
@@ -88,6 +89,7 @@ def to_zarr(
 
     with Draft(target) as draft:
         checks.check_replaceable(target, overwrite)  # an interrupted swap has just been undone
+        stamp = None if source.total is None else stamp_of(dataset, target)
         rows, batch = source.batch(0)
         columns = Columns(batch, array_names(source.chunked, batch) if source.chunked else {})
         first = columns.block(batch, rows)
@@ -98,6 +100,7 @@ def to_zarr(
             warn_if_windowed(parts_of(dataset), columns, first)
         find_ends = episode_finder(episodes, source, columns, draft.store)
         layout = {
+            "source": stamp,
             "rows": source.total,
             "has_episodes": find_ends is not None,
             "zarr_format": NEWEST_FORMAT,
@@ -201,8 +204,8 @@ def _rows_to_keep(
             if _is_sound(draft, columns, done):
                 return done
     warn(
-        f"The {done:,} rows that an earlier run left in {draft.folder} are damaged, or not what "
-        "this call computes, so it starts again from the first row."
+        f"The {done:,} rows that an earlier run left in {draft.folder} are damaged, or may not "
+        "be what this call computes, so it starts again from the first row."
     )
     return 0
 

@@ -36,7 +36,7 @@ def local_folder(path: str | os.PathLike[str]) -> Path:
 
 def check_apart(target: Path, sources: Iterable[Path]) -> None:
     for source in sources:
-        if _is_within(source, target) or (_is_store(source) and _is_within(target, source)):
+        if _is_within(source, target) or (is_store(source) and _is_within(target, source)):
             raise ValueError(
                 f"Writing to {target} would change {source}, which the dataset reads. Choose a "
                 "path outside it."
@@ -46,7 +46,7 @@ def check_apart(target: Path, sources: Iterable[Path]) -> None:
 def check_replaceable(target: Path, overwrite: bool) -> None:
     if not target.exists():
         return
-    if not _is_store(target):
+    if not is_store(target):
         raise FileExistsError(
             f"{target} exists and is not a Zarr store, so to_zarr will not replace it, even with "
             "overwrite=True. Choose a path that does not exist yet."
@@ -88,8 +88,8 @@ def check_space(folder: Path, sample: RowBlock, rows: int) -> None:
     warn(f"{facts} If the disk fills up, make room and run to_zarr again: it will carry on.")
 
 
-def _is_store(path: Path) -> bool:
-    return any(os.path.isfile(path / marker) for marker in _MARKERS)
+def is_store(path: str | Path) -> bool:
+    return any(os.path.isfile(os.path.join(path, marker)) for marker in _MARKERS)
 
 
 def _is_within(inner: Path, outer: Path) -> bool:

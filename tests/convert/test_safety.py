@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 import torch
 import zarr
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from fastpipe import ChunkDataset, FastpipeWarning, StoreError, to_zarr
+from fastpipe import ChunkDataset, FastpipeWarning, StoreError, open_arrays, to_zarr
+from fastpipe.batches.nested import leaves
 from fastpipe.convert.draft import Draft
 from tests.convert.datasets import Pictures, assert_same_samples, snapshot
 
@@ -105,6 +106,68 @@ def test_rows_that_differ_are_never_mixed_in(tmp_path, out, change):
             file.write_bytes(file.read_bytes()[:-9])
     with pytest.warns(FastpipeWarning, match="80 rows .* starts again"):
         assert_same_samples(to_zarr(source, out, batch_size=5), source)
+
+
+class Files:
+    """Reads a number from each of its files."""
+
+    def __init__(self, folder, values):
+        self.files = [str(folder / f"{row}.txt") for row in range(len(values))]
+        for file, value in zip(map(Path, self.files), map(str, values), strict=True):
+            if not file.exists() or file.read_text() != value:
+                file.write_text(value)
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        return int(Path(self.files[index]).read_text())
+
+
+def array_at(where, values):
+    """An array that is written only where it differs."""
+    array = zarr.open_array(where, mode="a", shape=(12,), chunks=(2,), dtype="i8", fill_value=-1)
+    for row in np.flatnonzero(array[:] != values):
+        array[row] = values[row]
+    return array
+
+
+def stored_in(folder, values):
+    array_at(str(folder / "x"), values)
+    return folder / "x"
+
+
+MEMORY = {}
+EDITED = {
+    "list": lambda _, values: values,
+    "tensor": lambda _, values: Subset(TensorDataset(torch.tensor(values)), range(12)),
+    "files": Files,
+    "store": stored_in,
+    "store in memory": lambda _, values: ChunkDataset(array_at(MEMORY, values)),
+    "zarr array": lambda folder, values: {"x": array_at(str(folder / "x"), values)},
+    "open_arrays": lambda folder, values: (open_arrays(stored_in(folder, values)),),
+}
+
+
+@pytest.mark.parametrize("kind", EDITED)
+def test_an_edit_to_a_row_that_is_not_recomputed_is_noticed(tmp_path, out, monkeypatch, kind):
+    monkeypatch.setattr("fastpipe.convert.conversion._CHECKED_BATCHES", 1)
+    values = [*range(12)]
+
+    def write(stop):
+        def until(batch):
+            if leaves(batch)[0][0] >= stop:
+                raise OSError("unreadable")
+            return leaves(batch)[0]
+
+        return to_zarr(EDITED[kind](tmp_path, values), out, batch_size=2, transform=until)
+
+    for stop in (6, 8):  # the second run carries on, with no warning
+        with pytest.raises(OSError, match="unreadable"):
+            write(stop)
+    values[3] = 33
+    with pytest.warns(FastpipeWarning, match="8 rows .* starts again"):
+        assert_same_samples(write(99), values)
 
 
 @pytest.mark.parametrize(("chunk", "stored"), [(3, None), (3, b""), (11, b"")])

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -106,6 +107,20 @@ def test_other_weights_or_data_never_get_old_features(tmp_path, dataset):
     assert len(list(tmp_path.iterdir())) == 3
     with pytest.raises(ValueError, match="frozen encoder"):
         train(small_policy(), dataset, steps=1, cache_dir=tmp_path)
+
+
+def test_an_edited_frame_gets_new_features(tmp_path):
+    frames, rows = np.zeros((16, 16, 16, 3), np.uint8), np.zeros((16, 14), np.float32)
+    policy, found = small_policy(freeze_encoder=True, cameras=["cam"]), []
+    for name in ("state", "action"):
+        np.save(tmp_path / name, rows)
+    for frames[5] in (0, 255):
+        np.save(tmp_path / "cam", frames)
+        dataset = ChunkDataset(tmp_path, ["cam", "state", "action"])
+        for _ in ("written", "found"):
+            found.append(cached_features(policy, dataset, tmp_path, torch.device("cpu")))
+    assert not torch.equal(found[0][5]["features"], found[2][5]["features"])
+    assert len(list(tmp_path.glob("features-*"))) == 2
 
 
 def test_a_wrong_checkpoint_is_refused_and_kept(tmp_path, dataset):
