@@ -59,17 +59,19 @@ def _row(trial: Trial, observed: Observed) -> Json:
 def _attempt_in(isolated: Isolated, trial: Trial, device: torch.device, left: float) -> Observed:
     if left <= 0:
         return Observed("skipped", "the report's time had run out")
+    if trial.needs_cuda and device.type != "cuda":
+        return _attempt(trial, device)  # which skips it, and needs no process
     seconds = min(trial.seconds, left)
     try:
         observed = isolated.call(seconds, _attempt, trial, device)
-        if observed.outcome != "FAILED":
+        if observed.outcome != "FAILED" and not trial.profiles:
             return observed
     except futures.TimeoutError:
         has_hung = not trial.compiles and seconds == trial.seconds
         observed = Observed("FAILED" if has_hung else "skipped", f"not done in {seconds:.0f} s")
     except futures.BrokenExecutor:
         observed = Observed("FAILED", "its process crashed, or was killed for its memory")
-    isolated.close()  # after a CUDA error, every later call in that process fails too
+    isolated.close()  # a CUDA error, or the profiler, stays with its process
     return observed
 
 

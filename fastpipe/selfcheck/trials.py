@@ -41,6 +41,7 @@ class Trial(NamedTuple):
     seconds: float = 60  # after which it counts as hung
     compiles: bool = False  # then running out of time is no failure
     needs_cuda: bool = False
+    profiles: bool = False  # the profiler can slow all later work in its process
 
 
 _check = partial(Trial, "Checks")
@@ -95,7 +96,7 @@ def report_trials(device: torch.device, folder: Path) -> Iterator[Trial]:
     for plant in planted.PLANTED | planted.PLANTED_ON_CUDA:
         name, run = plant.__name__.replace("_", " "), partial(_diagnosis, plant, sizes)
         compiles, needs_cuda = plant is planted.compiled_kernels, plant in planted.PLANTED_ON_CUDA
-        yield Trial("diagnose", name, run, compiles=compiles, needs_cuda=needs_cuda)
+        yield Trial("diagnose", name, run, compiles=compiles, needs_cuda=needs_cuda, profiles=True)
     for rung in ladder.ladder(sizes.larger_batch):
         trial = Trial("The reference policy", rung.label, partial(_rung, rung, store, sizes))
         if rung.compile:

@@ -102,6 +102,14 @@ def test_running_out_of_time_is_no_failure():
     assert [call.args[0] for call in isolated.call.call_args_list] == [5, 60]
 
 
+def test_nothing_is_timed_in_a_process_that_has_been_profiled(tmp_path):
+    isolated = Mock(call=Mock(return_value=trials.Observed("passed", "")))
+    for trial in trials.report_trials(torch.device("cuda"), tmp_path):
+        isolated.reset_mock()
+        running._attempt_in(isolated, trial, torch.device("cuda"), 100)
+        assert isolated.close.called == (trial.run.func is trials._diagnosis)
+
+
 def test_a_report_of_an_earlier_release_is_shown(capsys):
     assert main(["selfcheck", "--show", str(REPORT)]) == 0
     printed = " ".join(capsys.readouterr().out.split())
