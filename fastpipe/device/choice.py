@@ -49,17 +49,21 @@ def _cuda_device(chosen: torch.device) -> torch.device:
         raise _unavailable(chosen, f"PyTorch {torch.__version__} sees {count} CUDA devices")
     if index is None:
         index = torch.cuda.current_device()
-        # GPU 0 is current by default, so it counts as the user's choice only if it holds tensors
-        # and the local rank's GPU holds none. (A checkpoint often loads onto GPU 0 by accident.)
-        rank, in_use = _local_rank() % count, torch.cuda.memory_allocated
-        if index == 0 and rank and (in_use(rank) or not in_use(0)):
-            index = rank
+        # GPU 0 is current by default, so a rank takes its own GPU, unless its tensors are all
+        # elsewhere. (A checkpoint often loads onto GPU 0 as well, by accident.)
+        if index == 0 and (rank := _local_rank()) is not None:
+            choices = (rank % count, *range(count))
+            index = next((gpu for gpu in choices if torch.cuda.memory_allocated(gpu)), choices[0])
     return torch.device("cuda", index)
 
 
-def _local_rank() -> int:
-    values = (os.environ.get(name, "") for name in _LOCAL_RANK)
-    return next((int(value) for value in values if value.isdecimal()), 0)
+def _local_rank() -> int | None:
+    """`torch.multiprocessing.spawn` sets no variable, so the rank in the group stands in."""
+    for name in _LOCAL_RANK:
+        if (value := os.environ.get(name, "")).isdecimal():
+            return int(value)
+    is_grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_rank() if is_grouped else None
 
 
 def _unavailable(device: torch.device, reason: str) -> ValueError:

@@ -1,5 +1,6 @@
 """Every call to CUDA streams, events and pinned memory, so that tests can simulate a device."""
 
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -63,9 +64,13 @@ class Streams:
         """Whether the tensor is on this device."""
         return tensor.device == self.device
 
+    def as_current(self) -> AbstractContextManager[Any]:
+        """For pinning, which would otherwise wake GPU 0 on a thread that has chosen no device."""
+        return torch.cuda.device(self.device)
+
     def empty_pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """A tensor from torch's host allocator, which reuses none that a copy still reads."""
-        with torch.cuda.device(self.device):  # a new thread would create a context on GPU 0
+        with self.as_current():
             return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
     def pin(self, tensor: torch.Tensor) -> torch.Tensor:

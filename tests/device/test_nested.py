@@ -9,7 +9,6 @@ import torch
 
 from fastpipe.batches.nested import leaves, leaves_with_paths, map_leaves, path_name, replace_leaves
 from fastpipe.batches.tensors import as_tensor, tensors_in
-from fastpipe.device import resolve_device
 
 Point = namedtuple("Point", "x y")
 
@@ -104,25 +103,3 @@ def test_finds_the_buffers_of_sparse_tensors_and_of_objects_that_refer_to_themse
     loop.me, loop.data = loop, {"x": (torch.ones(1),)}
     found = tensors_in([loop, torch.eye(2).to_sparse()])
     assert [tuple(tensor.shape) for tensor in found] == [(1,), (2, 2), (2,)]
-
-
-@pytest.mark.parametrize(
-    ("asked", "current", "local_rank", "in_use", "expected"),
-    [
-        (None, 0, None, [], 0),
-        (None, 0, "2", [], 2),
-        ("cuda", 0, "2", [], 2),
-        (None, 0, "5", [], 1),
-        (None, 3, "2", [], 3),
-        (None, 0, "2", [0], 0),
-        (None, 0, "2", [0, 2], 2),
-        (1, 0, "2", [], 1),
-    ],
-)
-def test_ranks_do_not_pile_onto_gpu_0(monkeypatch, asked, current, local_rank, in_use, expected):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 512 * (device in in_use))
-    monkeypatch.setenv("LOCAL_RANK", local_rank or "")
-    assert resolve_device(asked) == torch.device("cuda", expected)

@@ -13,6 +13,7 @@ from torch.utils.data import Subset, default_collate
 from fastpipe.batches.nested import map_leaves
 from fastpipe.datasets.bulk.workers import add_note, read_at_once, read_each, reads_at_once
 from fastpipe.datasets.chunked import ChunkDataset
+from fastpipe.device.streams import Streams
 from fastpipe.formats.cache import CACHE
 from fastpipe.formats.decoded_dir import DecodedDir
 from fastpipe.loaders.generators import Generators
@@ -48,7 +49,9 @@ def _inherits(dataset: Any, method: str) -> bool:
 
 
 class BatchMaker:
-    def __init__(self, collate: Callable[[Any], Any], is_batched: bool, pins: bool = False) -> None:
+    def __init__(
+        self, collate: Callable[[Any], Any], is_batched: bool, pins: Streams | None = None
+    ) -> None:
         self._collate, self._is_batched, self._pins = collate, is_batched, pins
         self.buffer: SampleBuffer | None = None
         self._may_keep_samples = True  # beyond their task, after which their slots are used again
@@ -124,7 +127,10 @@ class BatchMaker:
         except Exception as error:
             add_note(error, f"while collating the samples {task.indices}")
             raise
-        return map_leaves(_pinned, batch) if self._pins else batch
+        if self._pins is None:
+            return batch
+        with self._pins.as_current():
+            return map_leaves(_pinned, batch)
 
 
 class WorkerBatchMaker(BatchMaker):

@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch.utils.data import IterableDataset, Subset, default_collate, default_c
 
 from fastpipe.batches.nested import Transform
 from fastpipe.datasets.bulk.workers import WorkerProcesses, in_threads
-from fastpipe.device import Allocate, pinned_allocator
+from fastpipe.device import Allocate, resolve_device
+from fastpipe.device.streams import Streams, streams_for
 from fastpipe.errors import warn
 from fastpipe.formats.cache import CACHE
 from fastpipe.loaders.dropin import OrderSettings, Shuffle
@@ -233,11 +234,13 @@ class DataLoader(PlannedLoader):
                 f"sample. Change {_OPENERS[library]} to fastpipe.open_arrays(path), and a chunk "
                 "will serve many."
             )
-        batches = self._deliver(schedule, self.pin_memory and pinned_allocator() is not None)
-        next(batches)  # forking later, from a prefetcher's thread, would race with the step
+        pins = streams_for(resolve_device()) if self.pin_memory else None
+        batches = self._deliver(schedule, pins)
+        with pins.as_current() if pins else nullcontext():  # torch's pinning thread takes it over
+            next(batches)  # forking later, from a prefetcher's thread, would race with the step
         return batches
 
-    def _deliver(self, schedule: AnySchedule, pins: bool) -> Generator[Any, None, None]:
+    def _deliver(self, schedule: AnySchedule, pins: Streams | None) -> Generator[Any, None, None]:
         start, strategy = schedule.start, self._strategy.get(self._new_strategy)
         recipe = schedule.recipe if isinstance(schedule, Schedule) else start.recipe or self._recipe
         key = derive_key(self._settings.seed, start.epoch, self.rank) + start.batches
@@ -263,7 +266,7 @@ class DataLoader(PlannedLoader):
                 strategy.steering(tasks, maker, self._decoded_dir, may_sweep, turns)
             )
             if maker is None:
-                outcomes = self._in_processes(tasks, strategy.memory, pins, stack)
+                outcomes = self._in_processes(tasks, strategy.memory, bool(pins), stack)
             elif self._threads:
                 ahead, timeout = self.prefetch_factor, self.timeout or None
                 outcomes = in_threads(
