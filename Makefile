@@ -15,7 +15,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PI
 STORAGE_TESTS := tests/stores tests/formats tests/datasets tests/native tests/engine tests/cli/test_inspect.py \
 	tests/cli/test_bench.py
 
-.PHONY: demo test test-python test-sanitized test-zarr2 test-lerobot selfcheck lint bench peers lerobot
+.PHONY: demo test test-python test-sanitized test-zarr2 test-frameworks test-lerobot selfcheck lint bench peers lerobot
 
 demo: $(VENV)/core.stamp
 	$(BIN)/fastpipe bench
@@ -35,6 +35,11 @@ test-sanitized: $(VENV)/dev.stamp
 	cp -r tests build/sanitized && cd build/sanitized && FASTPIPE_STRICT_BUILD=1 FASTPIPE_EXAMPLES=1000 \
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(abspath $(BIN))/python -m pytest -q -s -c /dev/null tests/native
+
+# Ray Train and the Hugging Face Trainer, on two workers. Needs Linux, for a network of their own.
+test-frameworks: $(VENV)/dev.stamp
+	$(INSTALL) "ray[train]" transformers
+	$(BIN)/pytest -q tests/frameworks $(ARGS)
 
 selfcheck: $(VENV)/dev.stamp
 	$(BIN)/fastpipe selfcheck --device cpu --report .benchmarks/selfcheck.json

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fastpipe.loaders.per_sample import per_sample
     from fastpipe.loaders.preloaded import PreloadedDataset, PreloadedLoader
     from fastpipe.loaders.wrappers.cycling import cycle
+    from fastpipe.loaders.wrappers.mix import Mix
     from fastpipe.loaders.wrappers.prefetch import GPUPrefetcher
     from fastpipe.normalize import Normalize
 
@@ -32,6 +33,7 @@ __all__ = [
     "GPUPrefetcher",
     "ImageFiles",
     "LeRobotDataset",
+    "Mix",
     "MultiCameraPipeline",
     "Normalize",
     "PreloadedDataset",
@@ -58,6 +60,7 @@ _HOMES = {
     "GPUPrefetcher": "loaders.wrappers.prefetch",
     "ImageFiles": "datasets.image_files",
     "LeRobotDataset": "datasets.lerobot",
+    "Mix": "loaders.wrappers.mix",
     "MultiCameraPipeline": "cameras",
     "Normalize": "normalize",
     "PreloadedDataset": "loaders.preloaded",

@@ -138,7 +138,8 @@ class MultiCameraPipeline(Wrapper):
         self._dtype = dtype
         self._threads = None if threads is None else max(1, whole_number(threads, "threads"))
         self._seed = Seed(seed, self._given_world_size)
-        self._agreed_seed()  # now if possible: one rank alone may look at a batch later
+        if self._train:  # now if possible: one rank alone may look at a batch later
+            self._seed.announce(self._owner)
         self._graphs = KeptGraphs()
         self._pool = BufferPool()  # kept between passes, since page faults are slow
         self._feed = Feed(device)
@@ -165,9 +166,12 @@ class MultiCameraPipeline(Wrapper):
         self._graphs.release()
         self._pool = BufferPool()
 
+    @property
+    def _owner(self) -> str:
+        return f"a pipeline of {sorted(self._patterns)}"
+
     def _agreed_seed(self) -> int | None:
-        owner = f"a pipeline of {sorted(self._patterns)}"
-        return self._seed.agree(owner) if self._train else None
+        return self._seed.agree(self._owner) if self._train else None
 
     def _work(self, stack: str | None, allocate: Allocate | None) -> BatchWork:
         source = layers_of(self)[-1]
@@ -191,6 +195,7 @@ class MultiCameraPipeline(Wrapper):
         return BatchWork(plan, make_backend, allocate or self._pool.empty)
 
     def state_dict(self) -> dict[str, Any]:
+        self._agreed_seed()
         return saved.with_entry(
             super().state_dict(), saved.entry(self._settings, self._seed.value, self._train)
         )
@@ -201,7 +206,7 @@ class MultiCameraPipeline(Wrapper):
         inner_state, seed = saved.without_entry(state, own, strict=strict)
         super().load_state_dict(inner_state, strict=strict)
         if seed is not None:
-            self._seed.value = seed
+            self._seed.restore(seed)
 
     def __repr__(self) -> str:
         return (

@@ -24,7 +24,7 @@ from fastpipe.errors import warn
 from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, OrderSettings, Shuffle
 from fastpipe.loaders.folders import with_folders
 from fastpipe.loaders.planned import AnySchedule, PlannedLoader
-from fastpipe.loaders.seeds import has_process_group
+from fastpipe.loaders.ranks import has_process_group
 from fastpipe.plan import Integers, offsets_of
 from fastpipe.plan.chunks import open_blocks
 from fastpipe.plan.dealt import is_dealt

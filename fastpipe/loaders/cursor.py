@@ -30,6 +30,8 @@ class Cursor:
         self.sampler, self._start_of = sampler, start_of
         self._upcoming = self._reached = start_of(0)
         self._repeatable: int | None = None  # the latest pass's epoch, if `upcoming` may repeat it
+        self._skip: int | None = None  # batches that the next pass leaves out, in whichever epoch
+        self.is_kept = False
         self._lock: PerProcess[threading.Lock] = PerProcess()
 
     @property
@@ -47,7 +49,7 @@ class Cursor:
     @property
     def reached(self) -> Any:
         self._follow_sampler()
-        return self._with_sampler_epoch(self._reached)
+        return self._with_sampler_epoch(self._reached) if self._skip is None else self.next_start()
 
     @property
     def is_unread(self) -> bool:
@@ -60,15 +62,28 @@ class Cursor:
         self._jump(upcoming if epoch == upcoming.epoch else self._start_of(epoch))
         self.sampler.set(epoch)
 
+    def skip(self, batches: int) -> None:
+        """It outlasts `set_epoch`, which the Hugging Face Trainer calls afterwards."""
+        self._skip = batches
+
     def move_to(self, place: Any) -> None:
         self._jump(place)
+        self._skip = None
         if place.sampler_epoch is not None:
             self.sampler.set(place.sampler_epoch)
         self.sampler.poll()  # a loaded state overrules any earlier `sampler.set_epoch`
 
     def next_start(self) -> Any:
         """The place that `begin_pass` would return now."""
-        return self._with_sampler_epoch(self.upcoming)
+        if self._skip is None:
+            return self._with_sampler_epoch(self.upcoming)
+        start = self._with_sampler_epoch(self._start_of(self.upcoming.epoch))
+        return start._replace(batches=self._skip)
+
+    def place_at(self, epoch: int, batches: int) -> Any:
+        """The place that `set_epoch` and `skip` lead to."""
+        told = epoch if self.sampler.samplers else None
+        return self._start_of(epoch)._replace(batches=batches, sampler_epoch=told)
 
     def begin_pass(self) -> Any:
         with self._lock.get(threading.Lock):
@@ -77,7 +92,7 @@ class Cursor:
                 self.sampler.set(start.sampler_epoch)  # a resumed epoch keeps its order
             is_first_try = start.epoch == start.sampler_epoch != self._repeatable
             self._repeatable = start.epoch if is_first_try else None
-            self._upcoming = self._start_of(start.epoch + 1)
+            self._upcoming, self._skip = self._start_of(start.epoch + 1), None
         return start
 
     def record(self, place: Any) -> None:
@@ -92,12 +107,12 @@ class Cursor:
     def kept(self) -> Iterator[None]:
         """Puts the position and the sampler's epoch back afterwards."""
         self._follow_sampler()
-        before = self._upcoming, self._reached, self._repeatable
-        sampler_epoch = self.sampler.current
+        before = self._upcoming, self._reached, self._repeatable, self._skip, self.is_kept
+        sampler_epoch, self.is_kept = self.sampler.current, True
         try:
             yield
         finally:
-            self._upcoming, self._reached, self._repeatable = before
+            self._upcoming, self._reached, self._repeatable, self._skip, self.is_kept = before
             if sampler_epoch is not None and sampler_epoch != self.sampler.current:
                 self.sampler.set(sampler_epoch)
             self.sampler.poll()

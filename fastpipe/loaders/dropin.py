@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch.utils.data import BatchSampler, DistributedSampler, default_collate
 
-from fastpipe.loaders.samplers import fixes_its_epoch, ignores_ranks
+from fastpipe.loaders.samplers import fixes_its_epoch
 from fastpipe.loaders.seeds import Seed
 from fastpipe.support.arguments import whole_number
 
@@ -63,7 +63,7 @@ class OrderSettings:
 
     @seed.setter
     def seed(self, value: int) -> None:
-        self._seed.value = value
+        self._seed.restore(value)
 
     @property
     def pads_ranks(self) -> bool:
@@ -76,17 +76,20 @@ class OrderSettings:
             return self.distributed_sampler
         return getattr(self.batches, "sampler", self.batches)
 
-    def trap_on_many_ranks(self) -> str | None:
-        if ignores_ranks(self.sampler):
-            return (
-                f"A {type(self.sampler).__name__} does not share samples out among ranks, and "
-                "nothing here will do it, so equally seeded ranks get the same batches. Use "
-                "shuffle=True or weights=, or a sampler that shards."
-            )
-        return None
+    @property
+    def shares_sampler(self) -> bool:
+        """Whether every rank runs the same sampler, and takes some of its batches."""
+        return self.batches is not None and (self.world_size or 1) > 1
+
+    @property
+    def owner(self) -> str:
+        return f"a loader of {self._size} samples in batches of {self.batch_size}"
+
+    def announce_seed(self) -> None:
+        self._seed.announce(self.owner)
 
     def agree_on_seed(self) -> int:
-        return self._seed.agree(f"a loader of {self._size} samples in batches of {self.batch_size}")
+        return self._seed.agree(self.owner)
 
     def seed_to_resume(self, state: Any) -> int:
         """A state brings its seed unless one was given. In 0.1.0, `generator=` beat a given 0."""
@@ -109,10 +112,16 @@ class OrderSettings:
         sampler, batch_sampler = arguments.get("sampler"), arguments.get("batch_sampler")
         if sampler is None and batch_sampler is None:
             return
-        if self.shuffle or self.rank is not None or self.world_size is not None:
+        if self.shuffle:
+            raise ValueError("A sampler chooses the order: leave out shuffle, or the sampler")
+        shards = hasattr(getattr(batch_sampler, "sampler", sampler), "num_replicas")
+        if shards and (self.rank, self.world_size) != (None, None):
             raise ValueError(
-                "A sampler chooses the order and each rank's share: leave out shuffle, rank and "
-                "world_size, or leave out the sampler"
+                "This sampler chooses each rank's share: leave out rank and world_size"
+            )
+        if self.rank is not None and self.world_size is None:
+            raise ValueError(
+                "With a sampler, rank= needs world_size=, which shares its batches out"
             )
         if batch_sampler is not None:
             if sampler is not None or self.batch_size != 1 or self.drop_last:
@@ -129,10 +138,10 @@ class OrderSettings:
         if self.batches is not None:
             wish = arguments.get("draw_ahead")
             self.draws_ahead = fixes_its_epoch(self.batches) if wish is None else bool(wish)
-        if self.batches is not None and not self.even:
+        if self.batches is not None and not self.even and self.world_size is None:
             raise ValueError(
-                "A sampler chooses each rank's share, so even=False would do nothing: leave out "
-                "the sampler, and the loader shares the samples out itself"
+                "A sampler chooses each rank's share, so even=False would do nothing: pass "
+                "world_size=, and the loader shares the sampler's batches out"
             )
 
 

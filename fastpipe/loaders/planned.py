@@ -1,26 +1,34 @@
 """The half of a loader that knows no data: order, ranks, epochs and resume."""
 
 from abc import abstractmethod
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.data import BatchSampler
 
 from fastpipe.batches.nested import Transform
 from fastpipe.datasets.fingerprint import adjustments_of
 from fastpipe.device import Allocate
 from fastpipe.errors import warn
+from fastpipe.loaders import frameworks, ranks
 from fastpipe.loaders.cursor import Cursor
 from fastpipe.loaders.dropin import DATALOADER_ARGUMENTS, OrderSettings
 from fastpipe.loaders.migrate import ChunksRecipe, migrate, order_of
 from fastpipe.loaders.sampler_draws import repeating_draws
-from fastpipe.loaders.samplers import SamplerEpoch, SamplerView
-from fastpipe.loaders.seeds import has_process_group
+from fastpipe.loaders.samplers import (
+    SamplerEpoch,
+    ShardingView,
+    draws_its_order,
+    takes_every_sample,
+)
 from fastpipe.loaders.stage import Mark, Pass, Stage, apply_transform
 from fastpipe.loaders.transforms import checked_transform
 from fastpipe.plan import Integers
+from fastpipe.plan.hashing import derive_key
 from fastpipe.plan.recipe import Population, Recipe, SourceDraws
-from fastpipe.plan.sampled import SampledSchedule, length_of
+from fastpipe.plan.sampled import COMPARED_AT, SampledSchedule, Sharing, length_of
 from fastpipe.plan.schedule import Progress, Schedule, Span, samples_per_rank
 from fastpipe.plan.state import read_state, write_state
 from fastpipe.support.arguments import list_choices
@@ -59,9 +67,12 @@ class PlannedLoader(Stage):
         self._positions: Integers | None = None  # in `dataset`, if not the plan's own numbers
         self.cursor = Cursor(SamplerEpoch(settings.sampler, settings.batches))
         self._given_world_size = settings.world_size
-        self._has_warned_of_ranks = False
-        if settings.shuffle:
-            settings.agree_on_seed()  # now if possible: one rank alone may look at a batch later
+        self._can_skip = settings.shares_sampler or not draws_its_order(settings.sampler)
+        self._attendance: ranks.Attendance | None = None
+        self._has_compared_shares = False
+        self._attend()
+        if settings.shuffle or settings.shares_sampler:
+            settings.announce_seed()  # now if possible: one rank alone may look at a batch later
         # What a saved state must agree on.
         self._facts: dict[str, Any] = {
             "samples": size,
@@ -72,7 +83,9 @@ class PlannedLoader(Stage):
             "seed": settings.seed,
             # A sampler's position is a count of batches, which another length makes meaningless.
             "sampler": settings.batches is not None and f"{length_of(settings.batches)} batches",
+            "ranks sharing the sampler": settings.shares_sampler and settings.world_size,
         }
+        frameworks.show_to_ray(self)
 
     @abstractmethod
     def _batches(self, schedule: AnySchedule, allocate: Allocate | None) -> Iterator[Any]:
@@ -101,7 +114,7 @@ class PlannedLoader(Stage):
     @property
     def sampler(self) -> Any:
         """Has `set_epoch`. Iterating it lists the next pass's sample numbers on this rank."""
-        return SamplerView(
+        return ShardingView(
             self._settings.sampler,
             set_epoch=self.set_epoch,
             _numbers=self._upcoming_samples,
@@ -123,10 +136,14 @@ class PlannedLoader(Stage):
 
     def __len__(self) -> int:
         batches: Any = self._settings.batches
-        return len(batches) if batches is not None else -(-self._rank_samples() // self.batch_size)
+        if batches is None:
+            return -(-self._rank_samples() // self.batch_size)
+        sharing = self._sharing()
+        return len(batches) if sharing is None else sharing.length(len(batches))
 
     def state_dict(self) -> dict[str, Any]:
-        return write_state(self.cursor.reached, self._settled_recipe(), self._facts)
+        self._agree_on_seed()
+        return write_state(self.cursor.reached, self._next_recipe(), self._facts)
 
     def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
         state = migrate(state, self._recipe, self._chunks_recipe)
@@ -142,13 +159,24 @@ class PlannedLoader(Stage):
         if not self._size:  # such as the validation part of split(0.0)
             return _no_batches()
         schedule = self._schedule(start)
-        self._warn_of_traps()
+        if self._settings.batches is None and self._settings.even and self._rank_samples() == 0:
+            warn(
+                f"drop_last=True leaves no batch: {len(self._population)} samples on "
+                f"{self.world_size} rank(s) do not fill one of {self.batch_size}"
+            )
         batches = self._batches(schedule, allocate)
-        return _MarkedPass(batches, schedule, self.rank, checked_transform(self.transform))
+        compare = self._compare_ranks if 1 < self.world_size == ranks.group_size() else None
+        return _MarkedPass(batches, schedule, self.rank, checked_transform(self.transform), compare)
 
     def _settled_recipe(self) -> Recipe:
         """For a subclass that chooses its recipe only when it is first needed."""
         return self._recipe
+
+    def _next_recipe(self) -> Recipe:
+        recipe = self._settled_recipe()
+        if self._settings.even and 1 < frameworks.accelerate_processes() == self.world_size:
+            return recipe._replace(gathered=self.batch_size)
+        return recipe
 
     def _later_spans(self, start: Progress) -> Iterator[Span]:
         """Those of the epochs that are likely to follow. A user's sampler is not asked."""
@@ -165,33 +193,83 @@ class PlannedLoader(Stage):
         batches: Any = self._settings.batches
         if batches is None:
             return self._rank_samples()
-        return len(batches.sampler if hasattr(batches, "sampler") else self.dataset)
+        samples = len(batches.sampler if hasattr(batches, "sampler") else self.dataset)
+        return -(-samples // self.world_size) if self._settings.shares_sampler else samples
 
-    def _warn_of_traps(self) -> None:
-        if self._settings.batches is None and self._settings.even and self._rank_samples() == 0:
-            warn(
-                f"drop_last=True leaves no batch: {len(self._population)} samples on "
-                f"{self.world_size} rank(s) do not fill one of {self.batch_size}"
+    def _sharing(self) -> Sharing | None:
+        settings = self._settings
+        if not settings.shares_sampler:
+            return None
+        size = settings.batch_size if type(settings.batches) is BatchSampler else None
+        drop_last = bool(getattr(settings.batches, "drop_last", False))
+        return Sharing(*self._rank_and_world_size(), size, drop_last, settings.even)
+
+    def _agree_on_seed(self) -> int | None:
+        """None where the order needs no seed."""
+        settings = self._settings
+        is_drawn = self._facts.get("weights") or len(self._population) != self._size
+        if not (settings.shuffle or settings.shares_sampler or is_drawn):
+            return None
+        self._facts["seed"] = settings.agree_on_seed()
+        return settings.seed
+
+    def _attend(self) -> None:
+        settings, size = self._settings, ranks.group_size()
+        shards = settings.batches is None or settings.shares_sampler
+        if self._attendance is None and shards and 1 < size == (settings.world_size or size):
+            self._attendance = ranks.Attendance(settings.owner)
+
+    def _compare_ranks(self, schedule: AnySchedule, count: int) -> None:
+        """Raises unless the ranks' shares of this pass fit together."""
+        settings, start = self._settings, schedule.start
+        self._attend()
+        if self._attendance is not None:
+            self._attendance.warn_if_alone()
+        if count > COMPARED_AT:
+            return
+        share: object = self.rank
+        fix = "Give each its own number in the whole group as rank=, or leave that out."
+        if isinstance(schedule, Schedule):
+            seed = self._agree_on_seed()
+            epoch = start.epoch if start.sampler_epoch is None else start.sampler_epoch
+            facts = {
+                "seed": seed,
+                "epoch": None if seed is None else epoch,
+                "position": start.batches,
+                "order": schedule.recipe,
+                "weights": self._facts.get("weights"),
+                "samples_per_epoch": len(self._population),
+            }
+            ranks.require_same(settings.owner, facts)
+        elif settings.shares_sampler:
+            facts = {"position": start.batches, "sampler's order": schedule.first_crc}
+            ranks.require_same(settings.owner, facts)
+        elif hasattr(settings.sampler, "num_replicas"):  # ranks of one model may share its batches
+            return
+        else:
+            share = "all" if takes_every_sample(settings.sampler) else schedule.first_crc
+            fix = (
+                f"Its sampler does not share them out. Pass world_size={self.world_size} as well, "
+                "and the loader deals the sampler's batches to the ranks. If each rank has its own "
+                "data, or should see it all, pass world_size=1."
             )
-        trap = self._settings.trap_on_many_ranks()
-        if trap and self.world_size > 1 and not self._has_warned_of_ranks:
-            self._has_warned_of_ranks = True
-            warn(trap)
+        if not self._has_compared_shares:
+            ranks.require_different(settings.owner, [share], fix)
+            self._has_compared_shares = True
 
     def _schedule(self, start: Progress) -> AnySchedule:
-        settings = self._settings
+        settings, seed = self._settings, self._agree_on_seed()
         rank, world_size = self._rank_and_world_size()
         if settings.batches is not None:
-            samplers = [settings.sampler, settings.batches]
-            with repeating_draws(samplers, rank, start.sampler_draws) as draws:
-                sampled = SampledSchedule(settings.batches, len(self.dataset), start, rank)
+            samplers, sharing = [settings.sampler, settings.batches], self._sharing()
+            drawer, key = (rank, None) if seed is None else (0, derive_key(seed, start.epoch))
+            with repeating_draws(samplers, drawer, start.sampler_draws, key) as draws:
+                sampled = SampledSchedule(settings.batches, len(self.dataset), start, rank, sharing)
                 sampled.start = start._replace(sampler_draws=draws())
             return sampled
-        if settings.shuffle or self._facts.get("weights") or len(self._population) != self._size:
-            self._facts["seed"] = settings.agree_on_seed()
         return Schedule(
             self._population,
-            self._settled_recipe(),
+            self._next_recipe(),
             start,
             seed=settings.seed,
             rank=rank,
@@ -218,7 +296,7 @@ class PlannedLoader(Stage):
     def _rank_and_world_size(self) -> tuple[int, int]:
         """Read afresh each time: `len(loader)` is often asked before the process group exists."""
         rank, world_size = self._settings.rank, self._settings.world_size
-        grouped = has_process_group()
+        grouped = ranks.has_process_group()
         if world_size is None:
             world_size = torch.distributed.get_world_size() if grouped else 1
         if rank is None:
@@ -246,18 +324,23 @@ class _MarkedPass:
         schedule: AnySchedule,
         rank: int,
         transform: Transform | None,
+        compare_ranks: Callable[[AnySchedule, int], None] | None,
     ) -> None:
         self._batches, self._schedule, self._transform = batches, schedule, transform
+        self._compare_ranks = compare_ranks
         self._start, self._rank, self._count = schedule.start, rank, 0
 
     def __next__(self) -> tuple[Mark, Any]:
         batch = next(self._batches)
         if self._transform is not None:
             batch = apply_transform(self._transform, batch)
-        number = self._start.batches + self._count
-        self._count += 1
-        progress = self._schedule.progress_after(self._count)
-        return Mark(self._start.epoch, self._rank, number, progress), batch
+        number, schedule = self._start.batches + self._count, self._schedule
+        count = self._count = self._count + 1
+        progress = schedule.progress_after(count)
+        remainder, compare = schedule.remainder if schedule.is_last(count) else None, None
+        if self._compare_ranks and (count == COMPARED_AT or remainder is not None):
+            compare = partial(self._compare_ranks, schedule, count)
+        return Mark(self._start.epoch, self._rank, number, progress, remainder, compare), batch
 
     def close(self) -> None:
         if not getattr(self._batches, "gi_running", False):

@@ -13,16 +13,22 @@ _OWN_ATTRIBUTES = 3  # the depth of a list, its holders and their attributes: no
 
 @contextmanager
 def repeating_draws(
-    holders: list[Any], rank: int, saved: dict[str, Any] | None
+    holders: list[Any], rank: int, saved: dict[str, Any] | None, key: int | None = None
 ) -> Iterator[Callable[[], dict[str, Any] | None]]:
     """Begin a pass inside this. Call what it gives once the first batch is drawn, and save that.
 
     What is saved is the state that each generator had before, if the batch drew from it. The global
     generators are the training loop's, so they take their `saved` states only inside the context.
     Another rank's states are passed over, or every rank would draw that rank's samples.
+
+    A `key` seeds the global generators inside the context, so that all ranks draw alike.
     """
     generators = Generators(holders, _OWN_ATTRIBUTES)
     with ExitStack() as stack:
+        if key is not None:
+            shared = Generators(None)
+            stack.enter_context(shared.put_back())
+            shared.seed(key)
         if saved and saved["rank"] == rank:
             stack.enter_context(Generators(None).put_back())
             generators.load_json({name: _unpacked(text) for name, text in saved["states"].items()})

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler, IterableDataset
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
 
 class SamplerEpoch:
@@ -79,10 +79,21 @@ def fixes_its_epoch(batches: Any) -> bool:
     return (is_torchs and not isinstance(sampler, BatchSampler)) or not is_lazy
 
 
-def ignores_ranks(sampler: Any) -> bool:
-    """Whether it is one of torch's or torchdata's that give every rank all the samples."""
-    kind = type(sampler)
-    names = "RandomSampler", "SequentialSampler", "WeightedRandomSampler"
+def takes_every_sample(sampler: Any) -> bool:
+    """Whether it is one of torch's or torchdata's that go through a whole dataset on each rank."""
+    is_plain = _is_torchs(type(sampler), "RandomSampler", "SequentialSampler")
+    has_no_repeats = is_plain and not getattr(sampler, "replacement", False)
+    return has_no_repeats and len(sampler) == len(sampler.data_source)
+
+
+def draws_its_order(sampler: Any) -> bool:
+    """Whether it is of a kind whose order comes from a generator, and not from the epoch."""
+    names = "RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"
+    is_random = any(_is_torchs(kind, *names) for kind in type(sampler).__mro__)
+    return is_random and not hasattr(sampler, "set_epoch")
+
+
+def _is_torchs(kind: type, *names: str) -> bool:
     return kind.__name__ in names and kind.__module__.split(".")[0] in ("torch", "torchdata")
 
 
@@ -116,3 +127,7 @@ class SamplerView:
 
     def __bool__(self) -> bool:
         return True
+
+
+class ShardingView(SamplerView, DistributedSampler[Any]):
+    """A loader's `sampler`. Its class tells Ray Train not to shard the loader again."""

@@ -1,13 +1,16 @@
 """The one rule for the seed of a loader or a wrapper."""
 
+import time
+
 import torch
 import torch.distributed as dist
 
+from fastpipe.errors import warn
+from fastpipe.loaders.ranks import group_store, has_process_group, next_key
 from fastpipe.support.arguments import whole_number
 
-
-def has_process_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
+_PATIENCE_SECONDS = 20.0  # after this, rank 0 is taken not to be making the loader at all
+_POLL_SECONDS = 0.02
 
 
 class Seed:
@@ -22,6 +25,7 @@ class Seed:
     ) -> None:
         self.is_given = given is not None
         self._awaits_group = False
+        self._key: str | None = None  # in the group's store, while rank 0's seed is yet to be read
         if given is not None:
             self.value = int(whole_number(given, "seed", least=None))
         elif (world_size or 1) > 1 and not has_process_group():
@@ -30,29 +34,29 @@ class Seed:
             self.value = int(torch.randint(2**48, (), generator=generator, device="cpu"))
             self._awaits_group = world_size != 1
 
-    def agree(self, owner: str) -> int:
-        """The seed. One that was drawn becomes rank 0's, once there is a process group.
+    def announce(self, owner: str) -> None:
+        """Pair with the other ranks' seeds, if there is a group by now. It waits for nobody.
 
         `owner` describes the loader, in the same words on every rank.
         """
         if self._awaits_group and has_process_group():
-            self.value, self._awaits_group = _from_rank_zero(self.value, owner), False
+            self._awaits_group, self._key = False, next_key(f"seed of {owner}")
+            if dist.get_rank() == 0 and self.value != self.agree(owner):
+                warn(
+                    f"Rank 0 made {owner} long after another rank began to read it, so the seed is "
+                    "that rank's. Pass seed= for an order that is the same in every run."
+                )
+
+    def agree(self, owner: str) -> int:
+        """The seed. One that was drawn becomes rank 0's, once there is a process group."""
+        self.announce(owner)
+        if self._key is not None and has_process_group():
+            store, deadline = group_store(), time.monotonic() + _PATIENCE_SECONDS
+            while dist.get_rank() and not store.check([self._key]) and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+            self.restore(int(store.compare_set(self._key, "", str(self.value))))
         return self.value
 
-
-def _from_rank_zero(seed: int, owner: str) -> int:
-    """Uses the group's key-value store, since a broadcast would make rank 0 wait for the others.
-
-    Under NCCL, a broadcast would also need each rank to have chosen its GPU.
-    """
-    store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
-    key = f"fastpipe/{owner}/{store.add(f'fastpipe/{owner}/count of rank {rank}', 1)}"
-    if rank == 0:
-        store.set(key, str(seed))
-    try:
-        return int(store.get(key))
-    except RuntimeError as error:
-        raise RuntimeError(
-            f"Rank {rank} waited in vain for rank 0's seed for {owner}. Make it on every rank, or "
-            "pass a number as seed=. A loader that is this rank's alone takes world_size=1."
-        ) from error
+    def restore(self, value: int) -> None:
+        """Take a saved state's seed."""
+        self.value, self._key = value, None

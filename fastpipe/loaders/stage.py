@@ -6,7 +6,6 @@ position in the `Cursor` that a loader shares with its wrappers.
 """
 
 import os
-import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -15,7 +14,9 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from fastpipe.device import Allocate
+from fastpipe.loaders import frameworks
 from fastpipe.loaders.cursor import Cursor
+from fastpipe.support.arguments import whole_number
 
 _StageT = TypeVar("_StageT", bound="Stage")
 
@@ -35,6 +36,9 @@ class Mark(NamedTuple):
     rank: int
     batch: int  # batches before this one in the epoch
     progress: Any = None  # the cursor's place just after this batch
+    # On an epoch's last batch: the samples in all the ranks' batches, if repeats follow them, or 0.
+    remainder: int | None = None
+    compare_ranks: Callable[[], None] | None = None  # to be called once the user takes the batch
 
 
 class Pass(Protocol):
@@ -51,6 +55,9 @@ class Stage(ABC):
 
     cursor: Cursor
     _given_world_size: int | None = None  # the loader's, which a wrapper's seed follows
+    _can_skip = True  # whether an epoch's number is enough to give its order again
+    _marks_its_end = True  # whether its last batch has a `remainder`
+    _has_run = False
 
     @abstractmethod
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
@@ -72,11 +79,22 @@ class Stage(ABC):
         """The batches that this rank yields in a full epoch."""
 
     def __iter__(self) -> "StageIterator":
-        return StageIterator(self)
+        # What Ray's prepare_data_loader returns holds one batch that the user has not had yet.
+        return StageIterator(self, is_ahead=frameworks.caller_module().startswith("ray.train."))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass."""
         self.cursor.set_epoch(epoch)
+
+    def skip(self: _StageT, batches: int) -> _StageT:
+        """Make the next pass leave out its epoch's first batches, for a run that saved no state."""
+        if whole_number(batches, "batches") and not self._can_skip:
+            raise ValueError(
+                "This loader cannot give an earlier run's order from the epoch's number alone. "
+                "Resume it with state_dict() and load_state_dict(), or use shuffle=True and seed=."
+            )
+        self.cursor.skip(batches)
+        return self
 
     def keeping_position(self) -> AbstractContextManager[None]:
         """Passes made inside this context leave the epoch and the position as they were."""
@@ -104,13 +122,18 @@ class Stage(ABC):
         def __getattr__(self, name):
             # Accelerate asks for this as it copies a DataLoader's settings into a new one. It asks
             # with a default, so an AttributeError would not stop it.
-            asker = name == "multiprocessing_context" and sys._getframe(1).f_globals.get("__name__")
-            if asker == "accelerate.data_loader":
+            is_rebuilding = name == "multiprocessing_context"
+            if is_rebuilding and frameworks.caller_module() == "accelerate.data_loader":
                 raise TypeError(
                     f"A {type(self).__name__} cannot be rebuilt as a DataLoader, as Accelerate's "
-                    "skip_first_batches does: its order and transforms would be lost. Resume with "
-                    "accelerator.register_for_checkpointing(loader), or with its state_dict() and "
-                    "load_state_dict(). Give a Hugging Face Trainer ignore_data_skip=True as well."
+                    "skip_first_batches does: its order and transforms would be lost. Call "
+                    "loader.skip(batches) instead. In a Hugging Face Trainer, add the method `def "
+                    "get_resumed_dataloader(self, loader, batches): return loader.skip(batches)`."
+                )
+            if name == "worker_init_fn" and frameworks.caller_module().startswith("ray.train."):
+                raise TypeError(
+                    "prepare_data_loader would rebuild the DataLoader without its wrapper. Give "
+                    "it sampler=DistributedSampler(dataset), or use fastpipe.DataLoader."
                 )
             return object.__getattribute__(self, name)
 
@@ -121,8 +144,11 @@ class StageIterator(Iterator[Any]):
     Threads may share it. A forked child may not go on with it.
     """
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, is_ahead: bool = False) -> None:
         self.stage, self.cursor = stage, stage.cursor
+        self._is_ahead = is_ahead
+        self._held: Mark | None = None  # by a consumer that is one batch ahead of the user
+        self._accelerated: frameworks.AcceleratedPass | None = None
         self._pass: Pass | None = None
         self._epoch = 0
         self._closed = False
@@ -134,18 +160,23 @@ class StageIterator(Iterator[Any]):
             try:
                 if self._closed:
                     raise StopIteration
-                current = self._pass
-                if current is None:
-                    self._epoch = self.cursor.upcoming.epoch
-                    current = self._pass = self.stage.open_pass()
-                mark, batch = next(current)
+                if self._held is not None:
+                    self.cursor.record(self._held.progress)
+                mark, batch = next(self._pass or self._open_pass())
+                if mark.compare_ranks is not None and not self.cursor.is_kept:
+                    mark.compare_ranks()
             except BaseException as error:
                 is_open = self._pass is not None and not self._closed
                 if is_open and isinstance(error, StopIteration):
                     self.cursor.end_epoch(self._epoch)
                 self.close()
                 raise
-            self.cursor.record(mark.progress)
+            if self._is_ahead:
+                self._held = mark
+            else:
+                self.cursor.record(mark.progress)
+            if mark.remainder is not None and (told := self._accelerated) is not None:
+                told.end_of_dataloader, told.remainder = True, mark.remainder
             return batch
 
     def __len__(self) -> int:
@@ -174,7 +205,20 @@ class StageIterator(Iterator[Any]):
         if self._pass is not None:
             self._pass = _InheritedPass(self._pass)
 
+    def _open_pass(self) -> Pass:
+        stage, self._epoch = self.stage, self.cursor.upcoming.epoch
+        current = self._pass = stage.open_pass()
+        if frameworks.accelerate_processes() and stage._marks_its_end:
+            self._accelerated = frameworks.AcceleratedPass()
+            if not stage._has_run and stage._given_world_size != 1:
+                frameworks.warn_of_hurried_scheduler()
+        stage._has_run = True
+        return current
+
     def _drop_pass(self) -> None:
+        told, self._accelerated, self._held = self._accelerated, None, None
+        if told is not None:
+            told.close()
         current, self._pass = self._pass, None
         if current is not None:
             current.close()

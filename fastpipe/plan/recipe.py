@@ -23,6 +23,7 @@ class Recipe(NamedTuple):
     shares: int = 1  # the ranks and workers that began the epoch. Schedule fills it in.
     algorithm: int = ALGORITHM
     seeds_samples: bool = True  # whether a DataLoader's worker may seed each sample by itself
+    gathered: int = 0  # the batch size, where the ranks' results are joined. See Schedule.
 
 
 class SourceDraws(NamedTuple):

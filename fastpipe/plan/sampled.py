@@ -4,7 +4,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from fastpipe.plan.schedule import Progress, Span
 
 # Fewer than a Schedule plans at once, since a sampler may be slow or may follow the training.
 _SPAN_SAMPLES = 256
+# Ranks are compared at this batch of a pass, or at its last. One rank alone may look at fewer.
+COMPARED_AT = 8
 
 
 def length_of(batches: Any) -> int | None:
@@ -23,12 +25,34 @@ def length_of(batches: Any) -> int | None:
         return None
 
 
-class SampledSchedule:
-    """A Schedule's counterpart. The sampler does its own sharding, as it does in a DataLoader."""
+class Sharing(NamedTuple):
+    """How ranks that all run the same sampler take turns at its batches."""
 
-    def __init__(self, batches: Iterable[Any], size: int, start: Progress, rank: int) -> None:
+    rank: int
+    world_size: int
+    batch_size: int | None  # of all batches but the last. None if they may be of any size.
+    drop_last: bool
+    even: bool
+
+    def length(self, batches: int) -> int:
+        if not self.even:
+            return len(range(self.rank, batches, self.world_size))
+        return batches // self.world_size if self.drop_last else -(-batches // self.world_size)
+
+
+class SampledSchedule:
+    """A Schedule's counterpart. Without `sharing` the sampler shards itself, as in a DataLoader."""
+
+    def __init__(
+        self, batches: Iterable[Any], size: int, start: Progress, rank: int, sharing: Sharing | None
+    ) -> None:
         self._length = length_of(batches)
         self._batches, self._size, self.start, self._rank = iter(batches), size, start, rank
+        self._sharing, self.remainder = sharing, 0
+        self.first_crc: int | None = None  # of the sampler's first batches, for ranks to compare
+        if sharing is not None:
+            self._length = self._length and sharing.length(self._length)
+            self._batches = self._share_of(self._batches, sharing)
         self._crc = 0
         self._crcs: deque[int] = deque()
         for batch in islice(self._batches, start.batches):
@@ -64,9 +88,30 @@ class SampledSchedule:
     def progress_after(self, batches: int) -> Progress:
         """Called once for each batch, in order."""
         done, crc = self.start.batches + batches, self._crcs.popleft()
-        if done == self._length:
+        if self._sharing is None and batches <= COMPARED_AT:
+            self.first_crc = crc
+        if self.is_last(batches):
             return Progress(self.start.epoch + 1)
         return self.start._replace(batches=done, digest=(self._rank, crc))
+
+    def is_last(self, batches: int) -> bool:
+        return self.start.batches + batches == self._length
+
+    def _share_of(self, batches: Iterator[Any], sharing: Sharing) -> Iterator[Any]:
+        """The last round is evened out with repeats, which come last in rank order."""
+        rank, ranks, batch_size, drop_last, even = sharing
+        while dealt := list(islice(batches, ranks)):
+            if self.first_crc is None:
+                self.first_crc = zlib.crc32(np.concatenate(dealt).astype("<i8").tobytes())
+            if even and (len(dealt) < ranks or len(dealt[-1]) < (batch_size or 0)):
+                if drop_last:
+                    return
+                samples = np.concatenate(dealt)
+                self.remainder = len(samples)
+                if batch_size:
+                    dealt = list(np.resize(samples, (ranks, -(-len(samples) // ranks))))
+                dealt *= ranks
+            yield from dealt[rank : rank + 1]
 
     def _read(self, batch: Any) -> Integers:
         samples = check_sample_numbers(batch, self._size)

@@ -67,6 +67,9 @@ class Schedule:
     """Ranks take equal, contiguous shares of an order's places.
 
     When the world size changes, what all the old ranks had left is shared out afresh.
+
+    A `gathered` recipe is for a framework that joins the ranks' results in rank order. The repeats
+    that even the ranks out then come last of all, and a sequential order is dealt batch by batch.
     """
 
     def __init__(
@@ -87,6 +90,8 @@ class Schedule:
         self.recipe = recipe = start.recipe or recipe
         if not start.taken:
             self.recipe = recipe._replace(shares=world_size * recipe.workers)
+            if start.batches:  # skipped, and not taken from a state
+                start = start._replace(taken=((world_size, start.batches * batch_size),))
         # A DistributedSampler's own epoch chooses the order, as it does in torch.
         epoch = start.epoch if start.sampler_epoch is None else start.sampler_epoch
         self._order = order_of(population, self.recipe, seed, epoch)
@@ -100,7 +105,7 @@ class Schedule:
             shares = (self._share_of(places, old_rank, ranks) for old_rank in range(ranks))
             left = Intervals.join([share.left_after(taken) for share, _ in shares])
             places = self._order.go_on_with(left, next_size)
-        self._share, self._own = self._share_of(places, rank, world_size)
+        self._share, own = self._share_of(places, rank, world_size)
         unread = max(0, len(places) - self._begin * world_size)
         self._end, self._end_of_epoch = (
             self._begin
@@ -109,20 +114,31 @@ class Schedule:
             )
             for number in (rank, world_size - 1)  # no share is longer than the last
         )
-        # A rank one sample short repeats one as its very last, where no resume can inherit it.
-        self._spare = np.zeros(0, np.int64)
-        if self._end > self._own:
+        # From `_tail_begin` on, a rank that is evened out takes `_tail` in place of its share.
+        self._tail_begin, self._tail, self.remainder = self._end, np.zeros(0, np.int64), 0
+        if self.recipe.gathered and even and self._end * world_size > len(places) and unread:
+            self._tail_begin = self._end - 1 - (self._end - 1 - self._begin) % batch_size
+            shares = (self._share_of(places, number, world_size) for number in range(world_size))
+            last = np.concatenate([share.take(self._tail_begin, own) for share, own in shares])
+            self._tail = np.resize(last, (world_size, self._end - self._tail_begin))[rank]
+            self.remainder = len(last)
+        elif self._end > own and unread:  # it repeats one last, where no resume can inherit it
             first = np.array([rank * len(places) // world_size], np.int64)
-            self._spare = places.locate(first)[0]
+            self._tail_begin, self._tail = own, places.locate(first)[0]
 
     def spans(self) -> Iterator[Span]:
         step = self._batch_size * max(1, SPAN_SAMPLES // self._batch_size)
         for begin in range(self._begin, self._end, step):
             end = min(begin + step, self._end)
-            parts = [self._share.take(begin, min(end, self._own))] if begin < self._own else []
-            places = np.concatenate([*parts, self._spare[: int(end > self._own)]])
+            parts = [self._tail] if end == self._end else []
+            if begin < self._tail_begin:
+                parts.insert(0, self._share.take(begin, min(end, self._tail_begin)))
             cuts = [*range(0, end - begin, self._batch_size), end - begin]
-            yield Span(self._order.samples(places), cuts)
+            yield Span(self._order.samples(np.concatenate(parts)), cuts)
+
+    def is_last(self, batches: int) -> bool:
+        """Whether this rank has nothing left once this pass has delivered so many batches."""
+        return self._begin + batches * self._batch_size >= self._end
 
     def progress_after(self, batches: int) -> Progress:
         """Where the epoch stands once this pass has delivered so many batches.
@@ -138,6 +154,9 @@ class Schedule:
 
     def _share_of(self, places: Intervals, rank: int, world_size: int) -> tuple[Share, int]:
         """And its length."""
-        begin, end = rank * len(places) // world_size, (rank + 1) * len(places) // world_size
-        key = derive_key(self._order.key, rank)
-        return self._order.share(places.cut([begin], [end]), key), end - begin
+        batch = self.recipe.gathered if self.recipe.kind == "sequential" else 0
+        dealt = len(places) - len(places) % (batch * world_size) if batch else 0
+        begin, end = (dealt + n * (len(places) - dealt) // world_size for n in (rank, rank + 1))
+        begins = np.arange(rank * batch, dealt, batch * world_size or 1)
+        share = places.cut(np.append(begins, begin), np.append(begins + batch, end))
+        return self._order.share(share, derive_key(self._order.key, rank)), len(share)

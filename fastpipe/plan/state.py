@@ -90,6 +90,7 @@ def _parse(state: Mapping[str, Any], population: Population) -> Progress:
     one_of(recipe.kind, "kind", ("sequential", "exact", "chunks"))
     for name in ("lanes", "run_blocks", "workers", "turn", "shares", "algorithm"):
         whole_number(getattr(recipe, name), name, least=1)
+    whole_number(recipe.gathered, "gathered")
     if recipe.kind == "chunks":
         one_of(recipe.lead, "lead", tuple(population.grids))
     elif recipe.lead and recipe.lead not in population.grids:

@@ -27,9 +27,12 @@ def share_out(
     if weights is None:
         sources = [SourceDraws(0, bounds[-1], total)]
     else:
-        checked = _checked(weights, len(bounds) - 1)
-        scale = total / sum(checked, Fraction())
-        shares = [weight * scale for weight in checked]
+        if len(weights) != len(bounds) - 1:
+            raise ValueError(
+                f"weights needs one entry per joined source: {len(bounds) - 1}, not {len(weights)}"
+                ". For a weight per sample, pass sampler=WeightedRandomSampler(...)."
+            )
+        shares = shares_of(weights, total)
         sources = list(
             map(SourceDraws, bounds, bounds[1:], _largest_remainders(shares, total), shares)
         )
@@ -76,16 +79,12 @@ def _sum_of_floors(terms: int, starts: list[int]) -> NDArray[np.object_]:
     return total
 
 
-def _checked(weights: Sequence[float], count: int) -> list[Fraction]:
+def shares_of(weights: Sequence[float], total: int) -> list[Fraction]:
     values = [float(weight) for weight in weights]
-    if len(values) != count:
-        raise ValueError(
-            f"weights needs one entry per joined source: {count}, not {len(values)}. "
-            "For a weight per sample, pass sampler=WeightedRandomSampler(...)."
-        )
     if not all(0 <= value < math.inf for value in values) or not any(values):
         raise ValueError(f"weights must be finite, not negative and not all 0; got {values}")
-    return [Fraction(value) for value in values]
+    scale = total / sum(map(Fraction, values), Fraction())
+    return [Fraction(value) * scale for value in values]
 
 
 def _largest_remainders(shares: list[Fraction], total: int) -> list[int]:

@@ -12,7 +12,7 @@ from torch import distributed
 
 from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.device import resolve_device
-from fastpipe.loaders.seeds import has_process_group
+from fastpipe.loaders.ranks import has_process_group
 from fastpipe.reference.policy import DiTPolicy
 from fastpipe.reference.scene import CAMERAS
 from fastpipe.reference.trainer import train

@@ -10,7 +10,7 @@ from fastpipe.batches.tensors import tensors_in
 from fastpipe.convert import to_zarr
 from fastpipe.convert.stamp import stamp_of
 from fastpipe.datasets.chunked import ChunkDataset
-from fastpipe.loaders.seeds import has_process_group
+from fastpipe.loaders.ranks import has_process_group
 from fastpipe.reference.policy import DiTPolicy
 
 _HASHED_ROWS = 8

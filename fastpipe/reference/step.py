@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from fastpipe.loaders.seeds import has_process_group
+from fastpipe.loaders.ranks import has_process_group
 from fastpipe.reference.policy import Batch, DiTPolicy
 
 

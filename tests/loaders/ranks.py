@@ -3,15 +3,15 @@
 import json
 import os
 import sys
-import warnings
 from pathlib import Path
 
 import accelerate
 import lightning
+import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
-from fastpipe import GPUPrefetcher
+from fastpipe import FastpipeWarning, GPUPrefetcher
 from tests.loaders.stages import STAGES, make_stage, numbers
 
 
@@ -43,11 +43,28 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def warns_of_ranks(loader):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        list(GPUPrefetcher(loader, "cpu"))
-    return any("every rank all" in str(warning.message) for warning in caught)
+def is_refused(loader):
+    """Whichever rank comes second refuses."""
+    try:
+        list(loader)
+    except ValueError as error:
+        return "same samples" in str(error)
+    return False
+
+
+def under_accelerate(accelerator, store):
+    result = {}
+    for shuffle in (False, True):
+        loader = accelerator.prepare(make_stage("prefetched", store, 8, shuffle))
+        gathered = [accelerator.gather_for_metrics(batch["number"]) for batch in loader]
+        result[f"gathered, shuffle={shuffle}"] = torch.cat(gathered).tolist()
+    optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.1)
+    prepared = accelerator.prepare(optimizer, torch.optim.lr_scheduler.LinearLR(optimizer))
+    with pytest.warns(FastpipeWarning, match="scheduler 2 times"):
+        next(iter(make_stage("kept", store, 8, True)))
+    del prepared
+    accelerator.free_memory()
+    return result
 
 
 def main(store, folder):
@@ -87,7 +104,8 @@ def main(store, folder):
         "accelerate": accelerator.prepare(DataLoader(data, 2)),
         "fabric": fabric.setup_dataloaders(DataLoader(data, 2)),
     }
-    result["warned"] = {name: warns_of_ranks(loader) for name, loader in foreign.items()}
+    result["refused"] = [name for name, it in foreign.items() if is_refused(GPUPrefetcher(it))]
+    result |= under_accelerate(accelerator, store)
 
     module = Module()
     lightning.Trainer(

@@ -4,7 +4,7 @@ import torch
 
 import fastpipe
 
-STAGES = ["kept", "streamed", "preloaded", "prefetched", "cameras", "whole stack", "own"]
+STAGES = ["kept", "streamed", "preloaded", "prefetched", "cameras", "whole stack", "own", "mix"]
 
 
 class Rows:
@@ -16,6 +16,23 @@ class Rows:
 
     def __getitem__(self, row):
         return {name: array[row] for name, array in self.root.items()}
+
+
+class WithReplay(fastpipe.GPUPrefetcher):
+    """A Mix that looks like its first loader. The second's numbers move to a key of their own."""
+
+    def __init__(self, loader, replay):
+        super().__init__(fastpipe.Mix([loader, replay]), "cpu", transform=set_replay_apart)
+
+    @property
+    def batch_size(self):
+        return self.loader.loaders[0].batch_size
+
+
+def set_replay_apart(batch):
+    is_replay = batch.pop("source_index") == 1
+    own = {name: values[~is_replay] for name, values in batch.items()}
+    return {**own, "replayed": batch["number"][is_replay]}
 
 
 def make_stage(kind, store, batch_size, shuffle, **arguments):
@@ -31,6 +48,9 @@ def make_stage(kind, store, batch_size, shuffle, **arguments):
             warnings.filterwarnings("ignore", ".*too few to mix well")
             memory = "1MiB" if kind == "kept" else 6000
             loader = fastpipe.ChunkLoader(dataset, batch_size, shuffle, memory=memory, **arguments)
+    if kind == "mix":
+        ranks = {name: arguments.get(name) for name in ("rank", "world_size")}
+        return WithReplay(loader, fastpipe.ChunkLoader(dataset, 7, True, seed=seed, **ranks))
     if kind in ("cameras", "whole stack"):
         loader = fastpipe.MultiCameraPipeline(
             loader, "image", crop=4, jitter=0.4, flip=True, backend="torch", device="cpu", seed=seed

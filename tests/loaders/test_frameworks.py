@@ -129,7 +129,7 @@ def test_skip_first_batches_is_refused_with_the_way_to_resume(make):
     foreign = GPUPrefetcher(DataLoader(range(8)), "cpu")
     for loader in (make(), make(shuffle=False, sampler=range(9)), foreign):
         assert getattr(loader, "multiprocessing_context", None) is None
-        with pytest.raises(TypeError, match="register_for_checkpointing"):
+        with pytest.raises(TypeError, match=r"loader\.skip"):
             accelerate.Accelerator(cpu=True).skip_first_batches(loader, 1)
 
 
@@ -152,6 +152,19 @@ def test_accelerate_leaves_the_loader_alone_and_resumes_it(make, tmp_path, stop_
     assert_same(before + after, three_epochs(make)[: 10 if stop_at < 5 else 15])
 
 
+def test_accelerate_steps_the_optimiser_at_an_epochs_last_batch(make):
+    accelerator = pytest.importorskip("accelerate").Accelerator(
+        cpu=True, gradient_accumulation_steps=2
+    )
+    loader, stepped = make(40), []
+    for _ in range(2):
+        for _ in loader:
+            with accelerator.accumulate():
+                stepped.append(accelerator.sync_gradients)
+    assert stepped == [False, True, False, True, True] * 2
+    assert not accelerator.gradient_state.in_dataloader
+
+
 def test_torchrun_with_ddp_lightning_and_accelerate(stores, tmp_path):
     pytest.importorskip("lightning"), pytest.importorskip("accelerate")
     store = stores(75, 4)
@@ -168,14 +181,9 @@ def test_torchrun_with_ddp_lightning_and_accelerate(stores, tmp_path):
     for name in ("drawn before the group", "drawn in the group", "uneven"):
         assert sorted({*results[0][name], *results[1][name]}) == list(range(75)), name
     assert len(results[0]["uneven"] + results[1]["uneven"]) == 75
-    for result in results:
-        assert result["warned"] == {
-            "bare": True,
-            "batched": True,
-            "sharded": False,
-            "accelerate": False,
-            "fabric": False,
-        }
+    assert sorted(results[0]["refused"] + results[1]["refused"]) == ["bare", "batched"]
+    assert results[0]["gathered, shuffle=False"] == list(range(75))
+    assert sorted(results[0]["gathered, shuffle=True"]) == list(range(75))
     assert results[0]["seeds"] == results[1]["seeds"] != [0, 0]
     assert results[0]["weights"] == results[1]["weights"]
     for name, kind in [
@@ -186,5 +194,8 @@ def test_torchrun_with_ddp_lightning_and_accelerate(stores, tmp_path):
     ]:
         for rank, result in enumerate(results):
             alone = make_stage(kind, store, 8, True, rank=rank, world_size=2)
-            assert result[name] == numbers(alone) + numbers(alone), name
+            expected = numbers(alone) + numbers(alone)
+            # Under an Accelerator, the ranks' last batches are shared out again.
+            for part in [slice(None)] if name in STAGES else [slice(32), slice(38, 70)]:
+                assert result[name][part] == expected[part], name
         assert {*results[0][name][:38], *results[1][name][:38]} == set(range(75))

@@ -11,7 +11,6 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, WeightedRandomSampler
 
-from fastpipe import FastpipeWarning
 from tests.loaders.stages import assert_same, numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore:This sampler jumps")
@@ -296,8 +295,20 @@ def test_the_users_sampler_can_be_reached_and_changed(make):
     assert numbers(loader) == [9] * loader.sampler.num_samples
 
 
-def test_a_sampler_that_ignores_the_ranks_warns(make, monkeypatch):
-    for name, value in {"is_initialized": True, "get_world_size": 2, "get_rank": 1}.items():
-        monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
-    with pytest.warns(FastpipeWarning, match="the same batches"):
-        next(iter(make(shuffle=False, sampler=RandomSampler(range(150)))))
+@pytest.mark.parametrize("skipped", [0, 7, 19])
+def test_skip_resumes_without_a_state(make, skipped):
+    unbroken, resumed = make(), make()
+    expected = [list(unbroken) for _ in range(3)]
+    resumed.skip(skipped).set_epoch(1)  # in the Hugging Face Trainer's order
+    assert_same([*resumed, *resumed], expected[1][skipped:] + expected[2])
+
+
+def test_a_state_holds_what_was_skipped(make):
+    first, second = make(), make()
+    second.load_state_dict(saved(first.skip(5)))
+    assert_same(list(second), list(make())[5:])
+
+
+def test_skipping_an_order_that_cannot_be_repeated_is_refused(make):
+    with pytest.raises(ValueError, match="load_state_dict"):
+        make(shuffle=False, sampler=RandomSampler(range(150))).skip(1)

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from fastpipe.device import resolve_device, synchronize
-from fastpipe.loaders.seeds import has_process_group
+from fastpipe.loaders.ranks import has_process_group
 from fastpipe.support.wording import Log
 
 _LONGEST_BLOCK = 0.12  # of the budget

@@ -73,7 +73,7 @@ class Feed:
         layers = layers_of(inner)
         is_tied = streams is None and any(map(_needs_users_thread, layers))
         # Accelerate syncs gradients and trims metrics when its last batch is read: not early.
-        if is_accelerates(layers[-1]) or is_tied:
+        if any(map(is_accelerates, layers)) or is_tied:
             depth = 0
         if streams is None:
             return _AheadPass(inner.open_pass(allocate), Transfer(device), work, finish, depth)

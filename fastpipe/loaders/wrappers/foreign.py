@@ -2,32 +2,30 @@
 
 import copy
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from fastpipe.device import Allocate
-from fastpipe.errors import warn
 from fastpipe.loaders.cursor import Cursor
 from fastpipe.loaders.generators import Generators
+from fastpipe.loaders.ranks import has_process_group
 from fastpipe.loaders.sampler_draws import repeating_draws
 from fastpipe.loaders.samplers import (
     SamplerView,
-    ignores_ranks,
+    ShardingView,
+    draws_its_order,
     is_accelerates,
     is_stateful,
     sampler_epoch_of,
     samplers_of,
 )
-from fastpipe.loaders.seeds import has_process_group
 from fastpipe.loaders.stage import Mark, Pass, Stage
+from fastpipe.loaders.wrappers.overlap import OverlapCheck
 from fastpipe.plan.sampled import length_of
 from fastpipe.support.arguments import whole_number
 from fastpipe.support.per_process import PerProcess
@@ -39,7 +37,7 @@ _STATE = VersionedFormat(
     description="that of a wrapper around such a loader",
     advice="Load it into the same chain of loaders that saved it.",
 )
-_SHUFFLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+_ENDED = object()
 
 
 class _ForeignPlace(NamedTuple):
@@ -53,6 +51,8 @@ class _ForeignPlace(NamedTuple):
 class ForeignLoader(Stage):
     """Counts the epochs and batches of another library's loader, so that wrappers can resume."""
 
+    _marks_its_end = False
+
     def __init__(self, loader: Iterable[Any]) -> None:
         _check_is_loader(loader)
         self.loader: Any = loader
@@ -63,7 +63,8 @@ class ForeignLoader(Stage):
         self._loaded: _ForeignPlace | None = None  # a loaded position, until a pass opens
         self._is_strict = True
         self._latest: _Claim | None = None
-        self._has_warned_of_ranks = False
+        self._can_skip = not self._stateful and _can_repeat(loader, None)
+        self._overlap = OverlapCheck(loader)
         # An abandoned pass may still be inside the loader when the next one starts.
         self._lock: PerProcess[threading.RLock] = PerProcess()
 
@@ -71,7 +72,7 @@ class ForeignLoader(Stage):
     def sampler(self) -> Any:
         """The loader's sampler, or else a stand-in that only takes `set_epoch`."""
         sampler = getattr(self.loader, "sampler", None)
-        return SamplerView(None, set_epoch=self.set_epoch) if sampler is None else sampler
+        return ShardingView(None, set_epoch=self.set_epoch) if sampler is None else sampler
 
     @property
     def batch_sampler(self) -> Any:
@@ -83,7 +84,6 @@ class ForeignLoader(Stage):
         return SamplerView(real, sampler=listener)
 
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
-        self._warn_if_unsharded()
         lock = self._lock.get(threading.RLock)
         rank = torch.distributed.get_rank() if has_process_group() else 0
         with lock:
@@ -189,7 +189,8 @@ class ForeignLoader(Stage):
         workers = {"workers_ran": getattr(plain, "_iterator", None) is not None}
         with repeating_draws([plain, *samplers_of(self.loader)], rank, start.draws) as draws:
             iterator = iter(self.loader)
-            deque(islice(iterator, start.batches), maxlen=0)  # the only way to skip batches
+            for _ in range(start.batches):  # the only way to skip batches
+                next(iterator, None)
             redrawn = draws() if start.batches else None
 
         def drawn() -> Any:
@@ -209,12 +210,14 @@ class ForeignLoader(Stage):
     ) -> Iterator[tuple[Mark, Any]]:
         """Each mark holds the loader's state just after its batch, since the loader runs ahead."""
         epoch, count, told, loader_state, drawn = start
-        for batch in iterator:
+        comparison = self._overlap.watch()
+        # Not a for loop, whose `iter()` would start Ray's loader, its own iterator, once more.
+        while (batch := next(iterator, _ENDED)) is not _ENDED:
             if count == start.batches:
                 self._check_sampler_stayed(told if resumed else None)
                 drawn = draws()
             place = _ForeignPlace(epoch, count + 1, told, self._snapshot(), drawn)
-            yield Mark(epoch, rank, count, place), batch
+            yield Mark(epoch, rank, count, place, None, comparison(batch)), batch
             count += 1
         if count == 0 and loader_state is not None:
             # The state was saved after an epoch's last batch, so that pass was empty. Run the next.
@@ -233,23 +236,6 @@ class ForeignLoader(Stage):
                 f"The state was saved in epoch {resumed_in}, but the wrapped loader has set its "
                 f"sampler back to epoch {named}, so samples would repeat. Leave the sampler's "
                 "epoch to set_epoch, or pass strict=False to load_state_dict to go on."
-            )
-
-    def _warn_if_unsharded(self) -> None:
-        if self._has_warned_of_ranks or is_accelerates(self.loader) or not has_process_group():
-            return
-        batches = getattr(self.loader, "batch_sampler", None)
-        holder = self.loader if batches is None else batches
-        is_plain = batches is None or type(batches).__name__ == "BatchSampler"
-        unsharded = is_plain and ignores_ranks(getattr(holder, "sampler", None))
-        if unsharded and torch.distributed.get_world_size() > 1:
-            self._has_warned_of_ranks = True
-            warn(
-                "This wrapped DataLoader gives every rank all of its samples: Lightning and "
-                "Accelerate shard a DataLoader only while it is bare. Give it "
-                "sampler=DistributedSampler(dataset), or wrap what accelerator.prepare returns, or "
-                "use fastpipe.DataLoader. If this rank should see all of this dataset, pass "
-                "sampler=DistributedSampler(dataset, num_replicas=1, rank=0)."
             )
 
 
@@ -316,7 +302,7 @@ def _set_workers_running(loader: Any, running: bool) -> None:
 
 def _can_repeat(loader: Any, draws: Any) -> bool:
     samplers = samplers_of(loader)
-    if not any(isinstance(s, _SHUFFLERS) and not hasattr(s, "set_epoch") for s in samplers):
+    if not any(map(draws_its_order, samplers)):
         return True
     keeps_workers = getattr(_plain_loader(loader), "persistent_workers", False)
     return bool(draws) and (keeps_workers or not draws["workers_ran"])

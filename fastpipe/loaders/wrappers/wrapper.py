@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from fastpipe.device import Allocate
+from fastpipe.loaders.frameworks import show_to_ray
 from fastpipe.loaders.stage import Pass, Stage
 from fastpipe.loaders.wrappers.foreign import ForeignLoader
 
@@ -19,6 +20,8 @@ class Wrapper(Stage):
         self.loader: Any = loader
         self.inner: Stage = loader if isinstance(loader, Stage) else ForeignLoader(loader)
         self.cursor, self._given_world_size = self.inner.cursor, self.inner._given_world_size
+        self._can_skip, self._marks_its_end = self.inner._can_skip, self.inner._marks_its_end
+        show_to_ray(self)
 
     @property
     def dataset(self) -> Any:
@@ -64,8 +67,11 @@ class Wrapper(Stage):
 
 
 def layers_of(loader: Any) -> list[Any]:
-    """The loader and all that it wraps, outermost first. The last is the source of the batches."""
-    layers = [loader]
-    while isinstance(layers[-1], Wrapper | ForeignLoader):
-        layers.append(layers[-1].loader)
-    return layers
+    """The loader and all that it wraps, outermost first. The last is the source of the batches.
+
+    Of a Mix, that is the source of its first loader.
+    """
+    if isinstance(loader, Wrapper | ForeignLoader):
+        return [loader, *layers_of(loader.loader)]
+    parts = reversed(getattr(loader, "loaders", ())) if isinstance(loader, Stage) else ()
+    return [loader, *(layer for part in parts for layer in layers_of(part))]

@@ -1,0 +1,83 @@
+"""Refuses a wrapped DataLoader that gives every rank the same samples.
+
+Its sample numbers cannot be seen, and ranks may hold different data under the same numbers. So
+ranks compare their first batches. Under a sampler that takes every sample, they compare their
+datasets too, since each rank may shuffle or augment in its own way.
+"""
+
+import zlib
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import islice
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from fastpipe.batches.nested import leaves
+from fastpipe.loaders.generators import objects_held_by
+from fastpipe.loaders.ranks import group_size, require_different
+from fastpipe.loaders.samplers import is_accelerates, samplers_of, takes_every_sample
+from fastpipe.plan.sampled import COMPARED_AT, length_of
+
+_ITEMS_COMPARED = 16  # about so many of a list, or rows of an array
+_VALUES_COMPARED = 4096
+_FIX = (
+    "Frameworks shard a DataLoader only while it is bare. Give it "
+    "sampler=DistributedSampler(dataset), or wrap what the framework returns for it, or use "
+    "fastpipe.DataLoader. If each rank has its own data, or should see it all, pass "
+    "sampler=DistributedSampler(dataset, num_replicas=1, rank=0)."
+)
+_STREAM_FIX = "Make its IterableDataset give each rank a share of its own."
+
+
+class OverlapCheck:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        knows_ranks = any(hasattr(sampler, "num_replicas") for sampler in samplers_of(loader))
+        is_torchs = isinstance(getattr(loader, "_dataloader", loader), DataLoader)
+        self._is_due = is_torchs and not knows_ranks and not is_accelerates(loader)
+
+    def watch(self) -> Callable[[Any], Callable[[], None] | None]:
+        """Show the result each batch of a pass. For one of them it gives the comparison to run."""
+        if not self._is_due or group_size() == 1:
+            return lambda batch: None
+        digests: list[int | None] = []
+        wanted = min(COMPARED_AT, length_of(self._loader) or COMPARED_AT)
+
+        def show(batch: Any) -> Callable[[], None] | None:
+            if len(digests) == wanted:
+                return None
+            digests.append(_digest(leaves(batch)))
+            return partial(self._compare, digests) if len(digests) == wanted else None
+
+        return show
+
+    def _compare(self, digests: list[int | None]) -> None:
+        dataset, batches = self._loader.dataset, self._loader.batch_sampler
+        shares: list[object] = [] if None in digests else [digests]
+        if type(batches).__name__ == "BatchSampler" and takes_every_sample(batches.sampler):
+            shares.append((len(dataset), _digest(objects_held_by(dataset, 3))))
+        fix = _STREAM_FIX if isinstance(dataset, IterableDataset) else _FIX
+        require_different("a wrapped DataLoader", shares, fix)
+        self._is_due = False
+
+
+def _digest(values: Iterable[Any]) -> int | None:
+    """Of some elements of each array, list, name or number. None if there are none of those."""
+    found: list[Any] = []
+    for value in values:
+        if isinstance(value, torch.Tensor | np.ndarray) and not getattr(value, "is_sparse", False):
+            flat = (value[:: len(value) // _ITEMS_COMPARED | 1] if value.ndim else value).reshape(
+                -1
+            )
+            found.append(flat[:: len(flat) // _VALUES_COMPARED | 1].tolist())
+        elif isinstance(value, list | tuple):
+            found.append(_digest(value[:: len(value) // _ITEMS_COMPARED | 1]))
+        elif isinstance(value, dict):
+            found.append(_digest(islice(value.values(), _ITEMS_COMPARED)))
+        elif isinstance(value, str | bytes | int | float | range | PathLike):
+            found.append(value)
+    return zlib.crc32(repr(found).encode()) if any(it is not None for it in found) else None
