@@ -32,6 +32,7 @@ class CameraPlan:
     follow: dict[str, str]
     settings: SettingsTable
     seed: int | None  # None: nothing is random
+    cuts_originals: bool  # see `plan_job`
     stack: str | None
     dtype: torch.dtype
     time_first: bool  # the loader collates windows of byte strings as [time][sample]
@@ -60,7 +61,9 @@ class BatchWork:
         if list(values) != self._paths:
             self._find_cameras(batch, list(values))
         jobs = [
-            plan_job(self._read(path, values, mark), settings, self._plan.seed)
+            plan_job(
+                self._read(path, values, mark), settings, self._plan.seed, self._plan.cuts_originals
+            )
             for path, settings in self.cameras.items()
         ]
         _require_equal("numbers of samples", {job.frames.camera: job.shape[0] for job in jobs})
@@ -124,7 +127,9 @@ class BatchWork:
             if given == "auto" and path in self._plan.grey_windows and form[1] == 4:
                 given = "HW"
             self._layouts[form] = infer_layout(camera, value, is_pad) if given == "auto" else given
-        frames = read_frames(camera, value, self._layouts[form], mark, is_pad)
+        frames = read_frames(
+            camera, value, self._layouts[form], mark, is_pad, settings.channels == 4
+        )
         is_first, white = path not in self._whites, self._whites.get(path)
         pixels = frames.pixels
         if pixels is not None and pixels.is_floating_point() and settings.max_value is None:

@@ -24,6 +24,7 @@ from fastpipe.cameras.input.layouts import (
 )
 from fastpipe.cameras.input.names import mask_path, name_of, parse_cameras, select
 from fastpipe.cameras.pipeline import MultiCameraPipeline, PerCamera, preview
+from fastpipe.cameras.plan.regions import fitted_regions
 from fastpipe.cameras.plan.settings import Settings, SettingsTable
 from fastpipe.formats.codecs.image_headers import JPEG_MAGIC, PNG_MAGIC
 from fastpipe.loaders.stage import Mark, Stage
@@ -168,18 +169,21 @@ def _channels_last(name: str, value: Any, layout: str, is_pad: Any) -> NDArray[A
     layout = infer_layout(name, value, is_pad) if layout == "auto" else layout
     found = read_frames(name, value, layout, Mark(0, 0, 0), is_pad)
     if found.pixels is None:
+        regions = fitted_regions(found.sizes, found.sizes[0], "contain")
         pixels = np.empty((len(found.sizes), *found.sizes[0], 3), np.uint8)
-        decode_into(found, range(len(pixels)), pixels)
+        decode_into(found, regions, range(len(pixels)), pixels)
         pixels[found.blank] = 0
     else:
-        pixels = found.pixels.numpy()
+        pixels = found.pixels.numpy()[..., : 1 if found.channels == 2 else 3]
     return pixels.reshape(*found.lead, *pixels.shape[1:])
 
 
 def _as_levels(values: NDArray[Any], settings: Settings) -> NDArray[np.uint8]:
     """Values on an unknown scale, such as depths, are stretched from black to white."""
     if values.dtype != np.uint8:
-        values = np.nan_to_num(values * settings.std + settings.mean, posinf=0, neginf=0)
+        shown = values.shape[-1]  # of many channels, the first are shown
+        values = values * settings.std[:shown] + settings.mean[:shown]
+        values = np.nan_to_num(values, posinf=0, neginf=0)
         is_known = (settings.mean, settings.std) != (Settings.mean, Settings.std)
         least, most = (0, 1) if is_known else (min(0, values.min()), max(1, values.max()))
         values = ((values - least) * (255 / (most - least))).round().clip(0, 255)

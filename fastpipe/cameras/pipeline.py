@@ -47,10 +47,13 @@ class MultiCameraPipeline(Wrapper):
         loader: any iterable of batches: dicts or tuples, nested in any way.
         cameras: names, globs or tuple positions. A nested name is "obs/cam0", or just "cam0".
         resize: (height, width), or the side of a square.
+        fit: how a frame meets `resize`: "stretch"; "cover", which fills that size and cuts the rest
+            off evenly; or "contain", which pads with black.
         padding: black pixels added on each side before the crop.
         crop: (height, width), or the side of a square. Random in training, otherwise central.
         resized_crop: the (least, most) share of the frame's area that a random region has. The
-            region is scaled to the size of `crop`, or else of the frame.
+            region is scaled to the size of `crop`, or else of the frame. With `crop` and no
+            `resize`, it is cut from each original, whatever its size.
         flip: the chance of a horizontal flip; True is one half.
         vflip: likewise, of a vertical one.
         rot90: turn square results by none to three quarter turns.
@@ -58,12 +61,12 @@ class MultiCameraPipeline(Wrapper):
         jitter: one strength for brightness, contrast and saturation, or (brightness, contrast,
             saturation[, hue]), or a dict with those names.
         per_frame: draw for each frame, instead of once for each sample and camera.
-        mean: one value, or three for R, G and B, on the scale of 0 to 1, or else in levels.
+        mean: one value, or one for each channel, on the scale of 0 to 1, or else in levels.
         std: likewise.
         layout: the axes of one frame: "HWC", "CHW", "HW", "encoded" or "auto".
         bgr: the frames are stored as BGR. The result is always RGB.
-        channels: 1 makes frames grey and 3 makes them RGB, and both drop a fourth channel. None
-            keeps raw frames as they are, and decodes JPEG and PNG to RGB.
+        channels: 1 makes frames grey and 3 makes them RGB. Both drop a fourth channel, which 4
+            keeps. None keeps raw frames as they are, and decodes image files to RGB.
         max_value: the value of white in frames that are not 8-bit. For floats, None is 1 or 255,
             as their values show.
         follow: masks and depth maps, each with the camera whose geometry it takes, such as
@@ -84,6 +87,7 @@ class MultiCameraPipeline(Wrapper):
         cameras: str | int | Iterable[str | int],
         *,
         resize: PerCamera[int | Sequence[int]] = None,
+        fit: PerCamera[str] = "stretch",
         padding: PerCamera[int] = 0,
         crop: PerCamera[int | Sequence[int]] = None,
         resized_crop: PerCamera[Sequence[float]] = None,
@@ -113,6 +117,7 @@ class MultiCameraPipeline(Wrapper):
         self._follow = parse_follow(follow)
         self._settings = SettingsTable(
             resize=resize,
+            fit=fit,
             padding=padding,
             crop=crop,
             resized_crop=resized_crop,
@@ -134,6 +139,7 @@ class MultiCameraPipeline(Wrapper):
         if dtype not in _DTYPES:
             raise ValueError(f"dtype must be one of {_DTYPES}; got {dtype!r}")
         self._train = bool(train)
+        self._version = saved.VERSION
         self._stack = stack
         self._dtype = dtype
         self._threads = None if threads is None else max(1, whole_number(threads, "threads"))
@@ -181,6 +187,7 @@ class MultiCameraPipeline(Wrapper):
             follow=self._follow,
             settings=self._settings,
             seed=self._agreed_seed(),
+            cuts_originals=self._version > 1,
             stack=stack,
             dtype=self._dtype,
             time_first=getattr(source, "collate_fn", None) is default_collate,
@@ -196,17 +203,17 @@ class MultiCameraPipeline(Wrapper):
 
     def state_dict(self) -> dict[str, Any]:
         self._agreed_seed()
-        return saved.with_entry(
-            super().state_dict(), saved.entry(self._settings, self._seed.value, self._train)
-        )
+        own = saved.entry(self._settings, self._seed.value, self._train, self._version)
+        return saved.with_entry(super().state_dict(), own)
 
     def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
         given = self._seed.value if self._seed.is_given else None
-        own = saved.entry(self._settings, given, self._train)
-        inner_state, seed = saved.without_entry(state, own, strict=strict)
+        own = saved.entry(self._settings, given, self._train, self._version)
+        inner_state, own = saved.without_entry(state, own, strict=strict)
         super().load_state_dict(inner_state, strict=strict)
-        if seed is not None:
-            self._seed.restore(seed)
+        self._version = own["version"]
+        if own["seed"] is not None:
+            self._seed.restore(own["seed"])
 
     def __repr__(self) -> str:
         return (

@@ -24,6 +24,7 @@ from tests.cameras.pictures import encode, gap, levels, pictures
 EVERYTHING = {"resize": 22, "padding": 1, "crop": 18, "flip": True, "jitter": (0.3, 0.3, 0.3, 0.1)}
 TURNED = {**EVERYTHING, "vflip": True, "rot90": True}
 WARPED = {**TURNED, "rotate": 30, "resized_crop": (0.3, 1)}
+CUT = {**WARPED, "resize": None, "padding": 0}
 
 
 def jobs(**arguments):
@@ -52,7 +53,7 @@ def results(backend, work, device="cpu"):
 
 
 @pytest.mark.parametrize(
-    "arguments", [{}, {"channels": 1}, {"channels": 3, **EVERYTHING}, TURNED, WARPED]
+    "arguments", [{}, {"channels": 1}, {"channels": 3, **EVERYTHING}, TURNED, WARPED, CUT]
 )
 def test_the_operations_for_an_accelerator_give_the_hosts_pixels(arguments, monkeypatch):
     wanted = results(NativeBackend(1, empty), jobs(**arguments))
@@ -62,7 +63,7 @@ def test_the_operations_for_an_accelerator_give_the_hosts_pixels(arguments, monk
     torch.testing.assert_close(results(backend, work), wanted)
 
 
-@pytest.mark.parametrize("arguments", [EVERYTHING, TURNED, WARPED])
+@pytest.mark.parametrize("arguments", [EVERYTHING, TURNED, WARPED, CUT])
 def test_they_never_read_from_the_accelerator_nor_mix_in_host_tensors(arguments):
     # Meta tensors have no values, so any wait for one fails, as does a mix of devices.
     transfer = Transfer(meta := torch.device("meta"))
@@ -72,7 +73,7 @@ def test_they_never_read_from_the_accelerator_nor_mix_in_host_tensors(arguments)
     assert [output.shape[2:] for output in outputs] == [(c, 18, 18) for c in (3, 3, 1, 3)]
 
 
-@pytest.mark.parametrize("arguments", [EVERYTHING, WARPED])
+@pytest.mark.parametrize("arguments", [EVERYTHING, WARPED, CUT])
 def test_the_gpu_graph_is_constructed_and_serialised(dali, arguments):
     raw, planar, _, encoded = jobs(**arguments)
     branches = [

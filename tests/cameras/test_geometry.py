@@ -58,6 +58,7 @@ def test_rotation_is_within_a_level_of_pillows_and_its_corners_are_black(backend
 
 def test_a_resized_crop_is_within_a_level_of_pillows_and_has_no_dark_edge(backend):
     frames, arguments = pictures(16, size=(40, 60)), {"resized_crop": (0.1, 0.3), "crop": 36}
+    arguments["resize"] = (40, 60)
     result = levels(run({"cam": frames}, backend=backend, **arguments)["cam"])
     for found, frame, box in zip(result, frames.numpy(), boxes(16, **arguments), strict=True):
         wanted = Image.fromarray(frame).resize(
@@ -74,7 +75,7 @@ def boxes(count, **arguments):
 
 
 def test_regions_have_the_areas_asked_for_and_lie_anywhere_in_the_frame():
-    box = boxes(1000, resized_crop=(0.1, 0.5), crop=24)
+    box = boxes(1000, resize=(40, 60), resized_crop=(0.1, 0.5), crop=24)
     width, height = (box[:, 2:] - box[:, :2]).T
     assert np.quantile(width * height / 2400, [0, 0.5, 1]) == pytest.approx(
         [0.1, 0.3, 0.5], abs=0.02
@@ -85,7 +86,8 @@ def test_regions_have_the_areas_asked_for_and_lie_anywhere_in_the_frame():
 
 def test_a_much_smaller_result_is_antialiased(backend):
     stripes = (torch.arange(120) % 2 * 255).byte().expand(8, 120, 120)
-    result = run({"cam": stripes}, backend=backend, resized_crop=(0.5, 0.9), crop=8)["cam"]
+    arguments = {"resize": 120, "resized_crop": (0.5, 0.9), "crop": 8}
+    result = run({"cam": stripes}, backend=backend, **arguments)["cam"]
     assert (result - 0.5).abs().max() < 0.05
 
 

@@ -44,6 +44,11 @@ def test_every_form_gives_the_same_images(backend, form, lead):
     assert gap(levels(result), levels(run({"cam": frames}, **arguments)["cam"])) < 0.01
 
 
+def test_fractions_keep_their_scale_without_jitter(backend):
+    frames = pictures(2)
+    assert gap(levels(run({"cam": frames / 255}, backend=backend)["cam"]), frames) < EXACT
+
+
 @pytest.mark.parametrize("lead", [(4,), (4, 2)])
 @pytest.mark.parametrize("axis", [None, -1, -3])
 @pytest.mark.parametrize("channels", [None, 3])
@@ -81,12 +86,13 @@ def test_exif_orientation_stray_bytes_and_trailers_are_ignored(backend):
     ("shape", "results"),
     [
         ((2, 3, 8, 3), {"HWC": (2, 3, 3, 8), "CHW": (2, 3, 8, 3)}),
+        ((2, 8, 9, 5), {"HW": (2, 8, 1, 9, 5), "HWC": (2, 5, 8, 9)}),
         ((2, 4, 8, 9), {"HW": (2, 4, 1, 8, 9), "CHW": (2, 3, 8, 9)}),
     ],
 )
 def test_an_ambiguous_shape_is_refused_until_layout_settles_it(backend, shape, results):
     batch = {"cam": torch.full(shape, 255, dtype=torch.uint8)}
-    with pytest.raises(ValueError, match=r"'cam'.*ambiguous.*layout='CHW'"):
+    with pytest.raises(ValueError, match=r"'cam'.*ambiguous.*layout='(CHW|HWC)'"):
         run(batch, backend=backend)
     for layout, wanted in results.items():
         assert run(batch, backend=backend, layout=layout)["cam"].shape == wanted
@@ -271,6 +277,9 @@ def test_levels_are_known_and_max_value_keeps_other_floats(backend):
         (pictures(2), {"layout": "CHW"}, "does not fit layout='CHW'"),
         (pictures(2)[:0], {}, "does not fit"),
         (pictures(2)[..., [0, 1, 2, 0]], {}, "fourth channel.*channels=3"),
+        (pictures(2)[..., :2], {"layout": "HWC", "jitter": 0.1}, "2 channels, but jitter"),
+        (pictures(2)[..., :2], {"layout": "HWC", "channels": 3}, "channels must be 2"),
+        (pictures(2), {"std": (1, 2)}, "3 channel.*2 values"),
         (pictures(2).long(), {}, "max_value=65535"),
         (["a.jpg", "b.jpg"], {}, "holds no images"),
         (encode(pictures(2)), {"layout": "HWC"}, "holds byte strings"),

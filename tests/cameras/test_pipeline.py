@@ -166,7 +166,7 @@ def test_a_state_with_other_augmentation_is_refused():
     with pytest.raises(ValueError, match=r"seed was 0 and is 1; crop was \[20, 20\]"):
         other.load_state_dict(state)
     other.load_state_dict(state, strict=False)
-    state["augmentation"][0]["version"] = 2
+    state["augmentation"][0]["version"] = 3
     with pytest.raises(ValueError, match="Upgrade fastpipe"):
         other.load_state_dict(state, strict=False)
 
@@ -332,6 +332,8 @@ def test_mean_and_std_may_both_be_in_levels():
         ({"follow": {"cam1": "cam0"}}, "decoded maps"),
         ({"bgr": "no"}, "True or False"),
         ({"channels": 2}, "1 .grey. or 3"),
+        ({"fit": "fill", "resize": 8}, "Choices: 'stretch', 'cover', 'contain'"),
+        ({"fit": "cover"}, "give resize too"),
         ({"layout": "NCHW"}, "Did you mean 'CHW'"),
         ({"backend": "cuda"}, "Choices: 'auto', 'dali', 'torch'"),
         ({"dtype": torch.uint8}, "dtype must be"),

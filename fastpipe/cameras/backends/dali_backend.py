@@ -1,15 +1,29 @@
 """The backend that runs DALI: usually one run of one pipeline for all the cameras of a batch."""
 
+import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from fastpipe.cameras.backends.dali_graph import Branch, decoder, define_pipeline, import_dali
+from fastpipe.cameras.backends.dali_graph import (
+    REGION_PARTS,
+    Branch,
+    decoder,
+    define_pipeline,
+    import_dali,
+)
+from fastpipe.cameras.backends.decoding import decode
+from fastpipe.cameras.input.frames import Frames
 from fastpipe.cameras.plan.jobs import CameraJob
+from fastpipe.cameras.plan.regions import fitted_regions
 from fastpipe.device.transfer import Transfer
+from fastpipe.formats.codecs.image_headers import PNG_MAGIC
+from fastpipe.support.parallel import map_concurrently
 
 Graphs = dict[tuple[Branch, ...], Any]
 
@@ -86,7 +100,9 @@ class DaliBackend:
         try:
             results = pipeline.run(**inputs)  # given no stream, it returns once they are complete
         except RuntimeError as error:
-            _raise_for_damaged_frame([job for feed in feeds for job, _ in feed.work], error)
+            _raise_for_damaged_frame(
+                [job for feed in feeds for job, _ in feed.work], self._files, error
+            )
             raise
         for feed, result in zip(feeds, results, strict=True):
             parts = self._as_torch(result).split([len(job.frames.sizes) for job, _ in feed.work])
@@ -110,14 +126,14 @@ class DaliBackend:
         for number, (job, output) in enumerate(zip(jobs, outputs, strict=True)):
             pixels, source = self._raw_frames(job)
             branch = Branch.of(job, pixels, source)
-            if self._kept.has_seen_padding:  # from then on, or the graph would often be rebuilt
-                branch = branch._replace(mixes=True)
             if pixels is None:
+                if self._kept.has_seen_padding:  # from then on, or the graph would often be rebuilt
+                    branch = branch._replace(mixes=True)
                 # Each decoder has threads and buffers of its own, so cameras share one if they can.
                 feed = feeds.setdefault(
                     branch._replace(resize=job.geometry.size), _BranchInput(branch, [])
                 )
-                feed.frames += [np.frombuffer(data, np.uint8) for data in job.frames.encoded]
+                feed.frames += [np.frombuffer(data, np.uint8) for data in self._files(job.frames)]
             else:
                 # Given any torch tensor, DALI asks torch for its CUDA stream, which needs a GPU.
                 feed = feeds[number] = _BranchInput(
@@ -125,6 +141,19 @@ class DaliBackend:
                 )
             feed.work.append((job, output))
         return list(feeds.values())
+
+    def _files(self, frames: Frames) -> list[bytes]:
+        """DALI gives Pillow's pixels for PNG and plain JPEG. Other files are decoded here."""
+        files = list(frames.encoded)
+        others = [
+            index
+            for index, header in enumerate(frames.headers)
+            if header.jpeg_channels not in (1, 3) and not header.stored.startswith(PNG_MAGIC)
+        ]
+        decoded = map_concurrently(partial(_as_ppm, frames), others, most=self._threads)
+        for index, data in zip(others, decoded, strict=True):
+            files[index] = data
+        return files
 
     def _raw_frames(self, job: CameraJob) -> tuple[torch.Tensor | None, str]:
         pixels = job.frames.pixels
@@ -138,6 +167,11 @@ class DaliBackend:
         return (pixels if pixels.dtype == torch.uint8 else pixels.float()).contiguous(), source
 
 
+def _as_ppm(frames: Frames, index: int) -> bytes:
+    """Bare pixels under a header, so that they can share a decoder with the batch's other files."""
+    return b"P6 %d %d 255\n" % frames.sizes[index][::-1] + decode(frames, index).tobytes()
+
+
 def _parameter(job: CameraJob, name: str) -> Any:
     """One of `Branch.parameters`, for each frame."""
     if name == "flip":
@@ -146,7 +180,16 @@ def _parameter(job: CameraJob, name: str) -> Any:
         return (job.geometry.corner - job.settings.padding).astype(np.int32)
     if name == "warp":
         return job.geometry.matrix.astype(np.float32)
-    return job.matrix if name == "matrix" else np.repeat(job.pivot[:, None], job.channels, axis=1)
+    if name == "matrix":
+        return job.mixing.matrix
+    if name == "pivot":  # of the mean, not of the sum
+        matrix, pivot = job.mixing
+        return 0 * matrix if pivot is None else pivot * np.float32(math.prod(job.geometry.crop))
+    regions = job.geometry.regions
+    if regions is None:
+        regions = fitted_regions(job.frames.sizes, job.geometry.size, "stretch")
+    part = regions[:, REGION_PARTS.index(name)] * (-1 if name == "shift" else 1)
+    return part.astype(np.float32 if name == "scaled" else np.int32)
 
 
 def _copy_clipped(job: CameraJob, source: torch.Tensor, place: torch.Tensor) -> None:
@@ -155,21 +198,23 @@ def _copy_clipped(job: CameraJob, source: torch.Tensor, place: torch.Tensor) -> 
         place.copy_(source)
         return
     target = place if place.dtype == source.dtype else source
-    bounds = np.hstack([job.normalised.black, job.normalised.white]).tolist()
+    bounds = job.scale[:2, :, 0].T.tolist()
     for channel, (black, white) in enumerate(bounds):
         torch.clamp(source[:, :, channel], black, white, out=target[:, :, channel])
     if target is not place:
         place.copy_(source)
 
 
-def _raise_for_damaged_frame(jobs: list[CameraJob], error: RuntimeError) -> None:
+def _raise_for_damaged_frame(
+    jobs: list[CameraJob], files: Callable[[Frames], list[bytes]], error: RuntimeError
+) -> None:
     """DALI does not say which input failed, so decode the frames again, one by one."""
     dali = import_dali()
     probe = dali.Pipeline(batch_size=1, num_threads=1, device_id=None, prefetch_queue_depth=1)
     with probe:
         probe.set_outputs(decoder(dali, dali.fn.external_source(name="frame"), on_gpu=False))
     for job in jobs:
-        for index, data in enumerate(job.frames.encoded):
+        for index, data in enumerate(files(job.frames)):
             try:
                 probe.run(frame=[np.frombuffer(data, np.uint8)])
             except RuntimeError:

@@ -1,13 +1,18 @@
 """The DALI graph: a stateless transform of one batch, with every random parameter fed to it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from fastpipe.cameras.plan.jobs import CameraJob
 from fastpipe.cameras.plan.settings import FrameSize
 from fastpipe.support.extras import require
+
+# The parts of `Regions`. The shift is minus the offset.
+REGION_PARTS = ("start", "extent", "scaled", "shift")
 
 
 def import_dali() -> Any:
@@ -24,36 +29,36 @@ class Branch(NamedTuple):
     source_device: str  # "cpu" or "gpu"
     stored_dtype: torch.dtype  # DALI refuses an input that changes its type between runs
     resize: FrameSize | None
+    regions: bool  # each frame has a region of its own; otherwise all are stretched
     crop: FrameSize | None
     warp: FrameSize | None  # the result's size, if one affine warp crops, flips and rotates
     fill: float | None  # the warp's value outside the frame; None repeats the edge
     mixes: bool  # a colour matrix is applied
     pivots: bool  # contrast is jittered, which needs each frame's mean
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
+    black: tuple[float, ...]  # see `CameraJob.scale`
+    gain: tuple[float, ...]
 
     @classmethod
     def of(cls, job: CameraJob, pixels: torch.Tensor | None, source: str) -> "Branch":
         """The branch that does `job` to `pixels`, which is None for encoded frames."""
-        frames, settings, geometry = job.frames, job.settings, job.geometry
+        settings, geometry = job.settings, job.geometry
         warps = geometry.pose is not None
+        # Files keep the step where a batch happens not to need it, or the graph would be rebuilt.
+        resizes = geometry.regions is not None or (pixels is None and settings.resize)
+        black, _, gain = job.scale[..., 0].tolist()
         return cls(
             source=source,
             source_device="gpu" if pixels is not None and pixels.is_cuda else "cpu",
             stored_dtype=torch.uint8 if pixels is None else pixels.dtype,
-            resize=geometry.size if settings.resize or geometry.size != frames.sizes[0] else None,
+            resize=geometry.size if resizes else None,
+            regions=bool(resizes and not geometry.stretches),
             crop=geometry.crop if geometry.crops and not warps else None,
             warp=geometry.crop if warps else None,
             fill=0.0 if geometry.reaches_outside else None,
-            mixes=bool(
-                job.jittered
-                or settings.bgr
-                or settings.max_value
-                or job.channels != frames.channels
-            ),
+            mixes=job.mixes,
             pivots=job.jittered and settings.jitter is not None and settings.jitter.contrast > 0,
-            mean=tuple(job.mean.tolist()),
-            std=tuple(job.std.tolist()),
+            black=tuple(black),
+            gain=tuple(gain),
         )
 
     @property
@@ -61,6 +66,7 @@ class Branch(NamedTuple):
         """The inputs that the chain takes beside its frames."""
         wanted = {"flip": not self.warp, "corner": self.crop, "warp": self.warp}
         wanted |= {"matrix": self.mixes, "pivot": self.pivots}
+        wanted |= dict.fromkeys(REGION_PARTS, self.regions)
         return [name for name, used in wanted.items() if used]
 
 
@@ -109,18 +115,16 @@ def _chain(dali: Any, branch: Branch, number: int, on_gpu: bool) -> Any:
         images = images.gpu()
     if branch.source == "CHW":
         images = fn.transpose(images, perm=[1, 2, 0])
-    if branch.resize:
-        images = fn.resize(
-            images, size=list(branch.resize), interp_type=types.INTERP_LINEAR, antialias=True
-        )
+    cut = partial(fn.slice, axes=[0, 1], out_of_bounds_policy="pad")
+    resize = partial(fn.resize, interp_type=types.INTERP_LINEAR, antialias=True)
+    if branch.resize and branch.regions:
+        images = cut(images, start=given["start"], shape=given["extent"])
+        images = resize(images, size=given["scaled"])
+        images = cut(images, start=given["shift"], shape=list(branch.resize))
+    elif branch.resize:
+        images = resize(images, size=list(branch.resize))
     if branch.crop:
-        images = fn.slice(
-            images,
-            start=given["corner"],
-            shape=list(branch.crop),
-            axes=[0, 1],
-            out_of_bounds_policy="pad",
-        )
+        images = cut(images, start=given["corner"], shape=list(branch.crop))
     if branch.warp:
         images = fn.warp_affine(
             images,
@@ -135,11 +139,12 @@ def _chain(dali: Any, branch: Branch, number: int, on_gpu: bool) -> Any:
             mean = fn.reductions.mean(images, axes=[0, 1], keep_dims=True, dtype=types.FLOAT)
             offset["T"] = fn.reshape(fn.coord_transform(mean.cpu(), M=given["pivot"]), shape=[-1])
         images = fn.coord_transform(images, M=given["matrix"], dtype=types.FLOAT, **offset)
+    gain = np.ones(len(branch.gain)) if branch.mixes else np.array(branch.gain)
     return fn.crop_mirror_normalize(
         images,
         mirror=given.get("flip", 0),
-        mean=list(branch.mean),
-        std=list(branch.std),
+        mean=(-np.array(branch.black) / gain).tolist(),
+        std=(1 / gain).tolist(),
         output_layout="CHW",
         dtype=types.FLOAT,
     )

@@ -1,38 +1,40 @@
-"""JPEG and PNG decoding on the host, for the torch backend."""
-
-import math
+"""Decoding on the host, through the package's one decoder."""
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from fastpipe.cameras.backends.resizing import resize
+from fastpipe.cameras.backends.resizing import resize_into
 from fastpipe.cameras.input.frames import Frames
-from fastpipe.cameras.plan.settings import FrameSize
+from fastpipe.cameras.plan.regions import Regions, most_reduction
 from fastpipe.errors import StoreError
 from fastpipe.formats.codecs.images import decode_image
 
-# Leave the antialiasing filter enough pixels to give nearly what a full decode would.
-_LEAST_OVERSAMPLING = 1.5
 
-
-def decode_into(frames: Frames, indices: range, decoded: NDArray[np.uint8]) -> None:
+def decode_into(
+    frames: Frames, regions: Regions | None, indices: range, decoded: NDArray[np.uint8]
+) -> None:
     """Decode and resize these frames into `decoded`, which is (len(indices), H, W, 3)."""
-    size = decoded.shape[1], decoded.shape[2]
-    for index, place in zip(indices, decoded, strict=True):
-        data, stored = frames.encoded[index], frames.sizes[index]
-        try:
-            if stored == size:
-                decode_image(data, into=place)
-            else:
-                image = decode_image(data, _reduction(stored, size))
-                place[...] = resize(torch.from_numpy(image)[None], size).numpy()[0]
-        except StoreError as error:
-            raise frames.undecodable(index, error) from error
+    if regions is None:
+        for index, place in zip(indices, decoded, strict=True):
+            decode(frames, index, into=place)
+        return
+    regions = regions[indices.start : indices.stop, None].copy()
+    # A region must begin and end at whole pixels of the smaller image, or it would be shifted.
+    divisors = np.gcd.reduce(regions[:, 0, :2], axis=(1, 2))
+    reductions = np.gcd(most_reduction(regions[:, 0, 1], regions[:, 0, 2]), divisors).tolist()
+    for index, reduction, region, place in zip(
+        indices, reductions, regions, decoded[:, None], strict=True
+    ):
+        image = decode(frames, index, reduction)
+        if image.shape[:2] != frames.sizes[index]:  # only a JPEG is reduced
+            region[:, :2] //= reduction
+        resize_into(image[None], region, place)
 
 
-def _reduction(stored: FrameSize, wanted: FrameSize) -> int:
-    """By how much JPEG decoding may shrink the image, which saves most of the inverse DCT."""
-    room = min(stored[0] / wanted[0], stored[1] / wanted[1]) / _LEAST_OVERSAMPLING
-    # The factor must divide both sides, or the picture would be stretched.
-    return max(f for f in (1, 2, 4, 8) if f <= max(1, room) and math.gcd(*stored) % f == 0)
+def decode(
+    frames: Frames, index: int, reduction: int = 1, into: NDArray[np.uint8] | None = None
+) -> NDArray[np.uint8]:
+    try:
+        return decode_image(frames.encoded[index], reduction, into, frames.headers[index])
+    except StoreError as error:
+        raise frames.undecodable(index, error) from error

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 
 from fastpipe.batches.tensors import as_bits, as_tensor
+from fastpipe.cameras.plan.geometry import Doubles
 from fastpipe.cameras.plan.jobs import CameraJob
+from fastpipe.cameras.plan.regions import fitted_regions
 from fastpipe.device.transfer import Transfer
 
 # Coordinates are in fixed point, so that every device picks the same pixels.
@@ -27,13 +29,14 @@ def follow(name: str, value: Any, layout: str, job: CameraJob, transfer: Transfe
             f"{name!r} has shape {tuple(value.shape)}, but follows camera {frames.camera!r}, "
             f"which draws for each of {lead}. It needs those as its first axes."
         )
-    rows, columns = (
+    rows, columns, first, end = (
         np.rint(part[:: 1 if per_frame else frames.steps] * 2**_FRACTION_BITS).astype(np.int64)
-        for part in job.geometry.sources((height, width))
+        for part in _sources(job, height, width)
     )
-    value, rows, columns = transfer.move((value, rows + _NUDGE, columns))
-    x, y = ((rows + columns) >> _FRACTION_BITS).flatten(2).unbind(1)
-    outside = ((x < 0) | (x >= width) | (y < 0) | (y >= height))[:, None, :, None]
+    value, rows, columns, first, end = transfer.move((value, rows + _NUDGE, columns, first, end))
+    points = (rows + columns).flatten(2)
+    outside = ((points < first) | (points >= end)).any(1)[:, None, :, None]
+    x, y = (points >> _FRACTION_BITS).unbind(1)
     index = (y * width + x)[:, None, :, None].masked_fill_(outside, 0)
 
     before, after = value.shape[:axis], value.shape[axis + 2 :]
@@ -41,6 +44,20 @@ def follow(name: str, value: Any, layout: str, job: CameraJob, transfer: Transfe
     taken = pixels.gather(2, index.expand(-1, pixels.shape[1], -1, pixels.shape[3]))
     taken.masked_fill_(outside, 0)
     return taken.view(*before, *job.geometry.crop, *after).view(value.dtype)
+
+
+def _sources(job: CameraJob, height: int, width: int) -> tuple[Doubles, ...]:
+    """`Geometry.sources` in a map's pixels, and the bounds of what the camera shows, (N, 2, 1)."""
+    geometry, sizes = job.geometry, job.frames.sizes
+    regions = geometry.regions
+    if regions is None:
+        regions = fitted_regions(sizes, geometry.size, "stretch")
+    corner, extent, scaled, offset = regions[..., ::-1].swapaxes(0, 1)
+    to_map = np.divide((height, width), sizes)[:, ::-1]
+    zoom = extent / scaled * to_map
+    origin = corner * to_map - offset * zoom
+    shown = np.clip([offset, offset + scaled], 0, geometry.size[::-1]) * zoom + origin
+    return *geometry.sources(zoom, origin), *shown[..., None]
 
 
 def _height_axis(name: str, value: Any, layout: str, job: CameraJob) -> int:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from fastpipe.cameras.backends.decoding import decode_into
-from fastpipe.cameras.backends.resizing import resize
+from fastpipe.cameras.backends.resizing import resize_levels
 from fastpipe.cameras.backends.tasks import Task, run_tasks, split_samples
 from fastpipe.cameras.backends.torch_backend import TorchBackend
 from fastpipe.cameras.plan.jobs import CameraJob
@@ -38,8 +38,8 @@ class NativeBackend:
             if output.dtype != torch.float32:
                 floats = self._empty_host(output.shape, torch.float32)
                 casts.append((output, floats))
-            pixels = None if job.frames.pixels is None else job.frames.pixels.cpu()
-            _ = job.normalised, job.geometry.matrix  # cached now, or every thread would wait for it
+            pixels = None if job.frames.pixels is None else job.frames.pixels.cpu().numpy()
+            _ = job.geometry.matrix, job.mixes and job.mixing  # or every thread would wait for them
             for samples in split_samples(job, len(jobs), self._threads):
                 tasks.append(partial(_transform, job, pixels, samples, floats.numpy()))
         run_tasks(tasks, self._threads)
@@ -48,24 +48,25 @@ class NativeBackend:
 
 
 def _transform(
-    job: CameraJob, pixels: torch.Tensor | None, samples: range, output: NDArray[np.float32]
+    job: CameraJob, pixels: NDArray[np.uint8] | None, samples: range, output: NDArray[np.float32]
 ) -> None:
     """Fill these samples of `output`, (B, T, C, H, W). `pixels` is None for encoded frames."""
     geometry, frames = job.geometry, job.frames.of_samples(samples)
     part = slice(frames.start, frames.stop)
     if pixels is None:
         stored = np.empty((len(frames), *geometry.size, 3), np.uint8)
-        decode_into(job.frames, frames, stored)
+        decode_into(job.frames, geometry.regions, frames, stored)
+    elif geometry.regions is None:
+        stored = pixels[part]
     else:
-        stored = resize(pixels[part], geometry.size).numpy()
-    matrix, pivot, black, white = job.normalised
-    limits = (black, white) if job.jittered else (black - np.inf, white + np.inf)
+        stored = resize_levels(pixels[part], geometry.regions[part], geometry.size)
+    matrix, pivot = job.mixing if job.mixes else (None, None)
     kernel.transform(
         stored,
         np.ascontiguousarray(geometry.matrix[part]),
-        np.ascontiguousarray(matrix[part]),
+        b"" if matrix is None else np.ascontiguousarray(matrix[part]),
         b"" if pivot is None else np.ascontiguousarray(pivot[part]),
-        np.array([black, *limits]),
+        job.scale,
         output[samples.start : samples.stop],
         geometry.resamples,
         not geometry.reaches_outside,

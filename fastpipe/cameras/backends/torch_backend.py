@@ -40,7 +40,9 @@ class TorchBackend:
                 for samples in split_samples(job, len(jobs), self._threads):
                     frames = job.frames.of_samples(samples)
                     place = pixels.numpy()[frames.start : frames.stop]
-                    tasks.append(partial(decode_into, job.frames, frames, place))
+                    tasks.append(
+                        partial(decode_into, job.frames, job.geometry.regions, frames, place)
+                    )
             sources.append(pixels)
         run_tasks(tasks, self._threads)
         for job, pixels, output in zip(jobs, sources, outputs, strict=True):
@@ -52,14 +54,16 @@ def _transform(
 ) -> None:
     """Fill `output`, (B, T, C, H, W), from `pixels`, (B * T, H, W, C), on the same device."""
     steps = job.frames.steps
+    regions = None if job.frames.encoded else job.geometry.regions  # decoding has applied them
     largest = max(map(math.prod, (pixels.shape[1:3], job.geometry.size, job.geometry.crop)))
     most_bytes = _CPU_BYTES if output.is_cpu else _ACCELERATOR_BYTES
-    count = max(1, most_bytes // (4 * 3 * largest * steps))
+    count = max(1, most_bytes // (4 * max(3, job.channels) * largest * steps))
     for start in range(0, job.frames.samples, count):
         part = slice(start * steps, (start + count) * steps)
         frames = pixels[part] if pixels.dtype == torch.uint8 else pixels[part].float()
-        planes = resize(frames, job.geometry.size).permute(0, 3, 1, 2)
-        planes = _apply_geometry(job.geometry, planes, part, transfer)
+        if regions is not None:
+            frames = resize(frames, regions[part], job.geometry.size, transfer)
+        planes = _apply_geometry(job.geometry, frames.permute(0, 3, 1, 2), part, transfer)
         place = output[start : start + count]
         place.copy_(_apply_colours(job, planes, part, transfer).view(place.shape))
 
@@ -98,10 +102,12 @@ def _apply_colours(
     job: CameraJob, planes: torch.Tensor, part: slice, transfer: Transfer
 ) -> torch.Tensor:
     """Channel by channel, since a GPU's matrix product may round to TF32."""
-    colours = job.normalised
-    matrix, black, white = transfer.move((colours.matrix[part], colours.black, colours.white))
+    black, white, gain = transfer.move(job.scale)
     values = planes.to(torch.float32, memory_format=torch.contiguous_format).flatten(2)
-    offset = black
+    if not job.mixes:
+        return torch.mul(values, gain).add_(black)
+    colours, offset = job.mixing, black
+    matrix = transfer.move(colours.matrix[part])
     if colours.pivot is not None:
         weighted = transfer.move(colours.pivot[part]) * values.sum(2)[:, None]
         offset = black + weighted.sum(2, keepdim=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from fastpipe.errors import StoreError
+from fastpipe.formats.codecs.image_headers import ImageHeader
 from fastpipe.loaders.stage import Mark
 
 
@@ -20,6 +21,7 @@ class Frames:
     fourth: torch.Tensor | None = None  # a channel that is left out of `pixels`
     white: float = 255  # where `max_value` is not given
     encoded: list[bytes] = field(default_factory=list)
+    headers: list[ImageHeader] = field(default_factory=list)
     blank: list[int] = field(default_factory=list)  # empty padding frames, which come out black
 
     @property

@@ -1,6 +1,5 @@
 """From a camera's value, as the user's loader gives it, to `Frames`."""
 
-import math
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -16,9 +15,11 @@ from fastpipe.loaders.stage import Mark
 
 _FRAME_AXES = {"HWC": 3, "CHW": 3, "HW": 2, "encoded": 1}
 _FORMS = (
-    "A camera is (B, [T,] H, W, C), (B, [T,] C, H, W) or (B, [T,] H, W) with 1, 3 or 4 channels, "
-    "or JPEG or PNG data as lists of bytes or as zero-padded uint8 rows (B, [T,] length)."
+    "A camera is (B, [T,] H, W, C), (B, [T,] C, H, W) or (B, [T,] H, W), and needs layout unless "
+    "it has 1, 3 or 4 channels; or image files, as lists of bytes or as zero-padded uint8 rows "
+    "(B, [T,] length)."
 )
+_USUAL_CHANNELS = (1, 3, 4)
 
 
 def holds_bytes(value: Any) -> bool:
@@ -57,13 +58,15 @@ def infer_layout(camera: str, value: Any, is_pad: Any = None) -> str:
     if value.ndim == 4 and shape[-1] > 4 and windowed:
         return "HW"
     if value.ndim in (4, 5):
-        if shape[-1] in (1, 3, 4):
+        if shape[-1] in _USUAL_CHANNELS:
             readings.append("HWC")
         if shape[-3] in (1, 3) or (shape[-3] == 4 and not readings):
             readings.append("CHW")
     # Four planes are as likely a stack of grey frames as one RGBA frame.
     if value.ndim in (3, 4) and shape[-1] > 4 and (not readings or shape[-3] == 4):
         readings.append("HW")
+        if value.ndim == 4 and shape[-1] < min(shape[1:3]):  # as likely the bands of one frame
+            readings.append("HWC")
     if not readings:
         raise ValueError(
             f"Camera {camera!r} has shape {tuple(shape)}, which is not a batch of images. {_FORMS}"
@@ -86,7 +89,9 @@ def _mostly_encoded(value: torch.Tensor) -> bool:
     return encoded > 0 and 2 * encoded >= len(starts)
 
 
-def read_frames(camera: str, value: Any, layout: str, mark: Mark, is_pad: Any = None) -> Frames:
+def read_frames(
+    camera: str, value: Any, layout: str, mark: Mark, is_pad: Any = None, keeps_fourth: bool = False
+) -> Frames:
     """`is_pad` is the camera's mask, if it has one: only padding may be an empty byte string."""
     if not isinstance(value, torch.Tensor):
         if layout != "encoded":
@@ -97,7 +102,7 @@ def read_frames(camera: str, value: Any, layout: str, mark: Mark, is_pad: Any = 
     lead = tuple(value.shape[: -_FRAME_AXES[layout]])
     if len(lead) not in (1, 2) or 0 in value.shape:
         raise _misfit(camera, value, layout)
-    flat = value.reshape(math.prod(lead), *value.shape[len(lead) :])
+    flat = value.flatten(0, 1) if len(lead) == 2 else value
     if layout == "encoded":
         if value.dtype != torch.uint8:
             raise _misfit(camera, value, layout)
@@ -106,10 +111,13 @@ def read_frames(camera: str, value: Any, layout: str, mark: Mark, is_pad: Any = 
     if layout != "HWC":
         flat = flat.unsqueeze(3) if layout == "HW" else flat.permute(0, 2, 3, 1)
     count, height, width, channels = flat.shape
-    if channels not in (1, 3, 4):
+    other_end = width if layout == "CHW" else height
+    if channels not in _USUAL_CHANNELS and other_end in _USUAL_CHANNELS:
         raise _misfit(camera, value, layout)
-    fourth = flat[..., 3] if channels == 4 else None
-    return Frames(camera, mark, lead, [(height, width)] * count, flat[..., :3], fourth)
+    frames = Frames(camera, mark, lead, [(height, width)] * count, flat)
+    if channels == 4 and not keeps_fourth:
+        frames.pixels, frames.fourth = flat[..., :3], flat[..., 3]
+    return frames
 
 
 def _misfit(camera: str, value: torch.Tensor, layout: str) -> ValueError:
@@ -154,4 +162,5 @@ def _encoded_frames(frames: Frames, is_pad: Any) -> Frames:
         if len(header.tidy) < len(header.stored):  # DALI would refuse it
             encoded[index] = tidied(data, header)
         frames.sizes.append(header.size)
+        frames.headers.append(header)
     return frames

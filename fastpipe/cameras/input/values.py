@@ -37,6 +37,5 @@ def check_is_opaque(camera: str, fourth: torch.Tensor, white: float) -> None:
     if not (fourth.float() >= white).all():
         raise ValueError(
             f"Camera {camera!r} has a fourth channel that holds data, such as a stain, depth or "
-            "transparency, and only three can be kept. Pass channels=3 to drop it. To keep it, "
-            "make it a value of its own, and give that to follow=."
+            "transparency. Pass channels=4 to keep it, or channels=3 to drop it."
         )

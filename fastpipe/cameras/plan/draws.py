@@ -17,6 +17,8 @@ _AUGMENTATION = 0x43414D  # keeps these keys apart from the order's, which share
 # Each frame has 256 slots for draws. A new setting must take unused slots, so others stay the same.
 _CROP_AND_COLOUR = range(7)
 _POSE = range(7, 14)
+_TRIES = 10  # at a resized crop that fits the frame, as in torchvision
+_REGION = range(14, 16 + 2 * _TRIES)
 
 
 class Draws(NamedTuple):
@@ -80,6 +82,12 @@ def draw_pose(frames: Frames, settings: Settings, seed: int | None) -> Pose | No
         aspect=uniform[4],
         place=uniform[5:].T,
     )
+
+
+def draw_regions(frames: Frames, settings: Settings, seed: int) -> tuple[NDArray[np.float64], ...]:
+    """From 0 to 1: each try's area and aspect, both (tries, N), and each region's place, (N, 2)."""
+    uniform = _uniform(frames, settings, seed, _REGION)
+    return uniform[2::2], uniform[3::2], uniform[:2].T
 
 
 def _uniform(frames: Frames, settings: Settings, seed: int, numbers: range) -> NDArray[np.float64]:

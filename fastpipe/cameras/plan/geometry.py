@@ -3,7 +3,6 @@
 Points are (x, y), with (0, 0) at the frame's top left corner, so pixels' centres are at halves.
 """
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,17 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastpipe.cameras.plan.draws import Pose
+from fastpipe.cameras.plan.regions import Regions, region_extent
 from fastpipe.cameras.plan.settings import FrameSize, Settings
 
 Doubles = NDArray[np.float64]
-_WIDEST_ASPECT = math.log(4 / 3)  # a resized crop's most distortion, as in torchvision
 
 
 @dataclass
 class Geometry:
-    """From frames of `size`, once they are resized, to results of `crop`."""
+    """From originals, through their `regions`, to frames of `size`, and on to results of `crop`."""
 
     settings: Settings
+    regions: Regions | None  # None if the originals have that size
+    stretches: bool  # each region is a whole original, and fills the frame
     size: FrameSize
     crop: FrameSize
     corner: NDArray[np.int64]  # (N, 2): the crop's top and left in the padded frame
@@ -67,19 +68,21 @@ class Geometry:
         centre = corner + extent / 2 - self.settings.padding
         return np.concatenate([linear, (centre - linear @ (result / 2))[..., None]], axis=2)
 
-    def sources(self, extent: tuple[float, float], origin: float = 0) -> tuple[Doubles, Doubles]:
+    def sources(self, zoom: Doubles, origin: Doubles) -> tuple[Doubles, Doubles]:
         """(N, 2, H, 1) and (N, 2, 1, W), whose sum is the point that each pixel comes from.
 
-        The frame begins at `origin`, and its height and width count as `extent`.
+        A point of the frame is given as `point * zoom + origin`. Both are (N or 1, 2).
         """
-        matrix = (self.matrix * np.divide(extent, self.size)[::-1, None])[..., None, None]
-        down, across = (np.arange(length) + 0.5 for length in self.crop)
-        return matrix[:, :, 1] * down[:, None] + matrix[:, :, 2] + origin, matrix[:, :, 0] * across
+        matrix = self.matrix * zoom[..., None]
+        matrix[..., 2] += origin
+        across, down, start = np.moveaxis(matrix, 2, 0)[..., None, None]
+        rows, columns = (np.arange(length) + 0.5 for length in self.crop)
+        return down * rows[:, None] + start, across * columns
 
     @cached_property
     def grid(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """`sources` from -1 to 1, as `grid_sample` takes them."""
-        rows, columns = self.sources((2, 2), origin=-1)
+        rows, columns = self.sources(2 / np.array([self.size[::-1]]), np.full((1, 2), -1.0))
         return rows.astype(np.float32), columns.astype(np.float32)
 
     def _region(self, result: Doubles) -> tuple[Doubles, Doubles]:
@@ -87,11 +90,5 @@ class Geometry:
         if self.pose is None or not self.settings.resized_crop:
             return self.corner[:, ::-1].astype(float), result
         frame = np.array(self.size[::-1], float) + 2 * self.settings.padding
-        # `stretch` is log(share of the frame's width / share of its height). It is limited to
-        # regions that fit in the frame, so that the drawn area never has to shrink.
-        width, height = np.log(result / frame)
-        limit = -np.log(self.pose.area)
-        least, most = (np.clip(width - height + s * _WIDEST_ASPECT, -limit, limit) for s in (-1, 1))
-        stretch = least + self.pose.aspect * (most - least)
-        extent = frame * np.exp((np.outer(stretch, [1, -1]) - limit[:, None]) / 2)
+        extent = region_extent(frame, result, self.pose.area, self.pose.aspect)
         return self.pose.place * (frame - extent), extent

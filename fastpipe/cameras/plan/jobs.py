@@ -1,8 +1,8 @@
 """Everything that a backend needs to know about one camera in one batch."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,14 +11,15 @@ from numpy.typing import NDArray
 
 from fastpipe.cameras.input.frames import Frames
 from fastpipe.cameras.plan.colour import colour_map, to_rgb
-from fastpipe.cameras.plan.draws import central, draw, draw_pose
+from fastpipe.cameras.plan.draws import Draws, central, draw, draw_pose
 from fastpipe.cameras.plan.geometry import Geometry
+from fastpipe.cameras.plan.regions import fitted_regions, resized_crops
 from fastpipe.cameras.plan.settings import FrameSize, Settings
 
 _MOST_SHRINKING = 2  # beyond this, bilinear sampling would skip pixels
 
 
-class Normalised(NamedTuple):
+class Mixing(NamedTuple):
     """The colour map and the normalisation in one, so that clipping can come last.
 
     A pixel becomes `matrix @ pixel + pivot @ sum_of_pixels + black`.
@@ -26,8 +27,6 @@ class Normalised(NamedTuple):
 
     matrix: NDArray[np.float32]  # (N, channels, stored channels)
     pivot: NDArray[np.float32] | None  # likewise; None without contrast jitter
-    black: NDArray[np.float32]  # (channels, 1)
-    white: NDArray[np.float32]
 
 
 @dataclass
@@ -39,8 +38,7 @@ class CameraJob:
     geometry: Geometry
     channels: int
     jittered: bool
-    matrix: NDArray[np.float32]  # to levels from 0 to 255; see `colour_map`
-    pivot: NDArray[np.float32]
+    draws: Draws
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,22 +46,36 @@ class CameraJob:
         return (*self.frames.lead, self.channels, *self.geometry.crop)
 
     @property
-    def mean(self) -> NDArray[np.float32]:
-        """For each channel, in levels."""
-        return np.resize(255 * np.array(self.settings.mean), self.channels).astype(np.float32)
+    def mixes(self) -> bool:
+        """If not, each channel of the result is `black + gain * stored`; see `scale`."""
+        converts = self.settings.bgr or self.channels != self.frames.channels
+        return bool(self.jittered or converts or self.frames.blank)
 
     @property
-    def std(self) -> NDArray[np.float32]:
-        """For each channel, in levels."""
-        return np.resize(255 * np.array(self.settings.std), self.channels).astype(np.float32)
+    def scale(self) -> NDArray[np.float32]:
+        """(3, channels, 1): the result for black, that for white, and the gain between them."""
+        settings = self.settings
+        return _scale(settings.mean, settings.std, self.channels, white_of(self.frames, settings))
 
     @cached_property
-    def normalised(self) -> Normalised:
-        mean, std = self.mean[:, None], self.std[:, None]
-        pivot = self.pivot[:, None] / std / np.float32(math.prod(self.geometry.crop))
-        return Normalised(
-            self.matrix / std, pivot if pivot.any() else None, -mean / std, (255 - mean) / std
-        )
+    def mixing(self) -> Mixing:
+        """Only for grey and RGB."""
+        brightness = self.draws.brightness.copy()
+        brightness[self.frames.blank] = 0
+        stored_to_rgb = to_rgb(self.frames.channels, self.settings.bgr)
+        draws = self.draws._replace(brightness=brightness)
+        matrix, pivot = colour_map(draws, stored_to_rgb, self.channels)
+        gain = self.scale[2]
+        pivot = pivot[:, None] * gain / np.float32(math.prod(self.geometry.crop))
+        return Mixing(matrix * gain, pivot if pivot.any() else None)
+
+
+@lru_cache
+def _scale(
+    mean: tuple[float, ...], std: tuple[float, ...], channels: int, white: float
+) -> NDArray[np.float32]:
+    means, stds = np.resize(mean, (channels, 1)), np.resize(std, (channels, 1))
+    return np.array([-means / stds, (1 - means) / stds, 1 / (white * stds)], np.float32)
 
 
 class Backend(Protocol):
@@ -73,12 +85,27 @@ class Backend(Protocol):
         """Fill each job's output, a (B, T, C, H, W) view whose samples need not be adjacent."""
 
 
-def plan_job(frames: Frames, settings: Settings, seed: int | None) -> CameraJob:
-    """Check `settings` against the frames, and draw. With no seed, nothing is random."""
-    size = settings.resize or _common_size(frames)
-    crop = settings.crop or size
-    if settings.resized_crop and not settings.padding:
-        size = _size_before_resized_crop(size, crop, settings.resized_crop[1])
+def plan_job(
+    frames: Frames, settings: Settings, seed: int | None, cuts_originals: bool = True
+) -> CameraJob:
+    """Check `settings` against the frames, and draw. With no seed, nothing is random.
+
+    Without `cuts_originals`, `resized_crop` is always drawn as it is after `resize`.
+    """
+    channels = _channels(frames, settings)
+    count, crop, regions = len(frames.sizes), settings.crop, None
+    cuts_originals &= bool(settings.resized_crop and not (settings.resize or settings.padding))
+    if crop and cuts_originals:
+        regions, size = resized_crops(frames, settings, crop, seed)
+        settings = replace(settings, resized_crop=None)
+    else:
+        size = settings.resize or _common_size(frames)
+        crop = crop or size
+        if settings.resized_crop and not settings.padding:
+            size = _size_before_resized_crop(size, crop, settings.resized_crop[1])
+    is_cut = regions is not None
+    if not is_cut and frames.sizes.count(size) < count:
+        regions = fitted_regions(frames.sizes, size, settings.fit)
     padded = size[0] + 2 * settings.padding, size[1] + 2 * settings.padding
     slack = padded[0] - crop[0], padded[1] - crop[1]
     if min(slack) < 0 and not settings.resized_crop:
@@ -91,22 +118,36 @@ def plan_job(frames: Frames, settings: Settings, seed: int | None) -> CameraJob:
             f"rot90 needs square results, but those of camera {frames.camera!r} are {crop}. Give "
             "crop or resize one number; or use flip and vflip, which together make a half turn."
         )
-    channels = settings.channels or frames.channels
-    if max(len(settings.mean), len(settings.std)) > channels:
-        raise ValueError(
-            f"Camera {frames.camera!r} is grey, but its mean or std has three values. Give it "
-            "one of each, with a dict by camera, or make it RGB with channels=3."
-        )
 
-    count = len(frames.sizes)
     draws = central(count, slack) if seed is None else draw(frames, settings, slack, seed)
-    draws.brightness[frames.blank] = 0
-    stored_to_rgb = to_rgb(frames.channels, settings.bgr) * (255 / white_of(frames, settings))
-    matrix, pivot = colour_map(draws, stored_to_rgb, channels)
-    jittered = seed is not None and settings.jitter is not None
+    corner = central(count, slack).corner if is_cut else draws.corner
     pose = draw_pose(frames, settings, seed)
-    geometry = Geometry(settings, size, crop, draws.corner, draws.flip, pose)
-    return CameraJob(frames, settings, geometry, channels, jittered, matrix, pivot)
+    stretches = settings.fit == "stretch" and not is_cut
+    geometry = Geometry(settings, regions, stretches, size, crop, corner, draws.flip, pose)
+    jittered = seed is not None and settings.jitter is not None
+    return CameraJob(frames, settings, geometry, channels, jittered, draws)
+
+
+def _channels(frames: Frames, settings: Settings) -> int:
+    """The result's channels. Only grey and RGB can be converted or jittered."""
+    stored, channels = frames.channels, settings.channels or frames.channels
+    has_colours = stored in (1, 3)
+    if channels != stored and not (has_colours and channels in (1, 3)):
+        wanted = "1 (grey) or 3 (RGB)" if has_colours else f"{stored}, or None"
+        raise ValueError(f"channels must be {wanted} for camera {frames.camera!r}; got {channels}")
+    if not has_colours and (settings.jitter or settings.bgr):
+        raise ValueError(
+            f"Camera {frames.camera!r} has {stored} channels, but jitter and bgr are for grey and "
+            "RGB frames. Leave them out, or give them to the other cameras with a dict by camera."
+        )
+    for values in (settings.mean, settings.std):
+        if len(values) not in (1, channels):
+            raise ValueError(
+                f"Camera {frames.camera!r} has {channels} channel(s), but its mean or std has "
+                f"{len(values)} values. Give it one, or one for each channel, with a dict by "
+                "camera. channels=3 makes a grey camera RGB."
+            )
+    return channels
 
 
 def _size_before_resized_crop(size: FrameSize, crop: FrameSize, most_area: float) -> FrameSize:
@@ -126,7 +167,7 @@ def _common_size(frames: Frames) -> FrameSize:
         index = next(index for index, size in enumerate(frames.sizes) if size != first)
         raise ValueError(
             f"The size of {frames.locate(index)} is {frames.sizes[index]}, but the batch's first "
-            f"frame is {first}. Set resize to bring them to one size."
+            f"frame is {first}. Set resize to bring them to one size, or resized_crop with crop."
         )
     return first
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from fastpipe.cameras.input.names import best_match
 from fastpipe.support.arguments import list_choices, one_of, whole_number
+from fastpipe.support.fitting import FITS, check_fit
 
 FrameSize = tuple[int, int]
 LAYOUTS = ("auto", "HWC", "CHW", "HW", "encoded")
@@ -32,6 +33,7 @@ class Settings:
     """One camera's arguments; see `MultiCameraPipeline`."""
 
     resize: FrameSize | None = None
+    fit: str = "stretch"
     padding: int = 0
     crop: FrameSize | None = None
     resized_crop: tuple[float, float] | None = None
@@ -89,6 +91,8 @@ class SettingsTable:
             for camera in names:
                 if (match := best_match(camera, values)) is not None:
                     chosen[camera][argument] = values[match]
+        for given in chosen.values():
+            check_fit(given.get("fit", Settings.fit), given.get("resize"))
         return {name: _on_unit_scale(name, Settings(**values)) for name, values in chosen.items()}
 
 
@@ -204,8 +208,11 @@ def _per_channel(value: Any, label: str) -> tuple[float, ...]:
         numbers = np.array(value.tolist() if hasattr(value, "tolist") else value, float).ravel()
     except (TypeError, ValueError):
         numbers = np.empty(0)
-    if len(numbers) not in (1, 3) or not np.isfinite(numbers).all():
-        raise ValueError(f"{label} must be one finite number, or three (R, G, B); got {value!r}")
+    if not (len(numbers) and np.isfinite(numbers).all()):
+        raise ValueError(
+            f"{label} must be one finite number, or three (R, G, B), or one for each channel; got "
+            f"{value!r}"
+        )
     return tuple(numbers.tolist())
 
 
@@ -221,12 +228,6 @@ def _layout(value: Any, label: str) -> str:
     return one_of(spellings.get(str(value).lower(), value), label, LAYOUTS)
 
 
-def _channels(value: Any, label: str) -> int:
-    if whole_number(value, label, 1) not in (1, 3):
-        raise ValueError(f"{label} must be 1 (grey) or 3 (RGB); got {value!r}")
-    return int(value)
-
-
 def _max_value(value: Any, label: str) -> float:
     if _number(value, label) == 0:
         raise ValueError(f"{label} is the value of white, and must be above 0")
@@ -235,6 +236,7 @@ def _max_value(value: Any, label: str) -> float:
 
 _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "resize": _size,
+    "fit": lambda value, label: one_of(value, label, FITS),
     "padding": _pixels,
     "crop": _size,
     "resized_crop": _areas,
@@ -248,6 +250,6 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "std": _std,
     "layout": _layout,
     "bgr": _switch,
-    "channels": _channels,
+    "channels": lambda value, label: whole_number(value, label, 1),
     "max_value": _max_value,
 }

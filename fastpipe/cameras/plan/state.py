@@ -8,16 +8,18 @@ from fastpipe.support.arguments import whole_number
 from fastpipe.support.versioned import VersionedFormat
 
 _KEY = "augmentation"  # holds a list, outermost last, since pipelines may wrap one another
-_FORMAT = VersionedFormat(None, 1, "a camera pipeline's", "Pass what state_dict() returned.")
+_FORMAT = VersionedFormat(None, 2, "a camera pipeline's", "Pass what state_dict() returned.")
 _AUGMENTING = (
     *("resize", "padding", "crop", "resized_crop", "flip", "vflip", "rot90", "rotate"),
-    *("jitter", "per_frame"),
+    *("jitter", "per_frame", "fit"),
 )
+# In version 1, `resized_crop` never cut from the originals. A run keeps the version it began with.
+VERSION = _FORMAT.version
 
 
-def entry(settings: SettingsTable, seed: int | None, train: bool) -> dict[str, Any]:
+def entry(settings: SettingsTable, seed: int | None, train: bool, version: int) -> dict[str, Any]:
     """What must stay the same for a resumed run to repeat the augmentation."""
-    return {**_FORMAT.header(), "seed": seed, "train": train, **settings.as_json(_AUGMENTING)}
+    return {"version": version, "seed": seed, "train": train, **settings.as_json(_AUGMENTING)}
 
 
 def with_entry(state: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
@@ -27,15 +29,15 @@ def with_entry(state: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
 
 def without_entry(
     state: dict[str, Any], own: dict[str, Any], *, strict: bool
-) -> tuple[dict[str, Any], int | None]:
-    """The wrapped loader's state, and the seed to go on with: the saved one, if `own` has none."""
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The wrapped loader's state, and `own` to go on with: given the saved seed if it has none."""
     if not isinstance(state, Mapping) or _KEY not in state:
-        return state, own["seed"]  # saved by the loader alone, or for the loader to refuse
+        return state, own  # saved by the loader alone, or for the loader to refuse
     entries = state[_KEY]
     if not (isinstance(entries, list) and entries):
         raise ValueError(f"this state is damaged: its {_KEY!r} is {entries!r}")
     *inner, saved = entries
-    _FORMAT.check(saved, "This state's augmentation")
+    version = _FORMAT.check(saved, "This state's augmentation")
     if own["seed"] is None:
         own = {**own, "seed": whole_number(saved.get("seed"), "the augmentation's seed", None)}
     differences = [
@@ -48,5 +50,6 @@ def without_entry(
             f"this state was saved with other augmentation: {'; '.join(differences)}. Restore "
             "those arguments, or pass strict=False to resume with the new ones."
         )
+    own = {**own, "version": VERSION if differences else version}
     rest = {key: value for key, value in state.items() if key != _KEY}
-    return {**rest, _KEY: inner} if inner else rest, own["seed"]
+    return {**rest, _KEY: inner} if inner else rest, own

@@ -47,6 +47,8 @@ def check_backend(device: torch.device, backend: str) -> str:
         batch["mask"] = batch["raw"][..., 0] > 127
     augment["follow"] = {"mask": "raw"}
     _compare(run(device, backend, **augment), run(host, "torch", **augment), device)
+    augment["resize"] = None  # so each region is cut from its original
+    _compare(run(device, backend, **augment), run(host, "torch", **augment), device)
     kinds = "raw and JPEG" if "jpeg" in batches[0] else "raw"
     return f"the {backend} backend on {device} gave the right pixels for {kinds} frames"
 
