@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -45,6 +46,7 @@ def options_of_path(value: Any) -> Mapping[str, Any] | None:
 class _Opener:
     def __init__(self, access: Access) -> None:
         self._access, self._recogniser = access, Recogniser(access)
+        self._resolve = cache(os.path.realpath)
 
     def open_each(self, items: Sequence[Any]) -> list[Sequence[Source]]:
         if not items:
@@ -69,34 +71,43 @@ class _Opener:
             raise FileNotFoundError("the path of the store is empty")
         path = Path(text if os.path.lexists(text) else os.path.expanduser(text))
         if path.is_dir():
-            return self._recogniser.open_folder(FolderStore(str(path)), "")
+            return self._folder(str(path))
         for file in (path, *path.parents):
             if file.is_file():
                 inner = "/".join(path.relative_to(file).parts)
-                return self._recogniser.open_file(*_in_folder(file), inner)
+                return self._recogniser.open_file(*self._in_folder(str(file)), inner)
         if not is_pattern(str(path)):
             raise _no_such_path(str(path))
         others = ""
         # The end of a glob may lie inside the files that its beginning matches.
         for outer in filter(lambda part: is_pattern(str(part)), (path, *path.parents)):
-            matches = list(map(Path, match_files(str(outer))))
-            files = [match for match in matches if match.is_file()]
+            matches = {match: os.path.isfile(match) for match in match_files(str(outer))}
             inner = "/".join(path.relative_to(outer).parts)
             # If folders or zips match, other files are skipped. No folder is, since one that does
             # not open may be a damaged episode.
             holders = [
                 match
-                for match in matches
-                if (is_zip_name(match.name) if match.is_file() else not inner)
+                for match, is_file in matches.items()
+                if (is_zip_name(match) if is_file else not inner)
             ]
             if holders:
-                return _flat([self._local(str(holder / inner)) for holder in holders])
-            stored = list(map(_in_folder, files))
+                return _flat([self._holder(holder, inner) for holder in holders])
+            stored = [self._in_folder(match) for match, is_file in matches.items() if is_file]
             if found := self._recogniser.open_files(stored, inner):
                 return found
             if stored and not others:
                 others = f". It matches {explain_file(*stored[0])}"
         raise FileNotFoundError(f"no store matches {os.path.abspath(path)}{others}")
+
+    def _holder(self, path: str, inner: str) -> Sequence[Source]:
+        return self._folder(path) if os.path.isdir(path) else self._local(str(Path(path, inner)))
+
+    def _folder(self, path: str) -> Sequence[Source]:
+        return self._recogniser.open_folder(FolderStore(path, self._resolve), "")
+
+    def _in_folder(self, file: str) -> tuple[FolderStore, str]:
+        folder, name = os.path.split(os.path.abspath(file))
+        return FolderStore(folder, self._resolve), name
 
     def _url(self, url: str, options: Mapping[str, Any]) -> Sequence[Source]:
         protocol = url.partition("://")[0]
@@ -131,11 +142,6 @@ class _Opener:
 
 def _flat(found: Sequence[Sequence[Source]]) -> list[Source]:
     return [source for sources in found for source in sources]
-
-
-def _in_folder(file: Path) -> tuple[FolderStore, str]:
-    folder, name = os.path.split(os.path.abspath(file))
-    return FolderStore(folder), name
 
 
 def _no_such_path(path: str) -> OSError:

@@ -4,6 +4,7 @@ import fnmatch
 import glob
 import os
 import re
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,17 @@ from fastpipe.stores.base import Store, join
 from fastpipe.support.parallel import map_concurrently
 
 _MAGIC = re.compile(r"[*?\[]")
+_NUMBER = re.compile(r"([0-9]{1,30})")
 
 
 def natural_order(text: str) -> tuple[list[tuple[int | str, ...]], str]:
     """A sort key that puts 2 before 10."""
-    names = (re.split(r"([0-9]{1,30})", name) for name in re.split(r"[/\\]", text))
-    return [tuple(int(p) if i % 2 else p for i, p in enumerate(parts)) for parts in names], text
+    return [*map(_with_numbers, text.replace("\\", "/").split("/"))], text
+
+
+@lru_cache(maxsize=1024)  # joined sources have the same names, and lie in the same folders
+def _with_numbers(name: str) -> tuple[int | str, ...]:
+    return tuple(int(part) if at % 2 else part for at, part in enumerate(_NUMBER.split(name)))
 
 
 def is_pattern(text: str) -> bool:

@@ -27,14 +27,16 @@ class Seekable(io.RawIOBase):
         return position
 
     def read(self, size: int | None = -1) -> bytes:
-        left = max(0, self._size - self._position)
-        length = left if size is None or size < 0 else min(size, left)
-        data = bytes(self._read(self._position, length)) if length else b""
-        self._position += len(data)
-        return data
+        return bytes(self._next(self._size if size is None or size < 0 else size))
 
     def readinto(self, buffer: Any) -> int:
         room = memoryview(buffer).cast("B")
-        data = self.read(len(room))
+        data = self._next(len(room))
         room[: len(data)] = data
         return len(data)
+
+    def _next(self, most: int) -> bytes | memoryview:
+        length = min(most, self._size - self._position)
+        data = self._read(self._position, length) if length > 0 else b""
+        self._position += len(data)
+        return data

@@ -1,9 +1,10 @@
 """One value of a store, for formats that keep many rows in one file."""
 
 import os
+import stat
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from fastpipe.errors import StoreError
@@ -51,11 +52,13 @@ class StoredFile(NamedTuple):
     def find(cls, store: Store, key: str) -> "StoredFile | None":
         path = stamp = None
         if isinstance(store, FolderStore):
-            path = os.path.realpath(os.path.join(store.local_path, key))
-            if os.path.isdir(path):
-                return None
-            if os.path.exists(path):
-                stamp = Stamp.of(os.stat(path))
+            path = os.path.join(store.local_path, key)
+            if "/" in key or os.path.islink(path):  # the store's own path is resolved already
+                path = os.path.realpath(path)
+            with suppress(OSError):  # reading it explains
+                if stat.S_ISDIR((status := os.stat(path)).st_mode):
+                    return None
+                stamp = Stamp.of(status)
         head = store.wait(store.get(key, Wanted(0, _HEAD_BYTES)))
         return None if head is None else cls(store, key, bytes(head.data), path, stamp, head[1:])
 

@@ -7,28 +7,29 @@ survives a fork, and never stops anybody from opening the file in any mode.
 
 import atexit
 import gc
+import io
 import os
 import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
 import h5py
 
 from fastpipe.errors import StoreError
+from fastpipe.stores.local.files import read_fully
 from fastpipe.stores.seekable import Seekable
 from fastpipe.stores.stored_file import StoredFile
-from fastpipe.support.allocation import new_buffer
 
 _MOST_HANDLES = 16  # each takes about a megabyte
 # HDF5 reads its metadata in pieces of a few hundred bytes, which are served from blocks.
 _LOCAL_BLOCK_BYTES, _REMOTE_BLOCK_BYTES, _MOST_BLOCKS = 2**13, 2**16, 1024
 _NAME = b"file object"
 _EXIT_SECONDS = 30
-_H5PY_ERRORS = (OSError, KeyError, RuntimeError, TypeError, ValueError)
+H5PY_ERRORS = (OSError, KeyError, RuntimeError, TypeError, ValueError)
 
 _lock = threading.RLock()
 _handles: OrderedDict[StoredFile, tuple[Any, "_BytesForH5py"]] = OrderedDict()
@@ -65,9 +66,11 @@ class _BytesForH5py:
 
 
 def _read(file: StoredFile, start: int, length: int) -> memoryview:
-    out = new_buffer(length)
-    file.read_into(out, start)
-    return out
+    if file.path is not None:
+        with file.opened() as descriptor:
+            if len(data := read_fully(descriptor, start, length)) == length:
+                return data
+    return file.read([(start, length)])[0]
 
 
 _read_once = lru_cache(_MOST_BLOCKS)(_read)
@@ -79,13 +82,12 @@ def borrowed(file: StoredFile, size: int) -> Iterator[Any]:
     if file.store.is_remote:
         _BytesForH5py(file, size).block(0)  # outside the lock, so that files fetch concurrently
     with _lock, _without_collection(file.store.is_remote):
-        if _exiting.is_set() and threading.current_thread() is not threading.main_thread():
-            raise RuntimeError("Python is exiting, so only the main thread may open HDF5 files")
+        _refuse_if_exiting()
         handle, source = _handles.pop(file, None) or (None, _BytesForH5py(file, size))
         try:
             with _explained():
                 if handle is None:
-                    handle = _open(Seekable(size, source))
+                    handle = h5py.File(_open(Seekable(size, source)))
                 yield handle
         finally:
             # Close it to break a cycle that the garbage collector cannot see: HDF5 refers to
@@ -98,6 +100,20 @@ def borrowed(file: StoredFile, size: int) -> Iterator[Any]:
             _handles[file] = handle, source
         if len(_handles) > _MOST_HANDLES:
             _handles.popitem(last=False)
+
+
+@contextmanager
+def opened_briefly(file: StoredFile) -> Iterator[Any]:
+    """A local file's FileID. It holds a descriptor, so that HDF5 reads with no Python of ours."""
+    with _lock, file.opened() as descriptor, open(descriptor, "rb", closefd=False) as reader:
+        _refuse_if_exiting()
+        with closing(_open(reader)) as opened:
+            yield opened
+
+
+def _refuse_if_exiting() -> None:
+    if _exiting.is_set() and threading.current_thread() is not threading.main_thread():
+        raise RuntimeError("Python is exiting, so only the main thread may open HDF5 files")
 
 
 @atexit.register
@@ -115,11 +131,11 @@ def _close_all() -> None:
             _lock.release()
 
 
-def _open(file: Seekable) -> Any:
-    """As `h5py.File(file, "r")`, in half the time."""
+def _open(file: io.IOBase) -> Any:
+    """As `h5py.File(file, "r").id`, in half the time."""
     access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
     access.set_fileobj_driver(h5py.h5fd.fileobj_driver, file)
-    return h5py.File(h5py.h5f.open(_NAME, h5py.h5f.ACC_RDONLY, access))
+    return h5py.h5f.open(_NAME, h5py.h5f.ACC_RDONLY, access)
 
 
 @contextmanager
@@ -156,7 +172,7 @@ def _explained() -> Iterator[None]:
         yield
     except StoreError:
         raise
-    except _H5PY_ERRORS as error:
+    except H5PY_ERRORS as error:
         raise StoreError(f"it is damaged or cut short. h5py says: {error}") from error
 
 

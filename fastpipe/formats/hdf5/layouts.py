@@ -108,6 +108,7 @@ class GroupOfFile(Hdf5Source):
     ) -> None:
         super().__init__(join(whole.name, path), entry)
         self._whole, self._path, self._named = whole, path, named
+        self._longer = _ONE_ROW_LONGER.get(path.rpartition("/")[2].partition("_")[0], ())
 
     @cached_property
     def attributes(self) -> Mapping[str, Any]:
@@ -153,8 +154,7 @@ class GroupOfFile(Hdf5Source):
     def _array_node(self, path: str) -> ArrayNode | None:
         """Without the observation after the last action, which no sample has."""
         node = super()._array_node(path)
-        longer = _ONE_ROW_LONGER.get(self._path.rpartition("/")[2].partition("_")[0], ())
-        if node and node.shape and path.partition("/")[0] in longer:
+        if self._longer and node and node.shape and path.partition("/")[0] in self._longer:
             actions = super()._array_node("actions") or super()._array_node("rewards")
             if actions and actions.shape[:1] == (node.shape[0] - 1,):
                 return node._replace(shape=(node.shape[0] - 1, *node.shape[1:]))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5l, h5r, h5s, h5t
+from h5py import h5a, h5d, h5g, h5l, h5r, h5s, h5t
 
 from fastpipe.formats.cf import ATTRIBUTES
 
@@ -67,13 +67,13 @@ def encoded(path: str) -> bytes:
     return b"/" + path.encode(errors="surrogateescape")
 
 
-def describe(handle: Any, path: str) -> GroupNode | ArrayNode | None:
+def describe(file: Any, path: str) -> GroupNode | ArrayNode | None:
     """None for a named datatype, and for an empty dataset, which has no shape."""
-    found = h5py.h5o.open(handle.id, encoded(path))
-    if isinstance(found, h5py.h5g.GroupID):
-        return _group(found)
-    shape = found.shape if isinstance(found, h5d.DatasetID) else None
-    return None if shape is None else _array(found, shape, path)
+    name = encoded(path)
+    about = h5g.get_objinfo(file, name)
+    if about.type == h5g.GROUP:
+        return _group(h5g.open(file, name), about.objno)
+    return _array(h5d.open(file, name), path) if about.type == h5g.DATASET else None
 
 
 def dimension_length(scale: Any) -> int:
@@ -111,7 +111,7 @@ def _text(name: bytes) -> str:
     return name.decode(errors="surrogateescape")
 
 
-def _group(group: Any) -> GroupNode:
+def _group(group: Any, address: tuple[int, int]) -> GroupNode:
     kinds: dict[bytes, int] = {}
     group.links.iterate(lambda name, info: kinds.__setitem__(name, info.type), info=True)
     links: dict[str, Link | None] = {}
@@ -122,10 +122,13 @@ def _group(group: Any) -> GroupNode:
             links[_text(name)] = Link(_text(group.links.get_val(name)))
         elif kind == h5l.TYPE_EXTERNAL:
             links[_text(name)] = Link(*map(_text, group.links.get_val(name)[::-1]))
-    return GroupNode(links, h5py.h5g.get_objinfo(group).objno, h5a.get_num_attrs(group) > 0)
+    return GroupNode(links, address, h5a.get_num_attrs(group) > 0)
 
 
-def _array(array: Any, shape: tuple[int, ...], path: str) -> ArrayNode:
+def _array(array: Any, path: str) -> ArrayNode | None:
+    space = array.get_space()
+    if (shape := space.get_simple_extent_dims()) is None:
+        return None
     dtype, is_plain = _type(array.get_type())
     node = ArrayNode(shape + dtype.shape, dtype.base, is_plain, "contiguous")
     if h5a.get_num_attrs(array):
@@ -141,7 +144,7 @@ def _array(array: Any, shape: tuple[int, ...], path: str) -> ArrayNode:
         filters = tuple(Filter(number, values, _text(name)) for number, _, values, name in listed)
         chunks = settings.get_chunk() + dtype.shape
         # HDF5 (2.0 still) may list chunks at wrong positions if only a later axis can grow.
-        most = array.get_space().get_simple_extent_dims(maxdims=True)
+        most = space.get_simple_extent_dims(maxdims=True)
         is_listable = most.count(h5s.UNLIMITED) != 1 or most[0] == h5s.UNLIMITED
         kind = "chunked" if is_listable else "unlistable"
         return node._replace(layout=kind, chunks=chunks, filters=filters)

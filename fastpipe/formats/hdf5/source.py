@@ -1,6 +1,6 @@
 """A group or an array of an HDF5 file, as a source."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -55,6 +55,11 @@ class Hdf5Source(GroupSource):
 
     def has_array(self, path: str) -> bool:
         return self._array_node(path) is not None
+
+    def may_hold(self, names: Sequence[str]) -> Sequence[str]:
+        return (
+            names if "data" in self._entry.names else [n for n in names if n in self._entry.names]
+        )
 
     def has_group(self, path: str) -> bool:
         found = self._find(path)

@@ -3,13 +3,18 @@
 import os
 import posixpath
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastpipe.errors import StoreError
-from fastpipe.formats.hdf5.handles import borrowed, refuse_if_being_written
+from fastpipe.formats.hdf5.handles import (
+    H5PY_ERRORS,
+    borrowed,
+    opened_briefly,
+    refuse_if_being_written,
+)
 from fastpipe.formats.hdf5.nodes import (
     ArrayNode,
     GroupNode,
@@ -26,6 +31,7 @@ from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.stored_file import StoredFile
 
 _MOST_LINKS = 16  # on the way to one node, as in HDF5
+_NODES_AHEAD = 16  # opening a file costs as much as describing four
 _TYPED = ("scale_factor", "add_offset")  # their numpy type decides that of the decoded values
 
 
@@ -42,6 +48,8 @@ class Hdf5File:
         self._nodes: dict[str, GroupNode | ArrayNode | None] = {}
         self._linked: dict[str, Hdf5File] = {}
         self._lengths: dict[str, int] = {}
+        if file.path is not None:
+            self._describe_ahead()
 
     @property
     def root(self) -> "TreeEntry":
@@ -56,8 +64,18 @@ class Hdf5File:
     def node(self, path: str) -> GroupNode | ArrayNode | None:
         if path not in self._nodes:
             with locating(join(self.name, path)), borrowed(self.stored, self.size) as handle:
-                self._nodes[path] = describe(handle, path)
+                self._nodes[path] = describe(handle.id, path)
         return self._nodes[path]
+
+    def _describe_ahead(self) -> None:
+        """The first few nodes. Among thousands of files, each would be opened again for them."""
+        paths = [""]
+        # Damage is left for `node` to explain, if that node is ever wanted.
+        with suppress(*H5PY_ERRORS), opened_briefly(self.stored) as file:
+            for path in paths:
+                node = self._nodes[path] = describe(file, path)
+                if isinstance(node, GroupNode) and len(paths) + len(node.links) <= _NODES_AHEAD:
+                    paths += [join(path, name) for name, link in node.links.items() if not link]
 
     def length_of_dimension(self, path: str) -> int:
         if path not in self._lengths:

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from fastpipe.errors import StoreError, warn
 from fastpipe.formats.abilities import Describable, Fetchable, Storage, Verifiable
 from fastpipe.formats.protocol import Position, StoredArray
 from fastpipe.formats.zarr.chunks import Chunks, Fetched
-from fastpipe.formats.zarr.decoder import ChunkDecoder, ChunkSpec
+from fastpipe.formats.zarr.decoder import ChunkSpec, shared_decoder
 from fastpipe.formats.zarr.hierarchy import Hierarchy
 from fastpipe.formats.zarr.mapping import identify_band, map_chunks, native_filters
 from fastpipe.formats.zarr.metadata import ArrayMetadata, Named
@@ -51,8 +52,7 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
         spec = ChunkSpec(
             self.chunk_shape, self.dtype, metadata.fill, nesting, self._fill is not None
         )
-        self.decoder = ChunkDecoder(self.chunks.codecs, spec)
-        self._filters = native_filters(self.chunks.codecs, self.dtype.itemsize)
+        self.decoder = shared_decoder(self.chunks.codecs, spec)
         self._may_be_pointer = not nesting and self.decoder.stored == (SELF_SIZED_BYTES, True)
         self._band_is_chunk = bool(self.shape) and self.chunks.shape[1:] == self.shape[1:]
         self._other_axes = (0,) * (len(self.shape) - 1)
@@ -65,6 +65,10 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
     @property
     def metadata(self) -> ArrayMetadata:
         return self.chunks.metadata
+
+    @cached_property
+    def _filters(self) -> tuple[str, ...] | None:
+        return native_filters(self.chunks.codecs, self.dtype.itemsize)
 
     @property
     def attributes(self) -> Mapping[str, Any]:

@@ -1,6 +1,7 @@
 """Where an array's chunks are stored, and fetching their bytes."""
 
 import itertools
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -13,6 +14,7 @@ from fastpipe.formats.zarr.shards import Shards
 from fastpipe.stores.base import ByteRange, Reply, Store, Wanted, join, too_long
 from fastpipe.stores.failures import located
 from fastpipe.stores.foreign_files import POINTER_BYTES, refuse_pointer
+from fastpipe.stores.local.folder import FolderStore
 
 Fetched = dict[Position, memoryview]  # chunks, less the absent ones
 
@@ -95,6 +97,10 @@ class Chunks:
 
     def are_all_absent(self) -> bool:
         """False also where the store cannot say."""
+        if isinstance(self._store, FolderStore):  # listing costs more, the more chunks there are
+            first = self._key_format % ((0,) * len(self.grid))
+            if os.access(f"{self._store.local_path}/{first}", os.F_OK):
+                return False
         first_name = re.escape(self.metadata.key_format.split("/")[0]).replace("%d", r"\d+")
         pattern = re.compile(first_name + (r"|(\d+)" if self.metadata.may_be_nested else ""))
         try:

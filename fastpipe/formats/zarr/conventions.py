@@ -30,7 +30,7 @@ class GroupSource(Source):
         return StoredEpisodes(read_ends(self.open_array(EPISODE_ENDS)))
 
     def frame_shapes(self) -> Shapes:
-        if not (self.has_group("data") and self.has_group("meta")):
+        if sum(map(self.has_group, self.may_hold(["data", "meta"]))) < 2:
             return super().frame_shapes()
         listed = self.array_shapes()
         return {

@@ -1,9 +1,10 @@
 """A list of codecs, made into a decoder for chunks of one shape."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numcodecs import VLenBytes, VLenUTF8
@@ -128,6 +129,20 @@ class ChunkDecoder:
         dtype = spec.dtype.newbyteorder(">" if endian == "big" else "<")
         self.is_plain = dtype.isnative and not self._array_steps
         return partial(_numbers, dtype, spec.shape), Size(spec.nbytes, True)
+
+
+_IN_USE: WeakValueDictionary[Hashable, ChunkDecoder] = WeakValueDictionary()
+
+
+def shared_decoder(codecs: Sequence[Named], spec: ChunkSpec) -> ChunkDecoder:
+    """One for all the arrays that are encoded alike. Joined stores may have 100,000 of them."""
+    fill = spec.fill is not None and (
+        spec.fill[()] if spec.dtype.hasobject else spec.fill.tobytes()
+    )
+    key = repr([*map(tuple, codecs)]), spec.shape, spec.dtype, fill, spec.nesting, spec.may_lack
+    if (decoder := _IN_USE.get(key)) is None:
+        decoder = _IN_USE[key] = ChunkDecoder(codecs, spec)
+    return decoder
 
 
 class IndexDecoder:

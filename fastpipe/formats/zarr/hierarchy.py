@@ -1,10 +1,18 @@
 """The groups and arrays of a store, found through their metadata documents."""
 
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from fastpipe.errors import StoreError
-from fastpipe.formats.zarr.metadata import Document, parse_document
+from fastpipe.formats.zarr.metadata import (
+    ArrayMetadata,
+    Document,
+    parse_array,
+    parse_document,
+    parse_shape,
+)
 from fastpipe.stores import limits
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.failures import brief, located
@@ -13,10 +21,29 @@ _NODE_FILES = {"zarr.json": 3, ".zarray": 2, ".zgroup": 2}  # where both exist, 
 _NEVER_NODES = {*_NODE_FILES, ".zattrs", ".zmetadata", ".DS_Store", "__MACOSX", ""}
 
 
+class SharedDocument(Document):
+    """Parsed once for all the stores that have the same text, as episodes of one length do."""
+
+    @cached_property
+    def metadata(self) -> ArrayMetadata:
+        return parse_array(self)
+
+    @cached_property
+    def shape(self) -> tuple[int, ...] | None:
+        """None if it is unreadable."""
+        try:
+            return parse_shape(self.get("shape"), "shape")
+        except StoreError:
+            return None
+
+
+_BY_TEXT: WeakValueDictionary[bytes, SharedDocument] = WeakValueDictionary()
+
+
 class Node(NamedTuple):
     is_array: bool
     version: int
-    document: Document
+    document: SharedDocument
 
 
 class Hierarchy:
@@ -97,7 +124,7 @@ class Hierarchy:
             raise refusal
         return None
 
-    def _document(self, key: str) -> Document | None:
+    def _document(self, key: str) -> SharedDocument | None:
         try:
             return self._read(key)
         except PermissionError:
@@ -105,12 +132,15 @@ class Hierarchy:
             if not documents:
                 raise
         found = documents.get(key)
-        return found if isinstance(found, dict) else None
+        return SharedDocument(found) if isinstance(found, dict) else None
 
-    def _read(self, key: str) -> Document | None:
+    def _read(self, key: str) -> SharedDocument | None:
         try:
-            data = self.store.read(key, limits.METADATA_BYTES)
-            return None if data is None else parse_document(data)
+            if (data := self.store.read(key, limits.METADATA_BYTES)) is None:
+                return None
+            if (document := _BY_TEXT.get(text := bytes(data))) is None:
+                document = _BY_TEXT[text] = SharedDocument(parse_document(text))
+            return document
         except NotADirectoryError:  # a stray file beside the arrays
             return None
         except (OSError, StoreError) as error:

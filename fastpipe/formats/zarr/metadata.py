@@ -68,9 +68,8 @@ class ArrayMetadata(NamedTuple):
         return self.separator.join(parts + ["%d"] * len(self.shape)) or "0"
 
 
-def parse_document(data: memoryview) -> Document:
+def parse_document(raw: bytes) -> Document:
     """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
-    raw = bytes(data)
     refuse_pointer(raw)
     if raw.startswith(b"\x1f\x8b"):  # uploaded with a Content-Encoding, which S3 does not undo
         with suppress(zlib_ng.error):  # type: ignore[arg-type]

@@ -12,7 +12,6 @@ from fastpipe.formats.protocol import Format, Source, StoredEpisodes
 from fastpipe.formats.zarr.array import ZarrArray
 from fastpipe.formats.zarr.conventions import EPISODE_ENDS, GroupSource
 from fastpipe.formats.zarr.hierarchy import Hierarchy, Node
-from fastpipe.formats.zarr.metadata import parse_array, parse_shape
 from fastpipe.formats.zarr.sliced import SlicedArray, should_slice
 from fastpipe.formats.zarr.written import ATTRIBUTE, SELECTION, stored_keys
 from fastpipe.formats.zarr.zarr_python import unwrap
@@ -29,6 +28,7 @@ from fastpipe.support.parallel import map_concurrently
 
 _CHUNK_OR_METADATA = re.compile(r"c|\d+(\.\d+)*|zarr\.json|\.zarray|\.zgroup")
 _NAMES_TRIED = 8
+_NOT_NAMES = frozenset({"", ".", ".."})
 
 
 class ZarrFormat(Format):
@@ -98,6 +98,8 @@ class ZarrSource(GroupSource):
         return super().default_keys() if written is None else written
 
     def episodes(self) -> StoredEpisodes | None:
+        if not self.is_remote and not self.may_hold(["meta"]):
+            return None
         path = join(self._path, EPISODE_ENDS)
         if self._node(EPISODE_ENDS) is None and self._holds_data(path):  # windows would cross them
             raise StoreError(
@@ -108,6 +110,8 @@ class ZarrSource(GroupSource):
 
     def may_hold(self, names: Sequence[str]) -> Sequence[str]:
         """One listing costs less than a look for each name."""
+        if self.is_array:
+            return []
         try:
             listed = set(self._hierarchy.children(self._path))
             if "data" in listed and self.has_group("data"):
@@ -117,7 +121,9 @@ class ZarrSource(GroupSource):
         return [name for name in names if name in listed]
 
     def array_shapes(self) -> dict[str, tuple[int, ...] | None]:
-        found = {"": _shape(self._node(""))} if self.is_array else dict(self._walk(""))
+        if self.is_array and (node := self._node("")):
+            return {"": node.document.shape}
+        found = dict(self._walk(""))
         return {path: found[path] for path in sorted(found, key=natural_order)}
 
     def dimension_names(self, path: str) -> tuple[str | None, ...] | None:
@@ -171,7 +177,7 @@ class ZarrSource(GroupSource):
         if missing == "fill" and self._written().get("complete") is True:
             missing = "lost"  # to_zarr writes every chunk
         try:
-            metadata = parse_array(node.document)
+            metadata = node.document.metadata
             kind = SlicedArray if should_slice(metadata) else ZarrArray
             array = kind(store, full_path, metadata, missing, self._hierarchy)
         except StoreError as error:
@@ -193,7 +199,7 @@ class ZarrSource(GroupSource):
 
     def _node(self, path: str) -> Node | None:
         path = path.strip("/")
-        if path and (self.is_array or "\0" in path or {"", ".", ".."} & set(path.split("/"))):
+        if path and (self.is_array or "\0" in path or not _NOT_NAMES.isdisjoint(path.split("/"))):
             return None
         return self._hierarchy.node(join(self._path, path))
 
@@ -209,7 +215,7 @@ class ZarrSource(GroupSource):
             if isinstance(node, Exception):
                 yield path, None
             elif node is not None and node.is_array:
-                yield path, _shape(node)
+                yield path, node.document.shape
             elif node is not None:
                 yield from self._walk(path)
             elif self._holds_data(join(self._path, path)):
@@ -232,10 +238,3 @@ class ZarrSource(GroupSource):
             return self._node(path)
         except (PermissionError, StoreError) as error:
             return error
-
-
-def _shape(node: Node | None) -> tuple[int, ...] | None:
-    try:
-        return parse_shape(node and node.document.get("shape"), "shape")
-    except StoreError:
-        return None

@@ -6,6 +6,7 @@ from fastpipe.support.allocation import new_buffer
 
 # Without O_NONBLOCK, a named pipe in a chunk's place would hang the open.
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+_SMALL_BYTES = 2**14  # making a buffer and a file object costs more than reading this much
 
 
 def fill(descriptor: int, offset: int, buffer: memoryview) -> int:
@@ -20,6 +21,10 @@ def fill(descriptor: int, offset: int, buffer: memoryview) -> int:
 
 def read_fully(descriptor: int, offset: int, length: int) -> memoryview:
     """`length` bytes, or as many as the file has."""
+    if 0 < length <= _SMALL_BYTES:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        if len(data := os.read(descriptor, length)) == length:
+            return memoryview(data)
     buffer = new_buffer(length)
     return buffer[: fill(descriptor, offset, buffer)]
 

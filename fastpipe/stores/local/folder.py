@@ -2,7 +2,8 @@
 
 import errno
 import os
-from collections.abc import Hashable, Iterator
+import stat
+from collections.abc import Callable, Hashable, Iterator
 
 from fastpipe.stores.base import Reply, Store, Wanted
 from fastpipe.stores.local.files import READ_FLAGS, read_fully, written_at
@@ -11,10 +12,15 @@ from fastpipe.stores.local.files import READ_FLAGS, read_fully, written_at
 class FolderStore(Store):
     local_path: str
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, resolve: Callable[[str], str] = os.path.realpath) -> None:
+        """`resolve` may remember its answers, for thousands of folders that share a parent."""
         self.name = os.path.abspath(folder)
         # Resolved now, so that neither a later chdir nor a moved link changes what is read.
-        self.local_path = os.path.realpath(folder)
+        parent, name = os.path.split(folder)
+        if name in ("", ".", "..") or os.name != "posix" or os.path.islink(folder):
+            self.local_path = os.path.realpath(folder)
+        else:
+            self.local_path = os.path.join(resolve(parent), name)
         self._prefix = os.path.join(self.local_path, "")
 
     async def get(self, key: str, wanted: Wanted) -> Reply | None:
@@ -40,12 +46,17 @@ class FolderStore(Store):
             raise OSError(errno.ENOENT, "the array has been deleted, moved or unmounted")
 
     def _open(self, key: str) -> int | None:
-        path = self._prefix + key
         try:
-            return os.open(path, READ_FLAGS)
+            return os.open(self._prefix + key, READ_FLAGS)
         except FileNotFoundError:
-            while path.startswith(self._prefix) and not os.path.lexists(path):
-                path = os.path.dirname(path)
-            if os.path.islink(path) and not os.path.exists(path):
-                raise OSError(errno.EIO, "a symbolic link leads nowhere", path) from None
-            return None
+            pass
+        while key:  # up to the nearest name that is there
+            try:
+                mode = os.lstat(path := self._prefix + key).st_mode
+            except OSError:
+                key = key.rpartition("/")[0]
+                continue
+            if stat.S_ISLNK(mode) and not os.path.exists(path):
+                raise OSError(errno.EIO, "a symbolic link leads nowhere", path)
+            break
+        return None
