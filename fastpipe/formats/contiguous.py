@@ -28,6 +28,7 @@ _LARGE_BAND_BYTES, _SLAB_BYTES = 2 * 2**20, 256 * 1024
 
 
 class ContiguousArray(StoredArray, Fetchable, Describable):
+    is_raw = True
     order: Literal["C", "F"] = "C"  # of the cells in a row
 
     def __init__(
@@ -52,7 +53,11 @@ class ContiguousArray(StoredArray, Fetchable, Describable):
         return (self.band_rows, *sides)
 
     def read_band(self, band: int, out: NDArray[Any], fetched: Any = None) -> None:
-        self._fill(band, 0, out, fetched)
+        self._fill(int(band) * self.band_rows, 0, out, fetched)
+
+    def read_from(self, row: int, out: NDArray[Any]) -> None:
+        """Fills `out` with the rows from `row` on, through any number of bands."""
+        self._fill(row, 0, out, None)
 
     def read_rows(
         self, band: int, places: Integers, out: NDArray[Any], targets: Integers, fetched: Any = None
@@ -64,7 +69,7 @@ class ContiguousArray(StoredArray, Fetchable, Describable):
             return super().read_chunk(position, fetched)
         corner, out = tuple(np.multiply(position[1:], sides)), self.room_for_chunk(position)
         cell = np.ravel_multi_index(corner, self.shape[1:], order=self.order)
-        self._fill(position[0], int(cell), out, None)
+        self._fill(position[0] * self.band_rows, int(cell), out, None)
         return out
 
     def chunk_map(self) -> ChunkMap | None:
@@ -94,20 +99,21 @@ class ContiguousArray(StoredArray, Fetchable, Describable):
         rows = self.rows_of(band)
         return self._start + rows.start * self._row_bytes, len(rows) * self._row_bytes
 
-    def _fill(self, band: int, cell: int, out: NDArray[Any], fetched: Any) -> None:
+    def _fill(self, row: int, cell: int, out: NDArray[Any], fetched: Any) -> None:
         """`cell` is the first that is wanted of each row."""
         if not out.size:
             return
         try:
-            self._read(band, cell, out, fetched)
+            self._read(row, cell, out, fetched)
         except (OSError, StoreError) as error:
-            raise located(error, f"array {self.name}, row {self.rows_of(band).start}") from error
+            raise located(error, f"array {self.name}, row {row}") from error
         if not self._stored.isnative:
             out.byteswap(inplace=True)
 
-    def _read(self, band: int, cell: int, out: NDArray[Any], fetched: Any) -> None:
+    def _read(self, row: int, cell: int, out: NDArray[Any], fetched: Any) -> None:
         room = out.reshape(-1).view(np.uint8).data
         if fetched is None:
-            self._file.read_into(room, self._range_of(band)[0] + cell * self.dtype.itemsize)
+            start = self._start + row * self._row_bytes + cell * self.dtype.itemsize
+            self._file.read_into(room, start)
         else:
             room[:] = fetched[: len(room)]

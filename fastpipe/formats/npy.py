@@ -150,9 +150,9 @@ class FortranArray(ContiguousArray):
         first, height = self._start + rows.start * width, self.shape[0] * width
         return [(first + cell * height, len(rows) * width) for cell in cells]
 
-    def _read(self, band: int, cell: int, out: NDArray[Any], fetched: Any) -> None:
+    def _read(self, row: int, cell: int, out: NDArray[Any], fetched: Any) -> None:
         if fetched is None:
-            rows, cells = self.rows_of(band)[: len(out)], range(cell, cell + out[0].size)
+            rows, cells = range(row, row + len(out)), range(cell, cell + out[0].size)
             step = _MOST_BAND_BYTES // min(self.shape[0] * self.dtype.itemsize, _SHORT_COLUMN_BYTES)
             fetched = [self._gather(rows, cells[at:][:step]) for at in range(0, len(cells), step)]
         values = np.frombuffer(b"".join(fetched), self.dtype)

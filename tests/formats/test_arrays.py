@@ -4,6 +4,7 @@ import os
 import pickle
 from collections import Counter
 
+import numcodecs
 import numpy as np
 import psutil
 import pytest
@@ -14,10 +15,12 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 from fastpipe import StoreError, open_arrays
-from fastpipe.formats import cache, contiguous
+from fastpipe.formats import cache, contiguous, npy
+from fastpipe.formats.arrays import large_reads
 from fastpipe.formats.arrays.selection import parts_of
 from fastpipe.formats.cache import CACHE
 from tests.datasets.stores import write_array, write_group, write_store
+from tests.formats.helpers import assert_same, values, write_v2
 
 VALUES = np.arange(11 * 7 * 5, dtype="i4").reshape(11, 7, 5)
 CHUNKS = (4, 3, 2)
@@ -138,6 +141,63 @@ def test_an_array_looks_like_one(array):
         array[0] = 1
 
 
+ROWS = np.arange(300 * 6 * 4).reshape(300, 6, 4).astype(">i4")
+
+
+@pytest.fixture(params=["npy", "fortran", "npz", "raw", "small chunks", "tiles", "hdf5"])
+def long_array(request, tmp_path, monkeypatch):
+    """Read in pieces of about 50 rows, on threads."""
+    monkeypatch.setattr(large_reads, "_PIECE_BYTES", 5000)
+    monkeypatch.setattr(large_reads, "_GAP_BYTES", 200)
+    monkeypatch.setattr(large_reads, "_THREADED_BYTES", 0)
+    monkeypatch.setattr(contiguous, "_BAND_BYTES", 300)
+    monkeypatch.setattr(npy, "_RUN_BYTES", 8)
+    kind, path = request.param, tmp_path / "x"
+    if kind in ("npy", "fortran"):
+        np.save(path := path.with_suffix(".npy"), np.array(ROWS, order="CF"[kind == "fortran"]))
+    elif kind == "npz":
+        np.savez(path, x=ROWS)
+        return open_arrays(path.with_suffix(".npz"))["x"]
+    elif kind == "hdf5":
+        with pytest.importorskip("h5py").File(path, "w") as file:
+            file["x"] = ROWS
+        path /= "x"
+    else:
+        chunks = (3, 4, 3) if kind == "tiles" else (3, 6, 4)
+        write_v2(path, ROWS, chunks, None if kind == "raw" else numcodecs.Zstd())
+    return open_arrays(path)
+
+
+def test_many_rows_are_read_past_the_cache(long_array, chunks_read):
+    scattered = [*range(5, 40), 130, 131, 140, 299, 7]
+    for index in np.s_[:, 7:290, ::2, 200:3:-3, 1::7, scattered, :]:
+        assert_same(long_array[index], ROWS[index])
+    assert not chunks_read
+    for index in np.s_[(..., 1), (slice(9, 200, 5), slice(1, 5, 2)), (scattered, 2), ::-1]:
+        assert_same(long_array[index], ROWS[index])
+    assert_same(long_array[4:250, :, [3, 0]], ROWS[4:250, :, [3, 0]])
+
+
+def test_a_large_read_fills_absent_chunks_and_refuses_damaged_ones(tmp_path):
+    path, expected = write_v2(tmp_path / "x", ROWS, (3, 6, 4), fill_value=-1), ROWS.copy()
+    (path / "10.0.0").unlink()
+    expected[30:33] = -1
+    assert_same(open_arrays(path)[31:], expected[31:])
+    (path / "20.0.0").write_bytes(b"short")
+    with pytest.raises(StoreError, match=r"chunk 20\.0\.0"):
+        open_arrays(path)[:]
+
+
+def test_only_what_outgrows_the_cache_is_decoded_past_it(tmp_path, chunks_read):
+    data = values((20, 10_000))
+    array = open_arrays(write_v2(tmp_path / "x", data, (1, 10_000), numcodecs.Zstd()))
+    with CACHE.limited_to(150_000):
+        assert_same(array[:], data)
+        assert not chunks_read
+        assert_same(array[:12], data[:12])
+        assert len(chunks_read) == 12
+
+
 def test_only_the_touched_chunks_are_decoded_and_only_once(tmp_path, chunks_read):
     write_array(write_group(tmp_path) / "x", VALUES, CHUNKS)
     for _ in range(2):
@@ -161,7 +221,7 @@ def test_huge_chunks_are_held_only_until_small_ones_fill_the_cache(tmp_path, mon
     write_array(tmp_path / "small", np.zeros((20, 10_000), "u1"), 1)
 
     def held_after(name):
-        open_arrays(tmp_path / name)[:]
+        list(open_arrays(tmp_path / name))
         return sum(entry.value.nbytes for entry in CACHE._entries.values())
 
     CACHE.clear()

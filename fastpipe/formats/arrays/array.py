@@ -11,7 +11,15 @@ from typing import Any, NoReturn, Protocol, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from fastpipe.formats.arrays.selection import AxisPart, Places, apply_rest, parts_of, split_index
+from fastpipe.formats.arrays.large_reads import is_large, read_large
+from fastpipe.formats.arrays.selection import (
+    AxisPart,
+    Places,
+    apply_rest,
+    narrowed,
+    parts_of,
+    split_index,
+)
 from fastpipe.formats.cache import CACHE, ON_READ
 from fastpipe.formats.protocol import Position, Source, StoredArray
 from fastpipe.stores.failures import FileChangedError
@@ -204,8 +212,11 @@ class CachedArray(ReadOnlyNode):
         if (on_read := ON_READ.get()) is not None:
             on_read(stored, places)
         if places and (block := CACHE.rows_from_disk(stored, places[0])) is not None:
-            for axis, within in enumerate(places[1:], 1):
-                block = block if len(within) == stored.shape[axis] else block.take(within, axis)
+            part = narrowed(block, [range(len(block)), *places[1:]])
+            block = part.copy() if part.size < block.size else block
+        elif is_large(stored, places, CACHE.limit):
+            CACHE.reads += 1
+            block = read_large(stored, places)
         else:
             block = self._from_chunks(places)
         return np.asarray(block if stored.times is None else block.view(stored.times))

@@ -72,6 +72,16 @@ def apply_rest(block: NDArray[Any], rest: tuple[Any, ...]) -> Any:
     return block[rest]
 
 
+def narrowed(values: NDArray[Any], places: Sequence[Places]) -> NDArray[Any]:
+    """One axis at a time, since numpy would pair two arrays up."""
+    for axis, within in enumerate(places):
+        if isinstance(within, range):
+            values = values[(*[_WHOLE] * axis, slice(within.start, within.stop, within.step))]
+        elif len(within) < values.shape[axis]:
+            values = values.take(within, axis)
+    return values
+
+
 def parts_of(places: Places, starts: Sequence[int]) -> list[AxisPart]:
     """`starts` has each chunk's first place."""
     parts, done = [], 0

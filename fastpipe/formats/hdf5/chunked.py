@@ -41,6 +41,7 @@ class ChunkedArray(LibraryArray, Fetchable, Verifiable):
         self.is_remote = self._file.store.is_remote
         self._chunk_bytes = math.prod(node.chunks) * node.dtype.itemsize
         self._filters = own_filters(node.filters, node.dtype.itemsize) if node.is_plain else None
+        self.is_raw = self._filters == ()
         self._listed: Integers | None = None
         self._fill: NDArray[Any] | None = None
         super().__init__(name, entry, node, as_stored, missing)

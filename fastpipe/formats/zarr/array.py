@@ -53,6 +53,7 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
             self.chunk_shape, self.dtype, metadata.fill, nesting, self._fill is not None
         )
         self.decoder = shared_decoder(self.chunks.codecs, spec)
+        self.is_raw = self.decoder.is_plain and not self.decoder.steps
         self._may_be_pointer = not nesting and self.decoder.stored == (SELF_SIZED_BYTES, True)
         self._band_is_chunk = bool(self.shape) and self.chunks.shape[1:] == self.shape[1:]
         self._other_axes = (0,) * (len(self.shape) - 1)
