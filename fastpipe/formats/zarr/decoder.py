@@ -136,9 +136,9 @@ _IN_USE: WeakValueDictionary[Hashable, ChunkDecoder] = WeakValueDictionary()
 
 def shared_decoder(codecs: Sequence[Named], spec: ChunkSpec) -> ChunkDecoder:
     """One for all the arrays that are encoded alike. Joined stores may have 100,000 of them."""
-    fill = spec.fill is not None and (
-        spec.fill[()] if spec.dtype.hasobject else spec.fill.tobytes()
-    )
+    fill: Any = spec.fill
+    if fill is not None:
+        fill = fill[()] if spec.dtype.hasobject else fill.tobytes()
     key = repr([*map(tuple, codecs)]), spec.shape, spec.dtype, fill, spec.nesting, spec.may_lack
     if (decoder := _IN_USE.get(key)) is None:
         decoder = _IN_USE[key] = ChunkDecoder(codecs, spec)
