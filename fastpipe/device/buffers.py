@@ -17,6 +17,13 @@ Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 
 # Below this the allocator reuses memory well. Above it, fresh pages cost more than the copy does.
 _SMALLEST_POOLED = 128 * 1024
+# What `weakref.finalize` would keep, at several times the cost.
+_LENT: dict[int, tuple[object, deque[NDArray[Any]], NDArray[Any]]] = {}
+
+
+def _take_back(watch: object, lent: dict[int, Any] = _LENT) -> None:  # a global may be gone at exit
+    _, idle, memory = lent.pop(id(watch))
+    idle.append(memory)
 
 
 class BufferPool:
@@ -47,8 +54,9 @@ class BufferPool:
         except IndexError:
             memory = lasting_empty((capacity,), np.dtype(np.uint8))
         # A tensor's storage refers to the array, so that lives until the tensor's last view dies.
-        array = memory[:size].view(dtype).reshape(shape)
-        weakref.finalize(array, idle.append, memory).atexit = False
+        array = np.ndarray(shape, dtype, memory)
+        watch = weakref.ref(array, _take_back)
+        _LENT[id(watch)] = watch, idle, memory
         return array
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -13,17 +13,23 @@ from fastpipe.formats.reading import Load, Reader, band_cuts
 from fastpipe.plan import Integers
 
 Readers = Mapping[Column, Reader]
+_SMALLEST_JOB, _ALL_JOBS_BYTES = 512 * 1024, 64 * 2**20
 _REQUEST_BYTES = 8 * 2**20
 _MOST_BANDS_PER_REQUEST = 256
 
 
 def make_jobs(
-    cache: Cache, readers: Readers, runs: Integers, job_bytes: int, memory: int
+    cache: Cache, readers: Readers, runs: Integers, threads: int, memory: int
 ) -> list[Job]:
-    """Jobs of about `job_bytes` that read these runs of each of the cache's columns."""
+    """Jobs that read these runs of each of the cache's columns.
+
+    They are few, since each takes the GIL from the training loop; but enough for every thread.
+    """
     jobs, loads, size = list[Job](), list[Load](), 0
     cuts = band_cuts(runs)
     bands = len(cuts) - 1
+    shared = min(bands * cache.group.band_bytes, _ALL_JOBS_BYTES)
+    job_bytes = max(_SMALLEST_JOB, shared // max(1, threads))
     for column, arena in zip(cache.group.columns, cache.arenas, strict=True):
         reader = readers[column]
         band_bytes = cache.group.grid.longest_band * column.row_bytes

@@ -48,6 +48,10 @@ class Batches(NamedTuple):
     cuts: list[int]  # batch i has the located samples from cuts[i] up to cuts[i + 1]
 
     @property
+    def size(self) -> int:
+        return len(self.cuts) - 1
+
+    @property
     def samples(self) -> slice:
         return slice(self.cuts[0], self.cuts[-1])
 
@@ -56,7 +60,8 @@ class Batches(NamedTuple):
         return range(self.located.time + self.cuts[0], self.located.time + self.cuts[-1])
 
     def split(self, count: int) -> tuple["Batches", "Batches"]:
-        return self._replace(cuts=self.cuts[: count + 1]), self._replace(cuts=self.cuts[count:])
+        located, cuts = self
+        return Batches(located, cuts[: count + 1]), Batches(located, cuts[count:])
 
 
 def locate(lookahead: Lookahead, index: SampleIndex, fields: Sequence[Field]) -> Iterator[Batches]:

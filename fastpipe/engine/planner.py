@@ -6,7 +6,7 @@ for and needs no lock.
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from fastpipe.engine.cache import Cache, Placement, Situation
@@ -14,20 +14,22 @@ from fastpipe.engine.gather import Gatherer
 from fastpipe.engine.jobs import make_jobs
 from fastpipe.engine.located import Batches
 from fastpipe.engine.lookahead import Lookahead
-from fastpipe.engine.requests import Request
+from fastpipe.engine.requests import Piece, Request
 
 _MOST_PLANNED, _MOST_ROWS_PLANNED = 512, 2**19
 _MOST_AT_ONCE = 16  # batches. Planning costs mostly for each call.
 _MOST_PLANS_PER_BATCH = 4
 _SMALLEST_GATHERED_AHEAD = 256 * 1024  # less is quicker done than handed to a thread
-_SMALLEST_JOB, _ALL_JOBS_BYTES = 512 * 1024, 16 * 2**20
+# Python is several times slower just after a wait or a large copy, while the CPU's caches are cold.
+# So a request has several batches, unless they are large.
+_MOST_TOGETHER, _MOST_BYTES_TOGETHER = 4, 32 * 2**20
 
 
 class Pace(NamedTuple):
     """How much work keeps the threads busy."""
 
     threads: int
-    depth: int  # batches gathered ahead of the consumer
+    depth: int  # batches gathered ahead of the request that the consumer has reached
     jobs_ahead: int
     sample_bytes: int
     sample_rows: int
@@ -35,20 +37,23 @@ class Pace(NamedTuple):
 
 
 class Planner:
-    def __init__(self, lookahead: Lookahead, coming: Iterator[Batches], gatherer: Gatherer) -> None:
+    def __init__(
+        self, lookahead: Lookahead, coming: Iterator[Batches], gatherer: Gatherer, singly: bool
+    ) -> None:
+        self.singly = singly  # whether each request must have one batch
         self._lookahead, self._coming, self._gatherer = lookahead, coming, gatherer
         self._waiting: deque[Batches] = deque()
         self.planned: deque[Request] = deque()
-        self._jobs, self._at_once, self._is_tight = 0, 1, False
+        self._batches, self._jobs, self._at_once, self._is_tight = 0, 0, 1, False
 
     def plan(self, caches: Sequence[Cache], pace: Pace) -> list[Request]:
         """The requests added to `planned`: none while there is enough to do."""
         added: list[Request] = []
         for count in range(_MOST_PLANNED):
-            if len(self.planned) > pace.depth and (
+            if not self._is_short(pace) and (
                 count >= _MOST_PLANS_PER_BATCH
                 or self._jobs - len(self.planned[0].jobs) >= pace.jobs_ahead
-                or len(self.planned) >= _most_planned(self.planned[-1], pace)
+                or self._batches >= _most_planned(self.planned[-1], pace)
                 or not any(cache.reads_ahead for cache in caches)
             ):
                 break
@@ -61,28 +66,37 @@ class Planner:
     def retire_first(self) -> None:
         """It has been gathered, so its slots may be used again."""
         request = self.planned.popleft()
+        self._batches -= request.batches.size
         self._jobs -= len(request.jobs)
-        self._lookahead.drop_before(request.batch.times.stop)
+        self._lookahead.drop_before(request.batches.times.stop)
 
     def withdraw(self, caches: Sequence[Cache]) -> None:
         """Take back what is planned, and the rows whose reading may not have finished."""
         planned = self.planned
-        waiting = deque([*(request.batch for request in planned), *self._waiting])
+        waiting = deque([*(request.batches for request in planned), *self._waiting])
         self.planned, self._waiting = deque(), waiting  # together, or Ctrl-C could lose a batch
         for cache in caches:
             cache.withdraw([runs for r in planned for own, runs in r.runs if own is cache])
-        self._jobs, self._at_once = 0, 1
+        self._batches, self._jobs, self._at_once = 0, 0, 1
+
+    def _is_short(self, pace: Pace) -> bool:
+        return not self.planned or self._batches - self.planned[0].batches.size < pace.depth
+
+    def _together(self, batch_size: int, pace: Pace) -> int:
+        """The most batches in a request."""
+        fitting = _MOST_BYTES_TOGETHER // (batch_size * pace.sample_bytes)
+        return 1 if self.singly else max(1, min(fitting, _MOST_TOGETHER))
 
     def _plan_some(self, caches: Sequence[Cache], pace: Pace) -> list[Request]:
         batches = self._waiting.popleft() if self._waiting else next(self._coming, None)
         while batches is not None:
             size = batches.cuts[1] - batches.cuts[0]
             most = max(1, min(self._at_once, *(cache.most_samples // size for cache in caches)))
-            if len(batches.cuts) - 1 > most:
+            if batches.size > most:
                 batches, rest = batches.split(most)
                 self._waiting.appendleft(rest)
-            count, first = len(batches.cuts) - 1, self.planned[0].batch if self.planned else batches
-            is_short, is_idle = len(self.planned) <= pace.depth, count == 1 and not self.planned
+            count, first = batches.size, self.planned[0].batches if self.planned else batches
+            is_short, is_idle = self._is_short(pace), count == 1 and not self.planned
             situation = Situation(self._lookahead, first.times.start, is_short, is_idle)
             if (placements := _place(caches, batches, situation)) is not None:
                 if count == self._at_once:
@@ -98,27 +112,28 @@ class Planner:
     def _requests(
         self, batches: Batches, caches: Sequence[Cache], placements: list[Placement], pace: Pace
     ) -> list[Request]:
-        fields = self._gatherer.field_rows(batches, caches, placements)
-        reads = any(found.stored_rows is not None for found in fields)
-        most_shares = pace.threads and -(-pace.threads // (pace.depth - 1))  # to busy every thread
-        requests, cuts = [], [cut - batches.cuts[0] for cut in batches.cuts]
-        for number, (start, stop) in enumerate(pairwise(cuts)):
-            own = Batches(batches.located, batches.cuts[number : number + 2])
-            shares = max(reads, (stop - start) * pace.sample_bytes // _SMALLEST_GATHERED_AHEAD)
-            shares = min(shares, most_shares, stop - start)
-            requests.append(Request(own, fields, range(start, stop), [], [], shares))
-        # Few jobs, since each takes the GIL from the training loop; but enough for every thread.
-        job_bytes = max(
-            _SMALLEST_JOB, _ALL_JOBS_BYTES // max(1, pace.threads) if self.planned else 0
-        )
+        cuts = [cut - batches.cuts[0] for cut in batches.cuts]
+        count = -(-batches.size // self._together(cuts[1], pace))
+        firsts = [batches.size * number // count for number in range(count + 1)]
+        enough = pace.threads and -(-pace.threads // (pace.depth - 1))  # to busy every thread
+        parts = max(1, min(cuts[1] * pace.sample_bytes // _SMALLEST_GATHERED_AHEAD, enough))
+        pieces = _pieces(cuts, firsts, parts)
+        fields = self._gatherer.field_rows(batches, caches, placements, [*chain(*pieces)])
+        reads = any(found.runs is not None for found in fields)
+        requests = []
+        for (first, end), own in zip(pairwise(firsts), pieces, strict=True):
+            size = (cuts[end] - cuts[first]) * pace.sample_bytes
+            shares = min(max(reads, size // _SMALLEST_GATHERED_AHEAD), pace.threads, len(own))
+            some = Batches(batches.located, batches.cuts[first : end + 1])
+            requests.append(Request(some, fields, own, [], [], shares))
+        self._batches += batches.size
+        starts = [cuts[first] for first in firsts]
         for cache, (_, runs, needed_at) in zip(caches, placements, strict=True):
-            edges = needed_at.searchsorted(cuts).tolist() if len(runs) else []
+            edges = needed_at.searchsorted(starts).tolist() if len(runs) else []
             for request, (start, stop) in zip(requests, pairwise(edges), strict=False):
                 if stop > start:
-                    own_runs = runs[start:stop]
-                    jobs = make_jobs(
-                        cache, self._gatherer.readers, own_runs, job_bytes, pace.memory
-                    )
+                    own_runs, readers = runs[start:stop], self._gatherer.readers
+                    jobs = make_jobs(cache, readers, own_runs, pace.threads, pace.memory)
                     request.jobs += jobs
                     request.runs.append((cache, own_runs))
                     self._jobs += len(jobs)
@@ -135,6 +150,21 @@ def _place(caches: Sequence[Cache], batches: Batches, at: Situation) -> list[Pla
     return [call() for call in calls]
 
 
+def _pieces(cuts: list[int], firsts: list[int], parts: int) -> list[list[Piece]]:
+    """By request, of which `firsts` has the first batches. Each batch is cut in `parts`."""
+    pieces, number = list[list[Piece]](), 0
+    for first, end in pairwise(firsts):
+        pieces.append([])
+        for batch, (start, stop) in enumerate(pairwise(cuts[first : end + 1])):
+            step = -(-(stop - start) // parts)
+            for at in range(0, stop - start, step):
+                planned = slice(start + at, min(start + at + step, stop))
+                pieces[-1].append(Piece(number, batch, planned, slice(at, at + step)))
+                number += 1
+    return pieces
+
+
 def _most_planned(like: Request, pace: Pace) -> int:
     """A planned row costs several integers, which may be far more than its values."""
-    return min(_MOST_PLANNED, _MOST_ROWS_PLANNED // (len(like.samples) * pace.sample_rows))
+    samples = like.batches.cuts[1] - like.batches.cuts[0]
+    return min(_MOST_PLANNED, _MOST_ROWS_PLANNED // (samples * pace.sample_rows))

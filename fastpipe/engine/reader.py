@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -44,7 +45,7 @@ class Engine:
             for f in fields
             if f.column
         }
-        self.pool = BufferPool(most_idle=4 * len(fields) + 8)
+        self.pool = BufferPool(most_idle=5 * len(fields) + 8)
         self.turn = threading.Lock()  # held by the pass that is making a batch
         self.caches: list[Cache] | None = None
         self.holder: _Run | None = None  # the pass that has work planned in the caches
@@ -59,7 +60,7 @@ class Engine:
         spans: Iterator[Span],
         later: Iterator[Span] | None,
         allocate: Allocate | None,
-        build: Callable[[list[Any]], Any],
+        build: Callable[[Sequence[Any]], Any],
     ) -> "EnginePass":
         """`Lookahead` says what `later` is. `build` makes a batch from its values."""
         for reader in self.readers.values():
@@ -71,7 +72,11 @@ class Engine:
         jobs_ahead = _JOBS_AHEAD_PER_THREAD * threads
         if threads and any(column.is_remote for column in self.readers):
             jobs_ahead += 2 * self.requests
-        size = sum(f.column.row_bytes * len(f.window.steps) for f in fields if f.column)
+        size = sum(
+            f.column.row_bytes * len(f.window.steps) * (4 if f.as_fraction else 1)
+            for f in fields
+            if f.column
+        )
         rows = sum(len(window.steps) for window in {field.window for field in fields})
         return Pace(threads, self.budget.depth, jobs_ahead, size, rows, self.memory)
 
@@ -88,7 +93,7 @@ class Engine:
 
         Strings may be longer than a sample of them was, and `decoded_dir` may fill up.
         """
-        self.clock = request.batch.times.stop
+        self.clock = request.batches.times.stop
         for cache, runs in request.runs:
             for column, arena in zip(cache.group.columns, cache.arenas, strict=True):
                 if arena.dtype.hasobject:
@@ -114,15 +119,21 @@ class _Run:
         self._engine, self._lookahead = engine, lookahead
         self._gatherer = Gatherer(engine.fields, engine.readers, engine.pool, allocate)
         coming = locate(lookahead, engine.index, engine.fields)
-        self._planner = Planner(lookahead, coming, self._gatherer)
+        # Several batches to a request would run a sampler further ahead, and repeat failed fetches.
+        singly = not engine.demand.is_foreseen or any(column.is_remote for column in engine.readers)
+        self._planner = Planner(lookahead, coming, self._gatherer, singly)
+        self._collected: deque[Sequence[Any]] = deque()
         self._workers: Workers | None = None
         self._is_closed = False
 
-    def next_values(self) -> list[Any]:
-        with self._engine.turn:
-            if self._is_closed:
-                raise Stopped
-            return self._next_values()
+    def next_values(self) -> Sequence[Any]:
+        while not self._is_closed:
+            if self._collected:
+                return self._collected.popleft()
+            with self._engine.turn:
+                if not self._is_closed:
+                    self._collect()
+        raise Stopped
 
     def close(self) -> None:
         """Never waits for its turn, since the garbage collector calls this too."""
@@ -160,7 +171,7 @@ class _Run:
         self._planner.withdraw(caches or ())
         self._workers, engine.holder, engine.caches = None, None, caches
 
-    def _next_values(self) -> list[Any]:
+    def _collect(self) -> None:
         engine, planner, workers = self._engine, self._planner, self._workers
         if workers is None or workers.is_stopped:  # as when another's taking over was interrupted
             workers = self._take_over()
@@ -172,20 +183,26 @@ class _Run:
         if not planner.planned:
             raise self._lookahead.failure or Stopped
         request = planner.planned[0]
-        values = workers.collect(request)
+        try:
+            self._collected += workers.collect(request)
+        except Exception:
+            if request.batches.size == 1 or self._is_closed:
+                raise
+            planner.singly = True  # so that the batches before the faulty one are delivered
+            self._give_back()
+            return
         engine.caches = None
         planner.retire_first()
         if engine.note_delivered(request):
             self._give_back()
         else:
             engine.caches = caches
-        return values
 
 
 class EnginePass(Iterator[Any]):
     """One pass's batches. Closing it, from any thread, or dropping it stops its threads."""
 
-    def __init__(self, run: _Run, build: Callable[[list[Any]], Any]) -> None:
+    def __init__(self, run: _Run, build: Callable[[Sequence[Any]], Any]) -> None:
         self._run, self._build = run, build
         self.close = weakref.finalize(self, run.close)  # also runs at exit
 

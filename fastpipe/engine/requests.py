@@ -1,6 +1,6 @@
-"""What the planner asks of the threads: one `Request` for each batch."""
+"""What the planner asks of the threads: one `Request` for each batch, or for a few."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -25,32 +25,41 @@ class FieldRows(NamedTuple):
 
     arena: NDArray[Any]
     rows: Integers  # of the arena, shaped (samples, [time])
-    stored_rows: Integers | None = None  # of the column, if any of `rows` is a LEFT_ROW
+    runs: list[Integers] | None = None  # by piece: what to read in place of each LEFT_ROW, if any
+
+
+class Piece(NamedTuple):
+    """Some samples of one batch, which one thread gathers."""
+
+    number: int  # among all that were planned together
+    batch: int  # in its request
+    planned: slice  # its samples, among all that were planned together
+    within: slice  # the same, in its batch
 
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """One batch on its way, in two stages.
+    """Consecutive batches on their way, in two stages.
 
     First its `jobs` decode the bands that it is the first to need, into slots set aside for them.
     They may run long before its turn. Once they, and the jobs of all earlier requests, are done,
     it is ready. Then, shortly before its turn, its values are gathered: from the caches, and for
     rows that no cache holds, from the source.
 
-    Its slots are not used again until it has been delivered, so no job ever waits for another.
+    Its slots are not used again until it has been collected, so no job ever waits for another.
     """
 
-    batch: Batches  # this one alone
+    batches: Batches
     fields: list[FieldRows]
-    samples: range  # its own, among those of `fields`
+    pieces: list[Piece]
     jobs: list[Job]
     runs: list[tuple[Cache, Integers]]  # what its jobs read into each cache
-    shares: int  # how many threads divide the gather; 0 leaves it to the consumer
+    shares: int  # how many threads divide the pieces; 0 leaves it to the consumer
 
     # Set as the work proceeds.
-    number: int = 0
+    number: int = 0  # of its first batch
     tasks_left: int = 0
     is_done: bool = False  # the threads have nothing more to do for it
-    outs: list[NDArray[Any]] | None = None
-    values: list[Any] | None = None
+    outs: list[list[NDArray[Any]]] = field(default_factory=list)  # by field, and then by batch
+    values: list[list[Any]] = field(default_factory=list)  # likewise
     error: BaseException | None = None

@@ -48,7 +48,8 @@ class Workers:
         self._advanced: SimpleQueue[None] = SimpleQueue()
         self._busy: set[_Inbox] = set()  # of the threads that have not ended
         self._awaited: Request | None = None
-        self._delivered, self._hurry_until = 0, _HURRIED_BATCHES
+        self._reached = 0  # the batches that the consumer has collected, or is waiting for
+        self._hurry_until = _HURRIED_BATCHES
         # All else belongs to whichever thread is draining the events.
         self._threads: list[threading.Thread] = []
         self._inboxes: list[_Inbox] = []
@@ -59,7 +60,7 @@ class Workers:
         self._to_gather: deque[tuple[Request, int]] = deque()
         self._fetching: set[Future[Any]] = set()
         self._bytes_fetched = 0
-        self._job_numbers, self._numbers = count(), count()
+        self._job_numbers, self._accepted = count(), 0
         # With a thread on every core, one stays idle while the loader is ahead. Otherwise it
         # would take the training loop's own core.
         self._threads_when_ahead = pace.threads - (pace.threads >= max(2, usable_cores()))
@@ -68,29 +69,28 @@ class Workers:
         if self.pace.threads:
             self._post(self._accept, requests)
 
-    def collect(self, request: Request) -> list[Any]:
-        """Wait for the oldest request. Raises whatever its work raised."""
+    def collect(self, request: Request) -> list[tuple[Any, ...]]:
+        """Wait for the oldest request, and give each batch's values. Raises what its work did."""
         for job in () if self.pace.threads else request.jobs:
             carry_out((), job.loads, self._stop, _fetch(job).result() if job.remote else ())
+        self._reached += request.batches.size
         if self.pace.threads and not request.is_done:
-            self._awaited, self._hurry_until = request, self._delivered + _HURRIED_BATCHES
+            self._awaited, self._hurry_until = request, self._reached + _HURRIED_BATCHES
             self._post()
             while not (request.is_done or request.error or self._stop[0]):
                 with suppress(Empty):
                     self._advanced.get(timeout=_POLL_SECONDS)
             self._awaited = None
+        elif self._to_gather or self._to_decode:
+            self._post()
         if request.error is not None and not self._stop[0]:
             raise request.error
-        self._delivered += 1
-        if self._to_gather or self._to_decode:
-            self._post()
         if not (request.shares or self._stop[0]):
             self._gatherer.gather(request, 0, self._stop)
         if self._stop[0]:  # the work may have been cut short
             raise Stopped
-        values, request.values, request.outs = request.values, None, None
-        assert values is not None
-        return values
+        values, request.values, request.outs = request.values, [], []
+        return list(zip(*values, strict=True))
 
     def stop(self) -> bool:
         """Returns whether it is now certain that no thread will write to the caches again."""
@@ -130,7 +130,8 @@ class Workers:
 
     def _accept(self, requests: list[Request]) -> None:
         for request in requests:
-            request.number, request.tasks_left = next(self._numbers), len(request.jobs)
+            request.number, request.tasks_left = self._accepted, len(request.jobs)
+            self._accepted += request.batches.size
             for job in request.jobs:
                 if job.remote is None:
                     heapq.heappush(self._to_decode, (next(self._job_numbers), (request, job, ())))
@@ -177,13 +178,13 @@ class Workers:
 
     def _start_tasks(self) -> None:
         while (working := len(self._inboxes) - len(self._idle)) < self.pace.threads:
-            is_free = working < self._threads_when_ahead or self._delivered < self._hurry_until
-            horizon = self._delivered + self.pace.depth
+            is_free = working < self._threads_when_ahead or self._reached < self._hurry_until
+            horizon = self._reached + self.pace.depth
             task: _Task
             if is_free and self._to_gather and self._to_gather[0][0].number < horizon:
                 task = (*self._to_gather.popleft(), ())
             elif self._to_decode and (
-                is_free or self._to_decode[0][1][0].number <= self._delivered + 1
+                is_free or self._to_decode[0][1][0].number <= self._reached + 1
             ):
                 task = heapq.heappop(self._to_decode)[1]
             else:

@@ -30,13 +30,15 @@ class _Handles:
         self._arrays, self._describe = arrays, describe
         self._handles = np.zeros(len(arrays), np.uint64)
         self._described: dict[int, Described | None] = {}  # the handles point into these
+        self._is_complete: bool | np.bool_ = False
 
     def covering(self, runs: Integers) -> NDArray[np.uint64]:
-        if len(self._described) < len(self._arrays) or not self._handles.all():
+        if not self._is_complete:
             sources = runs[:, SOURCE]
             for source in set(sources[self._handles[sources] == 0].tolist()):
                 found = self._described.setdefault(source, self._describe(self._arrays[source]))
                 self._handles[source] = found.handle if found else calls.NOT_NATIVE
+            self._is_complete = len(self._described) == len(self._arrays) and self._handles.all()
         return self._handles
 
 
@@ -135,15 +137,14 @@ def carry_out(
     `fetched` has the stored bytes of each band of a lone remote load.
     """
     parts = [
-        (handles, Load(reader, part, out))
+        (reader, (handles, part, out))
         for reader, runs, out in loads
         if out.size and len(runs)
         for handles, part in reader.for_core(runs)
     ]
-    native = [(handles, load.runs, load.out) for handles, load in parts]
-    if (declined := calls.run(takes, native, stop)) is None:
+    if (declined := calls.run(takes, [native for _, native in parts], stop)) is None:
         return
-    for _, (reader, runs, out) in parts:
+    for reader, (_, runs, out) in parts:
         left, declined = runs[declined[: len(runs)]], declined[len(runs) :]
         if reader.are_files:
             reader.read_files(left, out, stop)

@@ -19,6 +19,9 @@ from fastpipe.native.chunk_map import FILTERS, ChunkMap, InCopies, InFiles, InRo
 SOURCE, BAND, FIRST, COUNT, TO, KEY = range(6)
 NOT_NATIVE = 1  # the handle of an array that the core does not read
 LEFT_ROW = -1
+# (arena, rows, out), for `out[i] = arena[rows[i]]`. A LEFT_ROW is left as it is, and a row below
+# that is cleared.
+Take = tuple[NDArray[Any], NDArray[np.int64], NDArray[Any]]
 
 # The functions that each filter calls, in the order of the core's `Codecs`.
 _DEFLATE = "deflate._deflate"
@@ -47,14 +50,6 @@ class Described(NamedTuple):
 
     owner: Any  # keeps the record alive
     handle: int
-
-
-class Take(NamedTuple):
-    """`out[i] = arena[rows[i]]`. A LEFT_ROW is left as it is, and a row below that is cleared."""
-
-    arena: NDArray[Any]
-    rows: NDArray[np.int64]
-    out: NDArray[Any]
 
 
 def entry_point(module: str, name: str) -> int | None:
@@ -118,9 +113,7 @@ def run(
         for take in takes:
             _take(*take)
         return np.ones(sum(len(runs) for _, runs, _ in loads), bool)
-    parts = [(arena, rows, out, out.nbytes // rows.size, False) for arena, rows, out in takes]
-    parts += [(handles, runs, out, out.nbytes // len(out), True) for handles, runs, out in loads]
-    flags = core.run(_scratch(), stop, parts)
+    flags = core.run(_scratch(), stop, [*takes, *loads], len(takes))
     return np.frombuffer(flags, bool) if flags else None
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from fastpipe import ChunkDataset, ChunkLoader
 from fastpipe.engine.groups import memory_for_whole_bands
-from fastpipe.formats import Source, StoredArray
+from fastpipe.formats import Source, StoredArray, reading
 from fastpipe.native import calls as native
 from tests.datasets.stores import numbered, write_store
 from tests.formats.helpers import write_v2
@@ -76,10 +76,13 @@ def test_rows_used_once_are_decoded_straight_into_the_batch(
         store, {"now": "x", "past": "x"}, windows={"past": [-2, 0]}, pad=True, pad_mode=pad_mode
     )
     loader = ChunkLoader(dataset, 24, True, seed=0, memory=data.nbytes // 10, threads=threads)
-    left, take = [], native.Take
-    monkeypatch.setattr(
-        "fastpipe.engine.gather.Take", lambda *parts: left.extend(parts[1].flat) or take(*parts)
-    )
+    left = []
+
+    def noting(takes, *rest):
+        left.extend([row for _, rows, _ in takes for row in rows.flat])
+        reading.carry_out(takes, *rest)
+
+    monkeypatch.setattr("fastpipe.engine.gather.carry_out", noting)
     for _ in range(2):
         order = np.array(list(loader.sampler))
         batches = list(loader)

@@ -276,3 +276,26 @@ def test_a_forked_child_cannot_change_the_parents_batch(store):
     child.join()
     assert child.exitcode == 0
     np.testing.assert_array_equal(batch, numbered(400, WIDTH)[:64])
+
+
+def test_a_kept_value_holds_only_its_own_memory(tmp_path):
+    store = write_store(tmp_path / "s", {"x": numbered(400, WIDTH), "y": numbered(400, 1)}, 10)
+    loader, labels, addresses = ChunkLoader(store, 8, threads=2), [], set()
+    for batch in loader:
+        assert all(value.untyped_storage().nbytes() == value.nbytes for value in batch.values())
+        labels.append(batch["y"])
+        addresses.add(batch["x"].data_ptr())
+    assert torch.cat(labels)[:, 0].tolist() == list(range(400))
+    assert len(addresses) <= 14
+
+
+@pytest.mark.parametrize("memory", ["1GiB", "3MiB"])
+@pytest.mark.parametrize("batch", [29, 30])
+def test_batches_gathered_with_a_faulty_one_are_still_delivered(tmp_path, memory, batch):
+    store = write_store(tmp_path / "s", {"x": numbered(400, WIDTH)}, 1)
+    loader, delivered = ChunkLoader(store, 8, True, seed=0, keys="x", memory=memory), []
+    order = list(loader.sampler)
+    (store / "x" / f"{order[8 * batch + 3]}.0").write_bytes(b"damaged")
+    with pytest.raises(StoreError):
+        delivered.extend(loader)
+    assert torch.cat(delivered)[:, 0].tolist() == order[: 8 * batch]

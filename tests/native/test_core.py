@@ -199,7 +199,7 @@ def test_both_paths_heed_every_byte_of_a_zip_entrys_header(tmp_path):
 def test_a_take_copies_leaves_and_clears(width, count, seed):
     arena, rows = values((9, width), seed=seed), np.random.default_rng(seed).integers(-3, 9, count)
     out = np.full((count + 2, width), 0xEE, "u1")
-    carry_out([native.Take(arena, rows, out[1:-1])], [], bytearray(1))
+    carry_out([(arena, rows, out[1:-1])], [], bytearray(1))
     expected = [arena[row] if row >= 0 else [0xEE * (row == -1)] * width for row in [-1, *rows, -1]]
     assert np.array_equal(out, expected)
 
@@ -214,7 +214,7 @@ def test_the_core_writes_nowhere_outside_its_arrays(tmp_path, run):
     with pytest.raises(ValueError, match="outside"):
         native.run([], [(handles, np.array([[*run, 0]]), out)], bytearray(1))
     with pytest.raises(ValueError, match="outside"):
-        carry_out([native.Take(out, np.array([8]), out[:1].copy())], [], bytearray(1))
+        carry_out([(out, np.array([8]), out[:1].copy())], [], bytearray(1))
     assert native.run([], [(handles, np.array([[0, 1, 2, 3, 0, 0]]), out)], bytearray(1)).all()
 
 

@@ -151,22 +151,23 @@ static PyObject *new_scratch(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no
     return capsule ? capsule : (free(scratch), NULL);
 }
 
-/* A take is (arena, rows, out, row_bytes, False), and a load (handles, runs, out, row_bytes, True).
- * All three buffers are C-contiguous, and the integers are int64. */
+/* A take is (arena, rows, out), and a load (handles, runs, out). All three buffers are
+ * C-contiguous, and the integers are int64. */
 typedef struct {
     Py_buffer from, numbers, out;
     Py_ssize_t row_bytes, run_count;
-    int is_load;
+    bool is_load;
 } Part;
 
-static bool parse_part(PyObject *tuple, Part *part) {
+static bool parse_part(PyObject *tuple, bool is_load, Part *part) {
     PyObject *from, *numbers, *out;
-    if (!PyArg_ParseTuple(tuple, "OOOnp", &from, &numbers, &out, &part->row_bytes,
-                          &part->is_load) ||
+    if (!PyArg_ParseTuple(tuple, "OOO", &from, &numbers, &out) ||
         PyObject_GetBuffer(from, &part->from, PyBUF_ND) ||
         PyObject_GetBuffer(numbers, &part->numbers, PyBUF_ND) ||
         PyObject_GetBuffer(out, &part->out, PyBUF_ND | PyBUF_WRITABLE))
         return false;
+    Py_ssize_t rows = !is_load ? part->numbers.len / 8 : part->out.ndim ? part->out.shape[0] : 0;
+    part->is_load = is_load, part->row_bytes = rows ? part->out.len / rows : 0;
     part->run_count = part->is_load ? part->numbers.len / (Py_ssize_t)sizeof(Run) : 0;
     if (part->row_bytes > 0 && part->numbers.itemsize == 8 &&
         (part->is_load ? part->from.itemsize == 8 && part->numbers.ndim == 2 &&
@@ -212,7 +213,9 @@ static bool run_load(Scratch *scratch, const Part *part, const volatile char *st
 
 static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *capsule, *stop, *tuples, *result = NULL;
-    if (!PyArg_ParseTuple(arguments, "OYO!", &capsule, &stop, &PyList_Type, &tuples)) return NULL;
+    Py_ssize_t takes; /* they come first */
+    if (!PyArg_ParseTuple(arguments, "OYO!n", &capsule, &stop, &PyList_Type, &tuples, &takes))
+        return NULL;
     Scratch *scratch = PyCapsule_GetPointer(capsule, "Scratch");
     if (!scratch) return NULL;
     const char *stopped = PyByteArray_AsString(stop);
@@ -220,7 +223,7 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Part *parts = calloc((size_t)count + 1, sizeof *parts);
     bool is_sound = parts || PyErr_NoMemory();
     for (Py_ssize_t at = 0; is_sound && at < count; at++)
-        if ((is_sound = parse_part(PyList_GetItem(tuples, at), &parts[at])))
+        if ((is_sound = parse_part(PyList_GetItem(tuples, at), at >= takes, &parts[at])))
             runs += parts[at].run_count;
     char *declined = is_sound ? calloc((size_t)runs + 1, 1) : NULL, *next = declined;
     if (declined) {

@@ -6,6 +6,8 @@
 #include <emmintrin.h>
 #endif
 
+enum { PREFETCHED_BYTES = 1536 }; /* the CPU's own prefetcher stops at each page's end */
+
 typedef struct {
     size_t count, from, to; /* the last two are strides */
 } Loop;
@@ -97,10 +99,12 @@ static void copy_past_cache(uint8_t *out, const uint8_t *in, size_t size) {
 #ifdef __SSE2__
     at = (size_t)least((int64_t)(-(uintptr_t)out % 64), (int64_t)size);
     memcpy(out, in, at);
-    for (; at + 64 <= size; at += 64)
+    for (; at + 64 <= size; at += 64) {
+        __builtin_prefetch(in + least((int64_t)at + PREFETCHED_BYTES, (int64_t)size));
         for (size_t part = at; part < at + 64; part += 16)
             _mm_stream_si128((__m128i *)(out + part),
                              _mm_loadu_si128((const __m128i *)(in + part)));
+    }
 #endif
     memcpy(out + at, in + at, size - at);
 }
