@@ -3,7 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLD_ZARR := .tools/zarr2
-PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+# Plugins are named, since pytest would recompile all of each package that offers one, such as zarr.
+# Bytecode is kept, or every process that a test starts would compile fastpipe again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --disable-plugin-autoload -p xdist -p timeout \
+	-p hypothesispytest -n auto --maxprocesses 4 --dist worksteal
 # The peers that need an environment of their own, and the release that ours is raced against.
 PEER_PYTHON ?= 3.12
 RELEASE := d702296
@@ -44,13 +47,12 @@ test-frameworks: $(VENV)/dev.stamp
 selfcheck: $(VENV)/dev.stamp
 	$(BIN)/fastpipe selfcheck --device cpu --report .benchmarks/selfcheck.json
 
-# The old releases shadow the new ones, which saves a second copy of torch. The pytest plugin of
-# zarr 3 then cannot load.
+# The old releases shadow the new ones, which saves a second copy of torch.
 test-zarr2: $(VENV)/dev.stamp $(OLD_ZARR)/stamp
 	PYTHONPATH=$(abspath $(OLD_ZARR)) $(BIN)/python -c \
 		'import numpy, zarr; assert (zarr.__version__[:4], numpy.__version__[:4]) == ("2.18", "1.26")'
 	PYTHONPATH=$(abspath $(OLD_ZARR)) $(PYTEST) \
-		-p no:zarr $(STORAGE_TESTS) tests/plan tests/convert tests/loaders/test_saved_states.py
+		$(STORAGE_TESTS) tests/plan tests/convert tests/loaders/test_saved_states.py
 
 # The real lerobot-train, in LeRobot's environment. That is several GB, so CI leaves this out.
 test-lerobot: lerobot
