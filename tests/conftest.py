@@ -90,9 +90,21 @@ def server(tmp_path, monkeypatch):
         yield running
 
 
-def pytest_collection_finish():
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Or every collection of garbage would walk all that earlier tests have imported."""
     gc.collect()
-    gc.freeze()  # or every collection would walk all that the libraries have imported
+    gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # importing makes millions of objects, and little garbage
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,3 @@
-import gc
-
 import numpy as np
 import pytest
 
@@ -14,11 +12,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 @pytest.fixture(autouse=True)
 def quick_runs(monkeypatch):
-    """Each run collects garbage, which is slow among a test session's objects, and may fork."""
+    """A run may fork."""
     monkeypatch.setattr("fastpipe.cli.bench.worker_counts", lambda: [0])
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture
