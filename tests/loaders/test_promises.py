@@ -99,19 +99,20 @@ def test_ranks_share_an_epoch_equally(make, rows, chunk, ranks, batch_size):
     assert len(seen) - rows < ranks
 
 
-@pytest.mark.parametrize("stop", [0, 1, 7, 18, 19])
-def test_a_resumed_run_equals_an_unbroken_one(make, stop):
-    unbroken, killed, resumed = make(), make(), make()
+def test_a_resumed_run_equals_an_unbroken_one(make):
+    unbroken = make()
     expected = [list(unbroken) for _ in range(3)]
-    list(killed)
-    list(islice(killed, stop))
-    assert len(json.dumps(saved(killed))) < 2000
-    resumed.load_state_dict(saved(killed))
-    assert saved(resumed) == saved(killed)
-    if stop < 19:
-        resumed.set_epoch(1)
-        assert_same(list(resumed), expected[1][stop:])
-    assert_same(list(resumed), expected[2])
+    for stop in (0, 1, 7, 18, 19):
+        killed, resumed = make(), make()
+        list(killed)
+        list(islice(killed, stop))
+        assert len(json.dumps(saved(killed))) < 2000
+        resumed.load_state_dict(saved(killed))
+        assert saved(resumed) == saved(killed)
+        if stop < 19:
+            resumed.set_epoch(1)
+            assert_same(list(resumed), expected[1][stop:])
+        assert_same(list(resumed), expected[2])
 
 
 def test_one_ranks_state_serves_another(make):
