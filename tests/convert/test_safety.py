@@ -2,8 +2,6 @@ import errno
 import json
 import os
 import shutil
-import subprocess
-import sys
 import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +16,7 @@ from fastpipe import ChunkDataset, FastpipeWarning, StoreError, open_arrays, to_
 from fastpipe.batches.nested import leaves
 from fastpipe.convert.draft import Draft
 from tests.convert.datasets import Pictures, assert_same_samples, snapshot
+from tests.processes import run_fresh
 
 pytestmark = [
     pytest.mark.usefixtures("small_chunks"),
@@ -74,7 +73,7 @@ def test_a_zarr_dataset_with_text_resumes(tmp_path, out, robot):
 
 def test_a_killed_run_carries_on(out):
     script = f"""
-import os, time, fastpipe
+import os, fastpipe
 from fastpipe.convert import writer
 from tests.convert.datasets import Pictures
 writer._ROUND_BYTES = 1
@@ -83,10 +82,7 @@ class Dying(Pictures):
         return os._exit(9) if index == 83 else super().__getitem__(index)
 fastpipe.to_zarr(Dying(), {str(out)!r}, batch_size=5)
 """
-    assert (
-        subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2]).returncode
-        == 9
-    )
+    assert run_fresh("-c", script)[0] == [9]
     assert not out.exists()
     source = Pictures()
     assert_same_samples(to_zarr(source, out, batch_size=5), Pictures())

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from fastpipe import ChunkDataset, ChunkLoader, FastpipeWarning, StoreError
 from tests.datasets.stores import numbered, write_array, write_group, write_store
+from tests.processes import FRESH
 
 
 @pytest.fixture
@@ -275,7 +276,7 @@ def test_a_bad_index_raises_what_python_expects(store):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", FRESH])
 def test_a_zip_works_inside_a_plain_dataloader(store, tmp_path, method):
     if method not in multiprocessing.get_all_start_methods():
         pytest.skip(f"no {method} here")

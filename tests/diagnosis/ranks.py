@@ -1,6 +1,7 @@
 """One of two DDP ranks that differ in speed and in data. Prints what it saw as JSON."""
 
 import json
+import os
 import sys
 import time
 from datetime import timedelta
@@ -43,7 +44,7 @@ def attempt(loader):
 
 
 if __name__ == "__main__":
-    rank, store = int(sys.argv[1]), dist.FileStore(sys.argv[2], 2)
+    rank, store = int(os.environ["RANK"]), dist.FileStore(sys.argv[1], 2)
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=30)

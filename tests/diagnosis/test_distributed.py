@@ -1,11 +1,9 @@
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
+
+from tests.processes import LOOPBACK, run_fresh
 
 
 @pytest.fixture(scope="module")
@@ -13,21 +11,8 @@ def ranks(tmp_path_factory):
     if not torch.distributed.is_available():
         pytest.skip("needs torch.distributed")
     store = tmp_path_factory.mktemp("ranks") / "store"
-    loopback = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.diagnosis.ranks", str(rank), str(store)],
-            cwd=Path(__file__).parents[2],
-            env=os.environ | ({"GLOO_SOCKET_IFNAME": loopback} if loopback else {}),
-            stdout=subprocess.PIPE,
-        )
-        for rank in range(2)
-    ]
-    try:
-        outputs = [process.communicate(timeout=120)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
+    codes, outputs = run_fresh("-m", "tests.diagnosis.ranks", store, ranks=2, environment=LOOPBACK)
+    assert codes == [0, 0]
     return [json.loads(output.splitlines()[-1]) for output in outputs]
 
 

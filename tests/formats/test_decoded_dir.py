@@ -1,8 +1,6 @@
 import errno
 import os
 import shutil
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -28,6 +26,7 @@ from tests.formats.helpers import (
     write_v3,
     zip_folder,
 )
+from tests.processes import run_fresh
 
 DATA = values((64, 500))
 ENTRY_BYTES = 4 * 500 + 8
@@ -146,7 +145,7 @@ def test_a_kill_in_mid_write_leaves_no_wrong_frame(store, tmp_path):
         "disk_cache.open = lambda *a: os._exit(9) if is_entry(*a) else builtins.open(*a)\n"
         "list(fastpipe.ChunkLoader(sys.argv[1], threads=0, decoded_dir=sys.argv[2]))\n"
     )
-    assert subprocess.run([sys.executable, "-c", program, store, tmp_path / "kept"]).returncode == 9
+    assert run_fresh("-c", program, store, tmp_path / "kept")[0] == [9]
     assert len(entries(tmp_path)) == 1
     assert np.array_equal(epoch(store, tmp_path), DATA)
 

@@ -32,6 +32,7 @@ from fastpipe import DataLoader, FastpipeWarning, open_arrays
 from fastpipe.formats.cache import CACHE
 from tests.datasets.stores import write_array, write_group, write_store
 from tests.loaders import own_datasets as own
+from tests.processes import FRESH
 
 pytestmark = pytest.mark.filterwarnings(
     "error::fastpipe.FastpipeWarning", "ignore:.*too few to mix well", "ignore:.*To be faster"
@@ -126,7 +127,7 @@ def test_two_changed_lines_give_the_same_samples(small, as_before, readers, shuf
 
 
 def test_spawned_workers_give_them_too(small, as_before):
-    """All in one loader, since each spawned worker must import torch."""
+    """All in one loader, since each such worker must import fastpipe."""
     datasets = datasets_in(small)
     firsts = accumulate(map(len, datasets.values()), initial=0)
     wanted = [[at + i for i in as_before[name]] for name, at in zip(datasets, firsts, strict=False)]
@@ -135,7 +136,7 @@ def test_spawned_workers_give_them_too(small, as_before):
         batch_sampler=wanted,
         num_workers=1,
         collate_fn=own.padding_tokens,
-        multiprocessing_context="spawn",
+        multiprocessing_context=FRESH,
     )
     assert "1 processes" in repr(loader)
     for batch, expected in zip(loader, as_before.values(), strict=True):

@@ -7,6 +7,7 @@ import pytest
 
 from fastpipe.support import cpus
 from fastpipe.support.sizes import parse_size, size_argument
+from tests.processes import run_fresh
 
 ROOT = Path(__file__).parents[2]
 
@@ -47,7 +48,8 @@ def test_importing_loads_nothing_heavy_and_changes_no_setting(tmp_path):
 
 
 def test_a_machine_without_posix_calls_or_extras(tmp_path):
-    assert "all done" in run_python(Path(__file__).with_name("bare_machine.py"), folder=tmp_path)
+    [code], [output] = run_fresh(Path(__file__).with_name("bare_machine.py"), folder=tmp_path)
+    assert code == 0 and "all done" in output
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,4 @@
-import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,6 +11,7 @@ from fastpipe.reference import DiTPolicy, TrainingStep, make_robot_store, train
 from fastpipe.reference.__main__ import main
 from fastpipe.reference.checkpoint import load_checkpoint
 from fastpipe.reference.features import cached_features
+from tests.processes import LOOPBACK, run_fresh
 from tests.reference.small import random_batch, small_policy
 
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint_version_1.pt"
@@ -194,25 +193,15 @@ def test_the_command_trains_and_explains_mistakes(tmp_path, store, capsys):
 def test_torchrun_caches_once_and_its_checkpoint_resumes_alone(tmp_path, store, capsys):
     arguments = [str(store), "--small", "--batch-size", "4", "--device", "cpu"]
     arguments += ["--cache-dir", str(tmp_path / "cache"), "--checkpoint", str(tmp_path / "run.pt")]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    launch += [
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-endpoint",
-        "127.0.0.1:0",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    result = subprocess.run(
-        [*launch, "-m", "fastpipe.reference", *arguments, "--steps", "6"],
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-        timeout=300,
+    agent = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)  # as torchrun's is
+    environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": agent.port, **LOOPBACK}
+    environment["TORCHELASTIC_USE_AGENT_STORE"] = True
+    codes, outputs = run_fresh(
+        "-m", "fastpipe.reference", *arguments, "--steps", "6", ranks=2, environment=environment
     )
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("6 steps on cpu") == 1
+    assert codes == [0, 0]
+    assert "".join(outputs).count("6 steps on cpu") == 1
+    capsys.readouterr()
     main([*arguments, "--steps", "8"])
     assert capsys.readouterr().out.startswith("2 steps on cpu")
     assert len(list((tmp_path / "cache").iterdir())) == 1

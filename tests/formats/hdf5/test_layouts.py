@@ -25,6 +25,7 @@ from fastpipe import (
 from fastpipe.formats import open_sources
 from tests.formats.hdf5 import writers
 from tests.formats.hdf5.writers import LENGTHS, frames, rows
+from tests.processes import FRESH
 
 pytestmark = pytest.mark.filterwarnings("error::fastpipe.FastpipeWarning")
 ENDS = np.cumsum(LENGTHS).tolist()
@@ -245,7 +246,7 @@ def test_beside_a_handle_that_was_opened_as_robomimic_does(demos):
         assert len(everything(ChunkDataset(demos, "actions"))) == ENDS[-1]
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", FRESH])
 def test_in_worker_processes(demos, method):
     if method not in multiprocessing.get_all_start_methods():
         pytest.skip(f"this system has no {method}")
