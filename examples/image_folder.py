@@ -1,4 +1,4 @@
-"""A classifier on a folder of image files, decoded once into Zarr. Needs the `images` extra.
+"""A classifier on a folder of image files, read where they lie. Needs the `images` extra.
 
     python examples/image_folder.py [FOLDER]
 
@@ -16,25 +16,6 @@ from torch import nn
 import fastpipe
 
 
-class ImageFolder(torch.utils.data.Dataset):
-    def __init__(self, root: Path) -> None:
-        self.classes = sorted(folder.name for folder in root.iterdir() if folder.is_dir())
-        self.files = [
-            (file, label)
-            for label, name in enumerate(self.classes)
-            for file in sorted((root / name).iterdir())
-            if file.suffix.lower() in (".jpg", ".jpeg", ".png")
-        ]
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
-        file, label = self.files[index]
-        with Image.open(file) as image:
-            return image.convert("RGB").resize((48, 48)), label  # fixed work only: it is done once
-
-
 def make_pictures(root: Path) -> Path:
     for number in range(300):
         pixels = np.random.default_rng(number).integers(0, 160, (64, 64, 3), np.uint8)
@@ -48,12 +29,10 @@ def make_pictures(root: Path) -> Path:
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", nargs="?", type=Path)
 folder = parser.parse_args().folder or make_pictures(Path("pictures"))
-pictures, store = ImageFolder(folder), Path(f"{folder.resolve().name}.zarr")
 
-# These lines replace DataLoader(pictures, 32, shuffle=True) and its per-sample augmentation.
-if not store.exists():
-    fastpipe.to_zarr(pictures, store, num_workers=2)
-loader = fastpipe.ChunkLoader(store, batch_size=32, shuffle=True)
+# These lines replace ImageFolder, its per-sample augmentation and its DataLoader.
+pictures = fastpipe.ImageFiles(folder, resize=48, fit="cover")
+loader = fastpipe.ChunkLoader(pictures, batch_size=32, shuffle=True)
 loader = fastpipe.MultiCameraPipeline(loader, 0, crop=40, flip=True, mean=0.5, std=0.25)
 
 model = nn.Sequential(

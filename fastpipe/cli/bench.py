@@ -14,14 +14,18 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from fastpipe.batches.nested import leaves_with_paths, path_name
+from fastpipe.batches.nested import leaves, leaves_with_paths, path_name
 from fastpipe.datasets.chunked import ChunkDataset
+from fastpipe.datasets.image_files import ImageFiles
 from fastpipe.formats.cache import CACHE
+from fastpipe.formats.codecs.images import read_header
+from fastpipe.formats.images.source import ImageSource
 from fastpipe.loaders.chunked import ChunkLoader
 from fastpipe.native import decoding_path
 from fastpipe.selfcheck.timing.measure import Result, measure
 from fastpipe.selfcheck.timing.naive import (
     NaiveDataset,
+    NaiveImages,
     library_of,
     loader_with_workers,
     worker_counts,
@@ -34,6 +38,8 @@ from fastpipe.support.wording import rate
 _SYNTHETIC_FRAMES = 5000
 _SYNTHETIC_MEMORY = "384MiB"  # under half the data, so that the loader has to stream
 _SAMPLES_COMPARED = 48
+_SIDE = 256  # of image files, unless the first is smaller
+_IMAGE_LEVELS = 4  # their mean difference from Pillow's, since a large JPEG is decoded small
 _FIRST, _LATER = "ChunkLoader, first epoch", "ChunkLoader, later epochs"
 
 
@@ -73,13 +79,18 @@ def run(arguments: argparse.Namespace) -> int:
 def _compare(store: str, arguments: argparse.Namespace, console: Console) -> int:
     windows = {name: range(rows) for name, rows in arguments.window or ()}
     dataset = ChunkDataset(store, arguments.keys, windows=windows)
+    images = None
+    if isinstance(dataset.table.sources[0], ImageSource):  # the work lies in decoding them
+        side = min(*read_header(leaves(dataset[0])[0]).size, _SIDE)
+        dataset = ImageFiles(store, resize=side, fit="cover")
+        images = NaiveImages(dataset, side)
     ours = partial(
         ChunkLoader, dataset, arguments.batch_size, shuffle=True, memory=arguments.memory
     )
     loader = ours()
     console.print(repr(loader), soft_wrap=True)
     console.print(f"Decoding path: {decoding_path()}")
-    baseline, label = _baseline(dataset, console)
+    baseline, label = (images, "Pillow DataLoader") if images else _baseline(dataset, console)
     with loader:
         difference = _first_difference(loader, baseline)
     if difference:
@@ -132,7 +143,7 @@ def _first_difference(loader: ChunkLoader, baseline: Any) -> str | None:
             if number is None:
                 return None
             for name, expected in _named_leaves(baseline[number]).items():
-                if not _same(values[name][place], expected):
+                if not _same(values[name][place], expected, isinstance(baseline, NaiveImages)):
                     return f"{name} of sample {number}"
     return None
 
@@ -141,9 +152,11 @@ def _named_leaves(batch: Any) -> dict[str, Any]:
     return {path_name(path): leaf for path, leaf in leaves_with_paths(batch)}
 
 
-def _same(ours: Any, expected: Any) -> bool:
+def _same(ours: Any, expected: Any, of_images: bool) -> bool:
     if not isinstance(ours, torch.Tensor):
         return bool(ours == expected)
+    if of_images and ours.ndim:
+        return bool((ours.float() - expected).abs().mean() < _IMAGE_LEVELS)
     alike = ours.dtype == expected.dtype
     return alike and np.array_equal(ours.numpy(), expected.numpy(), equal_nan=True)
 

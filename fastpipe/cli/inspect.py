@@ -21,6 +21,7 @@ from fastpipe.errors import FastpipeWarning
 from fastpipe.formats import Source, StoredArray, open_sources
 from fastpipe.formats.abilities import Describable, Storage
 from fastpipe.formats.contiguous import ContiguousArray
+from fastpipe.formats.images.source import ImageSource
 from fastpipe.formats.survey import Cost, sample_cost, seconds_to_read_decoded, verify_bands
 from fastpipe.formats.zarr.written import ATTRIBUTE
 from fastpipe.native import decoding_path
@@ -78,6 +79,12 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"\nDecoding path: {decoding_path()}")
         advice = [f"Cannot read {entry.error}" for entry in entries if entry.error]
         advice += _episode_groups(sources[0], list(holders))
+        if isinstance(sources[0], ImageSource):
+            advice.append(
+                f"These are image files, in {len(sources[0].classes):,} class(es). The figures are "
+                "for their bytes, which MultiCameraPipeline decodes. fastpipe.ImageFiles(folder, "
+                "resize=...) gives pixels, which `memory` and decoded_dir= keep."
+            )
         try:
             dataset = ChunkDataset(
                 arguments.store,
@@ -85,10 +92,9 @@ def run(arguments: argparse.Namespace) -> int:
                 length_attribute=arguments.length_attribute,
                 storage_options=options,
             )
+            advice += _report_samples(dataset, entries)
         except _READ_ERRORS as error:
             advice.append(f"ChunkDataset does not open it as it is: {error}")
-        else:
-            advice += _report_samples(dataset, entries)
         advice += dict.fromkeys(str(w.message) for w in caught if w.category is FastpipeWarning)
         if advice:
             print("\nAdvice", *map(_bullet, advice), sep="\n")

@@ -50,7 +50,8 @@ def with_folders(
         if not any(disk.key(*band) for column in columns for band in sampled_bands(column)):
             warn(
                 "decoded_dir has no effect on this data. It keeps only local, compressed arrays of "
-                "numbers, and LeRobot's cameras. For remote chunks there is cache_dir."
+                "numbers, LeRobot's cameras, and ImageFiles that have resize=. For remote chunks "
+                "there is cache_dir."
             )
     if cache_dir is None:
         return dataset.fields, disk

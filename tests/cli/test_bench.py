@@ -6,6 +6,7 @@ from fastpipe.cli.main import main
 from fastpipe.selfcheck.timing.measure import measure
 from fastpipe.selfcheck.timing.naive import NaiveDataset, worker_counts
 from tests.datasets.stores import numbered, write_store
+from tests.datasets.test_image_files import picture, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -86,3 +87,11 @@ def test_bench_takes_every_format_and_shows_first_epochs_apart(tmp_path, capsys,
     assert "first epoch is" in output and "Later epochs, which" in output
     assert main(["bench", str(path), "--seconds", "1e-9", "--batch-size", "2"]) == 0
     assert "Later epochs were not reached" in capsys.readouterr().out
+
+
+def test_bench_races_pillow_on_image_files(tmp_path, capsys):
+    write(tmp_path, "cat/a.png", "dog/a.png")
+    picture(0, (60, 90)).save(tmp_path / "dog/b.jpg")
+    assert main(["bench", str(tmp_path), "--seconds", "0.02"]) == 0
+    output = capsys.readouterr().out
+    assert "same samples" in output and "Pillow DataLoader" in output and "(8, 8, 3)" in output

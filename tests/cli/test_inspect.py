@@ -11,6 +11,7 @@ from fastpipe.cli import inspect as command
 from fastpipe.cli.main import main
 from fastpipe.formats.survey import Cost
 from fastpipe.native import decoding_path
+from tests.datasets.test_image_files import BAD, write
 from tests.formats.helpers import (
     BYTES,
     edit_json,
@@ -153,3 +154,14 @@ def test_names_cannot_drive_the_terminal_and_an_offered_path_can_be_pasted(inspe
     text = inspect(root, "--verify", status=1) + inspect(root / "\x1b[2J\nb", status=2)
     assert r"episode_1/a\x1b[2J\nb 3x2" in text and "\x1b" not in text and "\nb" not in text
     assert ast.literal_eval(re.search(r"open them as (.*)\.", text)[1]) == f"{root}/episode_*"
+
+
+def test_verify_lists_every_bad_image_file(inspect, tmp_path):
+    write(tmp_path, "cat/good.png", "dog/good.png")
+    for name, (make, _) in BAD.items():
+        (tmp_path / "dog" / name).write_bytes(make())
+    (tmp_path / "cat/link.png").symlink_to("nowhere")
+    output = inspect(tmp_path, "--verify", status=1)
+    assert "in 2 class(es)" in output and "Verified: 2 chunk(s) decode" in output
+    assert all(str(tmp_path / "dog" / name) in output for name in BAD)
+    assert "link.png" in output and "good.png" not in output

@@ -1,6 +1,7 @@
 """The printed lines are run, and the samples compared. Only the timings are made up."""
 
 import shlex
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 import zarr
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 import fastpipe
 from fastpipe.batches.nested import leaves
@@ -17,6 +18,7 @@ from fastpipe.diagnosis.measure.loaders import inspect_loader
 from fastpipe.diagnosis.measure.measurements import Synchronisation
 from fastpipe.diagnosis.measure.replay import describe
 from fastpipe.diagnosis.report.result import report_on
+from tests.datasets.test_image_files import write
 from tests.diagnosis.given import given
 from tests.diagnosis.test_findings import CASES, encoder, launch_bound
 
@@ -115,6 +117,34 @@ def test_augmented_images_are_stored_without_their_augmentation_and_augmented_by
     first, second = (torch.cat([batch[0] for batch in augmented]).cpu() for _ in range(2))
     assert (first[:, 0, 0, 1] * 255).round().tolist() == list(range(16))
     assert not torch.equal(first, second)
+
+
+class Holding(Dataset):
+    def __init__(self, held):
+        self.held = held
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return index
+
+
+class ByName(Holding):
+    def __getitem__(self, index):
+        return len(f"train/{self.held[index]}.tif")
+
+
+def test_a_dataset_of_image_files_is_pointed_to_image_files():
+    holders = [[("a/1.JPEG", 0)] * 2000, [Path("a.png")], np.array(["a.jpg"]), [{"file": "a.jpg"}]]
+    for dataset in [*map(Holding, holders), Subset(ByName("abcd"), [0, 1])]:
+        change = advice(DataLoader(dataset, 2))["image-files"]
+    for dataset in Holding(["a.npy"]), Holding("logo.png"), in_memory():
+        assert "image-files" not in advice(DataLoader(dataset, 2))
+    write(Path("photos"), "cat/a.png", "dog/a.png")
+    ((images, labels),) = pasted(change.replace("...", "2"), folder="photos").loader
+    assert (images.shape, labels.tolist()) == ((2, 3, 224, 224), [0, 1])
+    assert len(pasted(remedy(DataLoader(dataset, 2), "ImageFiles"), folder="photos").loader) == 1
 
 
 def test_a_small_dataset_is_preloaded_and_may_still_be_augmented():

@@ -1,6 +1,6 @@
 """Advice on how the data is read.
 
-The dataset is never looked into, so this offers the manual's remedies, and says whom each suits.
+The dataset is never run by itself, so this offers the manual's remedies, and says whom each suits.
 """
 
 from collections.abc import Iterator
@@ -19,16 +19,24 @@ _REMEDY_FOR_EACH_KIND_OF_DATA = """\
 loader = fastpipe.DataLoader(MyDataset(fastpipe.open_arrays(path)), ...)
 # LeRobot:
 loader = fastpipe.ChunkLoader(fastpipe.LeRobotDataset(repo_id), ...)
-# Image files or other slow samples, stored once without random augmentation:
+# Image files:
+loader = fastpipe.ChunkLoader(fastpipe.ImageFiles(folder), ...)
+# Other slow samples, stored once without random augmentation:
 loader = fastpipe.ChunkLoader(fastpipe.to_zarr(dataset, "prepared.zarr"), ...)
 # Augmentation of images, a whole batch at a time:
 loader = fastpipe.MultiCameraPipeline(loader, cameras, flip=True)"""
+_IMAGE_FILES = """\
+dataset = fastpipe.ImageFiles(folder)  # or ImageFiles(paths, labels)
+loader = fastpipe.ChunkLoader(dataset, ...)
+# With your own augmentation; this is RandomResizedCrop(224) and RandomHorizontalFlip():
+loader = fastpipe.MultiCameraPipeline(loader, 0, resized_crop=(0.08, 1), crop=224, flip=True)"""
 
 
 def data_findings(measured: Measurements, loader: Part) -> Iterator[Finding]:
     # None of these shortens the start of an epoch, which has a finding of its own.
     gain = gain_from_loader(measured, loader.seconds - measured.restart)
     if gain >= WORTHWHILE:
+        yield from _image_files(measured, gain)
         yield from _preload(measured, loader)
         yield from _decoded_dir(measured)
         yield _slow_loader(measured, loader, gain)
@@ -44,6 +52,19 @@ def loader_name(measured: Measurements) -> str:
 
 def _innermost(measured: Measurements) -> str:
     return str(measured.setup.loader.get("kind", "DataLoader")).rpartition(" around ")[2]
+
+
+def _image_files(measured: Measurements, gain: float) -> Iterator[Finding]:
+    if measured.setup.loader.get("image_files") and _innermost(measured) not in _OUR_BATCH_LOADERS:
+        yield Finding(
+            "image-files",
+            "The dataset seems to open and transform image files one at a time",
+            "ImageFiles reads them where they lie, and MultiCameraPipeline decodes and augments "
+            "whole batches. If they may all be scaled to one size first, give ImageFiles resize=, "
+            "and the loader decoded_dir=: each file is then decoded only once.",
+            _IMAGE_FILES,
+            gain,
+        )
 
 
 def _preload(measured: Measurements, loader: Part) -> Iterator[Finding]:
@@ -70,7 +91,8 @@ def _decoded_dir(measured: Measurements) -> Iterator[Finding]:
             "decoded-dir",
             "Data that exceeds memory= is decoded again in every epoch",
             "If yours is also slow to decode, as video is, a folder on a fast local disk can keep "
-            "it decoded for later epochs and runs. The batches stay the same.",
+            "it decoded for later epochs and runs. The batches stay the same. ImageFiles needs "
+            "resize= for that.",
             'fastpipe.ChunkLoader(..., decoded_dir="decoded")',
         )
 

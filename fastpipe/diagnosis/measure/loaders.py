@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from fastpipe.diagnosis.measure.image_paths import names_image_files
 from fastpipe.diagnosis.measure.measurements import Setting
 from fastpipe.loaders.per_sample import DataLoader as OurDataLoader
 from fastpipe.loaders.stage import Stage
@@ -49,6 +50,8 @@ def inspect_loader(loader: Any) -> LoaderFacts:
             queue = workers * (source.prefetch_factor or 0)
     if (dataset := getattr(source, "dataset", None)) is not None:
         settings["dataset"] = type(dataset).__name__
+        if names_image_files(dataset):
+            settings["image_files"] = True
         if not isinstance(dataset, IterableDataset):
             settings["samples"] = _length(dataset)
     settings["batches"] = batches = _length(loader)

@@ -15,7 +15,7 @@ from fastpipe.stores.base import Store, join
 from fastpipe.stores.local.folder import FolderStore
 
 _NAMES_SEEN, _DEEPEST = 1000, 4
-_USUAL_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp", ".ppm", ".pgm")
+USUAL_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp", ".ppm", ".pgm")
 _OF_OTHER_FORMATS = (".npy", ".npz", ".h5", ".hdf5", ".nc", ".zarr", "zarr.json", ".zgroup")
 
 
@@ -26,7 +26,7 @@ class ImageFormat(Format):
             return None
         folder = os.path.normpath(join(store.name, path))
         names = [name.lower() for name in islice(_names_below(folder, _DEEPEST), _NAMES_SEEN)]
-        images = sum(name.endswith(_USUAL_SUFFIXES) for name in names)
+        images = sum(name.endswith(USUAL_SUFFIXES) for name in names)
         if 4 * images <= len(names) or any(name.endswith(_OF_OTHER_FORMATS) for name in names):
             return None
         return [ImageSource(folder)]

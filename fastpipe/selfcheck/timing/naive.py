@@ -11,10 +11,13 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from fastpipe.datasets.chunked import ChunkDataset
+from fastpipe.datasets.image_files import ImageFiles
+from fastpipe.formats.codecs.images import pillow
 from fastpipe.formats.npy import NpySource
 from fastpipe.formats.zarr.source import ZarrSource
 from fastpipe.selfcheck.timing.measure import measure
 from fastpipe.support.cpus import usable_cores
+from fastpipe.support.fitting import fitted
 from fastpipe.support.per_process import PerProcess
 
 _MOST_OPEN = 256
@@ -74,6 +77,23 @@ class NaiveDataset(Dataset[Any]):
                 store = zarr.storage.ZipStore(holder, mode="r") if holder.is_file() else str(holder)
                 opened[name] = zarr.open_array(store=store, path=inner, mode="r")
         return opened[name]
+
+
+class NaiveImages(Dataset[Any]):
+    """The samples of `like`, which covers a square of `side`, through Pillow."""
+
+    def __init__(self, like: ImageFiles, side: int) -> None:
+        self._paths, self._targets, self._side = like.paths, getattr(like, "targets", None), side
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, sample: int) -> Any:
+        with pillow().open(self._paths[sample]) as file:
+            scaled, kept, _ = fitted(file.size[::-1], (self._side, self._side), "cover")
+            image = file.convert("RGB").resize(scaled[::-1], pillow().Resampling.BILINEAR)
+        pixels = torch.from_numpy(np.array(image)[kept])
+        return (pixels, torch.tensor(self._targets[sample])) if self._targets else pixels
 
 
 def worker_counts() -> list[int]:
