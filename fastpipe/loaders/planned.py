@@ -30,6 +30,7 @@ from fastpipe.plan.hashing import derive_key
 from fastpipe.plan.recipe import Population, Recipe, SourceDraws
 from fastpipe.plan.sampled import COMPARED_AT, SampledSchedule, Sharing, length_of
 from fastpipe.plan.schedule import Progress, Schedule, Span, samples_per_rank
+from fastpipe.plan.short_epochs import ShortEpochs, has_short_epochs
 from fastpipe.plan.state import read_state, write_state
 from fastpipe.support.arguments import list_choices
 
@@ -70,6 +71,7 @@ class PlannedLoader(Stage):
         self._can_skip = settings.shares_sampler or not draws_its_order(settings.sampler)
         self._attendance: ranks.Attendance | None = None
         self._has_compared_shares = False
+        self._short_epochs: dict[object, ShortEpochs] = {}
         self._attend()
         if settings.shuffle or settings.shares_sampler:
             settings.announce_seed()  # now if possible: one rank alone may look at a batch later
@@ -159,14 +161,20 @@ class PlannedLoader(Stage):
         if not self._size:  # such as the validation part of split(0.0)
             return _no_batches()
         schedule = self._schedule(start)
-        if self._settings.batches is None and self._settings.even and self._rank_samples() == 0:
+        if (
+            self._settings.batches is None
+            and self._settings.even
+            and self.drop_last
+            and not len(self)
+        ):
             warn(
                 f"drop_last=True leaves no batch: {len(self._population)} samples on "
                 f"{self.world_size} rank(s) do not fill one of {self.batch_size}"
             )
         batches = self._batches(schedule, allocate)
-        compare = self._compare_ranks if 1 < self.world_size == ranks.group_size() else None
-        return _MarkedPass(batches, schedule, self.rank, checked_transform(self.transform), compare)
+        rank, world_size = self._rank_and_world_size()
+        compare = self._compare_ranks if 1 < world_size == ranks.group_size() else None
+        return _MarkedPass(batches, schedule, rank, checked_transform(self.transform), compare)
 
     def _settled_recipe(self) -> Recipe:
         """For a subclass that chooses its recipe only when it is first needed."""
@@ -231,10 +239,9 @@ class PlannedLoader(Stage):
         fix = "Give each its own number in the whole group as rank=, or leave that out."
         if isinstance(schedule, Schedule):
             seed = self._agree_on_seed()
-            epoch = start.epoch if start.sampler_epoch is None else start.sampler_epoch
             facts = {
                 "seed": seed,
-                "epoch": None if seed is None else epoch,
+                "epoch": None if seed is None else start.order_epoch,
                 "position": start.batches,
                 "order": schedule.recipe,
                 "weights": self._facts.get("weights"),
@@ -267,9 +274,12 @@ class PlannedLoader(Stage):
                 sampled = SampledSchedule(settings.batches, len(self.dataset), start, rank, sharing)
                 sampled.start = start._replace(sampler_draws=draws())
             return sampled
-        return Schedule(
+        recipe, is_whole = self._next_recipe(), start.recipe is None and not start.batches
+        if is_whole and (short := self._short_epochs.get((recipe, seed, rank, world_size))):
+            return short.schedule(start)
+        schedule = Schedule(
             self._population,
-            self._next_recipe(),
+            recipe,
             start,
             seed=settings.seed,
             rank=rank,
@@ -280,6 +290,10 @@ class PlannedLoader(Stage):
             even=settings.even,
             order_of=order_of,
         )
+        if is_whole and has_short_epochs(self._population, schedule):
+            short = ShortEpochs(schedule, len(self._population), settings.seed)
+            self._short_epochs = {(recipe, seed, rank, world_size): short}
+        return schedule
 
     def _rank_samples(self) -> int:
         settings = self._settings

@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from fastpipe.plan import Integers
-from fastpipe.plan.hashing import derive_key, mix, permute
+from fastpipe.plan.hashing import derive_key, mix, permute, permute_all
 from fastpipe.plan.intervals import Intervals
 from fastpipe.plan.recipe import Population, Recipe, SourceDraws
 from fastpipe.plan.weights import draws_before
@@ -40,6 +40,12 @@ class PlainShare:
 
     def left_after(self, position: int) -> Intervals:
         return self._places.cut([position], [len(self._places)])
+
+
+def shuffled_laps(size: int, seed: int, epochs: range) -> Integers:
+    """A row of `ExactOrder.samples` for each epoch, where an epoch is one lap of one source."""
+    keys = np.array([derive_key(seed, epoch, 0) for epoch in epochs], np.uint64)
+    return permute_all(size, mix(np.zeros(len(epochs), np.int64), keys))
 
 
 class ExactOrder:

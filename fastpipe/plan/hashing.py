@@ -1,6 +1,7 @@
 """Randomness from integer hashing, so that no order depends on a library's generator."""
 
 import hashlib
+import math
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,14 +55,42 @@ def permute(values: Integers, sizes: int | Integers, keys: int | Hashes) -> Inte
     return landed.astype(np.int64)
 
 
+def permute_all(size: int, keys: Hashes) -> Integers:
+    """A row of `permute(range(size), size, key)` for each key, several times faster.
+
+    The whole rectangle is at hand, so a round hashes each column once, and not each value.
+    """
+    width = math.isqrt(size - 1) + 1
+    height = -(-size // width)
+    left, right = np.divmod(np.tile(np.arange(width * height), (len(keys), 1)), width)
+    rows = np.arange(len(keys))[:, None]
+    for number in range(_FEISTEL_ROUNDS):
+        shifts = _shifts(
+            np.arange(width, dtype=np.uint64), number, keys[:, None], np.uint64(height)
+        )
+        left += shifts.view(np.int64).take(right + rows * width)
+        left -= height * (left >= height)
+        left, right, height, width = right, left, width, height
+    landing: Integers = left * width + right
+    landed = landing[:, :size].copy()
+    while len((outside := np.nonzero(landed >= size))[0]):
+        landed[outside] = landing[outside[0], landed[outside]]
+    return landed
+
+
 def _shuffle_rectangle(values: Hashes, sizes: Hashes, keys: Hashes) -> Hashes:
     width = np.ceil(np.sqrt(sizes)).astype(np.uint64)
     height = (sizes + width - np.uint64(1)) // width
     left, right = np.divmod(values, width)
     for number in range(_FEISTEL_ROUNDS):
-        bits = mix(right | np.uint64(number << 40), keys) >> np.uint64(32)
-        left = left + (bits * height >> np.uint64(32))
+        left = left + _shifts(right, number, keys, height)
         left = np.minimum(left, left - height)  # modulo height: a wrong subtraction wraps to huge
         left, right, height, width = right, left, width, height
     shuffled: Hashes = left * width + right
     return shuffled
+
+
+def _shifts(columns: Hashes, number: int, keys: Hashes, height: Hashes | np.uint64) -> Hashes:
+    """How far this round turns each column."""
+    bits = mix(columns | np.uint64(number << 40), keys) >> np.uint64(32)
+    return bits * height >> np.uint64(32)

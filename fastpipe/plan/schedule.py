@@ -36,6 +36,11 @@ class Progress(NamedTuple):
     sampler_epoch: int | None = None  # and the epoch that it was set to
     sampler_draws: dict[str, object] | None = None  # and its generators as the epoch began
 
+    @property
+    def order_epoch(self) -> int:
+        """A DistributedSampler's own epoch chooses the order, as it does in torch."""
+        return self.epoch if self.sampler_epoch is None else self.sampler_epoch
+
 
 def samples_per_rank(
     size: int,
@@ -92,9 +97,8 @@ class Schedule:
             self.recipe = recipe._replace(shares=world_size * recipe.workers)
             if start.batches:  # skipped, and not taken from a state
                 start = start._replace(taken=((world_size, start.batches * batch_size),))
-        # A DistributedSampler's own epoch chooses the order, as it does in torch.
-        epoch = start.epoch if start.sampler_epoch is None else start.sampler_epoch
-        self._order = order_of(population, self.recipe, seed, epoch)
+        self._order = order_of(population, self.recipe, seed, start.order_epoch)
+        self._planned: Span | None = None
         self.start, self._world_size, self._batch_size = start, world_size, batch_size
         self._earlier, self._begin = start.taken, 0
         if start.taken and start.taken[-1][0] == world_size:
@@ -127,14 +131,25 @@ class Schedule:
             self._tail_begin, self._tail = own, places.locate(first)[0]
 
     def spans(self) -> Iterator[Span]:
-        step = self._batch_size * max(1, SPAN_SAMPLES // self._batch_size)
+        if self._planned is not None:
+            return iter((self._planned,))
+        return (Span(self._order.samples(places), cuts) for places, cuts in self.places())
+
+    def with_samples(self, start: Progress, span: Span) -> "Schedule":
+        """The schedule of another whole epoch, which differs only in its samples."""
+        other = object.__new__(Schedule)
+        vars(other).update(vars(self), start=start, _planned=span)
+        return other
+
+    def places(self) -> Iterator[tuple[Integers, list[int]]]:
+        step = self._batch_size * -(-SPAN_SAMPLES // self._batch_size)
         for begin in range(self._begin, self._end, step):
             end = min(begin + step, self._end)
             parts = [self._tail] if end == self._end else []
             if begin < self._tail_begin:
                 parts.insert(0, self._share.take(begin, min(end, self._tail_begin)))
             cuts = [*range(0, end - begin, self._batch_size), end - begin]
-            yield Span(self._order.samples(np.concatenate(parts)), cuts)
+            yield np.concatenate(parts), cuts
 
     def is_last(self, batches: int) -> bool:
         """Whether this rank has nothing left once this pass has delivered so many batches."""

@@ -56,6 +56,8 @@ def draws_before(sources: Sequence[SourceDraws], epoch: int, seed: int) -> list[
     samples as there are whole numbers in its interval. An offset moves on with the epoch, so the
     roundings cancel.
     """
+    if not any(source.mean for source in sources):
+        return [epoch * source.draws for source in sources]
     key = derive_key(seed)
     order = permutation(len(sources), key)
     shares = [sources[number].mean or sources[number].draws for number in order.tolist()]

@@ -13,6 +13,7 @@ from fastpipe.plan.hashing import derive_key, mix, permute
 from fastpipe.plan.recipe import Population, Recipe
 from fastpipe.plan.samples import Episodes, SampleIndex
 from fastpipe.plan.schedule import Progress, Schedule, samples_per_rank
+from fastpipe.plan.short_epochs import ShortEpochs, has_short_epochs
 from fastpipe.plan.weights import share_out
 
 
@@ -32,6 +33,21 @@ def plan(population, recipe, start, rank=0, world_size=1, batch_size=4, even=Tru
 
 def order(*arguments, **keywords):
     return [n for span in plan(*arguments, **keywords).spans() for n in span.samples.tolist()]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 150, 5000])
+@pytest.mark.parametrize(("rank", "world_size"), [(0, 1), (1, 3)])
+def test_epochs_that_are_planned_together_keep_their_order(size, rank, world_size):
+    population, recipe = population_of([size], [4]), Recipe("exact")
+    first = plan(population, recipe, Progress(0), rank, world_size)
+    assert has_short_epochs(population, first)
+    short = ShortEpochs(first, size, seed=3)
+    for start in (Progress(1), Progress(300), Progress(2, sampler_epoch=127), Progress(0)):
+        own, expected = short.schedule(start), plan(population, recipe, start, rank, world_size)
+        ((samples, cuts),), ((same_samples, same_cuts),) = own.spans(), expected.spans()
+        assert (samples.tolist(), cuts) == (same_samples.tolist(), same_cuts)
+        assert own.progress_after(1) == expected.progress_after(1)
+    assert not has_short_epochs(population_of([size], [4], draws=size + 1), first)
 
 
 def test_the_hashes_never_change():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -56,6 +56,11 @@ class DeviceTable:
         """For each batch `samples[cuts[i] : cuts[i + 1]]`, its leaves, in new memory."""
         if self.chosen is not None:
             samples = self.chosen[samples]
+        if allocate is None and cuts[1] - cuts[0] < self._most_plain_rows:
+            arrays = [cast(torch.Tensor, column).numpy() for column in self.values]
+            for start, end in pairwise(cuts):
+                yield [torch.from_numpy(array.take(samples[start:end], 0)) for array in arrays]
+            return
         rows_per_batch = max(1, cuts[1] - cuts[0]) * sum(len(w.steps) for w in self._windows)
         step = max(1, _MOST_ROWS_PLANNED // rows_per_batch)
         for first in range(0, len(cuts) - 1, step):
@@ -100,6 +105,19 @@ class DeviceTable:
         if type(template) is dict and all(value is None for value in template.values()):
             return partial(_as_dict, list(template))
         return partial(replace_leaves, template)
+
+    @cached_property
+    def _most_plain_rows(self) -> int:
+        """A smaller batch is just rows of host tensors, which take less time than a plan would."""
+        columns = [
+            it
+            for it, field in zip(self.values, self.fields, strict=True)
+            if isinstance(it, torch.Tensor) and it.is_cpu and it.is_contiguous()
+            if it.dtype in _GATHERED_AS_THEY_ARE and field.kind == "value" and not field.as_fraction
+        ]
+        if self.packed is not None or len(columns) < len(self.values):
+            return 0
+        return _SMALLEST_POOLED // max(1, *(column[:1].nbytes for column in columns))
 
     @cached_property
     def _pool(self) -> BufferPool:
