@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.workload import drain, record
+from benchmarks.workload import check_targets, drain, race, record, seconds
 from fastpipe import GPUPrefetcher, PreloadedDataset, PreloadedLoader
 from fastpipe.device import resolve_device, synchronize
 from fastpipe.selfcheck.timing.naive import loader_with_workers
@@ -75,6 +75,37 @@ def test_loading(benchmark, digits, preloaded, label):
     next(iter(loader))
     rounds = 15 if label == "PreloadedLoader" else 3
     measure(benchmark, "Small images, batch 32", label, lambda: epoch(loader, DEVICE), rounds)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_epochs_of_one_batch(benchmark, trains):
+    x, y = torch.randn(150, 4, device=DEVICE), torch.randint(3, (150,), device=DEVICE)
+    layers = torch.nn.Linear(4, 16), torch.nn.ReLU(), torch.nn.Linear(16, 3)
+    model = torch.nn.Sequential(*layers).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    loader = PreloadedLoader((x, y), len(x), True)
+
+    def by_hand():
+        order = torch.randperm(len(x), device=DEVICE)
+        return [(x[order], y[order])]
+
+    def run(batches):
+        for _ in range(256):
+            for inputs, labels in batches():
+                if trains:
+                    optimizer.zero_grad()
+                    torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+                    optimizer.step()
+        synchronize(DEVICE)
+
+    contenders = {
+        "randperm and indexing by hand": lambda: 256 * len(x) / seconds(lambda: run(by_hand)),
+        "PreloadedLoader": lambda: 256 * len(x) / seconds(lambda: run(lambda: loader)),
+    }
+    title = f"Epochs of one batch of 150, {'training a tiny model' if trains else 'loading alone'}"
+    rounds, (theirs, ours) = dict.fromkeys(contenders, 15), contenders
+    rates = race(benchmark, f"{title}, on {DEVICE.type}", contenders, rounds, [ours])
+    check_targets(rates, {(ours, theirs): 1 / 5})
 
 
 @pytest.mark.parametrize("workers", sorted({0, usable_cores()}))

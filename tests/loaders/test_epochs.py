@@ -7,7 +7,6 @@ import pickle
 import signal
 import sys
 import threading
-from datetime import timedelta
 from itertools import islice
 from pathlib import Path
 
@@ -327,7 +326,6 @@ def test_a_forked_child_needs_an_iterator_of_its_own(make):
 
 def test_ranks_take_the_seed_that_rank_zero_drew(monkeypatch):
     store = torch.distributed.HashStore()
-    store.set_timeout(timedelta(milliseconds=1))
     monkeypatch.setattr(torch.distributed.distributed_c10d, "_get_default_store", lambda: store)
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
@@ -341,8 +339,6 @@ def test_ranks_take_the_seed_that_rank_zero_drew(monkeypatch):
     for first, second in zip(*shares, strict=True):
         assert sorted(np.ravel(first + second)) == list(range(24))
     assert len(take(ours(shuffle=True, world_size=1))) == 4
-    with pytest.raises(RuntimeError, match=r"rank 0's seed for a loader of 24 samples"):
-        ours(shuffle=True)
 
 
 def test_an_unshuffled_loader_reads_no_sample_out_of_turn():

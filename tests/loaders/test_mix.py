@@ -138,8 +138,9 @@ def test_a_replay_memory_may_grow_and_a_stream_needs_no_length():
 
 
 def test_a_new_mix_takes_its_loaders_next_epochs():
-    loader = counting(0, 20, 4)
-    assert numbers(Mix([loader])) + numbers(Mix([loader])) == numbers(epochs(counting(0, 20, 4), 2))
+    loaders = [counting(0, 20, 4), counting(100, 10, 2)]
+    expected = epochs(Mix([counting(0, 20, 4), counting(100, 10, 2)]), 2)
+    assert_same([*Mix(loaders), *Mix(loaders)], expected)
 
 
 def test_every_kind_of_value_is_joined():

@@ -204,7 +204,8 @@ class Mix(Stage):
         if streams := self._kept_open.get(dict).get(place[:2]):
             return [stream.place for stream in streams]
         steps = length_of(self) or 0
-        taken = [place.epoch * steps + place.batches] * len(self.loaders)
+        epochs_run = place.epoch - self._first_epochs[0] * self._is_led
+        taken = [epochs_run * steps + place.batches] * len(self.loaders)
         if self.weights is not None:
             plan = self.weights, steps, place.epoch, self._seed.agree(self._owner)
             counts = Counter(islice(choices(*plan), place.batches))
@@ -212,10 +213,10 @@ class Mix(Stage):
         places: list[Any] = []
         for stage, first, count in zip(self._stages, self._first_epochs, taken, strict=True):
             length = length_of(stage)
-            epochs, batches = divmod(count, length) if length and steps else (place.epoch, 0)
+            epochs, batches = divmod(count, length) if length and steps else (epochs_run, 0)
             if self._is_led and not places:
-                first, epochs, batches = 0, place.epoch, place.batches
-            places.append(stage.cursor.place_at(first + epochs, batches * stage._can_skip))
+                epochs, batches = epochs_run, place.batches
+            places.append(stage.cursor.place_at(max(0, first + epochs), batches * stage._can_skip))
         return places
 
     def _close_streams(self) -> None:
