@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from fastpipe.errors import FastpipeWarning, StoreError
     from fastpipe.formats.arrays import open_arrays
     from fastpipe.loaders.chunked import ChunkLoader, ZarrChunkLoader
+    from fastpipe.loaders.mix import Mix
     from fastpipe.loaders.per_sample import DataLoader as DataLoader
     from fastpipe.loaders.per_sample import per_sample
     from fastpipe.loaders.preloaded import PreloadedDataset, PreloadedLoader
     from fastpipe.loaders.wrappers.cycling import cycle
-    from fastpipe.loaders.wrappers.mix import Mix
     from fastpipe.loaders.wrappers.prefetch import GPUPrefetcher
     from fastpipe.normalize import Normalize
 
@@ -60,7 +60,7 @@ _HOMES = {
     "GPUPrefetcher": "loaders.wrappers.prefetch",
     "ImageFiles": "datasets.image_files",
     "LeRobotDataset": "datasets.lerobot",
-    "Mix": "loaders.wrappers.mix",
+    "Mix": "loaders.mix",
     "MultiCameraPipeline": "cameras",
     "Normalize": "normalize",
     "PreloadedDataset": "loaders.preloaded",

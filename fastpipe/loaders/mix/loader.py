@@ -1,4 +1,4 @@
-"""Mix: a loader made of loaders.
+"""The epochs, the state and the passes of a Mix.
 
 Each loader is read as one endless stream of its epochs. How far a stream has got follows from the
 mix's own epoch and batch, so `set_epoch` and `skip` need no state. From one whole pass to the
@@ -7,17 +7,18 @@ next, the streams simply stay open.
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import islice, repeat
 from typing import Any, NamedTuple, cast
 
-from fastpipe.batches.joining import SOURCE_INDEX, join, with_source_index
+from fastpipe.batches.joining import join, with_source_index
 from fastpipe.device import Allocate
 from fastpipe.device.buffers import BufferPool
 from fastpipe.loaders.cursor import Cursor
 from fastpipe.loaders.frameworks import show_to_ray
+from fastpipe.loaders.mix.stream import LoaderStream
 from fastpipe.loaders.ranks import group_size, require_same
 from fastpipe.loaders.samplers import SamplerEpoch, ShardingView
 from fastpipe.loaders.seeds import Seed
@@ -33,7 +34,7 @@ from fastpipe.support.versioned import VersionedFormat
 _STATE = VersionedFormat("fastpipe.mix", 1, "a Mix's state", "Pass what state_dict() returned.")
 
 
-class _Place(NamedTuple):
+class _MixPlace(NamedTuple):
     epoch: int
     batches: int = 0
     sampler_epoch: None = None
@@ -75,15 +76,15 @@ class Mix(Stage):
                 raise TypeError("A loader of this Mix has no length: pass steps= for an epoch's")
         self._is_led = weights is None and steps is None  # whether its epochs are the first's
         self._first_epochs = [stage.cursor.upcoming.epoch for stage in stages]
-        self.cursor = Cursor(SamplerEpoch(), _Place)
+        self.cursor = Cursor(SamplerEpoch(), _MixPlace)
         self._given_world_size = stages[0]._given_world_size
         self._can_skip = stages[0]._can_skip or not self._is_led
         self._seed = Seed(0 if weights is None and seed is None else seed, self._given_world_size)
         self._seed.announce(self._owner)
         self._pool = BufferPool()
-        self._kept_open: PerProcess[dict[tuple[int, int], list[_Stream]]] = PerProcess()
+        self._kept_open: PerProcess[dict[tuple[int, int], list[LoaderStream]]] = PerProcess()
         self._lock: PerProcess[threading.RLock] = PerProcess()  # over the loaders' cursors
-        self._loaded: _Place | None = None  # while the loaders stand where a state put them
+        self._loaded: _MixPlace | None = None  # while the loaders stand where a state put them
         show_to_ray(self)
 
     @property
@@ -122,11 +123,7 @@ class Mix(Stage):
             streams = self._kept_open.get(dict).pop(start[:2], None)
             self._close_streams()
             if streams is None:
-                is_loaded, self._loaded = start == self._loaded, None
-                streams = [
-                    _Stream(self, number, place, is_loaded)
-                    for number, place in enumerate(self._places(start))
-                ]
+                streams = self._streams_from(start)
             self.cursor.record(start._replace(inner=tuple(stream.place for stream in streams)))
         order: Iterator[int | None] = repeat(None)
         if self.weights is not None:
@@ -168,7 +165,7 @@ class Mix(Stage):
             self._seed.restore(seed)
             self._first_epochs = first_epochs
             places = tuple(stage.cursor.upcoming for stage in self._stages)
-            self._loaded = _Place(epoch, batches, None, places)
+            self._loaded = _MixPlace(epoch, batches, None, places)
         self._resume_at(self._loaded)
 
     @contextmanager
@@ -197,7 +194,7 @@ class Mix(Stage):
     def _settings(self) -> dict[str, Any]:
         return {"loaders": len(self.loaders), "weights": self.weights, "steps": self._steps}
 
-    def _places(self, place: _Place) -> Sequence[Any]:
+    def _places(self, place: _MixPlace) -> Sequence[Any]:
         """Where each loader stands at this place, if every epoch before it was whole."""
         if place.inner is not None:
             return place.inner
@@ -219,69 +216,28 @@ class Mix(Stage):
             places.append(stage.cursor.place_at(max(0, first + epochs), batches * stage._can_skip))
         return places
 
+    def _streams_from(self, start: _MixPlace) -> list[LoaderStream]:
+        is_loaded, self._loaded = start == self._loaded, None
+        return [
+            LoaderStream(
+                stage,
+                number,
+                place,
+                self._lock.get(threading.RLock),
+                is_loaded=is_loaded,
+                is_leading=self._is_led and number == 0,
+                is_nested=any(isinstance(layer, Mix) for layer in layers_of(stage)),
+            )
+            for number, (stage, place) in enumerate(
+                zip(self._stages, self._places(start), strict=True)
+            )
+        ]
+
     def _close_streams(self) -> None:
         kept = self._kept_open.get(dict)
         while kept:
             for stream in kept.popitem()[1]:
                 stream.close()
-
-
-class _Stream:
-    """One loader's epochs, end to end, from `place` on."""
-
-    def __init__(self, mix: Mix, number: int, place: Any, is_loaded: bool) -> None:
-        self.place, self._stage, self._number = place, mix._stages[number], number
-        self._lock = mix._lock.get(threading.RLock)
-        self._epoch, self._skip = place.epoch, None if is_loaded else place.batches
-        self._pass: Pass | None = None
-        self._is_leading, self._is_closed = mix._is_led and number == 0, False
-        self._is_nested = any(isinstance(layer, Mix) for layer in layers_of(self._stage))
-
-    def open(self, allocate: Allocate | None) -> Pass:
-        if self._pass is None:
-            with self._lock:
-                if not self._is_leading:
-                    self._stage.set_epoch(self._epoch)
-                if self._skip is not None:
-                    self._stage.cursor.skip(self._skip)
-                self._pass = self._stage.open_pass(allocate)
-        return self._pass
-
-    def take(self, allocate: Allocate | None) -> tuple[Mark, Any]:
-        for _ in range(2):  # one pass may have nothing left
-            try:
-                mark, batch = next(self.open(allocate))
-            except StopIteration:
-                if self._is_closed or self._is_leading:
-                    raise
-                self.end_epoch()
-                continue
-            self.place = mark.progress
-            with self._lock:
-                self._stage.cursor.record(mark.progress)
-            if isinstance(batch, MutableMapping) and SOURCE_INDEX in batch:
-                if not self._is_nested:
-                    raise ValueError(
-                        f"The batches of loaders[{self._number}] have a {SOURCE_INDEX!r} already, "
-                        "which Mix would overwrite. Rename it in that loader's transform."
-                    )
-                del batch[SOURCE_INDEX]
-            return mark, batch
-        raise ValueError(
-            f"loaders[{self._number}] of this Mix yields no batches. It may be smaller than its "
-            "batch with drop_last=True, or a generator, which cannot start again."
-        )
-
-    def end_epoch(self) -> None:
-        if self._pass is not None:
-            self._pass.close()
-        self._pass, self._epoch, self._skip = None, self._epoch + 1, 0
-        self.place = self._stage.cursor.place_at(self._epoch, 0)
-
-    def close(self) -> None:
-        self._is_closed = True
-        if self._pass is not None:
-            self._pass.close()
 
 
 class _MixPass:
@@ -290,8 +246,8 @@ class _MixPass:
     def __init__(
         self,
         mix: Mix,
-        streams: list[_Stream],
-        start: _Place,
+        streams: list[LoaderStream],
+        start: _MixPlace,
         order: Iterator[int | None],
         steps: int | None,
         allocate: Allocate | None,
@@ -325,7 +281,7 @@ class _MixPass:
             is_last = marks[0].remainder is not None
         if is_last:
             self._end_epoch()
-        place = _Place(epoch + 1, 0) if is_last else _Place(epoch, self._count)
+        place = _MixPlace(epoch + 1, 0) if is_last else _MixPlace(epoch, self._count)
         place = place._replace(inner=tuple(stream.place for stream in streams))
         checks = [mark.compare_ranks for mark in marks if mark.compare_ranks]
         made = self._count - self._start.batches
