@@ -1,5 +1,8 @@
 import gc
 import math
+import os
+import shutil
+import tempfile
 import threading
 from collections import Counter
 from pathlib import Path
@@ -25,6 +28,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 OUTSIDE_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+MEMORY_DISK = "/dev/shm"
 
 
 @pytest.fixture(scope="session")
@@ -95,6 +99,15 @@ def quick_collections():
     """Or every collection of garbage would walk all that earlier tests have imported."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    """The tests' many small files are slow to write to a disk, and slower to delete from it."""
+    has_room = os.access(MEMORY_DISK, os.W_OK) and shutil.disk_usage(MEMORY_DISK).free > 6 * 2**30
+    if has_room and not config.option.basetemp:
+        config.option.basetemp = folder = tempfile.mkdtemp(prefix="pytest-", dir=MEMORY_DISK)
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 @pytest.hookimpl(wrapper=True)
