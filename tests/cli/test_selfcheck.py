@@ -1,8 +1,10 @@
 import json
 import os
+import re
 import time
 from concurrent import futures
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -17,10 +19,11 @@ from fastpipe.device.streams import Streams
 from fastpipe.device.transfer import StreamTransfer
 from fastpipe.loaders.wrappers import prefetch
 from fastpipe.native import decoding_path
-from fastpipe.selfcheck import results, running, trials
+from fastpipe.selfcheck import isolation, results, running, trials
 from fastpipe.selfcheck.checks import Skipped, compiled, cuda
 from fastpipe.selfcheck.trials import CHECKS, Trial
 from fastpipe.selfcheck.workloads import planted
+from tests.processes import FRESH
 
 CPU = torch.device("cpu")
 REPORT = Path(__file__).parent / "fixtures" / "selfcheck_v1.json"
@@ -78,10 +81,14 @@ def test_a_report_is_saved_as_it_goes_and_outlives_a_crash_and_a_hang(
     ]
     monkeypatch.setattr(running, "CHECKS", CHECKS[:1])
     monkeypatch.setattr(running, "report_trials", lambda device, folder: planned)
-    before = set(psutil.Process().children())
+    monkeypatch.setattr(
+        isolation, "multiprocessing", Mock(get_context=lambda _: get_context(FRESH))
+    )
+    before = set(psutil.Process().children(recursive=True))
     assert main(["selfcheck", "--device", "cpu", "--report", str(path)]) == 1
-    left = set(psutil.Process().children()) - before
-    assert all("resource_tracker" in " ".join(child.cmdline()) for child in left)
+    for left in set(psutil.Process().children(recursive=True)) - before:
+        assert left.ppid() == os.getpid()
+        assert re.search("resource_tracker|forkserver", " ".join(left.cmdline()))
 
     saved, printed = json.loads(path.read_text(encoding="utf-8")), capsys.readouterr().out
     outcomes = [row["outcome"] for row in saved["rows"]]

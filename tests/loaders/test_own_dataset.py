@@ -110,7 +110,7 @@ def assert_same_samples(batch, expected):
             found = batch[name][place]
             if name == "tokens":
                 found = found[found > 0]
-            torch.testing.assert_close(found, value, rtol=0, atol=0)
+            assert found.dtype == value.dtype and torch.equal(found, value), (index, name)
 
 
 @pytest.mark.parametrize("shuffle", [True, "chunks"])

@@ -15,7 +15,7 @@ def held_out_error(dataset, actions, **arguments):
     """The error in the markers' places, against the stored `actions`."""
     training, validation = dataset.split(0.1)
     torch.manual_seed(0)
-    policy = DiTPolicy(**SIZES, **arguments)
+    policy = DiTPolicy(**SIZES | arguments)
     _, normalize = train(
         policy, training, steps=200, learning_rate=4e-3, memory=MEMORY, device="cpu"
     )
@@ -41,5 +41,5 @@ def test_the_policy_learns_from_the_cameras(tmp_path, monkeypatch):
     sighted = held_out_error(to_zarr(dataset, tmp_path / "copy.zarr"), actions)
     # Equal frames leave an encoder nothing to learn, and BatchNorm no variance to divide by.
     blanked = to_zarr(dataset, tmp_path / "blank.zarr", transform=blank)
-    blind = held_out_error(blanked, actions, freeze_encoder=True)
+    blind = held_out_error(blanked, actions, freeze_encoder=True, encoder_width=1)
     assert sighted < blind / 5
