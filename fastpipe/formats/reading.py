@@ -136,6 +136,12 @@ def carry_out(
 
     `fetched` has the stored bytes of each band of a lone remote load.
     """
+    if fetched and loads[0].reader.disk is None:  # the core would only decline it
+        reader, runs, out = loads[0]
+        for (start, end), stored in zip(pairwise(band_cuts(runs)), fetched, strict=True):
+            if out.size and not stop[0]:
+                reader.read_in_python(runs[start:end], out, stored)
+        return
     parts = [
         (reader, (handles, part, out))
         for reader, runs, out in loads

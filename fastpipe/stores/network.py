@@ -7,6 +7,7 @@ suspend, so `finish` runs them on the caller's thread, with no event loop.
 import asyncio
 import concurrent.futures
 import os
+import selectors
 import threading
 from collections.abc import Callable, Coroutine, Hashable
 from concurrent.futures import Future
@@ -15,10 +16,23 @@ from weakref import WeakValueDictionary
 
 from fastpipe.support.parallel import Result, settle
 
+_SOCKETS_A_TURN = 4
+
+
+class _FewAtATime(selectors.DefaultSelector):
+    """Serves the sockets that were ready first, and leaves the others for the loop's next turn.
+
+    Otherwise all requests move in step: none is sent until every reply has been parsed, and then
+    the loop sits idle for a round trip.
+    """
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        return super().select(timeout)[:_SOCKETS_A_TURN]
+
 
 class _Network:
     def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
+        self.loop = asyncio.SelectorEventLoop(_FewAtATime())
         self.thread = threading.Thread(
             target=self.loop.run_forever, name="fastpipe-network", daemon=True
         )
