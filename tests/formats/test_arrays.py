@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections import Counter
+from itertools import pairwise
 
 import numcodecs
 import numpy as np
@@ -20,7 +21,7 @@ from fastpipe.formats.arrays import large_reads
 from fastpipe.formats.arrays.selection import parts_of
 from fastpipe.formats.cache import CACHE
 from tests.datasets.stores import write_array, write_group, write_store
-from tests.formats.helpers import assert_same, values, write_v2
+from tests.formats.helpers import assert_same, write_v2
 
 VALUES = np.arange(11 * 7 * 5, dtype="i4").reshape(11, 7, 5)
 CHUNKS = (4, 3, 2)
@@ -189,7 +190,7 @@ def test_a_large_read_fills_absent_chunks_and_refuses_damaged_ones(tmp_path):
 
 
 def test_only_what_outgrows_the_cache_is_decoded_past_it(tmp_path, chunks_read):
-    data = values((20, 10_000))
+    data = np.arange(200_000).astype("u1").reshape(20, -1)
     array = open_arrays(write_v2(tmp_path / "x", data, (1, 10_000), numcodecs.Zstd()))
     with CACHE.limited_to(150_000):
         assert_same(array[:], data)
@@ -329,16 +330,35 @@ def test_what_is_written_again_is_read_again(tmp_path, h5py):
     assert read("z") == [1, 7, 9]
 
 
-def test_a_virtual_array_follows_its_sources(tmp_path, h5py):
-    layout = h5py.VirtualLayout((2,), "i8")
-    layout[:] = h5py.VirtualSource("part.h5", "x", (2,))
-    with h5py.File(tmp_path / "whole.h5", "w") as file:
-        file.create_virtual_dataset("x", layout)
+@pytest.mark.parametrize("between", [[], ["middle.h5"]], ids=["direct", "nested"])
+def test_a_virtual_array_follows_its_sources(tmp_path, h5py, between):
+    for name, source in pairwise(["whole.h5", *between, "part.h5"]):
+        layout = h5py.VirtualLayout((2,), "i8")
+        layout[:] = h5py.VirtualSource(source, "x", (2,))
+        with h5py.File(tmp_path / name, "w") as file:
+            file.create_virtual_dataset("x", layout)
     for values in ([1, 2], [3, 4]):
         with h5py.File(tmp_path / "new.h5", "w") as file:
             file["x"] = values
         os.replace(tmp_path / "new.h5", tmp_path / "part.h5")
         assert open_arrays(tmp_path / "whole.h5")["x"][:].tolist() == values
+    (tmp_path / "part.h5").unlink()
+    with pytest.raises(StoreError, match=r"part\.h5, which is missing"):
+        open_arrays(tmp_path / "whole.h5")["x"][:]
+
+
+def test_a_virtual_array_follows_a_numbered_series_of_files(tmp_path, h5py):
+    unlimited, settings = (h5py.h5s.UNLIMITED,), h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    space = h5py.h5s.create_simple((0,), unlimited)
+    space.select_hyperslab((0,), unlimited, (2,), (2,))
+    settings.set_virtual(space, b"5%%-%b.h5", b"x", h5py.h5s.create_simple((2,)))
+    with h5py.File(tmp_path / "whole.h5", "w") as file:
+        h5py.h5d.create(file.id, b"x", h5py.h5t.NATIVE_INT64, space, settings)
+    for number, value, expected in [(0, 1, [1, 1]), (1, 2, [1, 1, 2, 2]), (0, 3, [3, 3, 2, 2])]:
+        with h5py.File(tmp_path / "new.h5", "w") as file:
+            file["x"] = [value] * 2
+        os.replace(tmp_path / "new.h5", tmp_path / f"5%-{number}.h5")
+        assert open_arrays(tmp_path / "whole.h5")["x"][:].tolist() == expected
 
 
 def test_an_array_that_is_held_never_mixes_two_versions_of_its_file(tmp_path):

@@ -1,8 +1,9 @@
 """Values that only h5py can read, a band at a time and under its lock."""
 
+import itertools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import h5py
@@ -129,32 +130,48 @@ class LibraryArray(StoredArray, Describable):
             raise StoreError(
                 f"its storage is {self._node.layout}, which can be read only from a local folder"
             )
-        if self._node.layout == "virtual":
-            self._check_virtual_sources()
-        elif "HDF5_EXTFILE_PREFIX" not in os.environ:  # HDF5 would complete their names
-            self._check_external_files()
+        parts, seen = [self._entry], set()
+        for part in parts:  # a source may itself be virtual or external
+            place, layout = (part.file.stored.path, part.path), getattr(part.node, "layout", "")
+            if place in seen:
+                continue
+            seen.add(place)
+            self.other_files.append(place[0])
+            # With either prefix set, HDF5 would complete the names.
+            if layout == "virtual" and "HDF5_VDS_PREFIX" not in os.environ:
+                parts += self._virtual_sources(part)
+            elif layout == "external" and "HDF5_EXTFILE_PREFIX" not in os.environ:
+                self._check_external_files(part)
 
-    def _check_virtual_sources(self) -> None:
+    def _virtual_sources(self, entry: TreeEntry) -> Iterator[TreeEntry]:
         """HDF5 would read the fill value where one has gone."""
-        file, path, _ = self._entry
+        file, path, _ = entry
         with file.opened(path) as array:
             settings = array.id.get_create_plist()
-            parts = {
+            patterns = {
                 (settings.get_virtual_filename(at), settings.get_virtual_dsetname(at))
                 for at in range(settings.get_virtual_count())
             }
-        for name, inner in sorted(parts):
-            if "%" in name + inner or "HDF5_VDS_PREFIX" in os.environ:  # HDF5 completes it
-                continue
-            if (
-                part := (file if name == "." else file.linked(name, path)).root.find(inner)
-            ) is None:
-                raise StoreError(f"it is made of {inner} in {name}, which is missing")
-            self.other_files.append(part.file.stored.path)
+        for pattern in sorted(patterns):
+            is_series = _numbered(pattern, 0) != _numbered(pattern, 1)
+            for number in itertools.count() if is_series else [0]:
+                name, inner = _numbered(pattern, number)
+                if is_series and name != "." and file.neighbour(name) is None:
+                    # The series ends here, until this file is made.
+                    self.other_files.append(os.path.join(os.path.dirname(file.name), name))
+                    break
+                holder = file if name == "." else file.linked(name, path)
+                if (part := holder.root.find(inner)) is not None:
+                    yield part
+                elif is_series:
+                    self.other_files.append(holder.stored.path)
+                    break
+                else:
+                    raise StoreError(f"it is made of {inner} in {name}, which is missing")
 
-    def _check_external_files(self) -> None:
+    def _check_external_files(self, entry: TreeEntry) -> None:
         """HDF5 would read zeros past the end of one that is cut short."""
-        with self._entry.file.opened(self._entry.path) as array:
+        with entry.file.opened(entry.path) as array:
             parts, left = array.external, array.size * array.id.get_type().get_size()
         for name, start, most in parts:
             length = min(most, left)
@@ -167,6 +184,14 @@ class LibraryArray(StoredArray, Describable):
                     f"its values lie in {name}, which is cut short: it has {size:,} bytes, and "
                     f"needs {start + length:,}. Copy it again, or pass keys= to leave the array out"
                 )
+
+
+def _numbered(patterns: Sequence[str], number: int) -> list[str]:
+    """In the names of a virtual array's source, %b stands for its number, and %% for a %."""
+    return [
+        "%".join(part.replace("%b", str(number)) for part in pattern.split("%%"))
+        for pattern in patterns
+    ]
 
 
 def _copy(array: Any, box: tuple[slice, ...], out: NDArray[Any]) -> None:

@@ -4,12 +4,14 @@ These use h5py's low-level calls, which cost a third of its classes: a file may 
 """
 
 import math
+from itertools import chain
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5r, h5s, h5t
 
+from fastpipe.errors import StoreError
 from fastpipe.formats.cf import ATTRIBUTES
 
 # How netCDF-4 and dimension scales refer to one another. None of these is the user's.
@@ -67,13 +69,17 @@ def encoded(path: str) -> bytes:
     return b"/" + path.encode(errors="surrogateescape")
 
 
-def describe(file: Any, path: str) -> GroupNode | ArrayNode | None:
+class NeedsPathError(StoreError):
+    """HDF5 would look for an array's other files, which crashes it if it reads a file object."""
+
+
+def describe(file: Any, path: str, has_path: bool = False) -> GroupNode | ArrayNode | None:
     """None for a named datatype, and for an empty dataset, which has no shape."""
     name = encoded(path)
     about = h5g.get_objinfo(file, name)
     if about.type == h5g.GROUP:
         return _group(h5g.open(file, name), about.objno)
-    return _array(h5d.open(file, name), path) if about.type == h5g.DATASET else None
+    return _array(h5d.open(file, name), path, has_path) if about.type == h5g.DATASET else None
 
 
 def dimension_length(scale: Any) -> int:
@@ -125,7 +131,11 @@ def _group(group: Any, address: tuple[int, int]) -> GroupNode:
     return GroupNode(links, address, h5a.get_num_attrs(group) > 0)
 
 
-def _array(array: Any, path: str) -> ArrayNode | None:
+def _array(array: Any, path: str, has_path: bool) -> ArrayNode | None:
+    start = array.get_offset()
+    settings = array.get_create_plist() if start is None else None
+    if settings and not has_path and _grows_with_its_sources(settings):
+        raise NeedsPathError("its storage is virtual, which can be read only from a local folder")
     space = array.get_space()
     if (shape := space.get_simple_extent_dims()) is None:
         return None
@@ -133,11 +143,10 @@ def _array(array: Any, path: str) -> ArrayNode | None:
     node = ArrayNode(shape + dtype.shape, dtype.base, is_plain, "contiguous")
     if h5a.get_num_attrs(array):
         node = _with_attributes(node, h5py.Dataset(array, readonly=True), path)
-    start = array.get_offset()
     # After a userblock, even an array that was never written has an offset.
     if start is not None and array.get_storage_size() >= math.prod(shape) * dtype.itemsize:
         return node._replace(start=start)
-    settings = array.get_create_plist()
+    settings = settings or array.get_create_plist()
     layout = settings.get_layout()
     if layout == h5d.CHUNKED:
         listed = map(settings.get_filter, range(settings.get_nfilters()))
@@ -152,6 +161,15 @@ def _array(array: Any, path: str) -> ArrayNode | None:
         return node._replace(layout="external")
     names = {h5d.COMPACT: "compact", h5d.VIRTUAL: "virtual", h5d.CONTIGUOUS: "unwritten"}
     return node._replace(layout=names[layout], is_plain=False)
+
+
+def _grows_with_its_sources(settings: Any) -> bool:
+    count = settings.get_virtual_count() if settings.get_layout() == h5d.VIRTUAL else 0
+    return any(
+        h5s.UNLIMITED in chain(*space.get_regular_hyperslab())
+        for space in map(settings.get_virtual_vspace, range(count))
+        if space.get_select_type() == h5s.SEL_HYPERSLABS and space.is_regular_hyperslab()
+    )
 
 
 def _type(stored: Any) -> tuple[np.dtype[Any], bool]:

@@ -12,12 +12,14 @@ from fastpipe.errors import StoreError
 from fastpipe.formats.hdf5.handles import (
     H5PY_ERRORS,
     borrowed,
+    borrowed_by_path,
     opened_briefly,
     refuse_if_being_written,
 )
 from fastpipe.formats.hdf5.nodes import (
     ArrayNode,
     GroupNode,
+    NeedsPathError,
     attribute_names,
     describe,
     dimension_length,
@@ -63,9 +65,19 @@ class Hdf5File:
 
     def node(self, path: str) -> GroupNode | ArrayNode | None:
         if path not in self._nodes:
-            with locating(join(self.name, path)), borrowed(self.stored, self.size) as handle:
-                self._nodes[path] = describe(handle.id, path)
+            with locating(join(self.name, path)):
+                self._nodes[path] = self._describe(path)
         return self._nodes[path]
+
+    def _describe(self, path: str) -> GroupNode | ArrayNode | None:
+        try:
+            with borrowed(self.stored, self.size) as handle:
+                return describe(handle.id, path)
+        except NeedsPathError:
+            if self.stored.path is None:
+                raise
+        with borrowed_by_path(self.stored) as handle:
+            return describe(handle.id, path, has_path=True)
 
     def _describe_ahead(self) -> None:
         """The first few nodes. Among thousands of files, each would be opened again for them."""
