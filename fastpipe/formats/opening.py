@@ -23,6 +23,7 @@ from fastpipe.support.extras import is_from
 from fastpipe.support.parallel import map_concurrently
 
 _URL = re.compile(r"(?:\w+::)*([a-zA-Z][\w+.-]+)://")
+_AWS = re.compile(r"https://s3(\.[\w-]+)?\.amazonaws\.com")  # boto3's default, for any region
 _FIRST_NAME = 3  # of a URL's parts: after "s3:", "" and the bucket
 
 
@@ -38,9 +39,30 @@ def open_sources(source: Any, storage_options: Mapping[str, Any] | None = None) 
 
 def options_of_path(value: Any) -> Mapping[str, Any] | None:
     """For a UPath or a cloudpathlib path, the options that go with `str(value)`. Else None."""
+    if is_from(type(value), "cloudpathlib") and str(value).startswith("s3://"):
+        return _s3_options(value.client)
     if is_from(type(value), "upath", "cloudpathlib"):
         return getattr(value, "storage_options", {})
     return None
+
+
+def _s3_options(client: Any) -> dict[str, Any]:
+    """The settings of cloudpathlib's S3Client, as s3fs takes them."""
+    from botocore import UNSIGNED
+
+    about, session = client.client.meta, client.sess
+    options: dict[str, Any] = {
+        "endpoint_url": None if _AWS.fullmatch(about.endpoint_url) else about.endpoint_url,
+        "client_kwargs": {"region_name": about.region_name},
+        "requester_pays": "RequestPayer" in client.boto3_dl_extra_args,
+    }
+    if about.config.signature_version is UNSIGNED:
+        options["anon"] = True
+    elif (keys := session.get_credentials()) and keys.method == "explicit":
+        options |= {"key": keys.access_key, "secret": keys.secret_key, "token": keys.token}
+    elif session.profile_name != "default":  # s3fs finds its keys too, and renews them
+        options["profile"] = session.profile_name
+    return options
 
 
 class _Opener:

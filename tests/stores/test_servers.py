@@ -4,9 +4,11 @@ import gc
 import multiprocessing
 import os
 import re
+import sys
 import threading
 import time
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ import zarr
 
 from fastpipe import StoreError, open_arrays
 from fastpipe.formats import open_sources
+from fastpipe.formats.opening import options_of_path
 from fastpipe.stores import network
 from fastpipe.stores.remote import s3
 from fastpipe.stores.remote import sigv4 as signing
@@ -25,6 +28,7 @@ from tests.formats.helpers import (
     read_all,
     sharding,
     values,
+    write_group,
     write_v2,
     write_v3,
     zip_folder,
@@ -234,6 +238,52 @@ def test_open_arrays_keeps_a_upaths_options(server):
     options = {"headers": {"Authorization": "Bearer dummy"}}
     assert_same(open_arrays(type("UPath", (), {**members, "storage_options": options})())[:], DATA)
     assert server.credentials == {("", "Bearer dummy")}
+
+
+@pytest.mark.parametrize("is_signed", [True, False])
+def test_a_cloudpathlib_path_keeps_its_clients_settings(server, s3_options, is_signed):
+    write_v2(server.folder / "bucket/x", DATA, (4, 6))
+    # All that is used of cloudpathlib and boto3, which are no dependencies.
+    session = pytest.importorskip("botocore.session").Session()
+    session.set_credentials("own-id", "own-secret")
+    botocore = pytest.importorskip("botocore")
+    config = botocore.config.Config(signature_version=None if is_signed else botocore.UNSIGNED)
+    boto = session.create_client("s3", "eu-west-1", endpoint_url=server.url, config=config)
+    client = SimpleNamespace(client=boto, sess=session, boto3_dl_extra_args={})
+    members = {"__module__": "cloudpathlib.s3", "__str__": lambda _: "s3://bucket/x"}
+    path = type("S3Path", (), {**members, "client": client})()
+    assert options_of_path(path)["endpoint_url"] == server.url  # before any request is sent
+    assert_same(read(path), DATA)
+    for _, authorization in server.credentials:
+        assert bool(re.search(r"=own-id/\d+/eu-west-1/", authorization or "")) == is_signed
+
+
+def test_a_glob_on_the_hugging_face_hub_is_listed(tmp_path, monkeypatch):
+    """A stand-in that names its entries as the hub's file system does, with the revision."""
+    fsspec = pytest.importorskip("fsspec")
+    for number in (10, 2):
+        write_group(tmp_path / f"datasets/team/robot@v1/day_{number}.zarr", x=DATA + number)
+
+    class Hub(fsspec.AbstractFileSystem):
+        protocol, cachable = "hf", False
+
+        def ls(self, path, detail=True, **_):
+            names = [f"{path}/{child.name}" for child in (tmp_path / path).iterdir()]
+            return list(map(self.info, names)) if detail else names
+
+        def info(self, path, **_):
+            kind = "directory" if (tmp_path / path).is_dir() else "file"
+            return {"name": path, "type": kind, "size": (tmp_path / path).stat().st_size}
+
+        def cat_file(self, path, start=None, end=None):
+            return (tmp_path / path).read_bytes()[start:end]
+
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "hf", Hub)
+    sources = open_sources("hf://datasets/team/robot@v1/day_*.zarr")
+    assert [source.array_shapes() for source in sources] == [{"x": DATA.shape}] * 2
+    for source, number in zip(sources, (2, 10), strict=True):
+        assert source.name == f"hf://datasets/team/robot@v1/day_{number}.zarr"
+        assert_same(read_all(source.open_array("x")), DATA + number)
 
 
 def expect_refusal(array):
