@@ -32,12 +32,14 @@ class CarriedWindows(NamedTuple):
 def is_source(value: Any, transform: Transform | None) -> bool:
     """Whether it names stored data, rather than holding samples or columns itself."""
     if isinstance(value, list):  # a transform may be what loads each file
-        is_paths = all(map(_matches_a_path, value))
-        return transform is None and is_paths and _source_count(value[:1]) > 0
+        if transform is not None or not value or not all(map(_matches_a_path, value)):
+            return False
+        # The caller opens them all, so one match of a glob will do here.
+        return any(map(_source_count, (glob(os.fsdecode(value[0]))[:1], value[:1])))
     if not is_from_a_format(value):
         return isinstance(value, str | os.PathLike)
     try:
-        if Arrays.find(value) is None or _source_count(value) > 1:
+        if _source_count(value) > 1 or Arrays.find(value) is None:  # which opens every array
             return True
     except (TypeError, ValueError):  # it has arrays of other lengths, such as episode ends
         return True
