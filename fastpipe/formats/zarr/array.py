@@ -151,13 +151,15 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
             except (OSError, StoreError) as error:
                 yield error
 
-    def warn_if_empty(self) -> bool:
+    def check_if_empty(self, warns: bool = True) -> bool:
         if 0 in self.shape or self._fill is None or not self.chunks.are_all_absent():
             return False
-        warn(
-            f"the array {self.name} has no chunk at all, so every value reads as its fill value "
-            f"({self._fill[()]}). If that is not meant, was it written or copied in full?"
-        )
+        self.is_unwritten = True
+        if warns:
+            warn(
+                f"the array {self.name} has no chunk at all, so every value reads as its fill "
+                f"value ({self._fill[()]}). If that is not meant, was it written or copied in full?"
+            )
         return True
 
     def _choose_band_rows(self) -> int:
@@ -215,7 +217,7 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
             raise StoreError('it is absent, and missing="raise"')
         if self._may_be_empty:
             self._may_be_empty = False
-            self.warn_if_empty()
+            self.check_if_empty()
         return self._fill
 
 
