@@ -5,9 +5,9 @@ from numpy.typing import NDArray
 
 from fastpipe.cameras.backends.resizing import resize_into
 from fastpipe.cameras.input.frames import Frames
-from fastpipe.cameras.plan.regions import Regions, most_reduction
+from fastpipe.cameras.plan.regions import Regions
 from fastpipe.errors import StoreError
-from fastpipe.formats.codecs.images import decode_image
+from fastpipe.formats.codecs.images import decode_image, most_reduction
 
 
 def decode_into(

@@ -13,13 +13,11 @@ from numpy.typing import NDArray
 from fastpipe.cameras.input.frames import Frames
 from fastpipe.cameras.plan.draws import draw_regions
 from fastpipe.cameras.plan.settings import FrameSize, Settings
+from fastpipe.formats.codecs.images import most_reduction
 from fastpipe.support.fitting import fitted
 
 Regions = NDArray[np.int64]
 WIDEST_ASPECT = math.log(4 / 3)  # a resized crop's most distortion, as in torchvision
-# JPEG decoding can shrink by 2, 4 or 8. This leaves the antialiasing filter enough pixels to give
-# nearly what a full decode would.
-_LEAST_OVERSAMPLING = 1.5
 
 
 def fitted_regions(sizes: list[FrameSize], size: FrameSize, fit: str) -> Regions:
@@ -88,13 +86,6 @@ def region_extent(
     stretch = least + aspect * (most - least)
     shares = np.exp((np.outer(stretch, [1, -1]) - limit[:, None]) / 2)
     return np.asarray(frame * shares, np.float64)
-
-
-def most_reduction(extent: NDArray[np.number], scaled: NDArray[np.number]) -> NDArray[np.int64]:
-    """By how much each frame may shrink while it is decoded: 1, 2, 4 or 8."""
-    room = (extent / scaled).min(1) / _LEAST_OVERSAMPLING
-    reduction: NDArray[np.int64] = 1 << np.searchsorted([2, 4, 8], room, "right")
-    return reduction
 
 
 def _stacked(*pairs: NDArray[np.number]) -> Regions:

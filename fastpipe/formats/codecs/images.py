@@ -28,6 +28,7 @@ from fastpipe.support.files import FileBytes
 MOST_PIXELS = 2**26  # a damaged header must not ask for gigabytes
 # Pillow knows these, but they hold no pixels, or need another program to draw them.
 _NOT_IMAGES = frozenset(["BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"])
+# This leaves the antialiasing filter enough pixels to give nearly what a full decode would.
 _LEAST_OVERSAMPLING = 1.5
 _WIDE_MODES = {"I;": 16, "I": 32, "F": 32}  # their bits
 # libjpeg's warnings that mean lost pixels. Cameras often write extraneous bytes, which do no harm.
@@ -45,10 +46,11 @@ def image_suffixes() -> tuple[str, ...]:
     return ".jpg", ".jpeg", ".png", ".tif", *others
 
 
-def reduction_for(stored: tuple[int, int], wanted: tuple[int, int]) -> int:
-    """The greatest `reduction` that leaves a resize nearly what a full decode would give it."""
-    room = min(stored[0] / wanted[0], stored[1] / wanted[1]) / _LEAST_OVERSAMPLING
-    return max(factor for factor in (1, 2, 4, 8) if factor <= max(1, room))
+def most_reduction(extent: NDArray[np.number], scaled: NDArray[np.number]) -> NDArray[np.int64]:
+    """By how much each image may shrink while it is decoded: 1, 2, 4 or 8. Sizes are (N, 2)."""
+    room = (extent / scaled).min(1) / _LEAST_OVERSAMPLING
+    reduction: NDArray[np.int64] = 1 << np.searchsorted([2, 4, 8], room, "right")
+    return reduction
 
 
 def read_header(data: bytes, previous: ImageHeader | None = None) -> ImageHeader:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fastpipe.errors import StoreError
 from fastpipe.formats.abilities import Describable, FilePerRow, Storage, Verifiable
 from fastpipe.formats.codecs.image_headers import JPEG_MAGIC
-from fastpipe.formats.codecs.images import decode_image, pillow, read_header, reduction_for
+from fastpipe.formats.codecs.images import decode_image, pillow, read_header, most_reduction
 from fastpipe.formats.images.file_list import FileList
 from fastpipe.formats.protocol import StoredArray
 from fastpipe.plan import Integers
@@ -66,7 +66,8 @@ class ImagePixels(EncodedImages):
             stored = pixels.shape[:2]
         else:
             stored = header.size
-            reduction = reduction_for(stored, fitted(stored, size, self._fit).scaled)
+            wanted = fitted(stored, size, self._fit).scaled
+            reduction = int(most_reduction(np.array([stored]), np.array(wanted))[0])
             pixels = decode_image(data, reduction, header=header)
         scaled, kept, place = fitted(stored, size, self._fit)
         if self._fit == "contain":
