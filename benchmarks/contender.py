@@ -9,6 +9,7 @@ import sys
 import time
 import warnings
 from collections import deque
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -120,6 +121,17 @@ def insitubatch(store, keys, windows, batch, memory):
     chunk_bytes = len(keys) * array.chunks[0] * int(np.prod(array.shape[1:]))
     most = max(1, memory // (2 * chunk_bytes))
     return best_of(sorted({most, max(1, most // 4)}), measure)
+
+
+def image_files(name, folder, counts=None, **settings):
+    """Whole epochs of a loader in image_loaders.py, at the best of `counts` workers or threads."""
+    from benchmarks import image_loaders
+
+    make = partial(getattr(image_loaders, name), folder, **settings)
+    epochs = {count: make(count) for count in counts} if counts else {None: make()}
+    for epoch in epochs.values():  # workers start, and decoded_dir fills
+        rate(epoch(), STRETCH_SECONDS / 4 if counts else float("inf"))
+    return best_of(epochs, lambda count: rate(epochs[count]()))
 
 
 if __name__ == "__main__":

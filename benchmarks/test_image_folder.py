@@ -1,107 +1,109 @@
 """A folder of images.
 
-Small JPEG files are read as they are, by a DataLoader, and then from the store that `to_zarr`
-writes. All batches are shuffled, and hold 64 uint8 images.
+Every loader reads the files where they lie, from the page cache, and gives shuffled batches of 64
+normalised float32 images on the CPU. The DataLoader makes the Pillow calls of torchvision's
+transforms. It, SPDL and DALI each have their best count of workers or threads. With `decoded_dir`,
+`memory` holds a third of the pixels, and the epoch that fills the folder is not timed.
+
+The photographs are synthetic, with the spectrum of natural scenes and ImageNet's mix of sizes. They
+are JPEG files of 77 kB on average, and get a random resized crop to 224 and a flip. The tiles are
+uncompressed, and get both flips and a rotation, which is bilinear only in fastpipe.
 """
+
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
-from torch.utils.data import Dataset, default_collate
 
-from benchmarks.workload import drain
-from fastpipe import ChunkDataset, ChunkLoader, PreloadedLoader, to_zarr
-from fastpipe.reference.scene import Scene
-from fastpipe.selfcheck.timing.naive import best_worker_count, loader_with_workers
+from benchmarks.peers import contender
+from benchmarks.workload import check_targets, race
+from fastpipe.support.cpus import usable_cores
 
-SIDE, BATCH, CLASSES = 96, 64, 10
-FILES, FULL_FILES = 5000, 200_000
-STREAMED_SHARE = 2**31 / (FULL_FILES * SIDE * SIDE * 3)  # what the default memory holds of those
-
-
-class ImageFolder(Dataset):
-    """One folder for each class, as in torchvision."""
-
-    def __init__(self, root):
-        self.files = [(str(file), int(file.parent.name)) for file in sorted(root.glob("*/*.jpg"))]
-
-    def __len__(self):
-        return len(self.files)
-
-    def __getitem__(self, index):
-        file, label = self.files[index]
-        with Image.open(file) as image:
-            return torch.from_numpy(np.array(image.convert("RGB"))), label
+CLASSES, PHOTOGRAPHS, TILES, TILE = 10, 2048, 8192, 96
+# (width, height), and how many in 20 have it.
+SIZES = {(500, 375): 8, (500, 333): 4, (375, 500): 3, (333, 500): 1, (300, 225): 1, (640, 480): 2}
+SIZES |= {(1024, 768): 1}
+BEST, ALONE = "DataLoader, best worker count", "DataLoader, no workers"
+IN_PLACE, DECODED = "ImageFiles", "ImageFiles with resize and decoded_dir"
 
 
-@pytest.fixture(scope="module")
-def images(store_folder, full_size):
-    count = FULL_FILES if full_size else FILES
-    root = store_folder / f"images-{count}"
-    if not (root / "done").exists():
-        scene = Scene(count, (SIDE, SIDE), episode_frames=200, seed=0)
-        for label in range(CLASSES):
-            (root / str(label)).mkdir(parents=True, exist_ok=True)
-            for index in range(label, count, CLASSES):
-                (frame,) = scene.render(label % 4, index, index + 1)
-                Image.fromarray(frame).save(root / f"{label}/{index}.jpg", quality=90)
-        (root / "done").touch()
-    return ImageFolder(root)
+def scenery(side=2048):
+    """Amplitude falls with frequency, and colour varies less finely than brightness."""
+    random = np.random.default_rng(0)
+    frequency = np.hypot(np.fft.fftfreq(side)[:, None], np.fft.rfftfreq(side)) + 2 / side
+    planes = []
+    for slope, spread in [(1.42, 55), (1.6, 15), (1.6, 15)]:
+        plane = np.fft.irfft2(np.fft.rfft2(random.normal(size=(side, side))) / frequency**slope)
+        planes.append(128 + spread * (plane - plane.mean()) / plane.std())
+    pixels = np.stack(planes, -1).clip(0, 255).astype(np.uint8)
+    return Image.frombytes("YCbCr", (side, side), pixels.tobytes()).convert("RGB")
+
+
+def write_folder(root, sizes, suffix, **options):
+    if not (done := root.with_suffix(".done")).exists():
+        whole, random = scenery(), np.random.default_rng(1)
+        for number, (width, height) in enumerate(sizes):
+            left, top = random.integers(whole.width - width), random.integers(whole.height - height)
+            (folder := root / str(number % CLASSES)).mkdir(parents=True, exist_ok=True)
+            image = whole.crop((left, top, left + width, top + height))
+            image.save(folder / f"{number}{suffix}", **options)
+        done.touch()
+    return str(root)
 
 
 @pytest.fixture(scope="module")
-def written(images, store_folder):
-    path = store_folder / f"images-{len(images)}.zarr"
-    dataset = ChunkDataset(path) if path.exists() else to_zarr(images, path, num_workers=2)
-    expected = default_collate([images[index] for index in range(BATCH)])
-    torch.testing.assert_close(next(iter(ChunkLoader(dataset, BATCH))), expected)
-    return dataset
+def scale(full_size):
+    return 25 if full_size else 1
 
 
-@pytest.fixture
-def time_epochs(benchmark, images):
-    def run(label, epoch, rounds, warm=False):
-        benchmark.group = "A folder of 96x96 JPEG files"
-        benchmark.extra_info.update(label=label, samples=len(images))
-        benchmark.pedantic(epoch, rounds=rounds, warmup_rounds=int(warm))
-
-    return run
+def has_spdl():
+    """Its decoder needs FFmpeg's shared libraries from the system."""
+    code = "import spdl.io.utils as it; it.get_ffmpeg_versions()"
+    return not subprocess.run([sys.executable, "-c", code], capture_output=True).returncode
 
 
-def test_no_workers(time_epochs, images):
-    loader = loader_with_workers(images, BATCH, True, workers=0)
-    time_epochs("DataLoader, no workers", lambda: drain(loader), rounds=3)
+def run(benchmark, title, loaders):
+    with ExitStack() as stack:
+        contenders = {
+            label: stack.enter_context(contender("image_files", settings))
+            for label, settings in loaders.items()
+        }
+        return race(benchmark, title, contenders, dict.fromkeys(contenders, 3), (IN_PLACE, DECODED))
 
 
-def test_best_worker_count(time_epochs, images):
-    loader = loader_with_workers(images, BATCH, True, best_worker_count(images, BATCH, True))
-    time_epochs("DataLoader, best worker count", lambda: drain(loader), rounds=3)
+def test_photographs(benchmark, store_folder, tmp_path, scale):
+    count, cores = PHOTOGRAPHS * scale, usable_cores()
+    mix = [size for size, share in SIZES.items() for _ in range(share)]
+    sizes = [mix[at] for at in np.random.default_rng(2).integers(len(mix), size=count)]
+    folder = write_folder(store_folder / f"photographs-{count}", sizes, ".jpg", quality=90)
+    stored = sum(entry.stat().st_size for at in os.scandir(folder) for entry in os.scandir(at))
+    assert stored / count == pytest.approx(77_000, rel=0.05)
+    rivals = {BEST: "pillow"} | ({"SPDL": "spdl"} if has_spdl() else {})
+    rivals |= {"DALI on the CPU": "dali"} if find_spec("nvidia.dali") else {}
+    counts = [cores, cores + 1, 2 * cores]
+    loaders = {it: {"name": name, "folder": folder, "counts": counts} for it, name in rivals.items()}
+    loaders[IN_PLACE] = {"name": "fastpipe", "folder": folder}
+    decoded = {"resize": 256, "memory": count * 256**2, "decoded_dir": str(tmp_path)}
+    loaders[DECODED] = loaders[IN_PLACE] | decoded
+    rates = run(benchmark, "JPEG photographs of mixed sizes", loaders)
+    targets = {(IN_PLACE, rival): 1 for rival in rivals}
+    check_targets(rates, targets | {(IN_PLACE, BEST): 1.7, (DECODED, BEST): 5})
 
 
-def test_writing(time_epochs, images, tmp_path):
-    time_epochs("to_zarr itself, once, no workers", lambda: to_zarr(images, tmp_path / "out"), 1)
-
-
-def test_streamed(time_epochs, written):
-    memory = int(STREAMED_SHARE * len(written) * SIDE * SIDE * 3)
-    loader = ChunkLoader(written, BATCH, shuffle=True, memory=memory)
-    label = f"ChunkLoader, memory for {STREAMED_SHARE:.0%} of the data"
-    time_epochs(label, lambda: drain(loader), rounds=5)
-
-
-def test_first_epoch(time_epochs, written, full_size):
-    def epoch():
-        drain(ChunkLoader(written, BATCH, shuffle=True, memory="8GiB"))
-
-    time_epochs("ChunkLoader, data fits: first epoch", epoch, rounds=1 if full_size else 5)
-
-
-def test_later_epochs(time_epochs, written):
-    loader = ChunkLoader(written, BATCH, shuffle=True, memory="8GiB")
-    time_epochs("ChunkLoader, data fits: later epochs", lambda: drain(loader), 5, warm=True)
-
-
-def test_preloaded(time_epochs, written):
-    loader = PreloadedLoader(written, BATCH, shuffle=True)
-    time_epochs("PreloadedLoader", lambda: drain(loader), rounds=5)
+def test_tiles(benchmark, store_folder, tmp_path, scale):
+    count, cores = TILES * scale, usable_cores()
+    folder = write_folder(store_folder / f"tiles-{count}", [(TILE, TILE)] * count, ".tif")
+    tiles = {"folder": folder, "are_tiles": True}
+    decoded = {"resize": TILE, "memory": count * TILE**2, "decoded_dir": str(tmp_path)}
+    loaders = {
+        BEST: tiles | {"name": "pillow", "counts": [cores, cores + 1, 2 * cores]},
+        ALONE: tiles | {"name": "pillow", "counts": [0]},
+        DECODED: tiles | {"name": "fastpipe"} | decoded,
+    }
+    rates = run(benchmark, "96x96 TIFF tiles", loaders)
+    check_targets(rates, {(DECODED, BEST): 6, (DECODED, ALONE): 10})
