@@ -4,7 +4,7 @@ The pipeline makes float batches on the CPU from frames that are cut from a phot
 noise. Its rival is a DataLoader that does the same to each sample in Pillow, with its best number
 of persistent workers. With four cameras, each frame is resized to 128x128, cropped, jittered and
 normalised, in batches of 32. Bare DALI is a hand-written pipeline with DALI's own draws and no
-checks. From Zarr, every epoch opens the store and decodes it again. Rotation is bilinear for both.
+checks. Rotation is bilinear for both.
 """
 
 import ctypes
@@ -20,7 +20,6 @@ import numpy as np
 import psutil
 import pytest
 import torch
-import zarr
 from PIL import Image, ImageEnhance
 from torch.utils.data import Dataset
 
@@ -34,8 +33,7 @@ from fastpipe.selfcheck.workloads.wrappers import BATCH, CROP, FRAME_KINDS, JITT
 from fastpipe.support.cpus import usable_cores
 
 MEAN, STD = np.float32(IMAGENET_MEAN), np.float32(IMAGENET_STD)
-# A sample costs the DataLoader a whole chunk of each camera, so raw frames are stored two ways.
-LONG_CHUNKS = "raw 128x128 in chunks of 100"
+BLACK, GAIN = (255 * MEAN)[:, None, None], (1 / (255 * STD))[:, None, None]
 WORKERS = sorted({usable_cores() // 4, usable_cores(), usable_cores() * 3 // 2})
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -53,40 +51,15 @@ def views(size, count):
 
 @cache
 def recording(kind, count):
-    return wrappers.recording(kind, views(FRAME_KINDS.get(kind, (SIDE, SIDE)), 64), count)
+    return wrappers.recording(kind, views(FRAME_KINDS[kind], 64), count)
 
 
 def samples_for(kind, full_size):
-    return (64 if "640" in kind else 192) * (24 if full_size else 1)
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    @cache
-    def write(kind, count):
-        path = tmp_path_factory.mktemp("cameras") / "robot.zarr"
-        group = zarr.open_group(path, mode="w", zarr_format=2)
-        for name, rows in recording(kind, count).items():
-            if isinstance(rows, list):
-                array = group.create_array(
-                    name,
-                    shape=(count,),
-                    chunks=(16,),
-                    dtype=zarr.dtype.VariableLengthBytes(),
-                    compressors=None,
-                )
-                array[:] = np.array(rows, object)
-            else:
-                lz4 = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 0}
-                chunks = (100 if kind == LONG_CHUNKS else 16, *rows.shape[1:])
-                group.create_array(name, data=rows, chunks=chunks, compressors=lz4)
-        return path
-
-    return write
+    return (96 if "640" in kind else 384) * (12 if full_size else 1)
 
 
 class PillowDataset(Dataset):
-    """The same work for each sample, over arrays in memory or in Zarr."""
+    """The same work for each sample."""
 
     def __init__(self, columns, draft):
         self.columns, self.draft = columns, draft
@@ -95,7 +68,7 @@ class PillowDataset(Dataset):
         return self.columns["action"].shape[0]
 
     def __getitem__(self, index):
-        sample = {name: rows[index : index + 1][0] for name, rows in self.columns.items()}
+        sample = {name: rows[index] for name, rows in self.columns.items()}
         for name, draws in zip(CAMERAS, torch.rand(len(CAMERAS), 5).tolist(), strict=True):
             sample[name] = self.transform(sample[name], draws)
         return sample
@@ -119,8 +92,8 @@ class PillowDataset(Dataset):
 
 def normalised(image):
     planes = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C")
-    planes -= 255 * MEAN[:, None, None]
-    planes *= 1 / (255 * STD[:, None, None])
+    planes -= BLACK
+    planes *= GAIN
     return torch.from_numpy(planes)
 
 
@@ -174,81 +147,76 @@ def quickest_loader(dataset, batch_size):
     return min((loader_with_workers(dataset, batch_size, True, n) for n in WORKERS), key=trial)
 
 
-def pillow(columns, kind):
-    """A label and an epoch. draft() lets it decode large JPEG frames at a smaller scale too."""
-    loader = quickest_loader(PillowDataset(columns, draft="640" in kind), BATCH)
-    return (
-        f"Pillow{' with draft()' * ('640' in kind)}, {loader.num_workers} workers",
-        loader.__iter__,
-    )
-
-
-def measure(benchmark, group, samples, way, rival, **more):
-    """The way and its rival are each a label and an epoch."""
-    in_alternate_rounds(benchmark, partial(check, way[1]), {rival[0]: partial(check, rival[1])}, 3)
-    record(benchmark, group, way[0], samples, **more)
-
-
-@pytest.mark.parametrize("backend", ["torch", "dali"])
 @pytest.mark.parametrize("kind", FRAME_KINDS)
-def test_transform_alone(benchmark, full_size, kind, backend):
-    """Four cameras, batch 32, with crop, jitter and normalisation."""
-    samples = samples_for(kind, full_size)
-    batches = in_batches(columns := recording(kind, samples))
-    way = f"MultiCameraPipeline, {backend}", pipeline(batches, backend).__iter__
-    rival = pillow(columns, kind) if backend == "torch" else ("bare DALI", bare_dali(batches, kind))
-    measure(benchmark, f"Four cameras in memory, {kind}", samples, way, rival)
+def test_four_cameras(benchmark, full_size, kind):
+    columns = recording(kind, samples := samples_for(kind, full_size))
+    draft = "640" in kind  # lets Pillow decode large JPEG frames at a smaller scale too
+    loader = quickest_loader(PillowDataset(columns, draft), BATCH)
+    label = f"Pillow{' with draft()' * draft}, {loader.num_workers} workers"
+    ours = partial(check, pipeline(in_batches(columns), "torch").__iter__)
+    in_alternate_rounds(benchmark, ours, {label: partial(check, loader.__iter__)}, rounds=5)
+    record(benchmark, "Four cameras", kind, samples)
 
 
-@pytest.mark.parametrize("kind", [*FRAME_KINDS, LONG_CHUNKS])
-def test_from_zarr(benchmark, full_size, store, kind):
-    """Each epoch is a first one: it opens the store, and decodes every chunk."""
-    path = store(kind, samples := samples_for(kind, full_size))
-
-    def epoch():
-        return pipeline(fastpipe.ChunkLoader(path, BATCH, shuffle=True), "torch")
-
-    rival = pillow(dict(zarr.open_group(path, mode="r").arrays()), kind)
-    measure(benchmark, "Four cameras from Zarr", samples, (kind, epoch), rival, alone=True)
+@pytest.mark.parametrize("kind", ["raw 128x128", "JPEG 128x128"])
+def test_dali_backend(benchmark, full_size, kind):
+    batches = in_batches(recording(kind, samples := samples_for(kind, full_size)))
+    ours = partial(check, pipeline(batches, "dali").__iter__)
+    rivals = {"bare DALI": partial(check, bare_dali(batches, kind))}
+    (ratio,) = in_alternate_rounds(benchmark, ours, rivals, rounds=9).values()
+    record(benchmark, "The same with the DALI backend, on the CPU", kind, samples)
+    assert ratio >= 0.9 or "JPEG" in kind
 
 
-class TurnedInPillow(Dataset):
-    """Preloaded images, each flipped both ways and turned at random."""
+class AugmentedInPillow(Dataset):
+    """Preloaded images, with those of the pipeline's arguments that `SMALL_IMAGES` uses."""
 
-    def __init__(self, images, degrees):
-        self.images, self.degrees = [Image.fromarray(image) for image in images], degrees
+    def __init__(self, images, padding=0, vflip=False, rot90=False, rotate=0):
+        self.images = [Image.fromarray(image) for image in images]
+        self.padding, self.vflip, self.rot90, self.rotate = padding, vflip, rot90, rotate
 
     def __len__(self):
         return len(self.images)
 
     def __getitem__(self, index):
         image = self.images[index]
+        if most := self.padding:  # a crop that reaches outside is padded with black
+            left, top = random.randint(-most, most), random.randint(-most, most)
+            image = image.crop((left, top, left + image.width, top + image.height))
         if random.random() < 0.5:
             image = image.transpose(Image.FLIP_LEFT_RIGHT)
-        if random.random() < 0.5:
+        if self.vflip and random.random() < 0.5:
             image = image.transpose(Image.FLIP_TOP_BOTTOM)
-        if self.degrees:
-            image = image.rotate(random.uniform(-self.degrees, self.degrees), Image.BILINEAR)
-        else:
+        if self.rotate:
+            image = image.rotate(random.uniform(-self.rotate, self.rotate), Image.BILINEAR)
+        if self.rot90:
             image = image.rotate(90 * random.randrange(4))  # which it does by transposing
         return normalised(image), index
 
 
-@pytest.mark.parametrize("degrees", [0, 30], ids=["rot90", "rotate"])
-@pytest.mark.parametrize(("side", "count"), [(32, 16_384), (96, 4096)])
-def test_flips_and_rotation(benchmark, side, count, degrees):
+# Each case's side, number of images, batch size, arguments and least speed-up.
+SMALL_IMAGES = {
+    "32x32, padded crop, batch 8": (32, 8192, 8, {"padding": 4}, 3),
+    "32x32, rotate=30, batch 256": (32, 8192, 256, {"vflip": True, "rotate": 30}, 5),
+    "96x96, rot90, batch 256": (96, 4096, 256, {"vflip": True, "rot90": True}, 5),
+    "96x96, rotate=30, batch 256": (96, 4096, 256, {"vflip": True, "rotate": 30}, 5),
+}
+
+
+@pytest.mark.parametrize("case", SMALL_IMAGES)
+def test_small_images(benchmark, case):
+    side, count, batch, arguments, least = SMALL_IMAGES[case]
     images = np.resize(np.stack(list(views((side, side), 64))), (count, side, side, 3))
-    rival = quickest_loader(TurnedInPillow(images, degrees), 256)
-    preloaded = fastpipe.PreloadedLoader((images, np.arange(count)), 256, True, device="cpu")
-    turns = {"rotate": degrees} if degrees else {"rot90": True}
+    rival = quickest_loader(AugmentedInPillow(images, **arguments), batch)
+    preloaded = fastpipe.PreloadedLoader((images, np.arange(count)), batch, True, device="cpu")
     ours = fastpipe.MultiCameraPipeline(
-        preloaded, 0, flip=True, vflip=True, mean=MEAN, std=STD, device="cpu", **turns
+        preloaded, 0, flip=True, mean=MEAN, std=STD, device="cpu", **arguments
     )
     rivals = {f"Pillow, {rival.num_workers} workers": partial(drain, rival)}
-    (ratio,) = in_alternate_rounds(benchmark, partial(drain, ours), rivals, rounds=3).values()
-    label = f"{side}x{side}, {'rotate=30' if degrees else 'rot90'}"
-    record(benchmark, "Flips and rotation of preloaded images, batch 256", label, count, alone=True)
-    assert ratio >= 5
+    rounds = 11 if batch == 8 else 5
+    (ratio,) = in_alternate_rounds(benchmark, partial(drain, ours), rivals, rounds).values()
+    record(benchmark, "Preloaded images, with flips", case, count)
+    assert ratio >= least
 
 
 def resident_mib():

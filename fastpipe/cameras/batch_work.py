@@ -17,7 +17,7 @@ from fastpipe.cameras.input.layouts import (
 )
 from fastpipe.cameras.input.names import mask_path, name_of, put_stack, select_with_followers
 from fastpipe.cameras.input.values import check_is_opaque, check_still_fractions, infer_white
-from fastpipe.cameras.plan.jobs import Backend, CameraJob, plan_job, white_of
+from fastpipe.cameras.plan.jobs import Backend, CameraJob, Planner, white_of
 from fastpipe.cameras.plan.settings import Settings, SettingsTable
 from fastpipe.device import Allocate
 from fastpipe.device.transfer import Transfer
@@ -51,6 +51,7 @@ class BatchWork:
         self._backend: Backend | None = None
         self._paths: list[Path] | None = None
         self.cameras: dict[Path, Settings] = {}
+        self._planners: dict[Path, Planner] = {}
         self._followers: dict[Path, tuple[Path, str]] = {}  # each one's camera and layout
         self._layouts: dict[tuple[Path, int], str] = {}
         self._whites: dict[Path, float | None] = {}  # of the cameras whose frames have been seen
@@ -60,12 +61,7 @@ class BatchWork:
         values = dict(leaves_with_paths(batch))
         if list(values) != self._paths:
             self._find_cameras(batch, list(values))
-        jobs = [
-            plan_job(
-                self._read(path, values, mark), settings, self._plan.seed, self._plan.cuts_originals
-            )
-            for path, settings in self.cameras.items()
-        ]
+        jobs = [each.plan(self._read(path, values, mark)) for path, each in self._planners.items()]
         _require_equal("numbers of samples", {job.frames.camera: job.shape[0] for job in jobs})
 
         stack = self._plan.stack
@@ -92,7 +88,7 @@ class BatchWork:
     def _run(self, jobs: list[CameraJob], results: list[torch.Tensor], transfer: Transfer) -> None:
         if self._backend is None:
             self._backend = self._make_backend(transfer)
-        self._backend.run(jobs, [each if each.ndim == 5 else each[:, None] for each in results])
+        self._backend.run(jobs, results)
 
     def _empty(self, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
         if device.type == "cpu":
@@ -109,6 +105,10 @@ class BatchWork:
             )
         settings = self._plan.settings.resolve([*map(name_of, chosen)], [*map(name_of, leaders)])
         self.cameras = {path: settings[name_of(path)] for path in chosen}
+        self._planners = {
+            path: Planner(each, self._plan.seed, self._plan.cuts_originals)
+            for path, each in self.cameras.items()
+        }
         self._followers = {
             path: (camera, settings[name_of(path)].layout) for path, camera in leaders.items()
         }

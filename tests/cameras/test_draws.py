@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from fastpipe import MultiCameraPipeline
+from fastpipe.cameras.plan import jobs
 from tests.cameras.pictures import draws_for, pictures, run
 
 RANDOM = {"flip": True, "jitter": (0.2, 0.4, 1.5, 0.1)}
@@ -42,6 +44,17 @@ def test_a_sample_draws_the_same_in_a_shorter_batch_and_beside_other_cameras(bac
     together = run({"first": frames, "cam": frames}, "*", **arguments)
     torch.testing.assert_close(together["cam"][:4], alone)
     assert not torch.allclose(together["first"], together["cam"], atol=0.01)
+
+
+@pytest.mark.parametrize("more", [{"padding": 2}, {"resized_crop": (0.2, 1), "rotate": 20}])
+def test_batches_that_are_planned_together_draw_as_they_do_alone(more, monkeypatch):
+    frames = [pictures(count, 2, seed=count) for count in [3] * 9 + [2, 3, 3]]
+    arguments = {"crop": 16, "rot90": True, "per_frame": True, "follow": {1: 0}, **RANDOM, **more}
+    pipeline = MultiCameraPipeline([(x, x) for x in frames], 0, device="cpu", seed=0, **arguments)
+    together = list(pipeline)
+    monkeypatch.setattr(jobs, "_MOST_PLANNED", 0)
+    pipeline.set_epoch(0)
+    torch.testing.assert_close(together, list(pipeline), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("per_frame", [False, True])

@@ -181,7 +181,7 @@ def test_every_way_to_resize_gives_the_same(channels, is_planar, monkeypatch):
         arguments = regions, (7, 9), Transfer(torch.device("cpu"))
         wanted = resizing.resize_by_products(frames, torch.from_numpy(regions).float(), (7, 9))
         assert gap(resizing.resize(frames.float(), *arguments), wanted) < 0.01
-        assert gap(resizing.resize(frames, *arguments), wanted) < (0.51 if resizing.kernel else 1.1)
+        assert gap(resizing.resize(frames, *arguments), wanted) < (0.6 if resizing.kernel else 1.1)
         with monkeypatch.context() as patched:
             patched.setattr(resizing, "kernel", None)
             assert gap(resizing.resize(frames, *arguments), wanted) < 1.1

@@ -151,6 +151,16 @@ def test_the_kernel_in_c_gives_torchs_pixels(size, channels, layout, arguments):
         torch.testing.assert_close(found, run({"a": frames, "b": frames}, "*", **arguments))
 
 
+@pytest.mark.skipif(not native_backend.kernel, reason="the native code is not built")
+@pytest.mark.parametrize("turns", [{"rot90": True, "flip": True}, {"rotate": 180}])
+def test_it_does_so_for_results_that_are_written_in_pieces(turns, monkeypatch):
+    noise = torch.Generator().manual_seed(0)
+    batch = {"cam": torch.randint(256, (4, 290, 320, 3), generator=noise).byte()}
+    found = run(batch, padding=9, crop=301, **turns)["cam"]
+    monkeypatch.setattr(native_backend, "kernel", None)
+    assert gap(levels(found), levels(run(batch, padding=9, crop=301, **turns)["cam"])) < 0.05
+
+
 @pytest.mark.parametrize("size", [(240, 320), (250, 334), (100, 130)])
 @pytest.mark.parametrize("decoder", ["simplejpeg", "pillow"])
 def test_scaled_decoding_stays_close_to_a_full_decode(size, decoder, monkeypatch):

@@ -180,11 +180,12 @@ def _parameter(job: CameraJob, name: str) -> Any:
         return (job.geometry.corner - job.settings.padding).astype(np.int32)
     if name == "warp":
         return job.geometry.matrix.astype(np.float32)
-    if name == "matrix":
-        return job.mixing.matrix
-    if name == "pivot":  # of the mean, not of the sum
-        matrix, pivot = job.mixing
-        return 0 * matrix if pivot is None else pivot * np.float32(math.prod(job.geometry.crop))
+    if name in ("matrix", "pivot"):
+        unmixed = np.tile(np.diagflat(job.scale[2]), (len(job.frames.sizes), 1, 1))
+        matrix, pivot = job.mixing or (unmixed, None)
+        if name == "matrix":
+            return matrix
+        return 0 * matrix if pivot is None else pivot * math.prod(job.geometry.crop)  # of the mean
     regions = job.geometry.regions
     if regions is None:
         regions = fitted_regions(job.frames.sizes, job.geometry.size, "stretch")
@@ -194,13 +195,18 @@ def _parameter(job: CameraJob, name: str) -> Any:
 
 def _copy_clipped(job: CameraJob, source: torch.Tensor, place: torch.Tensor) -> None:
     """Clip during the copy, where it is free. DALI's CPU operators would take 20% longer."""
-    if not job.jittered:
-        place.copy_(source)
+    black, white = job.scale[:2, ..., None]
+    if place.is_cpu and place.dtype == source.dtype:
+        # Not with torch, whose threads would go on spinning and take the cores from DALI's.
+        if job.jittered:
+            np.clip(source.numpy(), black, white, out=place.numpy())
+        else:
+            np.copyto(place.numpy(), source.numpy())
         return
-    target = place if place.dtype == source.dtype else source
-    bounds = job.scale[:2, :, 0].T.tolist()
-    for channel, (black, white) in enumerate(bounds):
-        torch.clamp(source[:, :, channel], black, white, out=target[:, :, channel])
+    target = place if job.jittered and place.dtype == source.dtype else source
+    for channel in range(job.channels if job.jittered else 0):
+        least, most = black[channel].item(), white[channel].item()
+        torch.clamp(source.select(-3, channel), least, most, out=target.select(-3, channel))
     if target is not place:
         place.copy_(source)
 

@@ -55,7 +55,7 @@ class Branch(NamedTuple):
             crop=geometry.crop if geometry.crops and not warps else None,
             warp=geometry.crop if warps else None,
             fill=0.0 if geometry.reaches_outside else None,
-            mixes=job.mixes,
+            mixes=job.mixing is not None,
             pivots=job.jittered and settings.jitter is not None and settings.jitter.contrast > 0,
             black=tuple(black),
             gain=tuple(gain),

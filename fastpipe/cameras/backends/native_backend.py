@@ -30,7 +30,7 @@ class NativeBackend:
     def run(self, jobs: list[CameraJob], outputs: list[torch.Tensor]) -> None:
         tasks: list[Task] = []
         casts = []  # the kernel writes float32 only
-        for job, output in zip(jobs, outputs, strict=True):
+        for number, (job, output) in enumerate(zip(jobs, outputs, strict=True)):
             if kernel is None or job.frames.dtype != torch.uint8:
                 self._fallback.run([job], [output])
                 continue
@@ -38,10 +38,11 @@ class NativeBackend:
             if output.dtype != torch.float32:
                 floats = self._empty_host(output.shape, torch.float32)
                 casts.append((output, floats))
-            pixels = None if job.frames.pixels is None else job.frames.pixels.cpu().numpy()
-            _ = job.geometry.matrix, job.mixes and job.mixing  # or every thread would wait for them
-            for samples in split_samples(job, len(jobs), self._threads):
-                tasks.append(partial(_transform, job, pixels, samples, floats.numpy()))
+            pixels = None if job.frames.pixels is None else job.frames.pixels.numpy(force=True)
+            _ = job.geometry.matrix  # cached now, or every thread would wait for it
+            windows = floats.numpy() if floats.ndim == 5 else floats.numpy()[:, None]
+            for samples in split_samples(job, self._threads, later=len(jobs) - 1 - number):
+                tasks.append(partial(_transform, job, pixels, samples, windows))
         run_tasks(tasks, self._threads)
         for output, floats in casts:
             output.copy_(floats)
@@ -60,12 +61,12 @@ def _transform(
         stored = pixels[part]
     else:
         stored = resize_levels(pixels[part], geometry.regions[part], geometry.size)
-    matrix, pivot = job.mixing if job.mixes else (None, None)
+    matrix, pivot = job.mixing.part(part) if job.mixing else (None, None)
     kernel.transform(
         stored,
-        np.ascontiguousarray(geometry.matrix[part]),
-        b"" if matrix is None else np.ascontiguousarray(matrix[part]),
-        b"" if pivot is None else np.ascontiguousarray(pivot[part]),
+        geometry.matrix[part],
+        b"" if matrix is None else matrix,
+        b"" if pivot is None else pivot,
         job.scale,
         output[samples.start : samples.stop],
         geometry.resamples,

@@ -7,17 +7,28 @@ from fastpipe.cameras.plan.jobs import CameraJob
 from fastpipe.support.parallel import map_concurrently
 
 Task = Callable[[], None]
-_TASKS_PER_THREAD = 4  # so that the threads end a batch at about the same time
 _LEAST_TASK_PIXELS = 2**17  # less is not worth a thread
+_MOST_TASK_PIXELS = 2**21  # more would leave the cache between decoding and the other steps
 
 
-def split_samples(job: CameraJob, cameras: int, threads: int) -> list[range]:
-    """A job's samples, cut into one range for each task."""
-    samples = range(job.frames.samples)
-    even = len(samples) * cameras / (threads * _TASKS_PER_THREAD)
-    least = _LEAST_TASK_PIXELS / (math.prod(job.frames.sizes[0]) * job.frames.steps)
-    count = math.ceil(max(even, least))
-    return [samples[start : start + count] for start in samples[::count]]
+def split_samples(job: CameraJob, threads: int, later: int) -> list[range]:
+    """A job's samples, cut into one range for each task. `later` more jobs follow it.
+
+    Tasks grow smaller towards the end, so that the threads end a batch at about the same time.
+    """
+    frames, samples = job.frames, range(job.frames.samples)
+    sizes = frames.sizes if frames.encoded else frames.sizes[:1]
+    stored = sum(map(math.prod, sizes)) / len(sizes)
+    pixels = max(stored, math.prod(job.geometry.crop)) * frames.steps
+    if pixels * len(samples) <= _LEAST_TASK_PIXELS:
+        return [samples]
+    tasks, start = [], 0
+    while start < len(samples):
+        share = (len(samples) * (1 + later) - start) / (2 * threads)
+        count = math.ceil(max(min(share, _MOST_TASK_PIXELS / pixels), _LEAST_TASK_PIXELS / pixels))
+        tasks.append(samples[start : start + count])
+        start += count
+    return tasks
 
 
 def run_tasks(tasks: list[Task], threads: int) -> None:

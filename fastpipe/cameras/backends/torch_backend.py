@@ -32,12 +32,12 @@ class TorchBackend:
     def run(self, jobs: list[CameraJob], outputs: list[torch.Tensor]) -> None:
         sources = []
         tasks: list[Task] = []
-        for job in jobs:
+        for number, job in enumerate(jobs):
             pixels = job.frames.pixels
             if pixels is None:
                 shape = len(job.frames.encoded), *job.geometry.size, 3
                 pixels = self._empty_host(shape, torch.uint8)
-                for samples in split_samples(job, len(jobs), self._threads):
+                for samples in split_samples(job, self._threads, later=len(jobs) - 1 - number):
                     frames = job.frames.of_samples(samples)
                     place = pixels.numpy()[frames.start : frames.stop]
                     tasks.append(
@@ -52,7 +52,7 @@ class TorchBackend:
 def _transform(
     job: CameraJob, pixels: torch.Tensor, output: torch.Tensor, transfer: Transfer
 ) -> None:
-    """Fill `output`, (B, T, C, H, W), from `pixels`, (B * T, H, W, C), on the same device."""
+    """Fill `output`, (B, [T,] C, H, W), from `pixels`, (B * T, H, W, C), on the same device."""
     steps = job.frames.steps
     regions = None if job.frames.encoded else job.geometry.regions  # decoding has applied them
     largest = max(map(math.prod, (pixels.shape[1:3], job.geometry.size, job.geometry.crop)))
@@ -104,7 +104,7 @@ def _apply_colours(
     """Channel by channel, since a GPU's matrix product may round to TF32."""
     black, white, gain = transfer.move(job.scale)
     values = planes.to(torch.float32, memory_format=torch.contiguous_format).flatten(2)
-    if not job.mixes:
+    if job.mixing is None:
         return torch.mul(values, gain).add_(black)
     colours, offset = job.mixing, black
     matrix = transfer.move(colours.matrix[part])

@@ -23,6 +23,7 @@ class Frames:
     encoded: list[bytes] = field(default_factory=list)
     headers: list[ImageHeader] = field(default_factory=list)
     blank: list[int] = field(default_factory=list)  # empty padding frames, which come out black
+    batches: int = 1  # for planning: `sizes` covers so many batches like this one, from `mark` on
 
     @property
     def samples(self) -> int:

@@ -37,7 +37,7 @@ def as_tensor_or_bytes(camera: str, value: Any) -> Any:
     """`value` as a tensor, or as lists of bytes."""
     value = as_tensor(value)
     if isinstance(value, torch.Tensor):
-        return value.detach()
+        return value.detach() if value.requires_grad else value
     listed = value.tolist() if isinstance(value, np.ndarray) else value
     if not holds_bytes(listed):
         raise TypeError(

@@ -95,7 +95,11 @@ def _uniform(frames: Frames, settings: Settings, seed: int, numbers: range) -> N
     epoch, rank, batch = frames.mark[:3]
     # By name, so that adding or reordering cameras leaves the others' draws alone.
     camera = zlib.crc32(frames.camera.encode("utf-8", "surrogatepass"))
-    key = derive_key(_AUGMENTATION, seed, epoch, rank, batch, camera)
-    sample, step = np.divmod(np.arange(len(frames.sizes), dtype=np.int64), frames.steps)
+    batches = range(batch, batch + frames.batches)
+    keys = [derive_key(_AUGMENTATION, seed, epoch, rank, number, camera) for number in batches]
+    count = len(frames.sizes) // frames.batches
+    sample, step = np.divmod(np.arange(count, dtype=np.int64), frames.steps)
     frame = (sample << 32) + (step << 8 if settings.per_frame else 0)
-    return (mix(frame + np.array(numbers, np.int64)[:, None], key) >> np.uint64(11)) * 2.0**-53
+    slots = frame + np.array(numbers, np.int64)[:, None, None]
+    bits = mix(slots, np.array(keys, np.uint64)[:, None]).reshape(len(numbers), -1)
+    return (bits >> np.uint64(11)) * 2.0**-53

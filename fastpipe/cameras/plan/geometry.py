@@ -21,13 +21,22 @@ class Geometry:
     """From originals, through their `regions`, to frames of `size`, and on to results of `crop`."""
 
     settings: Settings
-    regions: Regions | None  # None if the originals have that size
     stretches: bool  # each region is a whole original, and fills the frame
     size: FrameSize
     crop: FrameSize
+    regions: Regions | None  # None if the originals have `size`
     corner: NDArray[np.int64]  # (N, 2): the crop's top and left in the padded frame
     flip: NDArray[np.bool_]  # (N,)
     pose: Pose | None  # None if there is at most a crop and a horizontal flip
+
+    def part(self, frames: slice) -> "Geometry":
+        """That of some of the frames."""
+        regions = None if self.regions is None else self.regions[frames]
+        pose = self.pose and Pose._make([each[frames] for each in self.pose])
+        shared = self.settings, self.stretches, self.size, self.crop
+        part = Geometry(*shared, regions, self.corner[frames], self.flip[frames], pose)
+        part.matrix = self.matrix[frames]
+        return part
 
     @property
     def crops(self) -> bool:
@@ -66,7 +75,8 @@ class Geometry:
         corner, extent = self._region(result)
         linear *= (extent / result)[..., None]
         centre = corner + extent / 2 - self.settings.padding
-        return np.concatenate([linear, (centre - linear @ (result / 2))[..., None]], axis=2)
+        start = centre - linear @ (result / 2)
+        return np.ascontiguousarray(np.concatenate([linear, start[..., None]], axis=2))
 
     def sources(self, zoom: Doubles, origin: Doubles) -> tuple[Doubles, Doubles]:
         """(N, 2, H, 1) and (N, 2, 1, W), whose sum is the point that each pixel comes from.

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -17,6 +17,7 @@ from fastpipe.cameras.plan.regions import fitted_regions, resized_crops
 from fastpipe.cameras.plan.settings import FrameSize, Settings
 
 _MOST_SHRINKING = 2  # beyond this, bilinear sampling would skip pixels
+_MOST_PLANNED = 1024  # frames at once
 
 
 class Mixing(NamedTuple):
@@ -28,6 +29,9 @@ class Mixing(NamedTuple):
     matrix: NDArray[np.float32]  # (N, channels, stored channels)
     pivot: NDArray[np.float32] | None  # likewise; None without contrast jitter
 
+    def part(self, frames: slice) -> "Mixing":
+        return Mixing(self.matrix[frames], None if self.pivot is None else self.pivot[frames])
+
 
 @dataclass
 class CameraJob:
@@ -38,36 +42,25 @@ class CameraJob:
     geometry: Geometry
     channels: int
     jittered: bool
-    draws: Draws
+    scale: NDArray[
+        np.float32
+    ]  # (3, channels, 1): the result for black, that for white, and the gain
+    mixing: Mixing | None  # None: each channel of the result is `black + gain * stored`
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the result."""
         return (*self.frames.lead, self.channels, *self.geometry.crop)
 
-    @property
-    def mixes(self) -> bool:
-        """If not, each channel of the result is `black + gain * stored`; see `scale`."""
-        converts = self.settings.bgr or self.channels != self.frames.channels
-        return bool(self.jittered or converts or self.frames.blank)
 
-    @property
-    def scale(self) -> NDArray[np.float32]:
-        """(3, channels, 1): the result for black, that for white, and the gain between them."""
-        settings = self.settings
-        return _scale(settings.mean, settings.std, self.channels, white_of(self.frames, settings))
-
-    @cached_property
-    def mixing(self) -> Mixing:
-        """Only for grey and RGB."""
-        brightness = self.draws.brightness.copy()
-        brightness[self.frames.blank] = 0
-        stored_to_rgb = to_rgb(self.frames.channels, self.settings.bgr)
-        draws = self.draws._replace(brightness=brightness)
-        matrix, pivot = colour_map(draws, stored_to_rgb, self.channels)
-        gain = self.scale[2]
-        pivot = pivot[:, None] * gain / np.float32(math.prod(self.geometry.crop))
-        return Mixing(matrix * gain, pivot if pivot.any() else None)
+def _mixing(
+    frames: Frames, settings: Settings, draws: Draws, gain: NDArray[np.float32], crop: FrameSize
+) -> Mixing:
+    draws.brightness[frames.blank] = 0
+    matrix, pivot = colour_map(draws, to_rgb(frames.channels, settings.bgr), len(gain))
+    pivot = np.ascontiguousarray(pivot[:, None] * gain / np.float32(math.prod(crop)))
+    has_pivot = settings.jitter is not None and settings.jitter.contrast > 0
+    return Mixing(np.ascontiguousarray(matrix * gain), pivot if has_pivot else None)
 
 
 @lru_cache
@@ -82,7 +75,7 @@ class Backend(Protocol):
     """Serves one pass, from that pass's thread."""
 
     def run(self, jobs: list[CameraJob], outputs: list[torch.Tensor]) -> None:
-        """Fill each job's output, a (B, T, C, H, W) view whose samples need not be adjacent."""
+        """Fill each job's output, a view of its `shape` whose samples need not be adjacent."""
 
 
 def plan_job(
@@ -123,9 +116,45 @@ def plan_job(
     corner = central(count, slack).corner if is_cut else draws.corner
     pose = draw_pose(frames, settings, seed)
     stretches = settings.fit == "stretch" and not is_cut
-    geometry = Geometry(settings, regions, stretches, size, crop, corner, draws.flip, pose)
+    geometry = Geometry(settings, stretches, size, crop, regions, corner, draws.flip, pose)
     jittered = seed is not None and settings.jitter is not None
-    return CameraJob(frames, settings, geometry, channels, jittered, draws)
+    scale = _scale(settings.mean, settings.std, channels, white_of(frames, settings))
+    mixes = jittered or settings.bgr or channels != frames.channels or frames.blank
+    mixing = _mixing(frames, settings, draws, scale[2], crop) if mixes else None
+    return CameraJob(frames, settings, geometry, channels, jittered, scale, mixing)
+
+
+class Planner:
+    """`plan_job` for one camera's batches, in one pass.
+
+    Planning costs a small batch more than its pixels do. Raw frames have one shape from batch to
+    batch, so several batches are planned at once, with the same draws as one by one.
+    """
+
+    def __init__(self, settings: Settings, seed: int | None, cuts_originals: bool) -> None:
+        self._arguments = settings, seed, cuts_originals
+        self._form: tuple[object, ...] = ()
+        self._batches = range(0)
+
+    def plan(self, frames: Frames) -> CameraJob:
+        if frames.pixels is None or frames.blank:
+            return plan_job(frames, *self._arguments)
+        count, batch = len(frames.sizes), frames.mark.batch
+        form = frames.mark[:2], frames.lead, frames.pixels.shape, frames.dtype, frames.white
+        if form != self._form or batch not in self._batches:
+            # Twice as many each time, so little is wasted if the pass ends or the shape varies.
+            ahead = 2 * len(self._batches) if form == self._form else 1
+            ahead = max(1, min(ahead, _MOST_PLANNED // count))
+            many = replace(frames, sizes=frames.sizes * ahead, batches=ahead)
+            self._planned = plan_job(many, *self._arguments)
+            many.pixels = many.fourth = None  # the plan must not keep this batch alive
+            self._form, self._batches = form, range(batch, batch + ahead)
+        job, first = self._planned, (batch - self._batches.start) * count
+        part = slice(first, first + count)
+        geometry, mixing = job.geometry.part(part), job.mixing and job.mixing.part(part)
+        return CameraJob(
+            frames, job.settings, geometry, job.channels, job.jittered, job.scale, mixing
+        )
 
 
 def _channels(frames: Frames, settings: Settings) -> int:
