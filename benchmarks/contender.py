@@ -4,6 +4,7 @@ For each line that it is sent, it loads for a while and prints its rate. A proce
 contenders have other Pythons, and keeps their threads from forbidding each other's forks.
 """
 
+import gc
 import json
 import sys
 import time
@@ -63,6 +64,25 @@ def fastpipe_on_video(root, batch, memory, **arguments):
     loader = ChunkLoader(dataset, batch, True, memory=memory)
     while True:
         yield rate(len(batch["index"]) for batch in loader)
+
+
+def fastpipe_opening(source, samples):
+    """Under a limit of 256 descriptors, as on macOS. The first round only imports."""
+    import resource
+
+    import h5py  # noqa: F401
+
+    from fastpipe import ChunkDataset
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    yield 0
+    while True:
+        began, dataset = time.perf_counter(), ChunkDataset(source)
+        assert len(dataset) == samples
+        yield samples / (time.perf_counter() - began)
+        del dataset  # so that the next round finds nothing parsed already
+        gc.collect()
+        yield 0
 
 
 def tensorstore(store, keys, windows, batch, memory):

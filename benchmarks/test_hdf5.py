@@ -2,14 +2,15 @@
 
 A sample is two frames of each of two cameras and 16 actions, shuffled, and the data is 2.5 times
 `memory`. The rival is a DataLoader over h5py at its best worker count and chunk cache. Inflating
-alone is libdeflate on every core, with the chunks already in memory.
+alone is libdeflate on every core, with the chunks already in memory. Whole arrays are read from the
+page cache, with no decoded chunk kept by either reader.
 """
 
 import itertools
-import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import cache, partial
 from statistics import median
 
@@ -19,14 +20,17 @@ import numpy as np
 import pytest
 import simplejpeg
 import torch
+import zarr
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from benchmarks.workload import drain, record, seconds
-from fastpipe import ChunkDataset, ChunkLoader, MultiCameraPipeline
+from benchmarks.workload import drain, in_alternate_rounds, record, seconds, written_once
+from fastpipe import ChunkLoader, MultiCameraPipeline, open_arrays
+from fastpipe.formats.cache import CACHE
 from fastpipe.selfcheck.timing.naive import worker_counts
 from fastpipe.support.cpus import usable_cores
 from tests.conftest import OUTSIDE_DATA
+from tests.formats.helpers import write_v2
 
 MEMORY, JPEG_MEMORY = 256 * 2**20, 4 * 2**20
 CAMERAS, ACTIONS = ("top", "wrist"), 16
@@ -94,13 +98,7 @@ def write_aloha(folder, is_jpeg):
 @pytest.fixture
 def stored(store_folder, request):
     def stored(name, write):
-        folder = store_folder / f"hdf5-{name}"
-        if not (folder / ".done").exists():
-            folder.mkdir(exist_ok=True)
-            write(folder)
-            (folder / ".done").touch()
-            if hasattr(os, "sync"):
-                os.sync()  # or the first one timed would share the machine with the write-back
+        folder = written_once(store_folder / f"hdf5-{name}", write)
         if not request.config.getoption("--stores"):
             request.addfinalizer(partial(shutil.rmtree, folder))
         return folder
@@ -273,28 +271,37 @@ def test_aloha_jpeg(benchmark, stored):
     assert compare(benchmark, label, pipeline, len(loader.dataset), baselines)["h5py"] >= 2
 
 
-@pytest.mark.parametrize("files", [1, 5000])
-def test_opening_five_thousand_episodes(benchmark, tmp_path, files):
-    """Under a limit of 256 descriptors, as on macOS."""
-    resource = pytest.importorskip("resource")
-    with h5py.File(tmp_path / "0.hdf5", "w") as file:
-        first = file.create_group("data/demo_0") if files == 1 else file
-        write_episode(first, [np.ones((20, 4, 4, 3), "u1")] * 2, chunks=(1, 4, 4, 3))
-        for number in range(1, 5000 // files):
-            file.copy(first, f"data/demo_{number}")
-    for number in range(1, files):
-        shutil.copy(tmp_path / "0.hdf5", tmp_path / f"{number}.hdf5")
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
-    try:
-        dataset = benchmark.pedantic(ChunkDataset, (tmp_path,), rounds=1)
-        loader = ChunkLoader(dataset.select_episodes(range(0, 5000, 10)), 1000, True)
-        read = sum(int(batch["obs/top"].sum()) for batch in loader)
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-        shutil.rmtree(tmp_path)
-    record(
-        benchmark, "Opening 5,000 HDF5 episodes of three arrays", f"{files:,} file(s)", alone=True
-    )
-    assert read == 500 * 20 * 48
-    assert benchmark.stats.stats.max < 10
+WHOLE = {  # each with its shape and storage
+    "HDF5, contiguous, 98 MB of frames": ((2000, 128, 128, 3), {}),
+    "HDF5, contiguous, 7 MB of short rows": ((125_000, 56), {}),
+    "HDF5, a raw frame a chunk, 98 MB": ((2000, 128, 128, 3), {"chunks": (1, 128, 128, 3)}),
+    "HDF5, gzip, h5py's own chunks, 10 MB": ((200, 128, 128, 3), {"compression": "gzip"}),
+    ".npy, 98 MB": ((2000, 128, 128, 3), {}),
+    "Zarr, uncompressed, 20 frames a chunk, 98 MB": ((2000, 128, 128, 3), {}),
+}
+
+
+@pytest.mark.parametrize("label", WHOLE)
+def test_a_whole_array(benchmark, tmp_path, label):
+    (shape, storage), path = WHOLE[label], tmp_path / "x.npy"
+    values = np.resize(small_frames()[0], shape)
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, tmp_path)
+        if label.startswith(".npy"):
+            np.save(path, values)
+            rival = {"np.load": partial(np.load, path)}
+        elif label.startswith("Zarr"):
+            path = write_v2(tmp_path / "x", values, (20, *shape[1:]))
+            rival = {"zarr": partial(zarr.open(str(path), mode="r").__getitem__, ...)}
+        else:
+            with h5py.File(tmp_path / "x.h5", "w") as file:
+                file.create_dataset("x", data=values, **storage)
+            file = stack.enter_context(h5py.File(tmp_path / "x.h5", rdcc_nbytes=0))
+            path, rival = tmp_path / "x.h5/x", {"h5py": partial(file["x"].__getitem__, ...)}
+        array = open_arrays(path)
+        assert np.array_equal(array[:], values)
+        (ratio,) = in_alternate_rounds(
+            benchmark, lambda: (CACHE.clear(), array[:]), rival, 11
+        ).values()
+    record(benchmark, "A whole array through open_arrays", label)
+    assert ratio >= 1 / 1.5

@@ -1,4 +1,4 @@
-"""Zips, image codecs and many stores.
+"""Zips and image codecs.
 
 The frames are those of the four-camera store.
 """
@@ -12,13 +12,12 @@ from functools import partial
 import imagecodecs.numcodecs as image_codecs
 import numpy as np
 import pytest
-import torch
 
 from benchmarks.workload import drain, in_alternate_rounds, record
-from fastpipe import ChunkDataset, ChunkLoader
+from fastpipe import ChunkLoader
 from fastpipe.reference import make_robot_store
 from fastpipe.support.cpus import usable_cores
-from tests.formats.helpers import read, write_group, write_v2, zip_folder
+from tests.formats.helpers import read, write_v2, zip_folder
 
 BATCH = 32
 IMAGE_CODECS = {
@@ -53,7 +52,7 @@ def test_zip(benchmark, zipped, epoch):
     def run(kind):
         drain(make(kind) if epoch == "first" else kept[kind])
 
-    in_alternate_rounds(benchmark, partial(run, "zip"), {"folder": partial(run, "folder")}, 9)
+    in_alternate_rounds(benchmark, partial(run, "zip"), {"folder": partial(run, "folder")}, 11)
     label = f"{layout}, {epoch} epoch"
     record(benchmark, "A zip against its folder", label, len(kept["zip"].dataset))
 
@@ -81,25 +80,3 @@ def test_image_first_epoch(benchmark, images):
         floor = {"decode floor": lambda: drain(pool.map(decode, range(threads)))}
         in_alternate_rounds(benchmark, lambda: drain(ChunkLoader(path, BATCH, True)), floor, 5)
     record(benchmark, "Image codecs, first epoch", name, len(frames))
-
-
-def test_image_later_epochs(benchmark, images):
-    name, path, _, frames = images
-    loader, chance = ChunkLoader(path, BATCH, True), np.random.default_rng(0)
-
-    def from_ram():
-        for rows in chance.permutation(len(frames)).reshape(-1, BATCH):
-            torch.from_numpy(frames[rows])
-
-    in_alternate_rounds(benchmark, partial(drain, loader), {"numpy in RAM": from_ram}, 40)
-    record(benchmark, "Image codecs, later epochs", name, len(frames))
-
-
-def test_opening_ten_thousand_stores(benchmark, tmp_path):
-    arrays = {name: np.ones((4, 14), "f4") for name in ("state", "action", "wrench")}
-    for number in range(10_000):
-        write_group(tmp_path / f"episode_{number}.zarr", **arrays)
-    benchmark.group = "Opening 10,000 stores of three arrays"
-    benchmark.extra_info["label"] = "ChunkDataset"
-    assert len(benchmark.pedantic(ChunkDataset, (tmp_path / "*.zarr",), rounds=1)) == 40_000
-    shutil.rmtree(tmp_path)

@@ -1,5 +1,7 @@
 """The four-camera workload, in the layouts that people store it in."""
 
+import os
+import shutil
 import time
 from statistics import median
 
@@ -38,6 +40,18 @@ def robot_store(folder, layout, frames):
         )
         (path.parent / f"{path.name}.done").touch()
     return path
+
+
+def written_once(folder, write):
+    """The folder, which `write` fills unless an earlier run has."""
+    if not (folder / ".done").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        write(folder)
+        (folder / ".done").touch()
+        if hasattr(os, "sync"):
+            os.sync()  # or the first one timed would share the machine with the write-back
+    return folder
 
 
 def small_image_store(folder):
