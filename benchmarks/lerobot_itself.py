@@ -4,11 +4,14 @@ import json
 import multiprocessing
 import sys
 import time
+from pathlib import Path
 
 import torch
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from torch.utils.data import DataLoader
 from torchvision.transforms import v2
+
+from tests.datasets import lerobot_trainer
 
 BATCH = 32
 
@@ -44,35 +47,12 @@ def first_batch(**arguments):
     return time.perf_counter() - began
 
 
-def act_losses(programs, steps):
-    """Of a small ACT, trained from the `dataset` and `loader` that each program makes."""
-    from lerobot.policies.act.configuration_act import ACTConfig
-    from lerobot.policies.factory import make_policy, make_pre_post_processors
-
-    losses = []
-    for program in programs:
-        exec(program, made := {})
-        dataset, batches = made["dataset"], iter(made["loader"])
-        torch.manual_seed(0)
-        config = ACTConfig(
-            chunk_size=10,
-            n_action_steps=10,
-            dim_model=64,
-            dim_feedforward=128,
-            pretrained_backbone_weights=None,
-            device="cpu",
-        )
-        policy = make_policy(config, ds_meta=dataset.meta).train()
-        prepare, _ = make_pre_post_processors(config, dataset_stats=dataset.meta.stats)
-        optimizer = torch.optim.AdamW(policy.parameters(), 1e-4)
-        losses.append([])
-        for _ in range(steps):
-            loss, _ = policy(prepare(next(batches)))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            losses[-1].append(loss.item())
-    return losses
+def train(loader, log, options):
+    """For each step, the seconds of waiting for data, of preprocessing and of the update."""
+    sys.argv[1:] = options
+    torch.set_num_threads(1)
+    lerobot_trainer.main(loader, log)
+    return [line["seconds"] for line in json.loads(Path(f"{log}.0").read_text())]
 
 
 def answer(name, arguments):

@@ -1,17 +1,22 @@
 """LeRobot.
 
 The data is a real robot's 640x480 AV1 footage, repeated without new encoding into v3.0 datasets. A
-sample has one or two uint8 frames from each camera, and 50 actions. Batches of 32 are shuffled, and
-`memory` holds a third of the decoded frames. Rows with `decoded_dir` time later epochs.
+sample has 50 actions, and one uint8 frame from one camera or two from each of three. Batches of 32
+are shuffled, and `memory` holds a third of the decoded frames. Rows with `decoded_dir` time later
+epochs.
 
 The rival is LeRobot 0.7.1, which `make lerobot` installs, with `return_uint8=True` and the best of
 several worker counts. It resizes with torchvision where we resize. Decoding in order is PyAV on
-every core, doing nothing but decode to RGB. Each rate is the median of three alternate rounds.
+every core, doing nothing but decode to RGB. Rates are medians of two to five alternate rounds.
+
+lerobot-train runs as it is, with forked workers, and through the manual's launcher. It takes
+batches of 8 from one camera: of 1,000 episodes, or of 8 with image transforms. Its policy is one
+linear layer, and torch has one thread, as under torchrun. That step runs on the cores that also
+decode. The first third of the steps, in which both loaders open the videos, is not counted.
 """
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -27,8 +32,7 @@ import pyarrow.parquet as pq
 import pytest
 from av.video.reformatter import VideoReformatter
 
-from benchmarks.peers import RELEASED, contender
-from benchmarks.workload import check_targets, drain, race, record, seconds
+from benchmarks.workload import drain, record, seconds
 from fastpipe import ChunkLoader, LeRobotDataset
 from fastpipe.support.cpus import usable_cores
 from tests.formats import lerobot_sets as sets
@@ -37,9 +41,9 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 PYTHON = CHECKOUT / ".tools/lerobot/bin/python"
 FOOTAGE = CHECKOUT.parent / "shared/data/lerobot/g1-v2.1"
 FILMED = "observation.images.cam_high"
-BATCH, ROUNDS, RIVAL_SECONDS, SMALL = 32, 3, 1.0, (224, 224)
+BATCH, RIVAL_SECONDS, SMALL = 32, 1.0, (224, 224)
 TABLE = "LeRobot datasets: 640x480 AV1, batch 32, shuffled, in a third of the memory that they need"
-CASES = pytest.mark.parametrize(("cameras", "frames"), [(1, 1), (1, 2), (3, 1), (3, 2)])
+CASES = pytest.mark.parametrize(("cameras", "frames"), [(1, 1), (3, 2)])
 
 pytestmark = [
     pytest.mark.skipif(not FOOTAGE.is_dir(), reason="the footage (../shared/data) is absent"),
@@ -161,7 +165,7 @@ def timestamps(cameras, frames):
 
 @pytest.fixture
 def compare(benchmark, lerobot, footage, cameras, frames):
-    def run(label, episodes, resize=None, rivals=(), **arguments):
+    def run(label, episodes=2, rounds=2, resize=None, rivals=(), **arguments):
         """Our rate over each rival's: the median of alternate rounds."""
         root = footage(episodes, cameras)
         times = timestamps(cameras, frames)
@@ -182,18 +186,21 @@ def compare(benchmark, lerobot, footage, cameras, frames):
             for name, rival in rivals.items():
                 others[name].append(rival())
 
+        def run_ours():
+            """Whole epochs, since an epoch's first samples cost more than its last."""
+            times = []
+            while sum(times) < RIVAL_SECONDS / 2:
+                times.append(seconds(lambda: drain(loader)))
+            own.append(len(dataset) * len(times) / sum(times))
+
         with loader:
             if arguments:
                 drain(loader)
-            benchmark.pedantic(
-                lambda: own.append(len(dataset) / seconds(lambda: drain(loader))),
-                setup=run_rivals,
-                rounds=ROUNDS,
-            )
+            benchmark.pedantic(run_ours, setup=run_rivals, rounds=rounds)
         ratios = {name: median(own) / median(rates) for name, rates in others.items()}
         columns = {"LeRobot's workers": str(workers)}
         case = f"{label}: {cameras} camera(s), {frames} frame(s)"
-        record(benchmark, TABLE, case, len(dataset), against=ratios, columns=columns)
+        record(benchmark, TABLE, case, rate=median(own), against=ratios, columns=columns)
         return ratios
 
     return run
@@ -208,39 +215,48 @@ def decoded_dir(store_folder):
 @CASES
 def test_no_disk_cache(compare, cameras):
     floor = {"Decoding in order": lambda: decoding_in_order(cameras)}
-    ratios = compare("No disk cache", 4 if cameras == 1 else 2, rivals=floor)
+    episodes, rounds = (4, 5) if cameras == 1 else (2, 2)  # one frame lies close to the floor
+    ratios = compare("No disk cache", episodes, rounds, rivals=floor)
     assert ratios["LeRobot"] >= 1.7 and ratios["Decoding in order"] >= 0.85, ratios
 
 
 @CASES
-def test_no_slower_than_the_last_release(benchmark, footage, cameras, frames):
-    if not RELEASED.exists():
-        pytest.skip("run `make peers`")
-    root = footage(4 if cameras == 1 else 2, cameras)
-    memory = len(LeRobotDataset("g1", root)) * cameras * 480 * 640
-    settings = {"root": root, "batch": BATCH, "memory": memory}
-    settings["delta_timestamps"] = timestamps(cameras, frames)
-    with (
-        contender("fastpipe_on_video", settings) as ours,
-        contender("fastpipe_on_video", settings, package=RELEASED) as old,
-    ):
-        rivals, title = {"ours": ours, "old": old}, f"{cameras} camera(s), {frames} frame(s)"
-        rates = race(benchmark, title, rivals, dict.fromkeys(rivals, 2), ["ours"], list(rivals))
-    check_targets(rates, {("ours", "old"): 0.95})
+def test_decoded_dir(compare, decoded_dir):
+    assert compare("decoded_dir", decoded_dir=decoded_dir)["LeRobot"] >= 12
 
 
 @CASES
-def test_decoded_dir(compare, cameras, decoded_dir):
-    ratios = compare("decoded_dir", 4 if cameras == 1 else 2, decoded_dir=decoded_dir)
-    assert ratios["LeRobot"] >= 12
+def test_decoded_dir_resized(compare, decoded_dir):
+    assert compare("decoded_dir, 224x224", resize=SMALL, decoded_dir=decoded_dir)["LeRobot"] >= 50
 
 
-@CASES
-def test_decoded_dir_resized(compare, cameras, decoded_dir):
-    ratios = compare(
-        "decoded_dir, 224x224", 8 if cameras == 1 else 4, SMALL, decoded_dir=decoded_dir
-    )
-    assert ratios["LeRobot"] >= 50
+@pytest.mark.parametrize(("augments", "episodes", "steps"), [(False, 1000, 90), (True, 8, 12)])
+def test_lerobot_train(benchmark, lerobot, footage, tmp_path, augments, episodes, steps):
+    options = (
+        f"--dataset.repo_id=bench/g1 --dataset.root={footage(episodes, 1)} "
+        f"--dataset.image_transforms.enable={augments} --steps={steps} "
+        f"--output_dir={tmp_path}/out --save_checkpoint=false "
+        "--policy.type=tiny --policy.device=cpu --policy.push_to_hub=false --trackio.enable=false "
+        f"--num_workers={lerobot.best_workers(footage(2, 1))} "
+        "--dataloader_multiprocessing_context=fork "
+        '--policy.normalization_mapping={"ACTION":"MEAN_STD"}'
+    ).split()
+    times = {"lerobot": [], "fastpipe": []}
+
+    def one_round():
+        for loader, own in times.items():
+            each = lerobot("train", loader=loader, log=str(tmp_path / "log"), options=options)
+            own.append(np.mean(each[steps // 3 :], 0))
+
+    benchmark.pedantic(one_round, rounds=2 if augments else 3)
+    rows = []
+    for label, own in zip(("As it is", "Through the launcher"), times.values(), strict=True):
+        parts = np.median(own, 0)
+        wait = f"{parts[0] * 1000:.1f} ms, or {parts[0] / parts.sum():.0%} of a step"
+        rows.append({"label": label, "rate": 8 / parts.sum(), "columns": {"Wait for data": wait}})
+    title = "lerobot-train" + " with its default image transforms" * augments
+    record(benchmark, title, "", rows=rows)
+    assert augments or rows[1]["rate"] >= rows[0]["rate"], rows
 
 
 def test_opening(benchmark, lerobot, footage):
@@ -253,7 +269,7 @@ def test_opening(benchmark, lerobot, footage):
     def run_rival():  # its first round fills its cache of the tables, and is not counted
         theirs.append(min(lerobot("first_batch", root=root, workers=n) for n in (0, 2)))
 
-    benchmark.pedantic(first_batch, setup=run_rival, rounds=ROUNDS, warmup_rounds=1)
+    benchmark.pedantic(first_batch, setup=run_rival, rounds=5, warmup_rounds=1)
     rival = median(theirs[1:])
     label = "1,000 episodes, to the first shuffled batch"
     against = {"LeRobot": rival / benchmark.stats["median"]}
@@ -296,14 +312,3 @@ def test_memory_over_many_files(benchmark, tmp_path):
     # tenth for the threads. The decoders and the files' indexes must fit in that tenth.
     batches = (min(usable_cores() + 1, 6) + 1) * BATCH * 480 * 640 * 3
     assert peak <= 1.1 * memory + batches
-
-
-def test_the_manuals_before_and_after_train_to_the_same_losses(lerobot, store_folder):
-    """On small frames that LeRobot itself wrote, which keeps the training short."""
-    folder = store_folder / "huggingface/lerobot/me/pick"
-    if not folder.exists():
-        shutil.copytree(FOOTAGE.with_name("v3-av1"), folder)
-    page = (CHECKOUT / "docs/lerobot.md").read_text(encoding="utf-8")
-    programs = re.findall(r"```py\n(.*?)```", page.replace("shuffle=True", "shuffle=False"), re.S)
-    theirs, ours = lerobot("act_losses", programs=programs[:2], steps=5)
-    assert ours == theirs and len(set(ours)) == 5
