@@ -78,7 +78,9 @@ peers: lerobot .tools/insitubatch/stamp .tools/$(RELEASE)/fastpipe
 # Several GB. Its video decoder needs FFmpeg's shared libraries from the system.
 lerobot: .tools/lerobot/stamp
 
-.tools/lerobot/stamp: PACKAGES := "lerobot[dataset,accelerate-dep]==0.7.1" pytest --editable .
+.tools/lerobot/stamp: PACKAGES := "lerobot[dataset,accelerate-dep]==0.7.1" pytest \
+	--reinstall-package fastpipe --editable .
+.tools/lerobot/stamp: $(wildcard fastpipe/native/*.c fastpipe/native/core/*)
 .tools/insitubatch/stamp: PACKAGES := insitubatch==0.2.0
 .tools/lerobot/stamp .tools/insitubatch/stamp: | $(VENV)/dev.stamp
 	$(INSTALL) uv

@@ -66,7 +66,7 @@ def train(loader, ranks, folder, options):
         text=True,
         timeout=300,
     )
-    assert not done.returncode and "FastpipeWarning" not in done.stderr, done.stderr[-4000:]
+    assert not done.returncode and "FastpipeWarning" not in done.stderr, done.stderr
     return [json.loads(Path(f"{folder}.{rank}").read_text()) for rank in range(ranks)]
 
 
@@ -83,14 +83,23 @@ def test_the_launcher_trains_evaluates_and_resumes_as_lerobot_train_does(root, t
         train(loader, ranks, tmp_path / loader, [*options, f"--output_dir={tmp_path / loader}"])
         for loader in ("lerobot", "fastpipe")
     )
-    assert ours == theirs
-    assert all(sum("loss" not in line for line in log) == 2 * 4 // ranks for log in ours)
+    assert ranks > 1 or ours == theirs
+    epoch, evaluation = -(-len(TRAINED) // (BATCH * ranks)), 4 // ranks  # in steps
+    for own, other in zip(ours, theirs, strict=True):
+        assert own[: epoch - 1] == other[: epoch - 1]
+        for is_trained, length, count in (
+            (True, epoch, STEPS),
+            (False, evaluation, 2 * evaluation),
+        ):
+            pairs = [it for it in zip(own, other, strict=True) if ("loss" in it[0]) == is_trained]
+            assert len(pairs) == count
+            # Accelerate fills the ranks' last batches with repeats, and we share out what is left.
+            del pairs[length - 1 :: length]
+            assert all(one["checksums"] == two["checksums"] for one, two in pairs)
 
     steps = [[line["index"] for line in log if "loss" in line] for log in ours]
     rows = [row for step in zip(*steps, strict=True) for batch in step for row in batch]
-    # Ranks fill an epoch's last step up with its first samples.
-    length = len(TRAINED) + (-len(TRAINED) % (BATCH * ranks) if ranks > 1 else 0)
-    first, second = rows[: len(TRAINED)], rows[length:][: len(TRAINED)]
+    first, second = rows[: len(TRAINED)], rows[len(TRAINED) : 2 * len(TRAINED)]
     assert sorted(first) == sorted(second) == TRAINED and first != second
 
     # In the middle of the second epoch on one rank, and of the third on two.
