@@ -18,6 +18,7 @@ from fastpipe.datasets.discovery import is_from_a_format
 from fastpipe.datasets.fingerprint import fingerprint
 from fastpipe.formats import Source, open_sources
 from fastpipe.formats.arrays.array import ReadOnlyNode
+from fastpipe.formats.images.source import ImageSource
 from fastpipe.stores.local.files import written_at
 from fastpipe.support.extras import is_from
 from fastpipe.support.files import local_path
@@ -76,6 +77,8 @@ def _inside(part: Any) -> Iterable[Any] | None:
         return _checksums(part)
     if isinstance(part, ChunkDataset):
         return _stored(part)
+    if isinstance(part, ImageSource):
+        return part.files.stamps(np.arange(len(part.files))), part.labels
     if isinstance(part, Source):
         return map(_Stored, part.files_of(""))
     if is_from_a_format(part):
@@ -110,7 +113,9 @@ def _stored(dataset: ChunkDataset) -> Iterator[Any]:
     yield [values.values for values in dataset.table.episode_values.values()]
     for name, column in dataset.table.columns.items():
         for source, array in zip(dataset.table.sources, column.arrays, strict=True):
-            if files := source.files_of(source.path_of(name) or ""):
+            if isinstance(source, ImageSource):
+                yield source
+            elif files := source.files_of(source.path_of(name) or ""):
                 yield from map(_Stored, files)
             elif not array.is_remote:  # which would cost a request for each chunk
                 for band in range(array.band_count):

@@ -12,7 +12,7 @@ import torch
 import zarr
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from fastpipe import ChunkDataset, FastpipeWarning, StoreError, open_arrays, to_zarr
+from fastpipe import ChunkDataset, FastpipeWarning, ImageFiles, StoreError, open_arrays, to_zarr
 from fastpipe.batches.nested import leaves
 from fastpipe.convert.draft import Draft
 from tests.convert.datasets import Pictures, assert_same_samples, snapshot
@@ -133,11 +133,21 @@ def stored_in(folder, values):
     return folder / "x"
 
 
+def images_in(folder, values):
+    files = [folder / f"{row}.png" for row in range(len(values))]
+    for file, value in zip(files, values, strict=True):
+        image = pytest.importorskip("PIL.Image").new("L", (1, 1), value)
+        if not file.exists() or value != int(file.stem):
+            image.save(file)
+    return ImageFiles(files, resize=(1, 1))
+
+
 MEMORY = {}
 EDITED = {
     "list": lambda _, values: values,
     "tensor": lambda _, values: Subset(TensorDataset(torch.tensor(values)), range(12)),
     "files": Files,
+    "images": images_in,
     "store": stored_in,
     "store in memory": lambda _, values: ChunkDataset(array_at(MEMORY, values)),
     "zarr array": lambda folder, values: {"x": array_at(str(folder / "x"), values)},
@@ -152,9 +162,10 @@ def test_an_edit_to_a_row_that_is_not_recomputed_is_noticed(tmp_path, out, monke
 
     def write(stop):
         def until(batch):
-            if leaves(batch)[0][0] >= stop:
+            numbers = leaves(batch)[0].reshape(2, -1)[:, 0].long()
+            if numbers[0] >= stop:
                 raise OSError("unreadable")
-            return leaves(batch)[0]
+            return numbers
 
         return to_zarr(EDITED[kind](tmp_path, values), out, batch_size=2, transform=until)
 
