@@ -85,7 +85,7 @@ def test_photographs(benchmark, store_folder, tmp_path, scale):
     assert stored / count == pytest.approx(77_000, rel=0.05)
     rivals = {BEST: "pillow"} | ({"SPDL": "spdl"} if has_spdl() else {})
     rivals |= {"DALI on the CPU": "dali"} if find_spec("nvidia.dali") else {}
-    counts = [cores, cores + 1, 2 * cores]
+    counts = [cores, 2 * cores]
     loaders = {it: {"name": name, "folder": folder, "counts": counts} for it, name in rivals.items()}
     loaders[IN_PLACE] = {"name": "fastpipe", "folder": folder}
     decoded = {"resize": 256, "memory": count * 256**2, "decoded_dir": str(tmp_path)}
@@ -101,7 +101,7 @@ def test_tiles(benchmark, store_folder, tmp_path, scale):
     tiles = {"folder": folder, "are_tiles": True}
     decoded = {"resize": TILE, "memory": count * TILE**2, "decoded_dir": str(tmp_path)}
     loaders = {
-        BEST: tiles | {"name": "pillow", "counts": [cores, cores + 1, 2 * cores]},
+        BEST: tiles | {"name": "pillow", "counts": [cores, 2 * cores]},
         ALONE: tiles | {"name": "pillow", "counts": [0]},
         DECODED: tiles | {"name": "fastpipe"} | decoded,
     }

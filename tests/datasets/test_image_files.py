@@ -64,6 +64,7 @@ def test_a_folder_of_classes_has_the_order_of_torchvision(tmp_path):
     assert (labels.dtype, labels.tolist()) == (torch.int64, dataset.targets)
     assert pickle.loads(pickle.dumps(dataset))[9] == (images[9], 3)
     assert ChunkDataset(root)[9] == (images[9], 3)
+    assert ImageFiles(root / "**/*").paths == sorted(paths)
 
 
 def test_odd_folders_are_reported(tmp_path):
@@ -130,6 +131,7 @@ def test_labels_follow_sorted_names_or_the_list(tmp_path, monkeypatch, labels):
         dataset = ImageFiles(source, labels, resize=8)
         monkeypatch.chdir(tmp_path.parent)
         images, found = next(iter(ChunkLoader(dataset, 3)))
+        assert dataset.paths == order
         assert torch.equal(images, torch.stack(list(map(rgb, order))))
         assert (found.tolist() if torch.is_tensor(found) else found) == expected == dataset.targets
     assert not hasattr(dataset, "classes")
@@ -338,3 +340,9 @@ def test_a_preview_does_not_make_a_folder_of_images(tmp_path):
     np.save(tmp_path / "episode/action.npy", np.zeros(3))
     with pytest.raises(FileNotFoundError, match="holds some, such as episode"):
         ChunkDataset(tmp_path)
+
+
+def test_a_subset_with_text_labels_is_preloaded(tiles):
+    dataset = ImageFiles(tiles[1], tiles[1])
+    part = fastpipe.PreloadedDataset(torch.utils.data.Subset(dataset, [3, 1]), "cpu")
+    assert tuple(part[1]) == (Path(tiles[1][1]).read_bytes(), tiles[1][1])

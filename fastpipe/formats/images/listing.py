@@ -36,7 +36,7 @@ def find_images(source: Any, has_labels: bool = False) -> FoundImages:
         return _in_list([path])
     if not is_pattern(path):
         raise FileNotFoundError(f"there are no images at {path}: the path does not exist")
-    matches = match_files(path, order=None)
+    matches = [match.removeprefix(f".{os.sep}") for match in match_files(path, order=None)]
     if not (names := list(compress(matches, _are_images(matches)))):
         raise FileNotFoundError(
             f"no image file matches {os.path.abspath(path)}. For a folder with a subfolder for "
@@ -130,5 +130,7 @@ def _in_list(paths: Iterable[Any]) -> FoundImages:
 
 def _are_images(paths: Sequence[str]) -> list[bool]:
     suffixes = image_suffixes()
-    names = (path.replace(os.sep, "/").rpartition("/")[2].lower() for path in paths)
-    return [name.endswith(suffixes) and not name.startswith(".") for name in names]
+    return [
+        parts[-1].lower().endswith(suffixes) and parts[-1][0] != "." and _HIDDEN.isdisjoint(parts)
+        for parts in (path.replace(os.sep, "/").split("/") for path in paths)
+    ]
