@@ -86,7 +86,9 @@ def test_photographs(benchmark, store_folder, tmp_path, scale):
     rivals = {BEST: "pillow"} | ({"SPDL": "spdl"} if has_spdl() else {})
     rivals |= {"DALI on the CPU": "dali"} if find_spec("nvidia.dali") else {}
     counts = [cores, 2 * cores]
-    loaders = {it: {"name": name, "folder": folder, "counts": counts} for it, name in rivals.items()}
+    loaders = {
+        it: {"name": name, "folder": folder, "counts": counts} for it, name in rivals.items()
+    }
     loaders[IN_PLACE] = {"name": "fastpipe", "folder": folder}
     decoded = {"resize": 256, "memory": count * 256**2, "decoded_dir": str(tmp_path)}
     loaders[DECODED] = loaders[IN_PLACE] | decoded

@@ -119,27 +119,22 @@ def test_augmented_images_are_stored_without_their_augmentation_and_augmented_by
     assert not torch.equal(first, second)
 
 
-class Holding(Dataset):
-    def __init__(self, held):
-        self.held = held
-
-    def __len__(self):
-        return 4
-
+class ByName(Windows):
     def __getitem__(self, index):
-        return index
+        return len(f"train/{index}.tif")
 
 
-class ByName(Holding):
-    def __getitem__(self, index):
-        return len(f"train/{self.held[index]}.tif")
+def holding(held):
+    dataset = in_memory()
+    dataset.held = held
+    return dataset
 
 
 def test_a_dataset_of_image_files_is_pointed_to_image_files():
     holders = [[("a/1.JPEG", 0)] * 2000, [Path("a.png")], np.array(["a.jpg"]), [{"file": "a.jpg"}]]
-    for dataset in [*map(Holding, holders), Subset(ByName("abcd"), [0, 1])]:
+    for dataset in [*map(holding, holders), Subset(ByName(None), [0, 1])]:
         change = advice(DataLoader(dataset, 2))["image-files"]
-    for dataset in Holding(["a.npy"]), Holding("logo.png"), in_memory():
+    for dataset in holding(["a.npy"]), holding("logo.png"), in_memory():
         assert "image-files" not in advice(DataLoader(dataset, 2))
     write(Path("photos"), "cat/a.png", "dog/a.png")
     ((images, labels),) = pasted(change.replace("...", "2"), folder="photos").loader

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fastpipe.errors import StoreError
 from fastpipe.formats.abilities import Describable, FilePerRow, Storage, Verifiable
 from fastpipe.formats.codecs.image_headers import JPEG_MAGIC
-from fastpipe.formats.codecs.images import decode_image, pillow, read_header, most_reduction
+from fastpipe.formats.codecs.images import decode_image, most_reduction, pillow, read_header
 from fastpipe.formats.images.file_list import FileList
 from fastpipe.formats.protocol import StoredArray
 from fastpipe.plan import Integers
