@@ -1,11 +1,13 @@
 /* Reading some rows of one band: from its chunks, from a file of plain rows, or from its copy. */
 #include "core.h"
 
+#include <sys/uio.h>
 #include <time.h>
 
 enum {
     MOST_PLACED = 1 << 20, /* bytes of a chunk that wait to be put in their rows */
     COPY_CHECK = 8,
+    CHECKED_STEP = 256 << 10, /* so much is still in the core's cache once it has been read */
     TOUCH_SECONDS = 3600,
 };
 
@@ -29,29 +31,44 @@ static bool fill_from_rows(Scratch *scratch, const Array *array, Runs runs) {
 }
 
 /* formats/decoded_dir.py has the layout: blocks of rows, each followed by its check. */
+static bool read_checked(const Scratch *scratch, int64_t key, int64_t block, int64_t stride,
+                         uint8_t *out, int64_t size) {
+    uint8_t check[COPY_CHECK];
+    uint32_t sum = 0;
+    for (int64_t at = 0, part; at < size; at += part) {
+        part = least(size - at, CHECKED_STEP);
+        struct iovec into[] = {{out + at, (size_t)part}, {check, COPY_CHECK}};
+        if (preadv(scratch->file, into, 2, block * stride + at) != part + COPY_CHECK) return false;
+        sum = codecs.crc32(sum, out + at, (size_t)part);
+    }
+    return size > 0 &&
+           (little_endian(check, COPY_CHECK) ^ (uint64_t)key) == ((uint64_t)block << 32 | sum);
+}
+
 static bool fill_from_copy(Scratch *scratch, const Array *array, Runs runs) {
     int64_t band = runs.begin->band, sharing = greatest(array->start, 1);
     if (!runs.begin->key || !open_numbered(scratch, array, band / sharing, 0)) return false;
     int64_t rows = array->chunk[0], stride = (int64_t)array->chunk_bytes + COPY_CHECK;
     int64_t row_bytes = (int64_t)array->row_bytes, held = -1, size = 0;
-    uint8_t *values = room_in(&scratch->buffers[BLOCK], (size_t)stride);
+    uint8_t *values = room_in(&scratch->buffers[BLOCK], array->chunk_bytes);
     for (const Run *run = runs.begin; values && run < runs.end; run++)
         for (int64_t done = 0, part; done < run->count; done += part) {
             int64_t block = band % sharing + (run->first + done) / rows;
             int64_t skipped = (run->first + done) % rows;
+            uint8_t *out = target_of(array, runs, run->to + done);
             part = least(run->count - done, rows - skipped);
+            if (part == rows) { /* a whole block goes straight to its place */
+                if (!read_checked(scratch, run->key, block, stride, out, part * row_bytes))
+                    return false;
+                continue;
+            }
             if (block != held) {
                 size = least(stride, scratch->status.st_size - block * stride) - COPY_CHECK;
-                if (size <= 0 ||
-                    !read_at(scratch, values, (size_t)size + COPY_CHECK, block * stride) ||
-                    (little_endian(values + size, COPY_CHECK) ^ (uint64_t)run->key) !=
-                        ((uint64_t)block << 32 | codecs.crc32(0, values, (size_t)size)))
-                    return false;
+                if (!read_checked(scratch, run->key, block, stride, values, size)) return false;
                 held = block;
             }
             if ((skipped + part) * row_bytes > size) return false;
-            copy_out(target_of(array, runs, run->to + done), values + skipped * row_bytes,
-                     (size_t)(part * row_bytes));
+            copy_out(out, values + skipped * row_bytes, (size_t)(part * row_bytes));
         }
     /* The folder evicts by the time of last use. */
     if (time(NULL) - scratch->status.st_mtime > TOUCH_SECONDS) futimens(scratch->file, NULL);
