@@ -23,7 +23,7 @@ static PyObject *link_codec(PyObject *Py_UNUSED(module), PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "nK", &slot, &address)) return NULL;
     uintptr_t function = (uintptr_t)address;
     if ((size_t)slot >= sizeof codecs / sizeof function) return refuse("no such codec");
-    memcpy((char *)&codecs + (size_t)slot * sizeof function, &function, sizeof function);
+    __atomic_store_n((uintptr_t *)&codecs + slot, function, __ATOMIC_RELEASE);
     Py_RETURN_NONE;
 }
 
@@ -310,4 +310,11 @@ static PyMethodDef functions[] = {
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core", .m_methods = functions};
 
-PyMODINIT_FUNC PyInit__core(void) { return PyModule_Create(&definition); }
+/* It needs no GIL: a Scratch belongs to one thread, and what threads share is set atomically. */
+PyMODINIT_FUNC PyInit__core(void) {
+    PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    return module;
+}
