@@ -82,11 +82,6 @@ class Planner:
     def _is_short(self, pace: Pace) -> bool:
         return not self.planned or self._batches - self.planned[0].batches.size < pace.depth
 
-    def _together(self, batch_size: int, pace: Pace) -> int:
-        """The most batches in a request."""
-        fitting = _MOST_BYTES_TOGETHER // (batch_size * pace.sample_bytes)
-        return 1 if self.singly else max(1, min(fitting, _MOST_TOGETHER))
-
     def _plan_some(self, caches: Sequence[Cache], pace: Pace) -> list[Request]:
         batches = self._waiting.popleft() if self._waiting else next(self._coming, None)
         while batches is not None:
@@ -113,17 +108,20 @@ class Planner:
         self, batches: Batches, caches: Sequence[Cache], placements: list[Placement], pace: Pace
     ) -> list[Request]:
         cuts = [cut - batches.cuts[0] for cut in batches.cuts]
-        count = -(-batches.size // self._together(cuts[1], pace))
+        batch_bytes = max(end - start for start, end in pairwise(cuts)) * pace.sample_bytes
+        together = 1 if self.singly else min(_MOST_BYTES_TOGETHER // batch_bytes, _MOST_TOGETHER)
+        count = -(-batches.size // max(1, together))
         firsts = [batches.size * number // count for number in range(count + 1)]
         enough = pace.threads and -(-pace.threads // (pace.depth - 1))  # to busy every thread
-        parts = max(1, min(cuts[1] * pace.sample_bytes // _SMALLEST_GATHERED_AHEAD, enough))
+        parts = max(1, min(batch_bytes // _SMALLEST_GATHERED_AHEAD, enough))
         pieces = _pieces(cuts, firsts, parts)
         fields = self._gatherer.field_rows(batches, caches, placements, [*chain(*pieces)])
         reads = any(found.runs is not None for found in fields)
         requests = []
         for (first, end), own in zip(pairwise(firsts), pieces, strict=True):
-            size = (cuts[end] - cuts[first]) * pace.sample_bytes
-            shares = min(max(reads, size // _SMALLEST_GATHERED_AHEAD), pace.threads, len(own))
+            # Reading from a source may be slow, however small the rows are.
+            worth = len(own) if reads else (end - first) * batch_bytes // _SMALLEST_GATHERED_AHEAD
+            shares = min(worth, pace.threads, len(own))
             some = Batches(batches.located, batches.cuts[first : end + 1])
             requests.append(Request(some, fields, own, [], [], shares))
         self._batches += batches.size
