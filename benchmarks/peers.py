@@ -6,11 +6,13 @@ import subprocess
 import sys
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks import contender as contenders
 from benchmarks.workload import seconds
 from fastpipe import ChunkDataset, native
 from fastpipe.formats.reading import Load, Reader, carry_out
@@ -57,6 +59,13 @@ class Floor:
             except IndexError:
                 return
             carry_out([], [Load(reader, table, hot)], bytearray(1))
+
+
+@contextmanager
+def in_this_process(name, settings):
+    """As `contender`, for this checkout's loaders, which have no threads between epochs."""
+    with closing(getattr(contenders, name)(**settings)) as rates:
+        yield partial(next, rates)
 
 
 @contextmanager

@@ -11,15 +11,20 @@ Each `benchmark.group` becomes a table. These entries of `benchmark.extra_info` 
 - `peer`: true on other rows that are not ours, which the chart draws in grey too;
 - `columns`: `{heading: text}` for further columns;
 - `against`: `{rival: our speed over its}`, for a table whose rows each have rivals of their own;
+- `rivals_noise`: the `noise_of` those rivals' rounds;
 - `note`: a remark;
 - `alone`: true where the rows of a table are not to be compared with each other;
 - `timed`: false where only the columns matter;
-- `rows`: several rows in place of one, each with the entries above and a `rate`;
+- `rows`: several rows in place of one, each with the entries above, a `rate` and its `noise`;
 - `hidden`: true on a row that is left out of a written page.
+
+A figure whose rounds vary much is shown with its noise, and a ratio that the noise could explain is
+marked so.
 """
 
 import argparse
 import json
+import math
 import os
 import re
 import sys
@@ -27,9 +32,10 @@ import textwrap
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
-from statistics import median
+from statistics import mean, median, stdev
 
 _PACKAGES = ("torch", "numpy", "zarr", "numcodecs", "pillow", "tensorstore")
+_LEAST_NOISE_SHOWN = 0.05
 
 
 def describe_machine():
@@ -52,6 +58,14 @@ def describe_machine():
     }
 
 
+def noise_of(rounds):
+    """How far off their mean may be, as a share of it, with about 95% confidence. 0 if unknown."""
+    if len(rounds) < 2:
+        return 0
+    student = 2 + 2.4 / (len(rounds) - 1) ** 0.9  # near Student's t from four rounds on
+    return student * stdev(rounds) / math.sqrt(len(rounds)) / mean(rounds)
+
+
 @dataclass
 class Row:
     test: str
@@ -65,6 +79,8 @@ class Row:
     is_hidden: bool
     against: dict
     is_alone: bool
+    noise: float
+    rivals_noise: float
 
     @property
     def figure(self):
@@ -89,7 +105,8 @@ class Table:
     def ratio(self, row):
         if row.counts_samples != self.baseline.counts_samples:
             return ""
-        return _times(row.speed / self.baseline.speed)
+        noise = 0 if row is self.baseline else math.hypot(row.noise, self.baseline.noise)
+        return _times(row.speed / self.baseline.speed, noise)
 
 
 def read_tables(files):
@@ -148,12 +165,14 @@ def markdown(tables):
             "|---|" + "---:|" * len(timed) + "---|" * len(extra),
         ]
         for row in table.rows:
+            noise = math.hypot(row.noise, row.rivals_noise)
             rivals = (
-                f"{name}: {replace(row, speed=row.speed / ratio).figure}, so {_times(ratio)}"
+                f"{name}: {replace(row, speed=row.speed / ratio).figure}, so {_times(ratio, noise)}"
                 for name, ratio in row.against.items()
             )
             others = [{"Against": "; ".join(rivals), **row.columns}.get(name, "") for name in extra]
-            lines.append(_line([row.label, *[row.figure, table.ratio(row)][: len(timed)], *others]))
+            figure = row.figure + (f" ± {row.noise:.0%}" if row.noise >= _LEAST_NOISE_SHOWN else "")
+            lines.append(_line([row.label, *[figure, table.ratio(row)][: len(timed)], *others]))
         lines.append("")
     return "\n".join(lines)
 
@@ -231,6 +250,8 @@ def _row(result, info, suffix):
         is_hidden=bool(info.get("hidden")),
         against=info.get("against", {}),
         is_alone=bool(info.get("alone")),
+        noise=info.get("noise", 0) if "rate" in info else noise_of(result["stats"].get("data", ())),
+        rivals_noise=info.get("rivals_noise", 0),
     )
 
 
@@ -248,8 +269,9 @@ def _machine(info):
     )
 
 
-def _times(ratio):
-    return f"{ratio:.2f} x" if ratio < 10 else f"{ratio:,.0f} x"
+def _times(ratio, noise):
+    remark = ", within the noise" if abs(math.log(ratio)) < math.log1p(noise) else ""
+    return (f"{ratio:.2f} x" if ratio < 10 else f"{ratio:,.0f} x") + remark
 
 
 def _number(value):

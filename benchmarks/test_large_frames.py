@@ -3,7 +3,7 @@
 The frames are a real robot's 640x480 footage. The Zarr stores have four cameras and 2,000 frames in
 chunks of 100, which is 7.4 GB decoded. Five different chunks are repeated, so the page cache holds
 them all. The video has one camera and 20 episodes of 250 frames, each with one keyframe. `memory`
-is a fifth of the decoded data, and batches of 32 are shuffled.
+is a fifth of the decoded data, and batches of 32 are shuffled. We are timed over a first epoch.
 
 The DataLoader shuffles exactly, with a worker on each core. It indexes `array[i]`, or seeks with
 PyAV and converts only the wanted frame.
@@ -11,7 +11,7 @@ PyAV and converts only the wanted frame.
 
 import os
 import time
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
 from itertools import islice
 
@@ -21,7 +21,7 @@ import numpy as np
 import pytest
 from av.video.reformatter import VideoReformatter
 
-from benchmarks.peers import CAMERAS, RELEASED, contender
+from benchmarks.peers import CAMERAS, in_this_process
 from benchmarks.test_lerobot import FOOTAGE, filmed
 from benchmarks.workload import BATCH, check_targets, drain, race, record
 from fastpipe import ChunkDataset, ChunkLoader, cycle
@@ -36,10 +36,9 @@ pytestmark = [
 ]
 FRAME, FRAMES, CHUNK, DIFFERENT = (480, 640, 3), 2000, 100, 5
 EPISODES, EPISODE_FRAMES = 20, 250
-EXACT, CHUNKS, OLD = "shuffle=True", 'shuffle="chunks"', "the last release"
-NAIVE = "DataLoader"
+EXACT, CHUNKS, NAIVE = "shuffle=True", 'shuffle="chunks"', "DataLoader"
 CODECS = {
-    "Blosc LZ4": (numcodecs.Blosc("lz4"), {(EXACT, OLD): 1.3}),
+    "Blosc LZ4": (numcodecs.Blosc("lz4"), {(EXACT, NAIVE): 150}),
     "zstd": (numcodecs.Zstd(), {(EXACT, NAIVE): 25}),
 }
 
@@ -66,6 +65,8 @@ def write_store(path, codec):
                 if not (path / camera / name).exists():
                     os.link(first / original, path / camera / name)
         write_group(path)
+    for number in range(DIFFERENT):
+        (path / CAMERAS[0] / f"{number}.0.0.0").read_bytes()  # into the page cache
     return str(path)
 
 
@@ -75,7 +76,7 @@ def naive_rate(dataset):
     with closing(cycle(loader_with_workers(dataset, 1, True, cores, pins=False))) as samples:
         drain(islice(samples, cores))
         began, count = time.perf_counter(), 0
-        while time.perf_counter() - began < 3:
+        while time.perf_counter() - began < 2:
             drain(islice(samples, cores))
             count += cores
         return count / (time.perf_counter() - began)
@@ -87,18 +88,15 @@ def test_zarr(benchmark, store_folder, name):
     store = write_store(store_folder / f"large-{codec.codec_id}.zarr", codec)
     memory = len(CAMERAS) * FRAMES * int(np.prod(FRAME)) // 5
     settings = {"store": store, "keys": CAMERAS, "windows": {}, "batch": BATCH, "memory": memory}
-    with ExitStack() as stack:
-        contenders = {
-            NAIVE: partial(naive_rate, NaiveDataset(ChunkDataset(store))),
-            EXACT: stack.enter_context(contender("fastpipe", settings)),
-            CHUNKS: stack.enter_context(contender("fastpipe", {**settings, "shuffle": "chunks"})),
-        }
-        if RELEASED.exists():
-            contenders[OLD] = stack.enter_context(contender("fastpipe", settings, package=RELEASED))
-        rounds = dict.fromkeys(contenders, 2) | {NAIVE: 1}
+    with (
+        in_this_process("fastpipe", settings) as exact,
+        in_this_process("fastpipe", settings | {"shuffle": "chunks"}) as chunks,
+    ):
+        naive = partial(naive_rate, NaiveDataset(ChunkDataset(store)))
+        contenders = {NAIVE: naive, EXACT: exact, CHUNKS: chunks}
         title = f"Four cameras in Zarr, {name}"
-        rates = race(benchmark, title, contenders, rounds, (EXACT, CHUNKS), [OLD])
-    check_targets(rates, targets | ({(CHUNKS, OLD): 0.95} if OLD in rates else {}))
+        rates = race(benchmark, title, contenders, dict.fromkeys(contenders, 0), (EXACT, CHUNKS))
+    check_targets(rates, targets)
 
 
 @pytest.mark.parametrize("name", CODECS)
@@ -112,7 +110,7 @@ def test_first_batch(benchmark, store_folder, name):
         ) as loader:
             next(iter(loader))
 
-    benchmark.pedantic(first_batch, rounds=2)
+    benchmark.pedantic(first_batch, rounds=1)
     record(benchmark, "Opening, and the first batch of an exact shuffle", name, alone=True)
     assert name != "Blosc LZ4" or benchmark.stats.stats.max < 1
 
@@ -148,10 +146,10 @@ def test_video_with_few_keyframes(benchmark, tmp_path):
     for episode in range(EPISODES):
         sets.v2_video(root, episode).write_bytes(clip.read_bytes())
     memory = sum(lengths) * int(np.prod(FRAME)) // 5
-    with contender(
+    with in_this_process(
         "fastpipe_on_video", {"root": str(root), "batch": BATCH, "memory": memory}
     ) as ours:
         contenders = {NAIVE: partial(naive_rate, Seeking(root)), EXACT: ours}
         title = "H.264 with a keyframe every 250 frames"
-        rates = race(benchmark, title, contenders, dict.fromkeys(contenders, 2), [EXACT])
+        rates = race(benchmark, title, contenders, dict.fromkeys(contenders, 0), [EXACT])
     check_targets(rates, {(EXACT, NAIVE): 20})

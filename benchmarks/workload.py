@@ -7,6 +7,7 @@ from statistics import median
 
 import numpy as np
 
+from benchmarks.report import noise_of
 from fastpipe import ChunkDataset
 
 LAYOUTS = {
@@ -102,8 +103,8 @@ def record(benchmark, group, label, samples=None, **more):
 def race(benchmark, group, contenders, rounds, ours, hidden=()):
     """Each contender is a function that gives a rate. They take turns, since machines drift.
 
-    `rounds` has each one's count, after one to warm up. Gives the median rates, and records a row
-    for each. Those `hidden` are left out of the manual.
+    `rounds` has each one's count after a first round, which counts only if it is the only one.
+    Gives the median rates, and records a row for each. Those `hidden` are not published.
     """
     rates = {label: [] for label in contenders}
 
@@ -113,9 +114,10 @@ def race(benchmark, group, contenders, rounds, ours, hidden=()):
                 rates[label].append(measure())
 
     benchmark.pedantic(one_round, rounds=max(rounds.values()) + 1)
-    medians = {label: median(each[1:]) for label, each in rates.items()}
+    medians = {label: median(each[1:] or each) for label, each in rates.items()}
     rows = [
         {"label": label, "rate": rate, "peer": label not in ours, "hidden": label in hidden}
+        | {"noise": noise_of(rates[label][1:])}
         for label, rate in medians.items()
     ]
     record(benchmark, group, "", rows=rows)
@@ -145,4 +147,5 @@ def in_alternate_rounds(benchmark, run, rivals, rounds):
     own = benchmark.stats.stats.median
     ratios = {name: median(theirs[-rounds:]) / own for name, theirs in others.items()}
     benchmark.extra_info["against"] = ratios
+    benchmark.extra_info["rivals_noise"] = max(noise_of(each[-rounds:]) for each in others.values())
     return ratios

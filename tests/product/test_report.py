@@ -69,3 +69,19 @@ def test_wrong_input_is_explained(results):
         main([__file__])
     with pytest.raises(SystemExit, match="No group to report"):
         main([results, "--only", "absent"])
+
+
+def test_a_difference_within_the_noise_is_called_so(results, capsys):
+    document = json.loads(Path(results).read_text())
+    rounds = {"a": [1.0, 1.01, 0.99, 1.0], "b": [0.7, 0.9, 0.9, 1.1], "c": [0.9, 0.91, 0.89, 0.9]}
+    document["benchmarks"] = [
+        result(name, "Close", mid, samples=900) | {"stats": {"median": mid, "data": times}}
+        for (name, times), mid in zip(rounds.items(), (1.0, 0.9, 0.9), strict=True)
+    ]
+    Path(results).write_text(json.dumps(document))
+    main([results])
+    assert capsys.readouterr().out.split("---:|\n")[1].splitlines()[:3] == [
+        "| a | 900 | 1.00 x |",
+        "| b | 1,000 ± 26% | 1.11 x, within the noise |",
+        "| c | 1,000 | 1.11 x |",
+    ]
