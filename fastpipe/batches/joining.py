@@ -32,6 +32,8 @@ def join(batches: Sequence[Any], allocate: Any) -> Any:
                     f"{form} in loaders[{number}]. Make them alike with each loader's transform, "
                     "or pass weights=, which takes each batch whole from one loader."
                 )
+    for number, values in enumerate(found):
+        _check_first_axes(values, number)
     joined = [_joined([values[path] for values in found], path, allocate) for path in found[0]]
     return replace_leaves(batches[0], joined)
 
@@ -47,9 +49,26 @@ def with_source_index(batch: Any, parts: Sequence[Any], numbers: Sequence[int]) 
     return batch
 
 
+def _check_first_axes(values: dict[Path, Any], number: int) -> None:
+    """A list with a tensor for each sample, for example, would be joined along the wrong axis."""
+    rows = {path: it.shape[0] for path, it in values.items() if _has_rows(it)}
+    if len(set(rows.values())) > 1:
+        first = next(iter(rows))
+        other = next(path for path in rows if rows[path] != rows[first])
+        raise ValueError(
+            f"Mix joins along the axis of samples, but {path_name(other)} has {rows[other]} rows "
+            f"in loaders[{number}], and {path_name(first)} has {rows[first]}. Put the samples "
+            "first with that loader's transform, or pass weights=."
+        )
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0
+
+
 def _size(batch: Any) -> int:
     values = leaves(batch)
-    arrays = (it for it in values if isinstance(it, torch.Tensor | np.ndarray) and it.ndim)
+    arrays = filter(_has_rows, values)
     return len(next(chain(arrays, (it for it in values if isinstance(it, list | tuple))), ()))
 
 
@@ -58,7 +77,7 @@ def _form(found: dict[Path, Any], path: Path) -> str:
     if path not in found:
         return "absent"
     value = found[path]
-    if isinstance(value, torch.Tensor | np.ndarray) and value.ndim:
+    if _has_rows(value):
         place = f"on {value.device}" if isinstance(value, torch.Tensor) else "in numpy"
         return f"{value.dtype} samples of shape {tuple(value.shape[1:])} {place}"
     if isinstance(value, list | tuple):
@@ -79,7 +98,7 @@ def _joined(values: list[Any], path: Path, allocate: Any) -> Any:
         if _is_time_first(first):
             return [tuple(chain(*step)) for step in zip(*values, strict=True)]
         return type(first)(chain(*values))
-    if not (isinstance(first, torch.Tensor | np.ndarray) and first.ndim):
+    if not _has_rows(first):
         raise TypeError(
             f"Mix cannot join {path_name(path)}, a {type(first).__name__} with no axis of samples, "
             "of loaders[0] and the others. Drop it in their transforms, or pass weights=."

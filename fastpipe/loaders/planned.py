@@ -68,9 +68,11 @@ class PlannedLoader(Stage):
         self._positions: Integers | None = None  # in `dataset`, if not the plan's own numbers
         self.cursor = Cursor(SamplerEpoch(settings.sampler, settings.batches))
         self._given_world_size = settings.world_size
-        self._can_skip = settings.shares_sampler or not draws_its_order(settings.sampler)
+        self._can_skip = not draws_its_order(settings.sampler) or (
+            settings.shares_sampler and getattr(settings.sampler, "generator", None) is None
+        )
         self._attendance: ranks.Attendance | None = None
-        self._has_compared_shares = False
+        self._has_compared_shares, self._epochs = False, ranks.EpochComparison()
         self._short_epochs: dict[object, ShortEpochs] = {}
         self._attend()
         if settings.shuffle or settings.shares_sampler:
@@ -145,7 +147,10 @@ class PlannedLoader(Stage):
 
     def state_dict(self) -> dict[str, Any]:
         self._agree_on_seed()
-        return write_state(self.cursor.reached, self._next_recipe(), self._facts)
+        place = self.cursor.reached
+        if place.batches and not place.taken and self._settings.batches is None and self._size:
+            place = self._schedule(place).progress_after(0)  # skipped: say on how many ranks
+        return write_state(place, self._next_recipe(), self._facts)
 
     def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
         state = migrate(state, self._recipe, self._chunks_recipe)
@@ -239,18 +244,18 @@ class PlannedLoader(Stage):
         fix = "Give each its own number in the whole group as rank=, or leave that out."
         if isinstance(schedule, Schedule):
             seed = self._agree_on_seed()
+            epoch = 0 if seed is None else start.order_epoch
             facts = {
                 "seed": seed,
-                "epoch": None if seed is None else start.order_epoch,
                 "position": start.batches,
                 "order": schedule.recipe,
                 "weights": self._facts.get("weights"),
                 "samples_per_epoch": len(self._population),
             }
-            ranks.require_same(settings.owner, facts)
+            self._epochs.require_same(settings.owner, epoch, facts)
         elif settings.shares_sampler:
             facts = {"position": start.batches, "sampler's order": schedule.first_crc}
-            ranks.require_same(settings.owner, facts)
+            self._epochs.require_same(settings.owner, start.epoch, facts)
         elif hasattr(settings.sampler, "num_replicas"):  # ranks of one model may share its batches
             return
         else:

@@ -25,6 +25,10 @@ def group_size() -> int:
     return dist.get_world_size() if has_process_group() else 1
 
 
+def group_rank() -> int:
+    return dist.get_rank() if has_process_group() else 0
+
+
 def group_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
@@ -34,25 +38,35 @@ def next_key(event: str) -> str:
     return f"fastpipe/{event}/{group_store().add(_counter(event, dist.get_rank()), 1)}"
 
 
-def require_same(owner: str, facts: Mapping[str, Any]) -> None:
-    """Raises if another rank has other facts about the same pass. `owner` describes the loader."""
-    store, key, rank = group_store(), next_key(f"pass of {owner}"), dist.get_rank()
-    own = json.dumps([rank, facts])
-    first_rank, first = json.loads(store.compare_set(key, "", own))
-    if store.add(f"{key}/ranks", 1) == dist.get_world_size():
-        store.delete_key(key)
-        store.delete_key(f"{key}/ranks")
-    differences = [
-        f"Its {name} is {value} on rank {rank}, and {first.get(name)} on rank {first_rank}. "
-        + _FIXES.get(name, "Make that the same on every rank.")
-        for name, value in json.loads(own)[1].items()
-        if value != first.get(name)
-    ]
-    if differences:
-        raise ValueError(
-            f"The ranks disagree about {owner}, so they would repeat some samples and miss others. "
-            f"{differences[0]} A loader that one rank alone makes or reads takes world_size=1."
-        )
+class EpochComparison:
+    """Compares a loader's n-th epoch with the other ranks' n-th.
+
+    An epoch that is run again does not count. So one rank may make passes of its own, as long as
+    `set_epoch` brings it back.
+    """
+
+    def __init__(self) -> None:
+        self._latest = -1
+
+    def require_same(self, owner: str, epoch: int, facts: Mapping[str, Any]) -> None:
+        """Raises if another rank has other facts. `owner` describes the loader."""
+        if epoch <= self._latest:
+            return
+        store, key, rank = group_store(), next_key(f"pass of {owner}"), dist.get_rank()
+        own = json.dumps([rank, {"epoch": epoch, **facts}])
+        first_rank, first = json.loads(store.compare_set(key, "", own))
+        if store.add(f"{key}/ranks", 1) == dist.get_world_size():
+            store.delete_key(key)
+            store.delete_key(f"{key}/ranks")
+        for name, value in json.loads(own)[1].items():
+            if value != first.get(name):
+                raise ValueError(
+                    f"The ranks disagree about {owner}, so they would repeat some samples and miss "
+                    f"others. Its {name} is {value} on rank {rank}, and {first.get(name)} on rank "
+                    f"{first_rank}. {_FIXES.get(name, 'Make that the same on every rank.')} "
+                    "A loader that one rank alone makes or reads takes world_size=1."
+                )
+        self._latest = epoch
 
 
 def require_different(owner: str, shares: Sequence[object], fix: str) -> None:
@@ -94,5 +108,8 @@ _FIXES = {
     "epoch": "Every pass starts a new epoch: call set_epoch(epoch) on every rank before each.",
     "position": "Load the state on every rank.",
     "order": 'Pass the same shuffle on every rank, and with "chunks" the same memory and workers.',
-    "sampler's order": "Seed the sampler alike on every rank, and set it to the same epoch.",
+    "sampler's order": (
+        "Seed the sampler alike on every rank, and set it to the same epoch. If it draws numbers "
+        "after its first batch, give it a generator of its own."
+    ),
 }

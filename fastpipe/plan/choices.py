@@ -1,15 +1,14 @@
 """Which loader of a weighted Mix gives each batch."""
 
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 
 import numpy as np
 
 from fastpipe.plan import Integers
-from fastpipe.plan.hashing import derive_key, mix
+from fastpipe.plan.hashing import derive_key
 from fastpipe.plan.recipe import SourceDraws
 from fastpipe.plan.weights import draws_before, shares_of
-
-_BLOCK = 4096  # batches that are put in order at once
 
 
 def batches_before(weights: Sequence[float], steps: int, epoch: int, seed: int) -> Integers:
@@ -19,18 +18,23 @@ def batches_before(weights: Sequence[float], steps: int, epoch: int, seed: int) 
 
 
 def choices(weights: Sequence[float], steps: int, epoch: int, seed: int) -> Iterator[int]:
-    """A loader's k-th batch of n falls at random in the k-th of n equal parts of the epoch.
+    """Earliest deadline first, with ties broken at random.
 
-    So every stretch of the epoch has about the right shares too.
+    Each batch of a loader has a window of steps in which it keeps that loader within one batch of
+    its share. If any order of the epoch's batches meets all the windows, this one does.
     """
     before, after = (batches_before(weights, steps, e, seed) for e in (epoch, epoch + 1))
-    counts, blocks = (after - before).tolist(), -(-steps // _BLOCK)
-    for block in range(blocks):
-        sizes = [count * (block + 1) // blocks - count * block // blocks for count in counts]
-        times = [
-            (np.arange(size) + mix(np.arange(size), derive_key(seed, epoch, block, n)) / 2**64)
-            / max(1, size)
-            for n, size in enumerate(sizes)
-        ]
-        loaders = np.repeat(np.arange(len(sizes)), sizes)
-        yield from loaders[np.concatenate(times).argsort(kind="stable")].tolist()
+    counts, key = (after - before).tolist(), derive_key(seed, epoch)
+
+    def windows(loader: int, share: Fraction) -> Iterator[tuple[int, int, int]]:
+        """The first step of each, its deadline, and a random number."""
+        batches, span = share.numerator, share.denominator * steps
+        for k in range(counts[loader]):
+            yield k * span // batches, -(-(k + 1) * span // batches), derive_key(key, loader, k)
+
+    later = [windows(*pair) for pair in enumerate(shares_of(weights, steps))]
+    upcoming = [next(it, None) for it in later]
+    for step in range(steps):
+        loader = min((max(it[0], step), it[1:], n) for n, it in enumerate(upcoming) if it)[-1]
+        upcoming[loader] = next(later[loader], None)
+        yield loader

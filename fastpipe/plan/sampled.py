@@ -100,9 +100,12 @@ class SampledSchedule:
     def _share_of(self, batches: Iterator[Any], sharing: Sharing) -> Iterator[Any]:
         """The last round is evened out with repeats, which come last in rank order."""
         rank, ranks, batch_size, drop_last, even = sharing
+        rounds_to_compare = self.start.batches + COMPARED_AT
         while dealt := list(islice(batches, ranks)):
-            if self.first_crc is None:
-                self.first_crc = zlib.crc32(np.concatenate(dealt).astype("<i8").tobytes())
+            if rounds_to_compare and (even or len(dealt) == ranks):  # or else some ranks stop short
+                drawn = np.concatenate(dealt).astype("<i8").tobytes()
+                self.first_crc = zlib.crc32(drawn, self.first_crc or 0)
+                rounds_to_compare -= 1
             if even and (len(dealt) < ranks or len(dealt[-1]) < (batch_size or 0)):
                 if drop_last:
                     return

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from fastpipe import GPUPrefetcher
+from fastpipe import GPUPrefetcher, Mix
 from tests.loaders.stages import STAGES, assert_same, make_stage, numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -92,6 +92,16 @@ def test_lightning_resumes_after_estimating_its_steps(make, tmp_path, stop_at):
     fit(make, tmp_path, stop_at, **arguments)
     trained, _ = fit(make, tmp_path, resume=tmp_path / "last.ckpt", **arguments)
     assert_same(trained, three_epochs(make)[stop_at:])
+
+
+@pytest.mark.parametrize("make", ["preloaded"], indirect=True)
+def test_lightning_resumes_a_bare_weighted_mix_and_validates_on_one(make, tmp_path):
+    def mixed(size, **arguments):
+        return Mix([make(size, **arguments), make(10)], weights=[1, 1], steps=5, seed=0)
+
+    fit(mixed, tmp_path, 7, every_n_train_steps=1)
+    trained, _ = fit(mixed, tmp_path, resume=tmp_path / "last.ckpt", every_n_train_steps=1)
+    assert_same(trained, three_epochs(mixed)[7:])
 
 
 def test_fabric_saves_and_resumes_a_loader(make, tmp_path):

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
-from fastpipe import GPUPrefetcher, Mix, MultiCameraPipeline, PreloadedLoader, diagnose
+from fastpipe import GPUPrefetcher, Mix, MultiCameraPipeline, PreloadedLoader, cycle, diagnose
+from fastpipe.plan.choices import choices
 from tests.loaders.stages import assert_same, numbers
 
 FIXTURE = Path(__file__).parent / "fixtures" / "mix_state_v1.json"
@@ -47,7 +48,7 @@ def test_shares_are_met_to_within_one_batch(weights):
     mix, share = pair(weights=weights, steps=30, seed=1), weights[1] / sum(weights)
     chosen = np.array([sources(mix) for _ in range(10)])
     assert np.abs(chosen.sum(1) - 30 * share).max() < 1
-    assert np.abs(chosen.cumsum(1) - np.arange(1, 31) * share).max() < 2
+    assert np.abs(chosen.cumsum(1) - np.arange(1, 31) * share).max() < 1
     assert abs(chosen.sum() - 300 * share) <= 1
 
 
@@ -128,6 +129,23 @@ def test_diagnose_leaves_it_where_it_was():
     assert_same(batches + epochs(mix, 2), epochs(pair()))
 
 
+@pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
+@pytest.mark.parametrize("is_stateful", [False, True])
+def test_a_look_between_epochs_leaves_dataloaders_with_one_iterator_where_they_were(is_stateful):
+    def make():
+        torch.manual_seed(0)
+        if is_stateful:
+            return two_stateful()
+        kept = shuffled_by_torch(100, 14, num_workers=1, persistent_workers=True)
+        return Mix([counting(0, 12, 4), kept])
+
+    mix = make()
+    batches = list(mix)
+    with mix.keeping_position():
+        next(iter(mix))
+    assert_same(batches + epochs(mix, 2), epochs(make()))
+
+
 def test_a_replay_memory_may_grow_and_a_stream_needs_no_length():
     memory = [{"number": 100}]
     stream = ({"number": torch.tensor([number])} for number in count())
@@ -201,3 +219,94 @@ def test_mistakes_are_refused():
     ]:
         with pytest.raises(error, match=said):
             make()
+
+
+def shuffled_by_torch(start, size, kind=DataLoader, **arguments):
+    return kind([{"number": n} for n in range(start, start + size)], 2, True, **arguments)
+
+
+def two_of_torchs(**arguments):
+    return Mix([shuffled_by_torch(0, 10), shuffled_by_torch(100, 7)], **arguments)
+
+
+def with_a_random_sampler(**arguments):
+    data, sampler = {"number": torch.arange(7)}, RandomSampler(range(7))
+    own = PreloadedLoader(data, 2, sampler=sampler, device="cpu")
+    return Mix([GPUPrefetcher(shuffled_by_torch(100, 10), "cpu"), own], **arguments)
+
+
+def two_stateful(**arguments):
+    kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    return Mix([shuffled_by_torch(0, 10, kind), shuffled_by_torch(100, 7, kind)], **arguments)
+
+
+@pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
+@pytest.mark.parametrize("arguments", [{}, {"weights": [4, 1], "steps": 5}], ids=str)
+@pytest.mark.parametrize("make", [two_of_torchs, with_a_random_sampler, two_stateful])
+def test_loaders_that_draw_their_order_resume_while_the_training_draws_too(make, arguments):
+    torch.manual_seed(0)
+    killed, batches, states = GPUPrefetcher(make(**arguments), "cpu"), [], []
+    for batch in islice(cycle(killed), 11):
+        torch.rand(1)
+        batches.append(batch)
+        states.append(killed.state_dict())
+    for done, state in enumerate(states[:6], 1):
+        resumed = make(**arguments)
+        resumed.load_state_dict(state)
+        assert_same([*islice(cycle(resumed), 11 - done)], batches[done:])
+    with pytest.raises(ValueError, match="state_dict"):
+        killed.skip(1)
+
+
+def test_a_sampler_that_draws_from_numpy_finishes_its_epoch():
+    class Shuffler:
+        def __iter__(self):
+            yield from np.random.permutation(8).tolist()
+
+    def make():
+        data = [{"number": number} for number in range(8)]
+        return Mix([DataLoader(data, 2, sampler=Shuffler()) for _ in range(2)])
+
+    killed, resumed = make(), make()
+    batches = iter(killed)
+    next(batches)
+    resumed.load_state_dict(killed.state_dict())
+    assert_same(list(resumed), list(batches))
+
+
+def test_a_first_loaders_sampler_moves_on_under_cycle_and_the_others_carry_on():
+    def make():
+        data = [{"number": number} for number in range(8)]
+        first = DataLoader(data, 8, sampler=DistributedSampler(data, 1, 0))
+        return Mix([first, counting(100, 9, 3)])
+
+    cycled, looped = [*islice(cycle(make()), 3)], epochs(make())
+    assert len({tuple(numbers([batch])[:8]) for batch in cycled}) == 3
+    for batches in (cycled, looped):
+        assert sorted(n for n in numbers(batches) if n >= 100) == list(range(100, 109))
+
+
+def test_a_new_mix_saves_where_its_loaders_stand():
+    loaders, resumed = [counting(0, 20, 4), counting(100, 7, 2)], pair()
+    list(Mix(loaders))
+    mix = Mix(loaders)
+    resumed.load_state_dict(mix.state_dict())
+    assert_same(list(resumed), list(mix))
+
+
+@pytest.mark.parametrize("weights", [[5, 3, 2], [1, 1, 1, 1, 6], [0.7, 0.25, 0.05], [9, 0, 1]])
+def test_every_first_part_of_an_epoch_meets_the_shares(weights):
+    shares = np.array(weights) / sum(weights)
+    for epoch in range(10):
+        counts = np.eye(len(weights))[[*choices(weights, 60, epoch, 0)]].cumsum(0)
+        assert np.abs(counts - np.arange(1, 61)[:, None] * shares).max() < 1 + 1e-9
+
+
+def test_values_with_another_first_axis_are_not_joined():
+    batch = {"label": torch.zeros(2), "images": [torch.zeros(3, 4, 4)] * 2}
+    with pytest.raises(ValueError, match=r"batch\['images'\]\[0\].*3 rows.*loaders\[0\].*2"):
+        list(Mix([[batch], [batch]]))
+
+
+def test_a_loader_without_a_batch_size_leaves_the_mix_without_one():
+    assert Mix([counting(0, 4, 2), DataLoader(range(4), None)]).batch_size is None

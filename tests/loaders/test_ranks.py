@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice, zip_longest
 
 import pytest
@@ -136,6 +137,58 @@ def test_ranks_may_draw_their_own_samples_or_all_see_everything(group):
     assert everything == [list(range(101))] * 2
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: loader(shuffle=True),
+        lambda: loader(sampler=RandomSampler(range(101)), world_size=2),
+        lambda: Mix([loader(shuffle=True)], weights=[1]),
+    ],
+)
+def test_one_rank_may_make_whole_passes_alone_if_all_name_their_epochs(group, make):
+    loaders = on_both(group, lambda _: (make(), loader()))
+
+    def run(rank, epoch):
+        training, validation = loaders[rank]
+        training.set_epoch(epoch)
+        seen = numbers(training)
+        list(validation)
+        if rank == 0:
+            list(training), list(validation)
+        return seen
+
+    for epoch in range(3):
+        first, second = on_both(group, partial(run, epoch=epoch))
+        assert set(first + second) == set(range(101))
+
+
+def test_a_shared_sampler_that_goes_on_drawing_from_each_ranks_generator_is_refused(group):
+    class Buckets:
+        def __iter__(self):
+            for start in range(0, 96, 16):
+                yield from (start + torch.randperm(16)).tolist()
+
+    with pytest.raises(ValueError, match="Seed the sampler"):
+        on_both(group, lambda _: list(loader(sampler=Buckets(), world_size=2)))
+
+
+def test_a_state_saved_after_skip_serves_other_ranks():
+    def ranks_of(size):
+        return [loader(shuffle=True, rank=rank, world_size=size) for rank in range(size)]
+
+    seen = [number for it in ranks_of(2) for number in numbers(islice(it, 5))]
+    for resumed in ranks_of(3):
+        resumed.load_state_dict(ranks_of(2)[0].skip(5).state_dict())
+        seen += numbers(resumed)
+    assert set(seen) == set(range(101))
+
+
+def test_skip_is_refused_where_a_shared_sampler_has_its_own_generator():
+    sampler = RandomSampler(range(101), generator=torch.Generator())
+    with pytest.raises(ValueError, match="state_dict"):
+        loader(sampler=sampler, rank=0, world_size=2).skip(1)
+
+
 def test_passes_leave_nothing_behind_in_the_store(group):
     loaders, sizes = on_both(group, lambda _: loader(shuffle=True)), []
     for _ in range(3):
@@ -170,6 +223,10 @@ class Stream(IterableDataset):
         return iter(self.values)
 
 
+class MeantForAll(Stream):
+    num_replicas = 1
+
+
 WHOLE = TensorDataset(torch.arange(100))
 
 
@@ -181,6 +238,7 @@ WHOLE = TensorDataset(torch.arange(100))
         (lambda rank: DataLoader(WHOLE, 4, sampler=range(99, 0, -1)), True),
         (lambda rank: DataLoader(Stream(0, 1), 4), True),
         (lambda rank: DataLoader(Stream(rank, 2), 4), False),
+        (lambda rank: DataLoader(MeantForAll(0, 1), 4), False),
         (lambda rank: DataLoader(WHOLE, 4, sampler=DistributedSampler(WHOLE, 1, 0)), False),
         (lambda rank: DataLoader(Subset(WHOLE, range(rank, 100, 2)), 4, True), False),
         (lambda rank: DataLoader(TensorDataset(torch.arange(100)[rank::2]), 4, True), False),

@@ -18,13 +18,14 @@ from fastpipe.device import Allocate
 from fastpipe.device.buffers import BufferPool
 from fastpipe.loaders.cursor import Cursor
 from fastpipe.loaders.frameworks import show_to_ray
-from fastpipe.loaders.mix.stream import LoaderStream
-from fastpipe.loaders.ranks import group_size, require_same
+from fastpipe.loaders.mix.stream import LoaderStream, unseeded_in
+from fastpipe.loaders.ranks import EpochComparison, group_size
 from fastpipe.loaders.samplers import SamplerEpoch, ShardingView
 from fastpipe.loaders.seeds import Seed
 from fastpipe.loaders.stage import Mark, Pass, Stage
 from fastpipe.loaders.wrappers.wrapper import Wrapper, layers_of
 from fastpipe.plan.choices import batches_before, choices
+from fastpipe.plan.hashing import derive_key
 from fastpipe.plan.sampled import COMPARED_AT, length_of
 from fastpipe.plan.weights import shares_of
 from fastpipe.support.arguments import whole_number
@@ -49,8 +50,11 @@ class Mix(Stage):
         weights: each loader's share of the batches.
         steps: the batches in an epoch. None is the first loader's length, or with `weights` the
             sum of all their lengths.
-        seed: fixes the choice of loaders. None draws one from torch, and takes rank 0's.
+        seed: fixes the choice of loaders, and stands in for torch's global generator in them. None
+            draws one from torch, and with `weights` takes rank 0's.
     """
+
+    batch_sampler = None  # Lightning reads it of a validation loader
 
     def __init__(
         self,
@@ -77,10 +81,14 @@ class Mix(Stage):
         self._is_led = weights is None and steps is None  # whether its epochs are the first's
         self._first_epochs = [stage.cursor.upcoming.epoch for stage in stages]
         self.cursor = Cursor(SamplerEpoch(), _MixPlace)
+        self.cursor.set_epoch(self._first_epochs[0] if self._is_led else 0)
         self._given_world_size = stages[0]._given_world_size
-        self._can_skip = stages[0]._can_skip or not self._is_led
-        self._seed = Seed(0 if weights is None and seed is None else seed, self._given_world_size)
+        self._can_skip = all(stage._can_skip for stage in stages)
+        self._uses_seed = weights is not None or any(map(unseeded_in, stages))
+        ranks_to_agree = 1 if weights is None else self._given_world_size
+        self._seed = Seed(seed if self._uses_seed else 0, ranks_to_agree)
         self._seed.announce(self._owner)
+        self._epochs = EpochComparison()
         self._pool = BufferPool()
         self._kept_open: PerProcess[dict[tuple[int, int], list[LoaderStream]]] = PerProcess()
         self._lock: PerProcess[threading.RLock] = PerProcess()  # over the loaders' cursors
@@ -94,8 +102,9 @@ class Mix(Stage):
 
     @property
     def batch_size(self) -> Any:
-        """Of a joined batch; or with `weights`, the first loader's."""
-        return sum(it.batch_size for it in self.loaders[: 1 if self.weights else None])
+        """Of a joined batch; or with `weights`, the first loader's. None if that is unknown."""
+        sizes = [it.batch_size for it in self.loaders[: 1 if self.weights else None]]
+        return None if None in sizes else sum(sizes)
 
     @property
     def sampler(self) -> Any:
@@ -124,6 +133,11 @@ class Mix(Stage):
             self._close_streams()
             if streams is None:
                 streams = self._streams_from(start)
+            own = allocate if self.weights or len(streams) == 1 else None  # else the join takes it
+            for stream, weight in zip(streams, self.weights or repeat(1.0), strict=False):
+                stream.allocate, stream.key = own, derive_key(seed, start.epoch)
+                if weight:
+                    stream.start_reading()
             self.cursor.record(start._replace(inner=tuple(stream.place for stream in streams)))
         order: Iterator[int | None] = repeat(None)
         if self.weights is not None:
@@ -144,8 +158,8 @@ class Mix(Stage):
     def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
         _STATE.check(state, "This state")
         own = self._settings() | ({"seed": self._seed.value} if self._seed.is_given else {})
-        if self.weights is None:
-            own.pop("seed", None)
+        if not self._uses_seed:
+            own.pop("seed")
         for name, value in own.items():
             if state.get(name) != value:
                 raise ValueError(
@@ -170,6 +184,11 @@ class Mix(Stage):
 
     @contextmanager
     def keeping_position(self) -> Iterator[None]:
+        # A DataLoader may have only one iterator, so its open pass is resumed afterwards instead.
+        is_open = self.cursor.upcoming[:2] in self._kept_open.get(dict)
+        can_restart = not any(isinstance(layer, Iterator) for layer in layers_of(self))
+        if is_open and can_restart and self.cursor.upcoming[:2] == self.cursor.reached[:2]:
+            self.load_state_dict(self.state_dict())
         kept = self._kept_open, self._loaded
         self._kept_open = PerProcess()
         with ExitStack() as stack:
@@ -256,10 +275,6 @@ class _MixPass:
         self._streams = [streams]  # popped by whichever comes first, the epoch's end or `close`
         self._steps, self._count = steps, start.batches
         self._for_join = allocate or mix._pool.empty
-        self._allocate = allocate if mix.weights or len(streams) == 1 else None
-        for stream, weight in zip(streams, mix.weights or repeat(1.0), strict=False):
-            if weight:  # now, on the user's thread, and so that they all start reading
-                stream.open(self._allocate)
 
     def __next__(self) -> tuple[Mark, Any]:
         mix, streams, epoch = self._mix, next(iter(self._streams), []), self._start.epoch
@@ -268,7 +283,7 @@ class _MixPass:
         choice = next(self._order)
         numbers = range(len(streams)) if choice is None else (choice,)
         try:
-            taken = [streams[n].take(self._allocate) for n in numbers]
+            taken = [streams[n].take() for n in numbers]
         except StopIteration:
             self._end_epoch()
             raise
@@ -309,8 +324,8 @@ class _MixPass:
     def _compare_ranks(self) -> None:
         mix = self._mix
         if 1 < group_size() == (mix._given_world_size or group_size()):
-            facts = {"seed": mix._seed.value, "epoch": self._start.epoch, "length": self._steps}
-            require_same(mix._owner, facts | mix._settings())
+            facts = {"seed": mix._seed.value, "length": self._steps, **mix._settings()}
+            mix._epochs.require_same(mix._owner, self._start.epoch, facts)
 
 
 def _call_all(checks: list[Callable[[], None]]) -> None:

@@ -1,7 +1,7 @@
 """An endless loader."""
 
 from collections.abc import Generator, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
@@ -35,7 +35,8 @@ def _epochs(loader: Iterable[_Batch]) -> Generator[_Batch, None, None]:
         empty_passes += 1
         start = cursor.upcoming
         if start.epoch not in (0, cursor.sampler.current) and not start.batches:
-            cursor.set_epoch(start.epoch)  # as a loop over epochs would tell the sampler
+            told: Any = loader if cursor is own else cursor
+            told.set_epoch(start.epoch)  # as a loop over epochs would tell the sampler
         if cursor is not own:
             cursor.begin_pass()
         for batch in loader:

@@ -13,7 +13,7 @@ import torch
 from fastpipe.device import Allocate
 from fastpipe.loaders.cursor import Cursor
 from fastpipe.loaders.generators import Generators
-from fastpipe.loaders.ranks import has_process_group
+from fastpipe.loaders.ranks import group_rank
 from fastpipe.loaders.sampler_draws import repeating_draws
 from fastpipe.loaders.samplers import (
     SamplerView,
@@ -84,8 +84,7 @@ class ForeignLoader(Stage):
         return SamplerView(real, sampler=listener)
 
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
-        lock = self._lock.get(threading.RLock)
-        rank = torch.distributed.get_rank() if has_process_group() else 0
+        lock, rank = self._lock.get(threading.RLock), group_rank()
         with lock:
             self._forget_unwanted_state()
             start, resumed, self._loaded = self.cursor.begin_pass(), self._loaded is not None, None
@@ -94,6 +93,8 @@ class ForeignLoader(Stage):
             if earlier and earlier.iterator_id == id(iterator) and isinstance(self.loader, Sized):
                 earlier.overtaken = True
             self._latest = claim = _Claim(id(iterator))
+            if start.loader_state is None:  # now, since a wrapper may read ahead
+                self.cursor.record(start._replace(loader_state=self._snapshot()))
         marked = self._marked(iterator, start, rank, resumed and self._is_strict, claim, draws)
         return _ForeignPass(marked, claim, lock)
 

@@ -30,13 +30,17 @@ _FIX = (
     "fastpipe.DataLoader. If each rank has its own data, or should see it all, pass "
     "sampler=DistributedSampler(dataset, num_replicas=1, rank=0)."
 )
-_STREAM_FIX = "Make its IterableDataset give each rank a share of its own."
+_STREAM_FIX = (
+    "Make its IterableDataset give each rank a share of its own. If ranks are meant to get the "
+    "same, give it the attribute num_replicas, the number of different shares."
+)
 
 
 class OverlapCheck:
     def __init__(self, loader: Any) -> None:
         self._loader = loader
-        knows_ranks = any(hasattr(sampler, "num_replicas") for sampler in samplers_of(loader))
+        sharders = getattr(loader, "dataset", None), *samplers_of(loader)
+        knows_ranks = any(hasattr(it, "num_replicas") for it in sharders)
         is_torchs = isinstance(getattr(loader, "_dataloader", loader), DataLoader)
         self._is_due = is_torchs and not knows_ranks and not is_accelerates(loader)
 
@@ -70,9 +74,8 @@ def _digest(values: Iterable[Any]) -> int | None:
     found: list[Any] = []
     for value in values:
         if isinstance(value, torch.Tensor | np.ndarray) and not getattr(value, "is_sparse", False):
-            flat = (value[:: len(value) // _ITEMS_COMPARED | 1] if value.ndim else value).reshape(
-                -1
-            )
+            rows = value[:: len(value) // _ITEMS_COMPARED | 1] if value.ndim else value
+            flat = rows.reshape(-1)
             found.append(flat[:: len(flat) // _VALUES_COMPARED | 1].tolist())
         elif isinstance(value, list | tuple):
             found.append(_digest(value[:: len(value) // _ITEMS_COMPARED | 1]))
