@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,9 @@ from fastpipe.cameras.input.names import mask_path, name_of, parse_cameras, sele
 from fastpipe.cameras.pipeline import MultiCameraPipeline, PerCamera, preview
 from fastpipe.cameras.plan.regions import fitted_regions
 from fastpipe.cameras.plan.settings import Settings, SettingsTable
+from fastpipe.errors import StoreError
 from fastpipe.formats.codecs.image_headers import JPEG_MAGIC, PNG_MAGIC
+from fastpipe.formats.codecs.images import read_header
 from fastpipe.loaders.stage import Mark, Stage
 from fastpipe.loaders.wrappers.wrapper import Wrapper, layers_of
 from fastpipe.support.arguments import whole_number
@@ -138,7 +140,7 @@ def _holds_images(leaf: Any) -> bool:
     leaf = as_tensor(leaf)
     if not isinstance(leaf, torch.Tensor):
         listed = leaf.tolist() if isinstance(leaf, np.ndarray) else leaf
-        return holds_bytes(listed) and _starts_an_image(np.ravel(np.array(listed, object)))
+        return holds_bytes(listed) and any(map(_is_image, np.ravel(np.array(listed, object))))
     if leaf.ndim < 2 or not leaf.numel():
         return False
     rows = leaf.dtype == torch.uint8 and leaf.ndim < 4
@@ -149,6 +151,13 @@ def _holds_images(leaf: Any) -> bool:
     has_channels = leaf.ndim >= 4 and leaf.shape[-1] in (1, 3, 4)
     sides = leaf.shape[-3:-1] if has_channels else leaf.shape[-2:]
     return leaf.ndim >= 4 - rows and min(sides) >= _LEAST_SIDE
+
+
+def _is_image(data: bytes) -> bool:
+    """A damaged JPEG or PNG counts, so that its fault is named."""
+    with suppress(StoreError):
+        return _starts_an_image([data]) or bool(read_header(data))
+    return False
 
 
 def _starts_an_image(strings: Iterable[Any]) -> bool:

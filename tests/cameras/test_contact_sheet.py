@@ -51,6 +51,7 @@ RAW = {
     "CHW array": lambda x: x.movedim(-1, -3).numpy(),
     "unit floats": lambda x: x / 255,
     "PNG": encode,
+    "TIFF": lambda x: encode(x, "TIFF"),
     "PNG rows": lambda x: padded_rows(encode(x)),
 }
 

@@ -42,9 +42,7 @@ class CameraJob:
     geometry: Geometry
     channels: int
     jittered: bool
-    scale: NDArray[
-        np.float32
-    ]  # (3, channels, 1): the result for black, that for white, and the gain
+    scale: NDArray[np.float32]  # (3, channels, 1): the result for black, for white, and the gain
     mixing: Mixing | None  # None: each channel of the result is `black + gain * stored`
 
     @property
