@@ -39,12 +39,24 @@ class CameraPlan:
     grey_windows: list[Path]  # where the loader's dataset has windows of frames without channels
 
 
+@dataclass
+class LargestBatch:
+    """Kept from pass to pass."""
+
+    pixels: int = 0  # see `CameraJob.pixels`
+
+
 class BatchWork:
     """Called for each batch of one pass, on that pass's background thread."""
 
     def __init__(
-        self, plan: CameraPlan, make_backend: Callable[[Transfer], Backend], empty_host: Allocate
+        self,
+        plan: CameraPlan,
+        make_backend: Callable[[Transfer], Backend],
+        empty_host: Allocate,
+        largest: LargestBatch,
     ) -> None:
+        self._largest = largest
         self._plan = plan
         self._make_backend = make_backend
         self._empty_host = empty_host
@@ -63,6 +75,8 @@ class BatchWork:
             self._find_cameras(batch, list(values))
         jobs = [each.plan(self._read(path, values, mark)) for path, each in self._planners.items()]
         _require_equal("numbers of samples", {job.frames.camera: job.shape[0] for job in jobs})
+
+        self._largest.pixels = max(self._largest.pixels, sum(job.pixels for job in jobs))
 
         stack = self._plan.stack
         if stack is None:

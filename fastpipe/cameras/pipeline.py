@@ -13,7 +13,7 @@ from fastpipe.cameras.backends.dali_backend import DaliBackend, KeptGraphs
 from fastpipe.cameras.backends.dali_graph import import_dali
 from fastpipe.cameras.backends.native_backend import NativeBackend
 from fastpipe.cameras.backends.torch_backend import TorchBackend
-from fastpipe.cameras.batch_work import BatchWork, CameraPlan
+from fastpipe.cameras.batch_work import BatchWork, CameraPlan, LargestBatch
 from fastpipe.cameras.input.names import parse_cameras, parse_follow
 from fastpipe.cameras.plan import state as saved
 from fastpipe.cameras.plan.jobs import Backend
@@ -22,6 +22,7 @@ from fastpipe.device import Allocate, DeviceLike
 from fastpipe.device.buffers import BufferPool
 from fastpipe.device.streams import streams_for
 from fastpipe.device.transfer import Transfer
+from fastpipe.loaders.preloaded.loader import PreloadedLoader
 from fastpipe.loaders.seeds import Seed
 from fastpipe.loaders.stage import Pass
 from fastpipe.loaders.wrappers.ahead import Feed
@@ -33,6 +34,7 @@ _T = TypeVar("_T")
 PerCamera: TypeAlias = _T | Mapping[Any, _T | None] | None
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _MOST_THREADS = 16
+_MOST_INLINE_PIXELS = 2**15  # a smaller batch takes less time to make than to pass between threads
 
 
 class MultiCameraPipeline(Wrapper):
@@ -147,6 +149,7 @@ class MultiCameraPipeline(Wrapper):
         if self._train:  # now if possible: one rank alone may look at a batch later
             self._seed.announce(self._owner)
         self._graphs = KeptGraphs()
+        self._largest = LargestBatch()
         self._pool = BufferPool()  # kept between passes, since page faults are slow
         self._feed = Feed(device)
         self._backend = one_of(backend, "backend", ("auto", "dali", "torch"))
@@ -165,7 +168,13 @@ class MultiCameraPipeline(Wrapper):
         return self._feed.device
 
     def open_pass(self, allocate: Allocate | None = None) -> Pass:
-        return self._feed.open(self.inner, self._work(self._stack, allocate), allocate=allocate)
+        # Once a pass has shown that batches are tiny, with no reading or copying to hide.
+        is_tiny = 0 < self._largest.pixels <= _MOST_INLINE_PIXELS
+        is_inline = (
+            is_tiny and isinstance(self.inner, PreloadedLoader) and self.device.type == "cpu"
+        )
+        work = self._work(self._stack, allocate)
+        return self._feed.open(self.inner, work, depth=0 if is_inline else 2, allocate=allocate)
 
     def close(self) -> None:
         super().close()
@@ -199,7 +208,7 @@ class MultiCameraPipeline(Wrapper):
         )
         threads = self._threads or min(usable_cores(), _MOST_THREADS)
         make_backend = partial(_make_backend, self.backend, threads, self._pool, self._graphs)
-        return BatchWork(plan, make_backend, allocate or self._pool.empty)
+        return BatchWork(plan, make_backend, allocate or self._pool.empty, self._largest)
 
     def state_dict(self) -> dict[str, Any]:
         self._agreed_seed()

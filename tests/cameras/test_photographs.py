@@ -82,6 +82,14 @@ def test_contain_pads_with_black(backend, form):
     assert not result[:, :, :3].any()
 
 
+def test_a_camera_is_resized_beside_one_that_has_that_size_already(backend):
+    batch = {"small": encode(pictures(2, size=(16, 16))), "cam": encode(pictures(2))}
+    result = run(batch, "*", backend=backend, resize={"cam": 16})
+    assert gap(levels(result["small"]), pictures(2, size=(16, 16))) < 1e-3
+    wanted = [opened(data).resize((16, 16), Image.BILINEAR) for data in batch["cam"]]
+    assert_within_a_level(result["cam"], wanted, backend)
+
+
 def by_rejection(height, width, draws):
     """Ten tries at an area and an aspect, and then the largest central region."""
     for _ in range(10):

@@ -203,6 +203,19 @@ def test_it_works_ahead_of_the_consumer():
         assert third_was_read.wait(20)
 
 
+@pytest.mark.parametrize("resize", [None, 200])
+def test_tiny_preloaded_batches_need_no_thread_after_the_first_pass(resize):
+    loader = pipeline(
+        fastpipe.PreloadedLoader({"cam": pictures(24)}, 2, device="cpu"), resize=resize
+    )
+    first, before = list(loader), set(threading.enumerate())
+    loader.set_epoch(0)
+    iterator = iter(loader)
+    again = [next(iterator)]
+    assert bool(set(threading.enumerate()) - before) == bool(resize)
+    assert_same([*again, *iterator], first)
+
+
 def test_results_are_written_straight_into_the_next_stages_memory(backend):
     made = []
 

@@ -34,7 +34,8 @@ class KeptGraphs:
     def __init__(self) -> None:
         # By process too: a forked child would hang in its parent's pipelines.
         self.idle: dict[tuple[int, torch.device], Graphs] = {}
-        self.has_seen_padding = False
+        # Once files have needed one of these steps it stays, or the graph would often be rebuilt.
+        self.has_seen_padding = self.has_resized = False
 
     def release(self) -> None:
         """End this process's pipelines, and their threads."""
@@ -122,12 +123,15 @@ class DaliBackend:
 
     def _feeds(self, jobs: list[CameraJob], outputs: list[torch.Tensor]) -> list[_BranchInput]:
         self._kept.has_seen_padding |= any(job.frames.blank for job in jobs)
+        self._kept.has_resized |= any(
+            job.frames.encoded and job.geometry.regions is not None for job in jobs
+        )
         feeds: dict[Branch | int, _BranchInput] = {}
         for number, (job, output) in enumerate(zip(jobs, outputs, strict=True)):
             pixels, source = self._raw_frames(job)
-            branch = Branch.of(job, pixels, source)
+            branch = Branch.of(job, pixels, source, pixels is None and self._kept.has_resized)
             if pixels is None:
-                if self._kept.has_seen_padding:  # from then on, or the graph would often be rebuilt
+                if self._kept.has_seen_padding:
                     branch = branch._replace(mixes=True)
                 # Each decoder has threads and buffers of its own, so cameras share one if they can.
                 feed = feeds.setdefault(

@@ -39,19 +39,23 @@ class Branch(NamedTuple):
     gain: tuple[float, ...]
 
     @classmethod
-    def of(cls, job: CameraJob, pixels: torch.Tensor | None, source: str) -> "Branch":
-        """The branch that does `job` to `pixels`, which is None for encoded frames."""
+    def of(
+        cls, job: CameraJob, pixels: torch.Tensor | None, source: str, resizes: bool = False
+    ) -> "Branch":
+        """The branch that does `job` to `pixels`, which is None for encoded frames.
+
+        With `resizes`, it has that step even if this job does not need it.
+        """
         settings, geometry = job.settings, job.geometry
         warps = geometry.pose is not None
-        # Files keep the step where a batch happens not to need it, or the graph would be rebuilt.
-        resizes = geometry.regions is not None or (pixels is None and settings.resize)
+        resizes |= geometry.regions is not None
         black, _, gain = job.scale[..., 0].tolist()
         return cls(
             source=source,
             source_device="gpu" if pixels is not None and pixels.is_cuda else "cpu",
             stored_dtype=torch.uint8 if pixels is None else pixels.dtype,
             resize=geometry.size if resizes else None,
-            regions=bool(resizes and not geometry.stretches),
+            regions=resizes and not geometry.stretches,
             crop=geometry.crop if geometry.crops and not warps else None,
             warp=geometry.crop if warps else None,
             fill=0.0 if geometry.reaches_outside else None,

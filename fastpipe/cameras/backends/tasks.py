@@ -16,10 +16,7 @@ def split_samples(job: CameraJob, threads: int, later: int) -> list[range]:
 
     Tasks grow smaller towards the end, so that the threads end a batch at about the same time.
     """
-    frames, samples = job.frames, range(job.frames.samples)
-    sizes = frames.sizes if frames.encoded else frames.sizes[:1]
-    stored = sum(map(math.prod, sizes)) / len(sizes)
-    pixels = max(stored, math.prod(job.geometry.crop)) * frames.steps
+    samples, pixels = range(job.frames.samples), job.pixels / job.frames.samples
     if pixels * len(samples) <= _LEAST_TASK_PIXELS:
         return [samples]
     tasks, start = [], 0

@@ -50,6 +50,16 @@ class CameraJob:
         """The shape of the result."""
         return (*self.frames.lead, self.channels, *self.geometry.crop)
 
+    @property
+    def pixels(self) -> int:
+        """A measure of the work: the frames' pixels, at the step where they have the most."""
+        sizes = self.frames.sizes
+        stored = (
+            sum(map(math.prod, sizes)) if self.frames.encoded else len(sizes) * math.prod(sizes[0])
+        )
+        later = max(math.prod(self.geometry.size), math.prod(self.geometry.crop))
+        return max(stored, len(sizes) * later)
+
 
 def _mixing(
     frames: Frames, settings: Settings, draws: Draws, gain: NDArray[np.float32], crop: FrameSize
