@@ -19,7 +19,7 @@ from fastpipe.datasets.fingerprint import fingerprint
 from fastpipe.formats import Source, open_sources
 from fastpipe.formats.arrays.array import ReadOnlyNode
 from fastpipe.formats.images.source import ImageSource
-from fastpipe.stores.local.files import written_at
+from fastpipe.stores.local.stamps import Stamp
 from fastpipe.support.extras import is_from
 from fastpipe.support.files import local_path
 
@@ -49,7 +49,7 @@ def stamp_of(dataset: Any, output: Path) -> str:
             digest.update(value if isinstance(value, bytes) else f"{value},".encode())
     for file in sorted({file for path in named for file in _files_at(path, str(output))}):
         with suppress(OSError):
-            digest.update(f"{file!a} {written_at(os.stat(file))},".encode())
+            digest.update(f"{file!a} {Stamp.of(file).version},".encode())
     return digest.hexdigest()
 
 

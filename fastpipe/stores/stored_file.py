@@ -1,7 +1,6 @@
 """One value of a store, for formats that keep many rows in one file."""
 
 import os
-import stat
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -14,28 +13,10 @@ from fastpipe.stores.cache.store import CachedStore
 from fastpipe.stores.failures import FileChangedError
 from fastpipe.stores.local.files import READ_FLAGS, fill
 from fastpipe.stores.local.folder import FolderStore
+from fastpipe.stores.local.stamps import Stamp
 from fastpipe.stores.seekable import Seekable
 
 _HEAD_BYTES = 4096
-
-
-class Stamp(NamedTuple):
-    """Changes when a local file is written again."""
-
-    size: int
-    modified: int  # in nanoseconds, as is `changed`
-    inode: int
-    changed: int
-
-    @classmethod
-    def of(cls, status: os.stat_result) -> "Stamp":
-        return cls(status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
-
-    def is_same_file(self, other: "Stamp") -> bool:
-        """A swap changes both inode and ctime. chmod changes one, and FUSE may change the other."""
-        return self[:2] == other[:2] and (
-            self.inode == other.inode or self.changed == other.changed
-        )
 
 
 class StoredFile(NamedTuple):
@@ -55,10 +36,10 @@ class StoredFile(NamedTuple):
             path = os.path.join(store.local_path, key)
             if "/" in key or os.path.islink(path):  # the store's own path is resolved already
                 path = os.path.realpath(path)
+            if os.path.isdir(path):
+                return None
             with suppress(OSError):  # reading it explains
-                if stat.S_ISDIR((status := os.stat(path)).st_mode):
-                    return None
-                stamp = Stamp.of(status)
+                stamp = Stamp.of(path)
         head = store.wait(store.get(key, Wanted(0, _HEAD_BYTES)))
         return None if head is None else cls(store, key, bytes(head.data), path, stamp, head[1:])
 
@@ -99,7 +80,7 @@ class StoredFile(NamedTuple):
         assert self.path is not None
         descriptor = os.open(self.path, READ_FLAGS)
         try:
-            self._check(os.fstat(descriptor))
+            self._check(descriptor)
             yield descriptor
         finally:
             os.close(descriptor)
@@ -112,14 +93,14 @@ class StoredFile(NamedTuple):
             store=CachedStore(self.store, cache, self.store.identity(self.key), True)
         )
 
-    def _check(self, status: os.stat_result) -> None:
-        if self.stamp is None or not self.stamp.is_same_file(Stamp.of(status)):
+    def _check(self, file: str | int) -> None:
+        if self.stamp is None or not self.stamp.is_same_file(Stamp.of(file)):
             raise _changed()
 
     async def _get(self, ranges: Sequence[ByteRange]) -> list[memoryview]:
         replies = await self.store.get_ranges(self.key, ranges)
         if self.path is not None:
-            self._check(os.stat(self.path))
+            self._check(self.path)
         found, first = [], Reply(NO_BYTES, *self.about)
         for (start, length), reply in zip(ranges, replies, strict=True):
             if reply is None:

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from itertools import product
@@ -23,6 +22,7 @@ from fastpipe.formats.arrays.selection import (
 from fastpipe.formats.cache import CACHE, ON_READ
 from fastpipe.formats.protocol import Position, Source, StoredArray
 from fastpipe.stores.failures import FileChangedError
+from fastpipe.stores.local.stamps import Stamp
 from fastpipe.support.parallel import map_concurrently
 
 _NodeT = TypeVar("_NodeT", bound="ReadOnlyNode")
@@ -32,10 +32,9 @@ _CHUNKS_OF_ROOM = 9  # outside a loader: enough to read eight cameras and small 
 def file_stamp(path: str) -> Hashable:
     """Changes when the file or folder is written, replaced, made or deleted."""
     try:
-        status = os.stat(path)
+        return Stamp.of(path)
     except OSError:
         return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @lru_cache(maxsize=4096)

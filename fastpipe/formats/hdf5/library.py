@@ -18,7 +18,7 @@ from fastpipe.formats.hdf5.nodes import ArrayNode, encoded
 from fastpipe.formats.hdf5.tree import LazyAttributes, TreeEntry
 from fastpipe.formats.protocol import Position, StoredArray
 from fastpipe.stores.failures import located
-from fastpipe.stores.local.files import written_at
+from fastpipe.stores.local.stamps import Stamp
 
 # Enough to be worth a call of h5py. Orders depend on both figures.
 _BAND_BYTES, _BAND_ITEMS_OF_ANY_LENGTH = 256 * 1024, 16
@@ -72,7 +72,7 @@ class LibraryArray(StoredArray, Describable):
         if self._is_elsewhere or file.stored.path is None:
             return None
         with file.stored.opened() as descriptor:  # which refuses a file that has changed
-            written = written_at(os.fstat(descriptor))
+            written = Stamp.of(descriptor).version
         return f"{file.stored.path} {written} {path} {self.shape} {self._missing}"
 
     def storage(self) -> Storage:

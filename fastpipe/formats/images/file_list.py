@@ -14,6 +14,7 @@ from fastpipe.plan import Integers
 from fastpipe.plan.intervals import Intervals
 from fastpipe.stores.limits import VARIABLE_CHUNK_BYTES
 from fastpipe.stores.local.files import READ_FLAGS, read_fully
+from fastpipe.stores.local.stamps import Stamp
 from fastpipe.support.files import FileBytes
 
 
@@ -46,9 +47,7 @@ class FileList:
         stamps = np.zeros((len(rows), 4), np.uint64)
         for stamp, path in zip(stamps, self.paths(rows), strict=True):
             with suppress(OSError):
-                status = os.stat(path)
-                facts = status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
-                stamp[:] = [fact % 2**64 for fact in facts]  # Windows has longer inodes
+                stamp[:] = [fact % 2**64 for fact in Stamp.of(path)]  # Windows has longer inodes
         return stamps.view(np.int64)
 
     def read(self, rows: Integers) -> list[FileBytes]:

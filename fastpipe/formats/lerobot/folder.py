@@ -17,8 +17,8 @@ from fastpipe.stores.base import Store, join
 from fastpipe.stores.failures import brief, locating
 from fastpipe.stores.foreign_files import refuse_pointer
 from fastpipe.stores.globs import natural_order
-from fastpipe.stores.local.files import written_at
 from fastpipe.stores.local.folder import FolderStore
+from fastpipe.stores.local.stamps import Stamp
 from fastpipe.stores.stored_file import StoredFile
 from fastpipe.support.extras import require
 
@@ -66,7 +66,7 @@ class DatasetFolder:
             file = self.find(key)
             if (path := file.path or self.store.local_path) is None:
                 return f"{file.name} {self.store.identity(file.key)}"
-            return f"{path} {written_at(os.stat(path))} {file.key}"
+            return f"{path} {Stamp.of(path).version} {file.key}"
         except (OSError, StoreError):
             return None
 

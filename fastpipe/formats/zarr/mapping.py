@@ -14,9 +14,8 @@ from fastpipe.formats.zarr.registry import short_name
 from fastpipe.native.chunk_map import FILTERS, ChunkMap, InFiles, InShards, InTable, swapped_width
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.foreign_files import SELF_SIZED_BYTES
-from fastpipe.stores.local.files import written_at
 from fastpipe.stores.local.folder import FolderStore
-from fastpipe.stores.stored_file import Stamp
+from fastpipe.stores.local.stamps import Stamp
 from fastpipe.stores.zip.store import ZipStore
 
 
@@ -52,7 +51,7 @@ def identify_band(
         else [store.local_path]
     )
     try:
-        stamps = [written_at(os.stat(file)) for file in files]
+        stamps = [Stamp.of(file).version for file in files]
     except OSError:  # an absent chunk is no work to decode, and may have to be reported
         return None
     return f"{files[0]} {keys[0]} {stamps} {metadata.chunk_shape} {metadata.codecs} {metadata.fill}"
@@ -107,4 +106,4 @@ def _in_zip(store: ZipStore, chunks: Chunks) -> InTable | None:
         else (0, 0, 0)
         for entry in map(entries.get, map(chunks.key, positions))
     ]
-    return InTable(path, Stamp.of(os.stat(path)), np.array(table, np.int64), is_zip=True)
+    return InTable(path, Stamp.of(path), np.array(table, np.int64), is_zip=True)

@@ -27,8 +27,3 @@ def read_fully(descriptor: int, offset: int, length: int) -> memoryview:
             return memoryview(data)
     buffer = new_buffer(length)
     return buffer[: fill(descriptor, offset, buffer)]
-
-
-def written_at(status: os.stat_result) -> str:
-    """A version tag to compare across runs. Unpacking an archive can set mtime, but not ctime."""
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

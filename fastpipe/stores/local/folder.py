@@ -6,7 +6,8 @@ import stat
 from collections.abc import Callable, Hashable, Iterator
 
 from fastpipe.stores.base import Reply, Store, Wanted
-from fastpipe.stores.local.files import READ_FLAGS, read_fully, written_at
+from fastpipe.stores.local.files import READ_FLAGS, read_fully
+from fastpipe.stores.local.stamps import Stamp
 
 
 class FolderStore(Store):
@@ -28,9 +29,9 @@ class FolderStore(Store):
         if descriptor is None:
             return None
         try:
-            status = os.fstat(descriptor)
-            data = read_fully(descriptor, *wanted.within(status.st_size))
-            return Reply(data, status.st_size, written_at(status))
+            stamp = Stamp.of(descriptor)
+            data = read_fully(descriptor, *wanted.within(stamp.size))
+            return Reply(data, stamp.size, stamp.version)
         finally:
             os.close(descriptor)
 
