@@ -7,13 +7,16 @@ the old store during the swap. The folder itself is no Zarr store, so no tool op
 import json
 import os
 import shutil
+import stat
+import sys
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fastpipe.errors import StoreError
+from fastpipe.errors import StoreError, warn
 from fastpipe.support.versioned import VersionedFormat
 
 _FORMAT = VersionedFormat(None, 1, "a draft of to_zarr", "Delete it to start again.", StoreError)
@@ -30,6 +33,7 @@ class Draft:
         self.folder = target.with_name(f"{target.name}.partial")
         self.store = self.folder / "store"
         self._replaced = self.folder / "replaced"
+        self._discarded = self.folder / "discarded"
 
     def __enter__(self) -> "Draft":
         if self.folder.exists() and not self._is_own():
@@ -56,7 +60,10 @@ class Draft:
                 self.clear()
         finally:
             self._lock.release()
-        if is_empty:
+        if is_empty and self._discarded.exists():
+            (self.folder / _LOCK).touch()  # by which the next call knows the folder
+            warn(f"Some old files are in use, and remain in {self.folder}. Delete it later.")
+        elif is_empty:
             with suppress(OSError):  # another call has begun to use the folder
                 (self.folder / _LOCK).unlink(missing_ok=True)
                 self.folder.rmdir()
@@ -92,6 +99,11 @@ class Draft:
                 _sync(self.store)  # or a power cut could cost both stores
                 self._target.rename(self._replaced)
             self.store.rename(self._target)
+        except PermissionError as error:
+            raise PermissionError(
+                f"to_zarr cannot put its store at {self._target} ({error}). Make that writable, "
+                "close any program that has a file of it open, and call to_zarr again."
+            ) from error
         finally:
             self._settle_swap()
         self.clear()
@@ -106,17 +118,26 @@ class Draft:
 
     def _discard(self, folder: Path) -> None:
         """Renamed first, so that a half-deleted store is never taken for a whole one."""
-        discarded = self.folder / "discarded"
-        if discarded.exists():
-            shutil.rmtree(discarded)
         if folder.exists():
-            shutil.rmtree(folder.rename(discarded))
+            self._discarded.mkdir(exist_ok=True)
+            folder.rename(self._discarded / uuid.uuid4().hex)
+        _delete_what_can_be(self._discarded)
 
     def _is_own(self) -> bool:
         if not self.folder.is_dir():
             return False
         entries = {entry.name for entry in self.folder.iterdir()} - {".DS_Store"}
         return not entries or (entries <= _OWN_ENTRIES and bool(entries & {_LOCK, _PROGRESS}))
+
+
+def _delete_what_can_be(folder: Path) -> None:
+    """Windows keeps a file that is open, and so does NFS."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for parent, _, names in os.walk(folder):  # what is left may be read-only
+        for name in ["", *names] if sys.platform == "win32" else [""]:
+            with suppress(OSError):
+                os.chmod(os.path.join(parent, name), stat.S_IRWXU)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _sync(folder: Path) -> None:

@@ -237,7 +237,7 @@ def test_a_failed_swap_puts_the_old_store_back(out, monkeypatch):
             raise PermissionError("in use")
         return rename(path, target)
 
-    with monkeypatch.context() as patch, pytest.raises(PermissionError):
+    with monkeypatch.context() as patch, pytest.raises(PermissionError, match="close any program"):
         patch.setattr(Path, "rename", refuse_new_store)
         to_zarr(Pictures(), out, overwrite=True)
     assert snapshot(out) == before
