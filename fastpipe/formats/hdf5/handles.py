@@ -13,13 +13,14 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from functools import lru_cache
 from typing import Any
 
 import h5py
 
 from fastpipe.errors import StoreError
+from fastpipe.stores.local import win32
 from fastpipe.stores.local.files import read_fully
 from fastpipe.stores.seekable import Seekable
 from fastpipe.stores.stored_file import StoredFile
@@ -147,23 +148,30 @@ def borrowed_by_path(file: StoredFile) -> Iterator[Any]:
 
 def refuse_if_being_written(file: StoredFile, superblock: int) -> None:
     """By both of HDF5's own signs: the writer's lock, and a flag in the newer superblocks."""
-    if file.path is not None and sys.platform != "win32":
-        import fcntl
-
-        with file.opened() as descriptor, suppress(OSError):  # some file systems have no locks
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise StoreError(
-                    "it is open for writing, in this process or another. Close it there first, or "
-                    'open it with the mode "r"'
-                ) from None
+    if file.path is not None and _has_writer(file):
+        raise StoreError(
+            "it is open for writing, in this process or another. Close it there first, or open it "
+            'with the mode "r"'
+        )
     fields = file.head[superblock + 8 : superblock + 12] or file.read([(superblock + 8, 4)])[0]
     if len(fields) == 4 and fields[0] >= 3 and fields[3] & 0b101:
         raise StoreError(
             "it was left open for writing, so it may be incomplete. If nothing is writing it any "
             "more, run HDF5's `h5clear -s` on a copy"
         )
+
+
+def _has_writer(file: StoredFile) -> bool:
+    if sys.platform == "win32":  # where HDF5 takes no lock
+        return win32.is_open_for_writing(str(file.path))
+    import fcntl
+
+    with file.opened() as descriptor:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:  # some file systems have no locks
+            return isinstance(error, BlockingIOError)
+    return False
 
 
 @contextmanager
