@@ -1,6 +1,7 @@
 """Chooses the subcommand. Each is a module with `add_arguments(parser)` and `run(arguments)`."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -17,6 +18,8 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # redirected on Windows, it lacks most letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="fastpipe", description="Keep a GPU fed.")
     parser.add_argument("--version", action="version", version=f"fastpipe {__version__}")
