@@ -5,6 +5,7 @@ not built or is turned off, and Python then does the same work.
 """
 
 import os
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -27,4 +28,6 @@ def decoding_path() -> str:
         return "native core"
     if os.environ.get(SWITCH) == "0":
         return f"Python, since {SWITCH}=0"
+    if sys.platform == "win32":
+        return "Python, since there is no native core for Windows"
     return "Python, since the native core was not built: install fastpipe again with a C compiler"
