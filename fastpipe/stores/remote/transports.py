@@ -34,8 +34,9 @@ class Transport:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._kind, self._arguments, self.options, self.timeout)
 
-    def __del__(self) -> None:
-        _INHERITED.extend(made for pid, made in self._made.items() if pid != os.getpid())
+    def __del__(self, keep: Any = _INHERITED.extend, getpid: Any = os.getpid) -> None:
+        """The defaults outlive the module's names, which Python clears as it exits."""
+        keep(made for pid, made in self._made.items() if pid != getpid())
 
     async def get(self, path: str, wanted: Wanted) -> Reply | None:
         """None if, and only if, the value was not found."""
