@@ -22,6 +22,7 @@ from fastpipe.stores.base import ByteRange, Store, join
 from fastpipe.stores.failures import locating
 from fastpipe.stores.foreign_files import refuse_pointer
 from fastpipe.stores.globs import natural_order
+from fastpipe.stores.local.files import below
 from fastpipe.stores.stored_file import StoredFile
 from fastpipe.support.parallel import map_concurrently, then
 
@@ -67,7 +68,7 @@ class NpySource(Source):
         """`others` are the keys of what else lies in the folder."""
         self.name, self._store, self._files, self._others = name, store, files, others
         self.is_array, self.is_remote = "" in files, store.is_remote
-        self.local_path = store.local_path and join(store.local_path, files.get("", ""))
+        self.local_path = store.local_path and below(store.local_path, files.get("", ""))
         self._arrays: dict[str, ContiguousArray] = {}
 
     def array_shapes(self) -> dict[str, tuple[int, ...] | None]:
@@ -105,7 +106,7 @@ class NpySource(Source):
 
     def files_of(self, path: str) -> list[str]:
         root, key = self._store.local_path, self._files.get(path)
-        return super().files_of(path) + ([join(root, key)] if root and key else [])
+        return super().files_of(path) + ([below(root, key)] if root and key else [])
 
     def _shape(self, path: str) -> tuple[int, ...] | None:
         try:

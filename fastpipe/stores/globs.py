@@ -26,7 +26,8 @@ def _with_numbers(name: str) -> tuple[int | str, ...]:
 
 
 def is_pattern(text: str) -> bool:
-    return _MAGIC.search(text) is not None
+    """The question mark that begins a long Windows path is no wildcard."""
+    return _MAGIC.search(text.removeprefix("\\\\?\\")) is not None
 
 
 def match_files(pattern: str, order: Any = natural_order) -> list[str]:

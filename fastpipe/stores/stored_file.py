@@ -11,7 +11,7 @@ from fastpipe.stores.base import ABOUT, NO_BYTES, ByteRange, Reply, Store, Wante
 from fastpipe.stores.cache.disk_cache import DiskCache
 from fastpipe.stores.cache.store import CachedStore
 from fastpipe.stores.failures import FileChangedError
-from fastpipe.stores.local.files import READ_FLAGS, fill
+from fastpipe.stores.local.files import READ_FLAGS, below, fill
 from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.local.stamps import Stamp
 from fastpipe.stores.seekable import Seekable
@@ -33,7 +33,7 @@ class StoredFile(NamedTuple):
     def find(cls, store: Store, key: str) -> "StoredFile | None":
         path = stamp = None
         if isinstance(store, FolderStore):
-            path = os.path.join(store.local_path, key)
+            path = below(store.local_path, key)
             if "/" in key or os.path.islink(path):  # the store's own path is resolved already
                 path = os.path.realpath(path)
             if os.path.isdir(path):

@@ -17,6 +17,7 @@ from fastpipe.stores.base import Store, join
 from fastpipe.stores.failures import brief, locating
 from fastpipe.stores.foreign_files import refuse_pointer
 from fastpipe.stores.globs import natural_order
+from fastpipe.stores.local.files import below
 from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.local.stamps import Stamp
 from fastpipe.stores.stored_file import StoredFile
@@ -55,7 +56,7 @@ class DatasetFolder:
         """Where a file lies or would lie, if the dataset is a local folder."""
         store = self.store
         return (
-            join(store.local_path, join(self._path, key))
+            below(store.local_path, join(self._path, key))
             if isinstance(store, FolderStore)
             else None
         )

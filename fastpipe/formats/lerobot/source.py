@@ -16,6 +16,7 @@ from fastpipe.formats.lerobot.tables import FrameTables
 from fastpipe.formats.protocol import Format, Source, StoredEpisodes
 from fastpipe.plan import Integers
 from fastpipe.stores.base import Store, join
+from fastpipe.stores.local.files import below
 from fastpipe.stores.local.folder import FolderStore
 from fastpipe.support.arguments import whole_number
 from fastpipe.support.fitting import check_fit
@@ -40,7 +41,7 @@ class LeRobotFormat(Format):
             return None
         local_path = store.local_path
         if local_path is not None and isinstance(store, FolderStore):
-            local_path = join(local_path, path)
+            local_path = below(local_path, path)
         return [LeRobotSource(FrameTables(Catalogue(folder, values[0])), local_path, FrameForm())]
 
     def open_object(self, value: Any) -> list[Source] | None:

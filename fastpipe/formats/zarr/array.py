@@ -25,6 +25,7 @@ from fastpipe.stores.base import Store, join
 from fastpipe.stores.cache.disk_cache import DiskCache
 from fastpipe.stores.cache.store import CachedStore
 from fastpipe.stores.foreign_files import SELF_SIZED_BYTES, refuse_pointer
+from fastpipe.stores.local.files import below
 from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.zip.store import ZipStore
 from fastpipe.support.allocation import DECODED
@@ -115,7 +116,7 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
     def file_of(self, position: Position) -> str | None:
         if not isinstance(self._store, FolderStore):
             return None
-        return f"{self._store.local_path}/{self.chunks.key(position)}"
+        return below(self._store.local_path, self.chunks.key(position))
 
     def request_of(self, band: int) -> int:
         return band // self.chunks.shards.grid[0] if self.chunks.shards and self.shape else band

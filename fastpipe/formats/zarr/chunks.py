@@ -14,6 +14,7 @@ from fastpipe.formats.zarr.shards import Shards
 from fastpipe.stores.base import ByteRange, Reply, Store, Wanted, join, too_long
 from fastpipe.stores.failures import located
 from fastpipe.stores.foreign_files import POINTER_BYTES, refuse_pointer
+from fastpipe.stores.local.files import below
 from fastpipe.stores.local.folder import FolderStore
 
 Fetched = dict[Position, memoryview]  # chunks, less the absent ones
@@ -99,7 +100,7 @@ class Chunks:
         """False also where the store cannot say."""
         if isinstance(self._store, FolderStore):  # listing costs more, the more chunks there are
             first = self._key_format % ((0,) * len(self.grid))
-            if os.access(f"{self._store.local_path}/{first}", os.F_OK):
+            if os.access(below(self._store.local_path, first), os.F_OK):
                 return False
         first_name = re.escape(self.metadata.key_format.split("/")[0]).replace("%d", r"\d+")
         pattern = re.compile(first_name + (r"|(\d+)" if self.metadata.may_be_nested else ""))

@@ -14,6 +14,7 @@ from fastpipe.formats.zarr.registry import short_name
 from fastpipe.native.chunk_map import FILTERS, ChunkMap, InFiles, InShards, InTable, swapped_width
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.foreign_files import SELF_SIZED_BYTES
+from fastpipe.stores.local.files import below
 from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.local.stamps import Stamp
 from fastpipe.stores.zip.store import ZipStore
@@ -28,7 +29,7 @@ def map_chunks(store: Store, path: str, metadata: ArrayMetadata, chunks: Chunks)
         return None
     where: InFiles | InShards | InTable | None = None
     if isinstance(store, FolderStore):
-        where = _in_folder(join(store.local_path, path), metadata, chunks)
+        where = _in_folder(below(store.local_path, path), metadata, chunks)
     elif isinstance(store, ZipStore) and chunks.shards is None:
         where = _in_zip(store, chunks)
     is_big = chunks.codecs[0].configuration.get("endian") == "big"
@@ -46,7 +47,7 @@ def identify_band(
     outer = dict.fromkeys(p[0] for p in positions) if positions else chunks.in_band(band)
     keys = [join(path, metadata.key_format % position) for position in outer]
     files = (
-        [join(store.local_path, key) for key in keys]
+        [below(store.local_path, key) for key in keys]
         if isinstance(store, FolderStore)
         else [store.local_path]
     )

@@ -21,6 +21,7 @@ from fastpipe.stores.access import Access
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.failures import located
 from fastpipe.stores.globs import natural_order
+from fastpipe.stores.local.files import below
 from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.stored_file import StoredFile
 from fastpipe.stores.zip.store import ZipStore
@@ -160,9 +161,9 @@ class ZarrSource(GroupSource):
         store = self._hierarchy.store
         if not isinstance(store, FolderStore):
             return super().files_of(path)
-        folder, node = join(store.local_path, join(self._path, path.strip("/"))), self._node(path)
+        folder, node = below(store.local_path, join(self._path, path.strip("/"))), self._node(path)
         names = ["zarr.json"] if node and node.version == 3 else [".zarray", ".zattrs"]
-        return [folder, *(join(folder, name) for name in names)]
+        return [folder, *(below(folder, name) for name in names)]
 
     def open_array(self, path: str, missing: str = "fill") -> ZarrArray:
         node = self._node(path)

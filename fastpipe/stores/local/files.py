@@ -9,6 +9,11 @@ READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK"
 _SMALL_BYTES = 2**14  # making a buffer and a file object costs more than reading this much
 
 
+def below(folder: str, key: str) -> str:
+    """The path of a store's key. In a long path, Windows takes no slash for a backslash."""
+    return os.path.join(folder, "") + key.replace("/", os.sep) if key else folder
+
+
 def fill(descriptor: int, offset: int, buffer: memoryview) -> int:
     """Reads until the buffer is full or the file ends, and counts the bytes."""
     filled = 0

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Callable, Hashable, Iterator
 
 from fastpipe.stores.base import Reply, Store, Wanted
-from fastpipe.stores.local.files import READ_FLAGS, read_fully
+from fastpipe.stores.local.files import READ_FLAGS, below, read_fully
 from fastpipe.stores.local.stamps import Stamp
 
 
@@ -22,7 +22,6 @@ class FolderStore(Store):
             self.local_path = os.path.realpath(folder)
         else:
             self.local_path = os.path.join(resolve(parent), name)
-        self._prefix = os.path.join(self.local_path, "")
 
     async def get(self, key: str, wanted: Wanted) -> Reply | None:
         descriptor = self._open(key)
@@ -36,24 +35,24 @@ class FolderStore(Store):
             os.close(descriptor)
 
     def children(self, path: str) -> Iterator[str]:
-        with os.scandir(self._prefix + path) as entries:
+        with os.scandir(below(self.local_path, path)) as entries:
             yield from (entry.name for entry in entries)
 
     def address(self, key: str) -> Hashable:
-        return self._prefix + key
+        return below(self.local_path, key)
 
     def check_intact(self, key: str) -> None:
-        if not os.path.exists(self._prefix + key):
+        if not os.path.exists(below(self.local_path, key)):
             raise OSError(errno.ENOENT, "the array has been deleted, moved or unmounted")
 
     def _open(self, key: str) -> int | None:
         try:
-            return os.open(self._prefix + key, READ_FLAGS)
+            return os.open(below(self.local_path, key), READ_FLAGS)
         except FileNotFoundError:
             pass
         while key:  # up to the nearest name that is there
             try:
-                mode = os.lstat(path := self._prefix + key).st_mode
+                mode = os.lstat(path := below(self.local_path, key)).st_mode
             except OSError:
                 key = key.rpartition("/")[0]
                 continue

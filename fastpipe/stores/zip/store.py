@@ -14,6 +14,7 @@ from zlib_ng import zlib_ng
 from fastpipe.errors import StoreError
 from fastpipe.stores import limits
 from fastpipe.stores.base import NO_BYTES, Reply, Store, Wanted, join, too_long
+from fastpipe.stores.local.files import below
 from fastpipe.stores.spill import shared_spill
 from fastpipe.stores.zip.directory import Directory, ZipEntry, read_directory
 
@@ -42,7 +43,7 @@ class ZipStore(Store):
     def __init__(self, container: Store, key: str, directory: Directory | None = None) -> None:
         self._container, self._key, self._spill = container, key, shared_spill()
         self.name, self.is_remote = join(container.name, key), container.is_remote
-        self.local_path = container.local_path and join(container.local_path, key)
+        self.local_path = container.local_path and below(container.local_path, key)
         self._directory = directory
         self._extra = 0  # the last header's extra field length, which the next usually has too
         self._checked: dict[str, _CheckedEntry] = {}  # those that may be read in parts
