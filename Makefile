@@ -5,8 +5,9 @@ BIN := $(VENV)/bin
 OLD_ZARR := .tools/zarr2
 # Plugins are named, since pytest would recompile all of each package that offers one, such as zarr.
 # Bytecode is kept, or every process that a test starts would compile fastpipe again.
-PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --disable-plugin-autoload -p xdist -p timeout \
-	-p hypothesispytest -n auto --maxprocesses 4 --dist worksteal
+PYTEST_OPTIONS := -q --disable-plugin-autoload -p xdist -p timeout -p hypothesispytest \
+	-n auto --maxprocesses 4 --dist worksteal
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest $(PYTEST_OPTIONS)
 # The peers that need an environment of their own, and the release that ours is raced against.
 PEER_PYTHON ?= 3.12
 RELEASE := d702296
@@ -18,7 +19,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PI
 STORAGE_TESTS := tests/stores tests/formats tests/datasets tests/native tests/engine tests/cli/test_inspect.py \
 	tests/cli/test_bench.py
 
-.PHONY: demo test test-python test-sanitized test-zarr2 test-frameworks test-lerobot selfcheck lint bench peers lerobot
+.PHONY: demo test test-python test-sanitized test-zarr2 test-frameworks test-lerobot test-windows \
+	selfcheck lint bench peers lerobot
 
 demo: $(VENV)/core.stamp
 	$(BIN)/fastpipe bench
@@ -58,6 +60,10 @@ test-zarr2: $(VENV)/dev.stamp $(OLD_ZARR)/stamp
 test-lerobot: lerobot
 	HF_HUB_OFFLINE=1 .tools/lerobot/bin/python -m pytest -q --noconftest --show-capture=no \
 		tests/datasets/test_lerobot_train.py $(ARGS)
+
+# The suite on Windows' builds of Python and torch, under Wine. Needs wine and micromamba.
+test-windows:
+	.ci/wine-python -m pytest $(PYTEST_OPTIONS) --timeout 300 $(ARGS)
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

@@ -1,7 +1,9 @@
 import gc
 import math
 import os
+import re
 import shutil
+import sys
 import tempfile
 import threading
 from collections import Counter
@@ -104,7 +106,8 @@ def quick_collections():
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
     """The tests' many small files are slow to write to a disk, and slower to delete from it."""
-    has_room = os.access(MEMORY_DISK, os.W_OK) and shutil.disk_usage(MEMORY_DISK).free > 6 * 2**30
+    is_there = sys.platform == "linux" and os.access(MEMORY_DISK, os.W_OK)
+    has_room = is_there and shutil.disk_usage(MEMORY_DISK).free > 6 * 2**30
     if has_room and not config.option.basetemp:
         config.option.basetemp = folder = tempfile.mkdtemp(prefix="pytest-", dir=MEMORY_DISK)
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
@@ -123,3 +126,5 @@ def pytest_collection():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if re.search(r"\bfork\b", item.name) and not hasattr(os, "fork"):  # among its parameters
+        pytest.skip("needs fork")
