@@ -57,6 +57,14 @@ def fastpipe(store, keys, windows, batch, memory, shuffle=True, first_epoch=Fals
         yield rate(opening_too() if first_epoch else (len(batch[keys[0]]) for batch in loader))
 
 
+def camera_pipeline(kind):
+    from benchmarks.test_cameras import in_batches, pipeline, recording, samples_for
+
+    batches = pipeline(in_batches(recording(kind, samples_for(kind, False))), "torch")
+    while True:
+        yield rate(len(batch["cam0"]) for batch in batches)
+
+
 def fastpipe_on_video(root, batch, memory, **arguments):
     from fastpipe import ChunkLoader, LeRobotDataset
 
