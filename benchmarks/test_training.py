@@ -1,57 +1,49 @@
 """Training the reference policy.
 
-The full-size policy takes real steps on an unshuffled store, and each rung keeps the changes above
-it. Preloading, caching and compiling are not timed. On a CPU the step is the limit, so the loaders
-differ by less than the machine's drift, and the rungs that compile need `--full-size`.
+The full-size policy takes real steps on an unshuffled store. Each rung keeps the changes marked
+"+" above it; bf16 and compiling are tried by themselves. Caching and compiling are not timed. On a
+CPU the step is the limit, so the loader hardly shows, and bf16 is emulated unless the CPU has it.
 """
 
+from contextlib import ExitStack
 from dataclasses import replace
-from operator import attrgetter
 
 import pytest
 
-from benchmarks.workload import FULL_FRAMES, record, robot_store
+from benchmarks.workload import FULL_FRAMES, race, robot_store, seconds
 from fastpipe.device import resolve_device
-from fastpipe.selfcheck.workloads.ladder import Rung, ladder, training
+from fastpipe.selfcheck.workloads.ladder import Rung, training
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 DEVICE = resolve_device()
 ON_CUDA = DEVICE.type == "cuda"
-FRAMES = 1000 if ON_CUDA else 100
+FRAMES, STEPS, LARGER_BATCH = (1000, 50, 64) if ON_CUDA else (100, 1, 8)
+CHANGES = {
+    "+ ChunkLoader and GPUPrefetcher": {"loader": "chunks", "prefetch": True},
+    "+ fused AdamW": {"fused": True},
+    "with bf16": {"bf16": True},
+    "with torch.compile": {"compile": True},
+    f"+ batch {LARGER_BATCH}": {"batch_size": LARGER_BATCH},
+    "+ frozen encoder": {"frozen": True},
+    "+ cached features": {"cached": True},
+}
 
 
-def changes_learning(rung):
-    changes = {"batch size": rung.batch_size != Rung.batch_size, "frozen encoder": rung.frozen}
-    return ", ".join(name for name, applies in changes.items() if applies) or "no"
+def rungs():
+    kept = Rung(bf16=False)
+    yield kept
+    for label, change in CHANGES.items():
+        yield (rung := replace(kept, label=label, **change))
+        kept = rung if label.startswith("+") else kept
 
 
-def ladder_at_the_first_batch_size():
-    first, *_, fused, frozen, cached, compiled = ladder(Rung.batch_size)
-    label = "PreloadedLoader, MultiCameraPipeline, fused AdamW"
-    return [first, replace(fused, label=label), frozen, cached, compiled]
-
-
-@pytest.fixture
-def climb(benchmark, store_folder, full_size):
-    def run(group, rung):
-        if rung.compile and not (ON_CUDA or full_size):
-            pytest.skip("compiling takes minutes on a CPU: pass --full-size")
-        store = robot_store(store_folder, "lz4-40", FULL_FRAMES if full_size else FRAMES)
-        steps, rounds = 50 if ON_CUDA else 1, 7 if ON_CUDA or full_size else 3
-        with training(rung, store, DEVICE, steps) as take_steps:
-            samples = benchmark.pedantic(take_steps, rounds=rounds, warmup_rounds=1)
-        columns = {"Changes what is learned": changes_learning(rung)}
-        record(benchmark, f"Training the DiT policy: {group}", rung.label, samples, columns=columns)
-
-    return run
-
-
-@pytest.mark.parametrize("rung", ladder(64 if ON_CUDA else 8), ids=attrgetter("label"))
-def test_ladder(climb, rung):
-    climb("the ladder", rung)
-
-
-@pytest.mark.parametrize("rung", ladder_at_the_first_batch_size(), ids=attrgetter("label"))
-def test_equal_batch_size(climb, rung):
-    climb("at batch 2 throughout", rung)
+def test_ladder(benchmark, store_folder, full_size):
+    store = robot_store(store_folder, "lz4-40", FULL_FRAMES if full_size else FRAMES)
+    with ExitStack() as stack:
+        contenders, rounds = {}, {}
+        for rung in rungs():
+            run = stack.enter_context(training(rung, store, DEVICE, STEPS))
+            contenders[rung.label] = lambda run=run, n=STEPS * rung.batch_size: n / seconds(run)
+            rounds[rung.label] = 1 if rung.bf16 and not ON_CUDA else 7
+        race(benchmark, f"The DiT policy, on {DEVICE.type}", contenders, rounds, CHANGES)

@@ -32,6 +32,7 @@ class Rung:
     camera_pipeline: bool = False
     batch_size: int = 2
     fused: bool = False
+    bf16: bool | None = None  # None uses it on a GPU that has it
     frozen: bool = False
     cached: bool = False
     compile: bool = False
@@ -66,7 +67,7 @@ def training(
     if rung.compile:
         torch.compiler.reset()  # or a second batch size would compile to dynamic shapes
     policy = DiTPolicy(freeze_encoder=rung.frozen, **policy_sizes).to(device)
-    step = TrainingStep(policy, fused=rung.fused, compile=rung.compile)
+    step = TrainingStep(policy, fused=rung.fused, bf16=rung.bf16, compile=rung.compile)
     dataset = ChunkDataset(store, windows={"action": range(policy.horizon)})
     with tempfile.TemporaryDirectory(prefix="features-", dir=store.parent) as folder:
         if rung.cached:
