@@ -2,9 +2,11 @@
 
 Lightning hands out a checkpoint's loader states only while it sets its loaders up. Reading
 `trainer.estimated_stepping_batches` makes it do that before the checkpoint's loops are restored,
-and a loader cannot tell. So the entry points in pyproject.toml add a callback to every Trainer.
+and a loader cannot tell. At an epoch's end it never hands them out, though they hold the seed and
+the places of a Mix's loaders. So the entry points in pyproject.toml add a callback to every Trainer.
 """
 
+from contextlib import nullcontext, suppress
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -28,16 +30,19 @@ class _Restorer:
 
     def restore(self, trainer: Any, module: Any) -> None:
         states, self._states = self._states, []
-        if states and self._set_up_early:
+        is_between_epochs = not trainer.fit_loop.restarting
+        if states and (self._set_up_early or is_between_epochs):
             combine = import_module(f"{self._package}.utilities").CombinedLoader
             loaders = combine(trainer.train_dataloader).flattened
             savers = [
                 it for it in loaders if hasattr(it, "state_dict") and hasattr(it, "load_state_dict")
             ]
-            if any(isinstance(loader, Stage) for loader in savers):
-                for loader, state in zip(savers, states, strict=True):
-                    if isinstance(loader, Stage):
-                        loader.load_state_dict(state)
+            # Between two epochs, a run may go on with other loaders, as it may with torch's.
+            with suppress(ValueError) if is_between_epochs else nullcontext():
+                if any(isinstance(loader, Stage) for loader in savers):
+                    for loader, state in zip(savers, states, strict=True):
+                        if isinstance(loader, Stage):
+                            loader.load_state_dict(state)
 
 
 def _callback(package: str) -> Any:

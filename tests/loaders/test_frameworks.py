@@ -104,6 +104,21 @@ def test_lightning_resumes_a_bare_weighted_mix_and_validates_on_one(make, tmp_pa
     assert_same(trained, three_epochs(mixed)[7:])
 
 
+@pytest.mark.parametrize("make", ["kept", "mix"], indirect=True)
+def test_lightning_keeps_a_drawn_seed_between_epochs_and_lets_the_loader_change(make, tmp_path):
+    def seeded(torch_seed, **settings):
+        def made(size, **arguments):
+            torch.manual_seed(torch_seed)
+            return make(size, seed=None, **settings, **arguments)
+
+        return made
+
+    fit(seeded(1), tmp_path, 7, every_n_epochs=1)
+    resume = {"resume": tmp_path / "last.ckpt", "every_n_epochs": 1}
+    assert_same(fit(seeded(2), tmp_path / "a", **resume)[0], three_epochs(seeded(1))[5:])
+    assert len(fit(seeded(2, batch_size=20), tmp_path / "b", **resume)[0]) == 4
+
+
 def test_fabric_saves_and_resumes_a_loader(make, tmp_path):
     fabric = pytest.importorskip("lightning").Fabric(accelerator="cpu")
     killed, resumed = make(40), make(40)

@@ -221,7 +221,7 @@ class Mix(Stage):
             return [stream.place for stream in streams]
         steps = length_of(self) or 0
         epochs_run = place.epoch - self._first_epochs[0] * self._is_led
-        taken = [epochs_run * steps + place.batches] * len(self.loaders)
+        taken = [epochs_run * steps + min(place.batches, steps)] * len(self.loaders)
         if self.weights is not None:
             plan = self.weights, steps, place.epoch, self._seed.agree(self._owner)
             counts = Counter(islice(choices(*plan), place.batches))
