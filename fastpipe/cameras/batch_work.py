@@ -17,7 +17,7 @@ from fastpipe.cameras.input.layouts import (
 )
 from fastpipe.cameras.input.names import mask_path, name_of, put_stack, select_with_followers
 from fastpipe.cameras.input.values import check_is_opaque, check_still_fractions, infer_white
-from fastpipe.cameras.plan.jobs import Backend, CameraJob, Planner, white_of
+from fastpipe.cameras.plan.jobs import Backend, CameraJob, JobPlanner, white_of
 from fastpipe.cameras.plan.settings import Settings, SettingsTable
 from fastpipe.device import Allocate
 from fastpipe.device.transfer import Transfer
@@ -63,8 +63,9 @@ class BatchWork:
         self._backend: Backend | None = None
         self._paths: list[Path] | None = None
         self.cameras: dict[Path, Settings] = {}
-        self._planners: dict[Path, Planner] = {}
+        self._planners: dict[Path, JobPlanner] = {}
         self._followers: dict[Path, tuple[Path, str]] = {}  # each one's camera and layout
+        # By camera and source, since the loaders of a Mix may differ.
         self._layouts: dict[tuple[Path, int], str] = {}
         self._whites: dict[Path, float | None] = {}  # of the cameras whose frames have been seen
         self._time_first: dict[Path, bool] = {}
@@ -120,7 +121,7 @@ class BatchWork:
         settings = self._plan.settings.resolve([*map(name_of, chosen)], [*map(name_of, leaders)])
         self.cameras = {path: settings[name_of(path)] for path in chosen}
         self._planners = {
-            path: Planner(each, self._plan.seed, self._plan.cuts_originals)
+            path: JobPlanner(each, self._plan.seed, self._plan.cuts_originals)
             for path, each in self.cameras.items()
         }
         self._followers = {
@@ -135,7 +136,8 @@ class BatchWork:
             value = list(zip(*value, strict=True))
         is_pad = values.get(mask_path(path))
         # Inferred once, so that a batch of damaged or blank rows is never taken for pixels.
-        form = path, getattr(value, "ndim", 0)
+        origin = mark.source, *path
+        form = origin, getattr(value, "ndim", 0)
         if form not in self._layouts:
             given = settings.layout
             if given == "auto" and path in self._plan.grey_windows and form[1] == 4:
@@ -144,14 +146,14 @@ class BatchWork:
         frames = read_frames(
             camera, value, self._layouts[form], mark, is_pad, settings.channels == 4
         )
-        is_first, white = path not in self._whites, self._whites.get(path)
+        is_first, white = origin not in self._whites, self._whites.get(origin)
         pixels = frames.pixels
         if pixels is not None and pixels.is_floating_point() and settings.max_value is None:
             if white is None:
                 white = infer_white(camera, pixels)
             elif white == 1 and pixels.is_cpu:  # to look at a GPU's values would wait for it
                 check_still_fractions(camera, pixels[0])
-        self._whites[path], frames.white = white, white or 255
+        self._whites[origin], frames.white = white, white or 255
         if is_first and frames.fourth is not None and settings.channels is None:
             check_is_opaque(camera, frames.fourth, white_of(frames, settings))
         return frames

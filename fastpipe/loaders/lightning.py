@@ -3,7 +3,7 @@
 Lightning hands out a checkpoint's loader states only while it sets its loaders up. Reading
 `trainer.estimated_stepping_batches` makes it do that before the checkpoint's loops are restored,
 and a loader cannot tell. At an epoch's end it never hands them out, though they hold the seed and
-the places of a Mix's loaders. So the entry points in pyproject.toml add a callback to every Trainer.
+the places of a Mix's loaders. So the entry points in pyproject.toml add a callback to each Trainer.
 """
 
 from contextlib import nullcontext, suppress

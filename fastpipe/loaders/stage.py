@@ -39,6 +39,7 @@ class Mark(NamedTuple):
     # On an epoch's last batch: the samples in all the ranks' batches, if repeats follow them, or 0.
     remainder: int | None = None
     compare_ranks: Callable[[], None] | None = None  # to be called once the user takes the batch
+    source: tuple[int, ...] = ()  # the loader that each weighted Mix chose, from the outside in
 
 
 class Pass(Protocol):

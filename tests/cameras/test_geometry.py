@@ -129,6 +129,19 @@ def test_a_saved_state_resumes_to_the_same_poses_and_refuses_others():
         posed(rotate=0).load_state_dict(saved["state"])
 
 
+def cutting_originals():
+    batches = [{"cam": coordinates(4)}] * 3
+    return MultiCameraPipeline(batches, "cam", crop=16, resized_crop=(0.08, 1), device="cpu")
+
+
+def test_a_saved_state_resumes_to_the_same_cuts_from_the_originals():
+    saved = json.loads(STATE.with_name("state_v2.json").read_text(encoding="utf-8"))
+    loader = cutting_originals()
+    loader.load_state_dict(saved["state"])
+    pixels = torch.cat([batch["cam"][:, :2, 5, 7].flatten() for batch in loader])
+    assert pixels.tolist() == pytest.approx(saved["pixels"], abs=1.5 / 255)
+
+
 @pytest.mark.parametrize("per_frame", [False, True])
 @pytest.mark.parametrize("geometry", [{"padding": 5, "flip": True}, {"resize": (30, 44), **ALL}])
 def test_a_follower_shows_the_same_points_as_its_camera(backend, geometry, per_frame):

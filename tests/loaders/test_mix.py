@@ -183,6 +183,13 @@ def test_a_list_of_batches_is_left_as_it_was():
     assert list(batches[0]) == ["number"]
 
 
+def test_cameras_see_each_weighted_loaders_own_layout_and_scale():
+    levels, fractions = torch.full((2, 8, 8, 3), 255.0), torch.ones(2, 3, 8, 8)
+    mix = Mix([[{"cam": levels}], [{"cam": fractions}]], weights=[1, 1], steps=4)
+    for batch in MultiCameraPipeline(mix, "cam", device="cpu"):
+        torch.testing.assert_close(batch["cam"], fractions)
+
+
 def test_cameras_may_follow_it():
     frames = [{"cam": torch.full((2, 8, 8, 3), shade, dtype=torch.uint8)} for shade in (0, 255)]
     (batch,) = MultiCameraPipeline(Mix([frames[:1], frames[1:]]), "cam", crop=4, device="cpu")

@@ -132,7 +132,7 @@ def plan_job(
     return CameraJob(frames, settings, geometry, channels, jittered, scale, mixing)
 
 
-class Planner:
+class JobPlanner:
     """`plan_job` for one camera's batches, in one pass.
 
     Planning costs a small batch more than its pixels do. Raw frames have one shape from batch to

@@ -304,7 +304,8 @@ class _MixPass:
             checks.append(self._compare_ranks)
         compare = partial(_call_all, checks) if checks else None
         remainder = 0 if is_last else None
-        return Mark(epoch, marks[0].rank, self._count - 1, place, remainder, compare), batch
+        source = marks[0].source if choice is None else (choice, *marks[0].source)
+        return Mark(epoch, marks[0].rank, self._count - 1, place, remainder, compare, source), batch
 
     def close(self) -> None:
         with suppress(IndexError):
