@@ -21,8 +21,8 @@ from fastpipe.loaders.samplers import (
     SamplerEpoch,
     ShardingView,
     draws_its_order,
-    takes_every_sample,
 )
+from fastpipe.loaders.share_check import ShareCheck
 from fastpipe.loaders.stage import Mark, Pass, Stage, apply_transform
 from fastpipe.loaders.transforms import checked_transform
 from fastpipe.plan import Integers
@@ -71,10 +71,8 @@ class PlannedLoader(Stage):
         self._can_skip = not draws_its_order(settings.sampler) or (
             settings.shares_sampler and getattr(settings.sampler, "generator", None) is None
         )
-        self._attendance: ranks.Attendance | None = None
-        self._has_compared_shares, self._epochs = False, ranks.EpochComparison()
+        self._share_check = ShareCheck(settings)
         self._short_epochs: dict[object, ShortEpochs] = {}
-        self._attend()
         if settings.shuffle or settings.shares_sampler:
             settings.announce_seed()  # now if possible: one rank alone may look at a batch later
         # What a saved state must agree on.
@@ -178,7 +176,10 @@ class PlannedLoader(Stage):
             )
         batches = self._batches(schedule, allocate)
         rank, world_size = self._rank_and_world_size()
-        compare = self._compare_ranks if 1 < world_size == ranks.group_size() else None
+        compare = None
+        if 1 < world_size == ranks.group_size():
+            epoch_size = {"weights": self._facts.get("weights"), "length": len(self._population)}
+            compare = partial(self._share_check.compare, self._agree_on_seed(), epoch_size)
         return _MarkedPass(batches, schedule, rank, checked_transform(self.transform), compare)
 
     def _settled_recipe(self) -> Recipe:
@@ -225,49 +226,6 @@ class PlannedLoader(Stage):
             return None
         self._facts["seed"] = settings.agree_on_seed()
         return settings.seed
-
-    def _attend(self) -> None:
-        settings, size = self._settings, ranks.group_size()
-        shards = settings.batches is None or settings.shares_sampler
-        if self._attendance is None and shards and 1 < size == (settings.world_size or size):
-            self._attendance = ranks.Attendance(settings.owner)
-
-    def _compare_ranks(self, schedule: AnySchedule, count: int) -> None:
-        """Raises unless the ranks' shares of this pass fit together."""
-        settings, start = self._settings, schedule.start
-        self._attend()
-        if self._attendance is not None:
-            self._attendance.warn_if_alone()
-        if count > COMPARED_AT:
-            return
-        share: object = self.rank
-        fix = "Give each its own number in the whole group as rank=, or leave that out."
-        if isinstance(schedule, Schedule):
-            seed = self._agree_on_seed()
-            epoch = 0 if seed is None else start.order_epoch
-            facts = {
-                "seed": seed,
-                "position": start.batches,
-                "order": schedule.recipe,
-                "weights": self._facts.get("weights"),
-                "samples_per_epoch": len(self._population),
-            }
-            self._epochs.require_same(settings.owner, epoch, facts)
-        elif settings.shares_sampler:
-            facts = {"position": start.batches, "sampler's order": schedule.first_crc}
-            self._epochs.require_same(settings.owner, start.epoch, facts)
-        elif hasattr(settings.sampler, "num_replicas"):  # ranks of one model may share its batches
-            return
-        else:
-            share = "all" if takes_every_sample(settings.sampler) else schedule.first_crc
-            fix = (
-                f"Its sampler does not share them out. Pass world_size={self.world_size} as well, "
-                "and the loader deals the sampler's batches to the ranks. If each rank has its own "
-                "data, or should see it all, pass world_size=1."
-            )
-        if not self._has_compared_shares:
-            ranks.require_different(settings.owner, [share], fix)
-            self._has_compared_shares = True
 
     def _schedule(self, start: Progress) -> AnySchedule:
         settings, seed = self._settings, self._agree_on_seed()

@@ -127,6 +127,9 @@ class SimulatedDevice:
     def empty_pinned(self, shape, dtype):
         return self._allocate("pinned", shape, dtype)
 
+    def as_current(self):
+        return nullcontext()
+
     def pin(self, tensor):
         self.pins += 1
         return self.empty_pinned(tensor.shape, tensor.dtype).copy_(tensor)
