@@ -33,7 +33,9 @@ def test_camera_frames_from_zarr(benchmark, monkeypatch, store_folder, layout):
     settings = {
         "store": str(robot_store(store_folder, layout, FRAMES)),
         "memory": FRAMES * FRAME_BYTES // 20 if layout == "zstd-1" else MEMORY,
-        **{"keys": CAMERAS, "windows": {"action": 50}, "batch": BATCH},
+        "keys": CAMERAS,
+        "windows": {"action": 50},
+        "batch": BATCH,
     }
     title = f"Loading four cameras: Zarr {LAYOUTS[layout][0]}"
     assert compare(benchmark, monkeypatch, title, "fastpipe", settings) <= 2

@@ -11,12 +11,20 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
+import pytest
 import torch
 
 FRESH = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
 if FRESH == "forkserver":
     multiprocessing.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "zarr"])
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+def open_files():
+    process = psutil.Process()
+    return len(process.open_files()) if sys.platform == "win32" else process.num_fds()
 
 
 def run_fresh(*arguments, ranks=1, environment=(), folder=None):

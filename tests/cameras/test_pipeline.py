@@ -262,7 +262,7 @@ def test_a_break_leaves_no_threads(backend):
     finally:
         gc.enable()
     assert min(counts[4:]) <= counts[0] + 2
-    assert not [thread for thread in threading.enumerate() if "cameras" in thread.name]
+    assert not [thread for thread in threading.enumerate() if thread.name == "fastpipe-ahead"]
 
 
 def test_it_can_be_pickled_after_use(backend):

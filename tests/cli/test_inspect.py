@@ -1,5 +1,6 @@
 import ast
 import re
+import sys
 
 import numcodecs
 import numpy as np
@@ -160,7 +161,8 @@ def test_verify_lists_every_bad_image_file(inspect, tmp_path):
     write(tmp_path, "cat/good.png", "dog/good.png")
     for name, (make, _) in BAD.items():
         (tmp_path / "dog" / name).write_bytes(make())
-    (tmp_path / "cat/link.png").symlink_to("nowhere")
+    link = tmp_path / "cat/link.png"
+    link.touch() if sys.platform == "win32" else link.symlink_to("nowhere")  # a privilege there
     output = inspect(tmp_path, "--verify", status=1)
     assert "in 2 class(es)" in output and "Verified: 2 chunk(s) decode" in output
     assert all(str(tmp_path / "dog" / name) in output for name in BAD)

@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import struct
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +52,10 @@ def test_a_folder_of_classes_has_the_order_of_torchvision(tmp_path):
     names = ["Zebra/1.PNG", "cat/10.png", "cat/2.png", "cat/B.JPG", "cat/a.png", "cat/x/z.png"]
     names += ["cat/x y/a.png", "cat/x/y/a.png", "linked/1.png", "żółw/猫.png"]
     paths = write(root, *names[:8], "../elsewhere/1.png", names[9])
-    (root / "linked").symlink_to(tmp_path / "elsewhere")
+    if sys.platform == "win32":  # where a link needs a privilege
+        (tmp_path / "elsewhere").rename(root / "linked")
+    else:
+        (root / "linked").symlink_to(tmp_path / "elsewhere")
     paths[8] = str(root / names[8])
     write(root, ".ipynb_checkpoints/a.png", "cat/._2.png", "cat/.old/a.png", "__MACOSX/a.png")
     write(root, "cat/Thumbs.db", "cat/notes.pdf", "labels.csv")
@@ -79,6 +83,11 @@ def test_odd_folders_are_reported(tmp_path):
     write(tmp_path, "x.png", "y.png")
     with pytest.raises(ValueError, match="not clear which are meant"):
         ImageFiles(tmp_path)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs links")
+def test_a_link_to_a_folder_above_is_refused(tmp_path):
+    write(tmp_path, "c/a.png")
     (tmp_path / "c/again").symlink_to(tmp_path)
     with pytest.raises(StoreError, match="again is a link to a folder that holds it"):
         ImageFiles(tmp_path)

@@ -7,7 +7,6 @@ from itertools import pairwise
 
 import numcodecs
 import numpy as np
-import psutil
 import pytest
 import torch
 import zarr
@@ -22,6 +21,7 @@ from fastpipe.formats.arrays.selection import parts_of
 from fastpipe.formats.cache import CACHE
 from tests.datasets.stores import write_array, write_group, write_store
 from tests.formats.helpers import assert_same, write_v2
+from tests.processes import open_files
 
 VALUES = np.arange(11 * 7 * 5, dtype="i4").reshape(11, 7, 5)
 CHUNKS = (4, 3, 2)
@@ -247,11 +247,11 @@ def test_a_patch_of_a_raw_volume_is_read_by_itself(
 
 
 def test_many_compressed_archives_share_one_temporary_file(tmp_path):
-    before = psutil.Process().num_fds()
+    before = open_files()
     for number, value in [*enumerate(range(20)), (0, 99)]:
         np.savez_compressed(tmp_path / f"{number}.npz", x=np.full(3, value))
         assert open_arrays(tmp_path / f"{number}.npz")["x"][1] == value
-    assert psutil.Process().num_fds() <= before + 1
+    assert open_files() <= before + 1
 
 
 def test_an_hdf5_file_is_shown_as_h5py_shows_it(tmp_path, h5py):

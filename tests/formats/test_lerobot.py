@@ -653,6 +653,7 @@ def test_a_partial_download_serves_the_episodes_that_it_has(tmp_path, version):
 
 
 @BOTH
+@pytest.mark.skipif(sys.platform == "win32", reason="needs links")
 def test_a_link_that_leads_nowhere_is_a_missing_file(tmp_path, version):
     root, is_v3 = write_dataset(tmp_path, version), version == "v3.0"
     table, video = (sets.v3_table, sets.v3_video) if is_v3 else (sets.v2_table, sets.v2_video)

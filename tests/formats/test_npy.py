@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from fastpipe import ChunkDataset, ChunkLoader, PreloadedLoader, StoreError, to_zarr
 from fastpipe.cli.main import main
 from fastpipe.stores import spill
+from fastpipe.stores.local.stamps import Stamp
 from tests.formats.helpers import assert_same, open_array, read, read_all, snapshot, values
 
 
@@ -110,7 +111,7 @@ def test_a_file_that_is_written_again_is_never_misread(tmp_path, order):
     path = save(tmp_path, x=np.zeros((600, 50), order=order)) / "x.npy"
     loader, written = ChunkLoader(path, 8), path.stat().st_mtime_ns
     np.save(path, np.ones((1200, 50), "f4"))
-    os.utime(path, ns=(written + 1, written + 1))
+    os.utime(path, ns=(written + 100, written + 100))  # the least step on Windows
     with pytest.raises(StoreError, match=r"x\.npy.*changed"):
         next(iter(loader))
 
@@ -124,8 +125,9 @@ def test_a_swapped_file_is_refused_but_a_new_mode_or_link_is_not(tmp_path, order
     path.chmod(0o400)
     os.link(path, tmp_path / "backup")
     assert not next(iter(ChunkLoader(dataset, 600))).any()
-    while (tmp_path / "y.npy").stat().st_ctime_ns <= path.stat().st_ctime_ns:  # a coarse clock
-        (tmp_path / "y.npy").chmod(0o400)
+    path.chmod(0o600)  # or Windows would not replace it
+    while Stamp.of(str(tmp_path / "y.npy")).changed <= Stamp.of(str(path)).changed:
+        (tmp_path / "y.npy").chmod(0o400)  # until a coarse clock has moved on
     os.replace(tmp_path / "y.npy", path)
     with pytest.raises(StoreError, match="has changed"):
         next(iter(ChunkLoader(dataset, 600)))

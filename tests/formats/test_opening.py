@@ -9,7 +9,6 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 import zarr
 
@@ -32,6 +31,7 @@ from tests.formats.helpers import (
     write_v3,
     zip_folder,
 )
+from tests.processes import open_files
 
 DATA = values((10, 3), "i2")
 
@@ -221,14 +221,13 @@ def test_a_zip_on_many_threads_and_after_forks(tmp_path):
         assert child.exitcode == 0
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="counts POSIX descriptors")
 def test_open_stores_hold_no_descriptor(tmp_path):
     for number in range(20):
         zip_folder(write_group(tmp_path / f"{number}.zarr", x=DATA), tmp_path / f"{number}.zip")
-    before = psutil.Process().num_fds()
+    before = open_files()
     arrays = [source.open_array("x") for source in open_sources(tmp_path / "*")]
     assert len([read_all(array) for array in arrays]) == 40
-    assert psutil.Process().num_fds() <= before
+    assert open_files() <= before
 
 
 def test_reading_a_folder_imports_neither_torch_nor_zarr(tmp_path):

@@ -32,7 +32,7 @@ from fastpipe import DataLoader, FastpipeWarning, open_arrays
 from fastpipe.formats.cache import CACHE
 from tests.datasets.stores import write_array, write_group, write_store
 from tests.loaders import own_datasets as own
-from tests.processes import FRESH
+from tests.processes import FRESH, needs_fork
 
 pytestmark = pytest.mark.filterwarnings(
     "error::fastpipe.FastpipeWarning", "ignore:.*too few to mix well", "ignore:.*To be faster"
@@ -164,10 +164,10 @@ def decodings(dataset, memory, shuffle="chunks", **readers):
 @pytest.mark.parametrize(
     ("name", "memory", "readers"),
     [
-        ("replay", 400_000, FORK),
+        pytest.param("replay", 400_000, FORK, marks=needs_fork),
         ("interpolated", 400_000, {"threads": 2}),
         ("goals", 400_000, {}),
-        ("files", 400_000, FORK),
+        pytest.param("files", 400_000, FORK, marks=needs_fork),
         ("patches", 200_000, {}),
         ("documents", 200_000, {}),
     ],
@@ -218,6 +218,7 @@ def test_a_saved_state_resumes_with_other_workers_and_memory(large):
 
 
 @pytest.mark.parametrize("shuffle", [True, "chunks"])
+@needs_fork
 def test_workers_resume_on_another_world_size(large, shuffle):
     def make(rank, ranks):
         arguments = {"seed": 0, "memory": 400_000, "rank": rank, "world_size": ranks, **FORK}
@@ -236,6 +237,7 @@ def draws(loader):
     return torch.cat([values for _, values in loader])
 
 
+@needs_fork
 def test_draws_in_processes_differ_and_repeat():
     def make(**arguments):
         return DataLoader(own.Draws(), 4, True, **FORK, **{"seed": 1, **arguments})
@@ -300,6 +302,7 @@ def test_an_error_arrives_with_its_traceback_and_sample(readers):
         list(DataLoader(Faulty(iter(()).__next__), 4, **readers))
 
 
+@needs_fork
 def test_a_killed_worker_raises_and_the_next_pass_works(tmp_path):
     def die_once():
         if (tmp_path / "armed").exists():
@@ -340,7 +343,8 @@ def mark_dataset(number):
 
 def test_torchs_arguments_mean_the_same():
     before = readers_alive()
-    arguments = None, False, None, None, 2, None, False, False, 30, mark_dataset, "fork"
+    method = "fork" if hasattr(os, "fork") else "spawn"
+    arguments = None, False, None, None, 2, None, False, False, 90, mark_dataset, method
     with DataLoader(Where(), *arguments, persistent_workers=True) as loader:
         first = list(loader)
         assert [mark for _, mark in first] == [10, 11, 10, 11]

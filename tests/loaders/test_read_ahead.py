@@ -11,6 +11,7 @@ from torch.utils.data import Dataset, RandomSampler, Subset, WeightedRandomSampl
 from fastpipe import ChunkDataset, DataLoader, FastpipeWarning, open_arrays
 from fastpipe.formats.cache import CACHE
 from tests.datasets.stores import numbered, write_store
+from tests.processes import needs_fork
 
 pytestmark = pytest.mark.filterwarnings(
     "error::fastpipe.FastpipeWarning", "ignore:This DataLoader will"
@@ -99,6 +100,7 @@ def mixed_up(samples):
     return [int(s["x"][0]) for s in samples], [s["noise"] for s in samples], random.random()
 
 
+@needs_fork
 def test_random_numbers_depend_on_neither_memory_nor_workers_nor_a_resume(store):
     def make(memory, workers):
         options = {**FORK, "num_workers": workers, "memory": memory, "collate_fn": mixed_up}
@@ -111,6 +113,7 @@ def test_random_numbers_depend_on_neither_memory_nor_workers_nor_a_resume(store)
     assert len({draw for _, noise, last in expected for draw in (*noise, last)}) == ROWS + 300
 
 
+@needs_fork
 def test_nor_do_they_where_only_some_samples_read_chunks(store):
     class Plain(Dataset):
         def __len__(self):
@@ -129,6 +132,7 @@ def test_nor_do_they_where_only_some_samples_read_chunks(store):
     assert roomy == tight
 
 
+@needs_fork
 def test_subsets_with_other_keys_or_a_new_length_and_batches_of_the_datasets_own(store):
     assert list(DataLoader(Subset({"a": 1, "b": 2}, ["a", "b"]), None)) == [1, 2]
     part = Subset(Rows(store), list(range(400)))
@@ -187,6 +191,7 @@ def test_looking_at_a_dataset_leaves_its_state_alone(store):
     assert (by_chunks.visits == 1).all()
 
 
+@needs_fork
 def test_with_chunks_a_batch_draws_on_every_worker(store):
     options = {**FORK, "num_workers": 4, "seed": 0, "memory": DATA_BYTES * 4 // 5}
     loader = DataLoader(Rows(store), 16, "chunks", **options)
