@@ -1,4 +1,5 @@
 import ast
+import json
 import re
 import sys
 
@@ -98,7 +99,7 @@ def test_episode_groups(inspect, tmp_path):
     write_group(tmp_path)
     for number in (1, 2):
         write_group(tmp_path / f"episode_{number}", x=values((number + 2, 2)))
-    assert f'open them as "{tmp_path}/episode_*"' in inspect(tmp_path)
+    assert f"open them as {json.dumps(f'{tmp_path}/episode_*')}" in inspect(tmp_path)
     text = inspect(tmp_path / "episode_*")
     assert "and 1 more" in text and "x 7x2" in text and "7 in 2 episode(s)" in text
 
@@ -147,6 +148,7 @@ def test_to_zarr_is_not_advised_where_it_would_change_nothing(inspect, tmp_path,
         fastpipe.ChunkLoader(store, memory=100)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows forbids such names")
 def test_names_cannot_drive_the_terminal_and_an_offered_path_can_be_pasted(inspect, tmp_path):
     root = write_group(tmp_path / 'my "best"\\run')
     for number in (1, 2):

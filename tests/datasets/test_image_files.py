@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import re
 import struct
 import sys
 from pathlib import Path
@@ -255,7 +256,7 @@ def test_a_bad_file_is_named(tmp_path, name):
         ),
     ]
     for loader in loaders:
-        with pytest.raises(StoreError, match=f"{tmp_path / name}: .*{reason}"):
+        with pytest.raises(StoreError, match=f"{re.escape(str(tmp_path / name))}: .*{reason}"):
             list(loader)
 
 
@@ -264,7 +265,7 @@ def test_a_file_that_has_gone_is_named(tiles, tmp_path):
     loader = ChunkLoader(dataset, 30, memory=2000, decoded_dir=tmp_path / "decoded")
     list(loader)
     os.remove(tiles[1][17])
-    with pytest.raises(FileNotFoundError, match=r"b.07\.tif"):
+    with pytest.raises(FileNotFoundError, match=r"b\W+07\.tif"):
         list(loader)
 
 

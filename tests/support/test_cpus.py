@@ -14,6 +14,7 @@ SRUN = {"SLURM_JOB_ID": 1, "SLURM_STEP_ID": 0}
 def machine(monkeypatch, tmp_path):
     def set_up(own=64, parents=64, **variables):
         monkeypatch.setattr(os, "environ", {name: str(value) for name, value in variables.items()})
+        monkeypatch.setattr(os, "getppid", lambda: 1)
         monkeypatch.setattr(os, "cpu_count", lambda: 64)
         monkeypatch.setattr(
             os, "sched_getaffinity", lambda pid: range(parents if pid else own), raising=False
