@@ -269,6 +269,7 @@ def test_a_closed_loaders_memory_goes_back_to_the_system(store):
     assert not any(map(is_mapped, addresses))
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_cannot_change_the_parents_batch(store):
     batch = next(iter(ChunkLoader(store, 64)))["x"].numpy()
     child = multiprocessing.get_context("fork").Process(target=batch.fill, args=(7,))

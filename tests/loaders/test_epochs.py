@@ -324,8 +324,8 @@ def test_a_forked_child_needs_an_iterator_of_its_own(make):
     assert len(list(batches)) == 18
 
 
-def test_ranks_take_the_seed_that_rank_zero_drew(monkeypatch):
-    store = torch.distributed.HashStore()
+def test_ranks_take_the_seed_that_rank_zero_drew(monkeypatch, tmp_path):
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 2)
     monkeypatch.setattr(torch.distributed.distributed_c10d, "_get_default_store", lambda: store)
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)

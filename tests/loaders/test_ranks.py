@@ -28,9 +28,9 @@ DATA = {"number": torch.arange(101)}
 
 
 @pytest.fixture
-def group(monkeypatch):
+def group(monkeypatch, tmp_path):
     """`with group(rank):` is that rank of two, with a generator of its own."""
-    store, current = dist.HashStore(), [0]
+    store, current = dist.FileStore(str(tmp_path / "group"), 2), [0]
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(dist, "get_world_size", lambda: 2)
     monkeypatch.setattr(dist, "get_rank", lambda: current[0])
