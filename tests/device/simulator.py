@@ -10,6 +10,7 @@ import random
 import threading
 import weakref
 from collections import deque
+from contextlib import nullcontext
 
 import numpy as np
 import torch
