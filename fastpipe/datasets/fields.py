@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from fastpipe.plan.grid import Grid
 from fastpipe.plan.hashing import permute
 from fastpipe.plan.samples import Anchors
 from fastpipe.plan.windows import Window
+from fastpipe.support.cached import cached_property
 
 _FLOATS = ("float16", "float32", "float64", "complex64", "complex128")
 _ROWS_SAMPLED = 32

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from importlib import import_module
 from itertools import product
 from typing import Any
@@ -24,6 +23,7 @@ from fastpipe.formats.lerobot.source import LeRobotSource
 from fastpipe.plan.windows import FARTHEST_OFFSET, Window
 from fastpipe.stores.base import join
 from fastpipe.support.arguments import list_choices, one_of
+from fastpipe.support.cached import cached_property
 
 _VIDEO_BACKENDS = ("torchcodec", "pyav", "video_reader")
 

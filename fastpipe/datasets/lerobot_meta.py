@@ -1,7 +1,6 @@
 """LeRobotDataset's `meta`."""
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from fastpipe.formats.lerobot.metadata import Catalogue, is_camera, is_channel_f
 from fastpipe.formats.lerobot.source import LeRobotSource
 from fastpipe.formats.lerobot.statistics import StoredFigures, checked, stored_statistics
 from fastpipe.support.arguments import list_choices
+from fastpipe.support.cached import cached_property
 
 
 class TaskTexts(dict[int, str]):

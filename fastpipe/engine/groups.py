@@ -1,7 +1,6 @@
 """Columns that are cached together, and the arithmetic of what they need."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +10,7 @@ from fastpipe.plan import Integers, offsets_of
 from fastpipe.plan.grid import Grid
 from fastpipe.plan.samples import SampleIndex
 from fastpipe.plan.windows import Window
+from fastpipe.support.cached import cached_property
 
 _MOST_PAGES_PER_BAND = 64
 

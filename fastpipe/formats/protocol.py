@@ -7,7 +7,6 @@ format may add to that is in `abilities.py`.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -23,6 +22,7 @@ from fastpipe.stores.access import Access
 from fastpipe.stores.base import Store
 from fastpipe.stores.stored_file import StoredFile
 from fastpipe.support.allocation import aligned_empty
+from fastpipe.support.cached import cached_property
 from fastpipe.support.parallel import map_concurrently
 
 Position = tuple[int, ...]  # of a chunk, in its array's grid of chunks

@@ -4,7 +4,6 @@ Any stretch of that row reads few chunks. A rank goes through its share in many 
 """
 
 import math
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from fastpipe.plan.lanes import Lanes, Timetable, zigzag
 from fastpipe.plan.laps import Lap, count_parts
 from fastpipe.plan.recipe import Population, Recipe, SourceDraws
 from fastpipe.plan.turns import Turns
+from fastpipe.support.cached import cached_property
 
 _BLOCKS_SAMPLED = 1024
 

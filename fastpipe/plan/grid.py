@@ -1,11 +1,11 @@
 """Joined sources, each cut into bands of its own length."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
 from fastpipe.plan import Integers, offsets_of, segment_of
+from fastpipe.support.cached import cached_property
 
 
 class Grid:

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastpipe.plan import Integers
 from fastpipe.plan.samples import Anchors
+from fastpipe.support.cached import cached_property
 
 PAD_MODES = ("edge", "zeros", "stride")
 LONGEST_WINDOW = 2**16

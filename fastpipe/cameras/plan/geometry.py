@@ -4,7 +4,6 @@ Points are (x, y), with (0, 0) at the frame's top left corner, so pixels' centre
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from fastpipe.cameras.plan.draws import Pose
 from fastpipe.cameras.plan.regions import Regions, region_extent
 from fastpipe.cameras.plan.settings import FrameSize, Settings
+from fastpipe.support.cached import cached_property
 
 Doubles = NDArray[np.float64]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -13,6 +13,7 @@ from fastpipe.batches.stacking import Stack, Stacker, assemble
 from fastpipe.datasets.bulk import workers
 from fastpipe.datasets.bulk.arrays import Arrays
 from fastpipe.support.arguments import whole_number
+from fastpipe.support.cached import cached_property
 
 # A flip with probability one half shows in two reads of 16 samples all but once in 65,536 times.
 PROBES = 16

@@ -1,13 +1,13 @@
 """Turns an iterable of samples, of unknown length, into batches."""
 
 from collections.abc import Generator, Iterable, Iterator
-from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from fastpipe.batches.stacking import Stacker, assemble
+from fastpipe.support.cached import cached_property
 
 
 def is_stream(source: Any) -> bool:

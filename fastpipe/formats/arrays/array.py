@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any, NoReturn, Protocol, TypeVar
 
@@ -23,6 +23,7 @@ from fastpipe.formats.cache import CACHE, ON_READ
 from fastpipe.formats.protocol import Position, Source, StoredArray
 from fastpipe.stores.failures import FileChangedError
 from fastpipe.stores.local.stamps import Stamp
+from fastpipe.support.cached import cached_property
 from fastpipe.support.parallel import map_concurrently
 
 _NodeT = TypeVar("_NodeT", bound="ReadOnlyNode")

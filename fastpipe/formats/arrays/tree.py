@@ -3,7 +3,6 @@
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from fastpipe.formats.arrays.array import (
@@ -17,6 +16,7 @@ from fastpipe.formats.opening import open_sources, options_of_path
 from fastpipe.formats.protocol import Source, StoredArray
 from fastpipe.stores.base import join
 from fastpipe.support.arguments import list_choices
+from fastpipe.support.cached import cached_property
 from fastpipe.support.files import local_path
 
 _MOST_TREES = 4096

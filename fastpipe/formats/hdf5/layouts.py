@@ -5,7 +5,6 @@ import os
 import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import h5py
@@ -22,6 +21,7 @@ from fastpipe.stores.base import join
 from fastpipe.stores.globs import is_pattern, natural_order
 from fastpipe.stores.stored_file import StoredFile
 from fastpipe.support.arguments import list_choices
+from fastpipe.support.cached import cached_property
 
 _NUMBERED = re.compile(r"(.*?)[-_ ]?\d+")
 # Numbered groups named by the first pattern are always episodes, and by the second never.

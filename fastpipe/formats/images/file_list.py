@@ -4,7 +4,6 @@ import hashlib
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from fastpipe.plan.intervals import Intervals
 from fastpipe.stores.limits import VARIABLE_CHUNK_BYTES
 from fastpipe.stores.local.files import READ_FLAGS, read_fully
 from fastpipe.stores.local.stamps import Stamp
+from fastpipe.support.cached import cached_property
 from fastpipe.support.files import FileBytes
 
 

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cached_property
 from hashlib import blake2b
 from itertools import count
 from typing import Any, NamedTuple
@@ -39,6 +38,7 @@ from fastpipe.formats.lerobot.packets import (
 from fastpipe.formats.lerobot.tables import FrameTables
 from fastpipe.plan import Integers
 from fastpipe.stores.failures import locating
+from fastpipe.support.cached import cached_property
 from fastpipe.support.per_process import PerProcess
 
 # These four set the length of bands, on which shuffle orders depend. Each band has a fixed cost, so

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 from string import Formatter
 from typing import Any
 
@@ -14,6 +13,7 @@ from fastpipe.errors import StoreError
 from fastpipe.formats.lerobot.folder import DatasetFolder, inside
 from fastpipe.plan import Integers, offsets_of
 from fastpipe.stores.failures import brief
+from fastpipe.support.cached import cached_property
 
 INFO = "meta/info.json"
 # Home-made writers leave these out. All follow from the list of episodes.

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from fastpipe.errors import StoreError
 from fastpipe.formats.lerobot.folder import library
 from fastpipe.formats.lerobot.metadata import Catalogue
 from fastpipe.plan import Integers, segment_of
+from fastpipe.support.cached import cached_property
 
 _BAND_ROWS = 512  # shuffle orders depend on it
 

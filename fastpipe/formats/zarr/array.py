@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,6 +28,7 @@ from fastpipe.stores.local.files import below
 from fastpipe.stores.local.folder import FolderStore
 from fastpipe.stores.zip.store import ZipStore
 from fastpipe.support.allocation import DECODED
+from fastpipe.support.cached import cached_property
 
 
 class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):

@@ -1,7 +1,6 @@
 """The groups and arrays of a store, found through their metadata documents."""
 
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -16,6 +15,7 @@ from fastpipe.formats.zarr.metadata import (
 from fastpipe.stores import limits
 from fastpipe.stores.base import Store, join
 from fastpipe.stores.failures import brief, located
+from fastpipe.support.cached import cached_property
 
 _NODE_FILES = {"zarr.json": 3, ".zarray": 2, ".zgroup": 2}  # where both exist, zarr 3 takes v3
 _NEVER_NODES = {*_NODE_FILES, ".zattrs", ".zmetadata", ".DS_Store", "__MACOSX", ""}

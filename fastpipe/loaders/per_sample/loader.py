@@ -4,7 +4,6 @@ import os
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, nullcontext
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -39,6 +38,7 @@ from fastpipe.plan.hashing import derive_key
 from fastpipe.plan.recipe import Recipe
 from fastpipe.plan.schedule import Progress, Schedule
 from fastpipe.support.arguments import whole_number
+from fastpipe.support.cached import cached_property
 from fastpipe.support.per_process import PerProcess
 from fastpipe.support.sizes import format_size, parse_size, size_argument
 from fastpipe.support.spare_memory import DEFAULT_MEMORY

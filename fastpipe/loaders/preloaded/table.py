@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any, cast
 
@@ -20,6 +20,7 @@ from fastpipe.loaders.preloaded.filling import DeviceColumn
 from fastpipe.plan import Integers
 from fastpipe.plan.samples import SampleIndex
 from fastpipe.plan.windows import Window
+from fastpipe.support.cached import cached_property
 
 # Many kernels lack uint16 and float8, so those are gathered as integers of the same size.
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
