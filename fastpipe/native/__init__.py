@@ -19,7 +19,8 @@ def _built(name: str) -> Any:
         return None
 
 
-core, pixels = _built("_core"), _built("_pixels")
+core: Any = _built("_core")
+pixels: Any = _built("_pixels")
 
 
 def decoding_path() -> str:
