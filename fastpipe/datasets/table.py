@@ -1,7 +1,6 @@
 """The joined sources as one table of rows."""
 
 import copy
-import math
 import os
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -27,7 +26,6 @@ from fastpipe.support.parallel import map_concurrently
 
 _DECODED = "decoded, which decode_cf=False undoes"
 _ALIGNED = "sources aligned, which may_differ='*' undoes"
-_FRAME_VALUES = 28 * 28  # a row of so many values is taken for a picture or a field
 _JPEG_START = b"\xff\xd8\xff"
 
 _BySource = list[StoredEpisodes | None]
@@ -214,8 +212,6 @@ class Table:
     def _column(self, name: str, opened: Sequence[_Opened]) -> tuple[Column, set[str]]:
         """Also returns its `adjustments`."""
         variables = [own.variables[name] for own in opened]
-        if self._missing == "fill":
-            _refuse_unwritten_frames([variable.array for variable in variables])
         self._join.check_units(variables, are_raw=self._decode_cf is False)
         decoded = _of_one_width(list(map(_as_bytes, cf.decoded(variables, self._decode_cf))))
         first = decoded[0]
@@ -250,18 +246,6 @@ def _without(keys: Any, name: str) -> Any:
     if isinstance(keys, dict):
         return {key: inner for key, inner in keys.items() if key != name}
     return [key for key in keys if key != name] if isinstance(keys, list) else keys
-
-
-def _refuse_unwritten_frames(arrays: Sequence[StoredArray]) -> None:
-    """Zarr stores no chunk of flags or forces that are all zero, but no camera is all black."""
-    first = next((array for array in arrays if array.is_unwritten), None)
-    if first is None or math.prod(first.shape[1:]) < _FRAME_VALUES:
-        return
-    if all(array.is_unwritten or not array.shape[0] for array in arrays):
-        raise StoreError(
-            f"{first.name} has no chunk at all, so every frame would be its fill value. Write or "
-            'copy it again, leave it out with keys=, or pass missing="ignore" to read it so.'
-        )
 
 
 def _as_bytes(array: StoredArray) -> StoredArray:

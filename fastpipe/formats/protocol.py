@@ -44,7 +44,6 @@ class StoredArray(ABC):
     band_edges: Integers | None = None
     is_remote = False  # reads wait on a network, so many should be in flight
     is_raw = False  # its values are stored as they are, so a cache spares no decoding
-    is_unwritten = False  # it is known to have no chunk at all
     times: np.dtype[Any] | None = None  # the datetime64 or timedelta64 that its int64s stand for
     masked_value: Any = None  # what the format itself says marks a missing value
 

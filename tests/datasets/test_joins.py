@@ -6,7 +6,6 @@ from torch.utils.data import Subset
 
 from fastpipe import ChunkDataset, ChunkLoader, PreloadedLoader, StoreError
 from tests.datasets.stores import write_named, write_store
-from tests.formats import helpers
 
 pytestmark = pytest.mark.filterwarnings("error::fastpipe.FastpipeWarning")
 PAIRS = {"keys": "day", "windows": {"day": [0, 1]}}
@@ -186,20 +185,3 @@ def test_an_earlier_releases_state_fits_only_the_samples_that_it_had(tmp_path, k
         kind(now).load_state_dict(kind(now).state_dict())
         with pytest.raises(ValueError, match=f"different loader.*{step}"):
             kind(now).load_state_dict(state, strict=False)
-
-
-def test_frames_that_no_source_has_written_are_refused(tmp_path):
-    def brightest(**options):
-        with pytest.warns(UserWarning, match="no chunk at all"):
-            dataset = ChunkDataset(tmp_path / "*", **options)
-        return [int(dataset[at]["cam"].max()) for at in (0, 4)]
-
-    for name in "ab":
-        helpers.write_group(tmp_path / name, cam=np.ones((4, 28, 28), "u1"), done=np.ones(4, "u1"))
-        (tmp_path / name / "done/0").unlink()
-    (tmp_path / "a/cam/0.0.0").unlink()
-    assert brightest() == [0, 1]
-    (tmp_path / "b/cam/0.0.0").unlink()
-    with pytest.raises(StoreError, match="cam has no chunk at all"):
-        brightest()
-    assert brightest(missing="ignore") == [0, 0]

@@ -152,15 +152,13 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
             except (OSError, StoreError) as error:
                 yield error
 
-    def check_if_empty(self, warns: bool = True) -> bool:
+    def warn_if_empty(self) -> bool:
         if 0 in self.shape or self._fill is None or not self.chunks.are_all_absent():
             return False
-        self.is_unwritten = True
-        if warns:
-            warn(
-                f"the array {self.name} has no chunk at all, so every value reads as its fill "
-                f"value ({self._fill[()]}). If that is not meant, was it written or copied in full?"
-            )
+        warn(
+            f"the array {self.name} has no chunk at all, so every value reads as its fill value "
+            f"({self._fill[()]}). If that is not meant, was it written or copied in full?"
+        )
         return True
 
     def _choose_band_rows(self) -> int:
@@ -218,7 +216,7 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
             raise StoreError('it is absent, and missing="raise"')
         if self._may_be_empty:
             self._may_be_empty = False
-            self.check_if_empty()
+            self.warn_if_empty()
         return self._fill
 
 

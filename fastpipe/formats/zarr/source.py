@@ -183,7 +183,7 @@ class ZarrSource(GroupSource):
             array = kind(store, full_path, metadata, missing, self._hierarchy)
         except StoreError as error:
             raise located(error, f"array {join(store.name, full_path)}") from error
-        if not store.is_remote and array.check_if_empty(warns=path not in self._warned):
+        if not store.is_remote and path not in self._warned and array.warn_if_empty():
             self._warned.add(path)
         return array
 
