@@ -15,9 +15,9 @@ from fastpipe.batches.nested import (
     path_name,
     replace_leaves,
 )
+from fastpipe.batches.tensors import as_bits
 
 SOURCE_INDEX = "source_index"
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def join(batches: Sequence[Any], allocate: Any) -> Any:
@@ -105,11 +105,10 @@ def _joined(values: list[Any], path: Path, allocate: Any) -> Any:
         )
     if isinstance(first, np.ndarray):
         return np.concatenate(values)
-    bits = _BITS.get(first.dtype.itemsize)
     is_plain = all(it.is_contiguous() and not it.requires_grad for it in values)
-    if not (first.is_cpu and first.layout == torch.strided and is_plain and bits):
+    if not (first.is_cpu and first.layout == torch.strided and is_plain):
         return torch.cat(values)
     # Through numpy: on a wrapper's thread, torch would start a second OpenMP thread pool.
     whole = allocate((sum(map(len, values)), *first.shape[1:]), first.dtype)
-    np.concatenate([it.view(bits).numpy() for it in values], out=whole.view(bits).numpy())
+    np.concatenate([as_bits(it).numpy() for it in values], out=as_bits(whole).numpy())
     return whole

@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import torch
 from torch.utils.data import BatchSampler
 
 from fastpipe.batches.nested import Transform
@@ -273,16 +272,15 @@ class PlannedLoader(Stage):
     def _rank_and_world_size(self) -> tuple[int, int]:
         """Read afresh each time: `len(loader)` is often asked before the process group exists."""
         rank, world_size = self._settings.rank, self._settings.world_size
-        grouped = ranks.has_process_group()
         if world_size is None:
-            world_size = torch.distributed.get_world_size() if grouped else 1
+            world_size = ranks.group_size()
         if rank is None:
-            if world_size > 1 and not grouped:
+            if world_size > 1 and not ranks.has_process_group():
                 raise ValueError(
                     f"world_size={world_size} needs a rank: pass rank=, or call "
                     "torch.distributed.init_process_group first"
                 )
-            rank = torch.distributed.get_rank() if world_size > 1 else 0
+            rank = ranks.group_rank() if world_size > 1 else 0
         if rank >= world_size:
             raise ValueError(f"rank {rank} is not below the world size, {world_size}: pass both")
         return rank, world_size

@@ -39,7 +39,7 @@ class NativeBackend:
                 floats = self._empty_host(output.shape, torch.float32)
                 casts.append((output, floats))
             pixels = None if job.frames.pixels is None else job.frames.pixels.numpy(force=True)
-            _ = job.geometry.matrix  # cached now, or every thread would wait for it
+            _ = job.geometry.matrix  # cached now, or every thread would compute it
             windows = floats.numpy() if floats.ndim == 5 else floats.numpy()[:, None]
             for samples in split_samples(job, self._threads, later=len(jobs) - 1 - number):
                 tasks.append(partial(_transform, job, pixels, samples, windows))
