@@ -76,6 +76,8 @@ def fixes_its_epoch(batches: Any) -> bool:
     method = getattr(type(sampler), "__iter__", None)
     is_torchs = getattr(method, "__module__", "").startswith("torch.utils.data")
     is_lazy = inspect.isgeneratorfunction(method) or hasattr(sampler, "__next__")
+    if inspect.isfunction(method):  # without `iter(indices)`, it may return a generator
+        is_lazy |= "iter" not in method.__code__.co_names
     return (is_torchs and not isinstance(sampler, BatchSampler)) or not is_lazy
 
 

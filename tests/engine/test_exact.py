@@ -90,10 +90,24 @@ class Adaptive:
             yield sample
 
 
-@pytest.mark.parametrize("kind", [ChunkLoader, DataLoader])
-def test_a_sampler_that_may_follow_the_training_is_not_run_ahead_unless_allowed(stores, kind):
+class AdaptiveExpression(Adaptive):
+    """The same, though its `__iter__` has no `yield`."""
+
+    picks = Adaptive.__iter__
+
+    def __iter__(self):
+        return (sample for sample in self.picks())
+
+
+@pytest.mark.parametrize(
+    ("kind", "adaptive"),
+    [(ChunkLoader, Adaptive), (DataLoader, Adaptive), (ChunkLoader, AdaptiveExpression)],
+)
+def test_a_sampler_that_may_follow_the_training_is_not_run_ahead_unless_allowed(
+    stores, kind, adaptive
+):
     def lead(**options):
-        sampler = Adaptive()
+        sampler = adaptive()
         loader = kind(
             ChunkDataset(stores[40]), 4, sampler=sampler, memory=DATA.nbytes // 2, **options
         )
