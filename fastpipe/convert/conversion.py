@@ -12,8 +12,8 @@ from fastpipe.convert import target as checks
 from fastpipe.convert.columns import Columns, RowBlock, chunk_rows, same_values
 from fastpipe.convert.draft import Draft
 from fastpipe.convert.episodes import episode_finder
-from fastpipe.convert.source import RowReader, parts_of, paths_read
-from fastpipe.convert.stamp import stamp_of
+from fastpipe.convert.source import RowReader
+from fastpipe.convert.stamp import folders_read, stamp_of
 from fastpipe.convert.windows import array_names, opener_with_windows, warn_if_windowed
 from fastpipe.convert.writer import Writer
 from fastpipe.datasets.chunked import ChunkDataset
@@ -84,7 +84,7 @@ def to_zarr(
     )
     selection = _selection(source.chunked, episodes)
     target = checks.local_folder(path)
-    checks.check_apart(target, paths_read(dataset))
+    checks.check_apart(target, folders_read(dataset))
     checks.check_replaceable(target, overwrite)
 
     with Draft(target) as draft:
@@ -97,7 +97,7 @@ def to_zarr(
             source.refuse_if_random()
         opened = opener_with_windows(source.chunked, columns) if source.chunked else ChunkDataset
         if not source.chunked:
-            warn_if_windowed(parts_of(dataset), columns, first)
+            warn_if_windowed(dataset, columns, first)
         find_ends = episode_finder(episodes, source, columns, draft.store)
         layout = {
             "source": stamp,

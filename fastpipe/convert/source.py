@@ -1,13 +1,8 @@
 """The input of `to_zarr`: batches of rows, after the user's transform."""
 
-import gc
-import inspect
-import os
 import sys
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator
 from contextlib import closing
-from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,15 +13,12 @@ from fastpipe.batches.stacking import with_lists_joined
 from fastpipe.batches.tensors import move_blocking
 from fastpipe.datasets.bulk import SampleReader, StreamReader, is_stream
 from fastpipe.datasets.chunked import ChunkDataset
-from fastpipe.datasets.discovery import is_from_a_format
 from fastpipe.loaders.rows import has_plain_samples, read_in_order, rows_to_copy
 from fastpipe.loaders.stage import Stage, StageIterator
 from fastpipe.loaders.transforms import checked_transform
 from fastpipe.plan import Integers
-from fastpipe.support.files import local_path
 
 _READ_AHEAD = 256 * 2**20
-_SEARCH_DEPTH, _SEARCH_WIDTH = 6, 20_000
 
 
 class RowReader:
@@ -100,43 +92,3 @@ class RowReader:
             return self._reader.episode_ends
         gaps = np.flatnonzero(np.diff(index.chosen) != 1) + 1
         return np.union1d(gaps, index.offsets[index.offsets > 0])
-
-
-def parts_of(dataset: Any) -> Iterator[Any]:
-    """The dataset and what it refers to, nearest first. Large datasets are searched in part."""
-    level = [dataset]
-    seen: set[int] = set()
-    for _ in range(_SEARCH_DEPTH):
-        level = [part for part in level if id(part) not in seen]
-        seen.update(map(id, level))
-        yield from level
-        level = list(islice((inner for part in level for inner in _inside(part)), _SEARCH_WIDTH))
-
-
-def paths_read(dataset: Any) -> Iterator[Path]:
-    """The files and folders on this machine that the dataset refers to."""
-    found: set[str] = set()
-    for part in parts_of(dataset):
-        if isinstance(part, ChunkDataset):
-            found.update(source.local_path or "" for source in part.table.sources)
-        elif isinstance(part, str | os.PathLike):
-            found.add(local_path(part) or "")
-        elif is_from_a_format(part):
-            store = getattr(part, "store", part)
-            found.add(str(getattr(store, "root", None) or getattr(store, "path", "")))
-    return (Path(path).resolve() for path in map(os.path.expanduser, found) if os.path.exists(path))
-
-
-def _inside(part: Any) -> Iterator[Any]:
-    if isinstance(part, ChunkDataset | torch.nn.Module | type) or is_from_a_format(part):
-        return iter(())
-    if isinstance(part, dict):
-        return islice(part.values(), _SEARCH_WIDTH // 10)
-    if isinstance(part, list | tuple):
-        return islice(part, _SEARCH_WIDTH // 10)
-    if inspect.isgenerator(part):
-        return iter(list(inspect.getgeneratorlocals(part).values()))
-    attributes = getattr(part, "__dict__", None)
-    if attributes is None and isinstance(part, Iterator):  # such as what map() and iter() give
-        return iter(gc.get_referents(part))
-    return iter(list(attributes.values()) if isinstance(attributes, Mapping) else ())

@@ -1,6 +1,5 @@
-"""Notices an edit to any row of a dataset, without computing its samples."""
+"""What a dataset reads, found without computing a sample: its folders, and a hash of its data."""
 
-import dataclasses
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
@@ -19,17 +18,35 @@ from fastpipe.datasets.fingerprint import fingerprint
 from fastpipe.formats import Source, open_sources
 from fastpipe.formats.arrays.array import ReadOnlyNode
 from fastpipe.formats.images.source import ImageSource
+from fastpipe.loaders.preloaded import PreloadedDataset
+from fastpipe.loaders.stage import Stage, StageIterator
 from fastpipe.stores.local.stamps import Stamp
 from fastpipe.support.extras import is_from
 from fastpipe.support.files import local_path
+from fastpipe.support.held import SCALARS, objects_held_by, parts_of
 
 _DEPTH = 10
 _BLOCK_BYTES = 2**24
-_SHORT = 32  # so short a container is cheaper to walk again than to remember
 
 
 class _Stored(str):
     """A file of stored data, or a folder that holds nothing else."""
+
+
+def folders_read(dataset: Any) -> Iterator[Path]:
+    """The folders on this machine that the dataset refers to."""
+    found: set[str] = set()
+    for part in _everything_in(dataset):
+        if isinstance(part, str | os.PathLike):
+            found.add(local_path(part) or "")
+        elif isinstance(part, ChunkDataset):
+            found.update(source.local_path or "" for source in part.table.sources)
+        elif isinstance(part, Source):
+            found.add(part.local_path or "")
+        elif not isinstance(part, SCALARS) and is_from_a_format(part):
+            store = getattr(part, "store", part)
+            found.add(str(getattr(store, "root", None) or getattr(store, "path", "")))
+    return (Path(path).resolve() for path in map(os.path.expanduser, found) if os.path.isdir(path))
 
 
 def stamp_of(dataset: Any, output: Path) -> str:
@@ -38,7 +55,7 @@ def stamp_of(dataset: Any, output: Path) -> str:
     Folders whose path begins with `output` are passed over, since the caller writes to those.
     """
     digest, named = hashlib.sha256(), set[str]()
-    for value in _values(dataset, {}, _DEPTH):
+    for value in _facts_in(dataset):
         if isinstance(value, _Stored):
             named.add(value)
         elif isinstance(value, str | os.PathLike):
@@ -53,50 +70,61 @@ def stamp_of(dataset: Any, output: Path) -> str:
     return digest.hexdigest()
 
 
-def _values(part: Any, seen: dict[int, tuple[int, Any]], depth: int) -> Iterator[Any]:
-    """`seen` numbers the parts that have been walked, and holds them so that no id is reused."""
-    if isinstance(part, str | bytes | int | float | np.generic | os.PathLike):
-        yield part
-    elif id(part) in seen:
-        yield seen[id(part)][0]
-    elif depth and (inside := _inside(part)) is not None:
-        if not (isinstance(part, dict | list | tuple) and len(part) <= _SHORT):
-            seen[id(part)] = len(seen), part
-        for inner in inside:
-            yield from _values(inner, seen, depth - 1)
+def _everything_in(dataset: Any) -> Iterator[Any]:
+    return objects_held_by(dataset, _DEPTH, _inside, most=None)
 
 
-def _inside(part: Any) -> Iterable[Any] | None:
-    if isinstance(part, dict | list | tuple):
-        return part.values() if isinstance(part, dict) else part
-    if isinstance(part, np.memmap) and part.filename:
-        return [part.filename]
-    if is_from(type(part), "pandas") or (isinstance(part, np.ndarray) and part.dtype.hasobject):
-        return [np.asarray(part).tolist()]
-    if isinstance(part, np.ndarray | torch.Tensor):
-        return _checksums(part)
-    if isinstance(part, ChunkDataset):
-        return _stored(part)
-    if isinstance(part, ImageSource):
-        return part.files.stamps(np.arange(len(part.files))), part.labels
-    if isinstance(part, Source):
-        return map(_Stored, part.files_of(""))
-    if is_from_a_format(part):
-        with suppress(OSError, TypeError, ValueError):
-            return open_sources(part)
-        return None
-    attributes = list(getattr(part, "__dict__", {}).values())
+def _inside(part: Any) -> Iterable[Any]:
+    """`parts_of`, with a dict's keys, and without what changes while the data does not."""
+    if type(part) in (list, tuple):
+        return list(part)
+    if isinstance(part, dict):
+        return [*part, *parts_of(part)]
+    if isinstance(part, np.ndarray):
+        return part.flat if part.dtype.hasobject else ()
+    if is_from(type(part), "pandas") and hasattr(type(part), "to_numpy"):
+        return [np.asarray(part)]
+    if isinstance(part, torch.nn.Module) or is_from_a_format(part):
+        return ()  # other weights show in any recomputed batch
     if isinstance(part, ReadOnlyNode):
-        return [value for value in attributes if isinstance(value, Source)]
-    if hasattr(type(part), "__getitem__"):
+        return [value for value in vars(part).values() if isinstance(value, Source)]
+    if isinstance(part, PreloadedDataset):
+        return vars(part.table).values()
+    if isinstance(part, Stage | StageIterator):  # a stream may take its samples from a loader
+        return vars(part).values()
+    if hasattr(type(part), "__getitem__") and not isinstance(part, list | tuple):
         # A dataset's own numbers are counters, or settings that show in any recomputed batch.
-        return [value for value in attributes if not isinstance(value, int | float)]
-    return attributes if dataclasses.is_dataclass(type(part)) else None
+        return [value for value in parts_of(part) if not isinstance(value, int | float | None)]
+    return parts_of(part)
+
+
+def _facts_in(dataset: Any) -> Iterator[Any]:
+    """Numbers, text and paths, one of which changes with an edit to the dataset."""
+    for part in _everything_in(dataset):
+        if part is None or isinstance(part, SCALARS):
+            yield part
+        elif type(part) in (dict, list, tuple):
+            yield len(part)
+        elif isinstance(part, np.memmap) and part.filename:
+            yield part.filename
+        elif isinstance(part, np.ndarray | torch.Tensor):
+            yield from _checksums(part)
+        elif isinstance(part, ChunkDataset):
+            yield from _facts_in(list(_stored(part)))
+        elif isinstance(part, ImageSource):
+            yield from _facts_in([part.files.stamps(np.arange(len(part.files))), part.labels])
+        elif isinstance(part, Source):
+            yield from map(_Stored, part.files_of(""))
+        elif is_from_a_format(part):
+            with suppress(OSError, TypeError, ValueError):
+                yield from _facts_in(open_sources(part))
 
 
 def _checksums(values: Any) -> Iterator[int]:
     is_tensor = torch.is_tensor(values)
     if is_tensor and (values.layout is not torch.strided or values.is_meta or values.is_nested):
+        return
+    if not is_tensor and values.dtype.hasobject:  # its items are visited in their turn
         return
     values = values if values.ndim else values[None]
     step = max(1, _BLOCK_BYTES // max(1, values[:1].nbytes))
@@ -119,7 +147,7 @@ def _stored(dataset: ChunkDataset) -> Iterator[Any]:
                 yield from map(_Stored, files)
             elif not array.is_remote:  # which would cost a request for each chunk
                 for band in range(array.band_count):
-                    yield array.identity(band) or list(_values(array.new_band(band), {}, _DEPTH))
+                    yield array.identity(band) or list(_facts_in(array.new_band(band)))
 
 
 def _files_at(path: str, output: str) -> Iterator[str]:

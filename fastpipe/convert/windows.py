@@ -1,6 +1,6 @@
 """Windows in `to_zarr`: the store holds single rows, and the returned dataset cuts them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from fastpipe.errors import warn
 from fastpipe.formats.zarr.conventions import without_data
 from fastpipe.loaders.rows import carry_windows, shifted_places
 from fastpipe.plan.windows import Window
+from fastpipe.support.held import objects_held_by
 
 
 def array_names(source: ChunkDataset, batch: Any) -> dict[Path, str]:
@@ -72,11 +73,11 @@ def opener_with_windows(source: ChunkDataset, columns: Columns) -> Callable[[Any
     return partial(kind, **sampling)
 
 
-def warn_if_windowed(parts: Iterable[Any], columns: Columns, block: RowBlock) -> None:
+def warn_if_windowed(dataset: Any, columns: Columns, block: RowBlock) -> None:
     """Warn if samples are windows to be written in full, as for a Subset or a user's class."""
     lengths = {
         repr(field.name): len(field.window.steps)
-        for part in parts
+        for part in objects_held_by(dataset)
         if isinstance(part, ChunkDataset)
         for field in part.fields
         if field.kind == "value" and len(field.window.steps) > 1

@@ -4,26 +4,27 @@ import json
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
 from fastpipe.plan.hashing import derive_key
+from fastpipe.support.held import DEEPEST, objects_held_by
 
 _KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_DEEPEST = 8  # a Subset, its dataset, a Compose, its list, a transform, and room to spare
-_MOST_VISITED = 20_000
-_LONGEST_SEARCHED = 1000  # a longer list holds samples or file names
 
 
 class Generators:
-    def __init__(self, dataset: Any, depth: int = _DEEPEST) -> None:
+    def __init__(self, dataset: Any, depth: int = DEEPEST) -> None:
         # Python's and numpy's modules have the methods of their generators.
         self._all: list[Any] = [random, np.random, torch.default_generator]
         self._all += (
-            value for value in objects_held_by(dataset, depth) if issubclass(type(value), _KINDS)
+            value
+            for value in objects_held_by(dataset, depth)
+            if issubclass(type(value), _KINDS)
+            and type(value) is not random.SystemRandom  # which has no state
+            and value is not torch.default_generator
         )
 
     def seed(self, key: int) -> None:
@@ -81,22 +82,3 @@ def _state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
-
-
-def objects_held_by(dataset: Any, depth: int = _DEEPEST) -> Iterator[Any]:
-    """Itself, its attributes, theirs and so on, through short lists and dicts, within bounds."""
-    seen, level = {id(torch.default_generator)}, [dataset]
-    for _ in range(depth):
-        below: list[Any] = []
-        for value in level[:_MOST_VISITED]:
-            kind = type(value)
-            if id(value) in seen or issubclass(kind, type | ModuleType | random.SystemRandom):
-                continue
-            seen.add(id(value))
-            yield value
-            if kind in (list, tuple, dict):
-                if len(value) <= _LONGEST_SEARCHED:
-                    below += value.values() if kind is dict else value
-            elif kind.__dictoffset__ and not kind.__module__.startswith("fastpipe."):
-                below += () if issubclass(kind, _KINDS) else vars(value).values()
-        level = below

@@ -1,8 +1,11 @@
+import copy
 import errno
 import json
+import logging
 import os
 import shutil
 import tracemalloc
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,9 +15,19 @@ import torch
 import zarr
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from fastpipe import ChunkDataset, FastpipeWarning, ImageFiles, StoreError, open_arrays, to_zarr
+from fastpipe import (
+    ChunkDataset,
+    ChunkLoader,
+    FastpipeWarning,
+    ImageFiles,
+    PreloadedDataset,
+    StoreError,
+    open_arrays,
+    to_zarr,
+)
 from fastpipe.batches.nested import leaves
 from fastpipe.convert.draft import Draft
+from fastpipe.convert.stamp import stamp_of
 from tests.convert.datasets import Pictures, assert_same_samples, snapshot
 from tests.processes import run_fresh
 
@@ -142,11 +155,41 @@ def images_in(folder, values):
     return ImageFiles(files, resize=(1, 1))
 
 
+class Annotated:
+    """Keeps its values in an object that is no dataset, as torchvision's COCO datasets do."""
+
+    def __init__(self, rows):
+        self.annotations = SimpleNamespace(rows=rows, log=logging.getLogger(__name__))
+
+    def __len__(self):
+        return len(self.annotations.rows)
+
+    def __getitem__(self, index):
+        return self.annotations.rows[index].value
+
+
+@dataclass(slots=True)
+class Row:
+    value: int
+
+
+class Relabelled(ChunkDataset):
+    def __init__(self, folder, values):
+        super().__init__(stored_in(folder, range(12)))
+        self.values = values
+
+    def __getitem__(self, index):
+        return self.values[index]
+
+
 MEMORY = {}
 EDITED = {
     "list": lambda _, values: values,
     "tensor": lambda _, values: Subset(TensorDataset(torch.tensor(values)), range(12)),
     "files": Files,
+    "a plain object": lambda _, values: Annotated([*map(Row, values)]),
+    "a subclass's list": Relabelled,
+    "preloaded": lambda _, values: PreloadedDataset(torch.tensor(values), "cpu"),
     "images": images_in,
     "store": stored_in,
     "store in memory": lambda _, values: ChunkDataset(array_at(MEMORY, values)),
@@ -175,6 +218,24 @@ def test_an_edit_to_a_row_that_is_not_recomputed_is_noticed(tmp_path, out, monke
     values[3] = 33
     with pytest.warns(FastpipeWarning, match="8 rows .* starts again"):
         assert_same_samples(write(99), values)
+
+
+CAT, DOG = np.eye(2)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ([[1, 2], [3]], [[1], [2, 3]]),
+        ([None, 1], [1, None]),
+        ({"a.png": 1}, {"b.png": 1}),
+        ([CAT, DOG, CAT], [CAT, DOG, DOG]),
+    ],
+    ids=["ragged", "gaps", "keys", "repeats"],
+)
+def test_labels_that_only_move_change_the_stamp(out, before, after):
+    stamps = [stamp_of(OwnDataset(it), out) for it in (before, copy.deepcopy(before), after)]
+    assert stamps[0] == stamps[1] != stamps[2]
 
 
 @pytest.mark.parametrize(("chunk", "stored"), [(3, None), (3, b""), (11, b"")])
@@ -292,6 +353,9 @@ SOURCES = {
     "zarr array": lambda path: zarr.open_group(str(path), mode="r")["data/state"],
     "holds a group": lambda path: OwnDataset({"root": zarr.open_group(str(path), mode="r")}),
     "holds a path": lambda path: OwnDataset(str(path)),
+    "holds many": lambda path: OwnDataset([*range(3000), path]),
+    "open_arrays": lambda path: OwnDataset(open_arrays(path)),
+    "a loader's samples": lambda path: (batch["state"][0] for batch in ChunkLoader(path, 1)),
 }
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fastpipe.formats.images.source import USUAL_SUFFIXES
-from fastpipe.loaders.generators import objects_held_by
 from fastpipe.support.extras import is_from
+from fastpipe.support.held import objects_held_by
 
 _DEPTH = 5  # a Subset, a ConcatDataset, its list, a dataset and its paths
 

@@ -15,10 +15,11 @@ from fastpipe.formats.arrays.array import ReadOnlyNode
 from fastpipe.formats.arrays.selection import Places
 from fastpipe.formats.cache import ON_READ
 from fastpipe.formats.protocol import StoredArray
-from fastpipe.loaders.generators import Generators, objects_held_by
+from fastpipe.loaders.generators import Generators
 from fastpipe.loaders.per_sample.sample_buffer import slot_bytes_for
 from fastpipe.plan import Integers
 from fastpipe.plan.hashing import derive_key
+from fastpipe.support.held import objects_held_by
 
 _PAIRS = 6
 _SHARED = ("fastpipe.", "zarr.", "h5py.", "_thread", "_io")  # modules of arrays, locks and files

@@ -6,10 +6,8 @@ datasets too, since each rank may shuffle or augment in its own way.
 """
 
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
-from itertools import islice
-from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -17,11 +15,12 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from fastpipe.batches.nested import leaves
-from fastpipe.loaders.generators import objects_held_by
 from fastpipe.loaders.ranks import group_size, require_different
 from fastpipe.loaders.samplers import is_accelerates, samplers_of, takes_every_sample
 from fastpipe.plan.sampled import COMPARED_AT, length_of
+from fastpipe.support.held import SCALARS, objects_held_by, parts_of
 
+_DEPTH = 5  # a Subset, its dataset, a list, a sample and its file's name
 _ITEMS_COMPARED = 16  # about so many of a list, or rows of an array
 _VALUES_COMPARED = 4096
 _FIX = (
@@ -63,24 +62,20 @@ class OverlapCheck:
         dataset, batches = self._loader.dataset, self._loader.batch_sampler
         shares: list[object] = [] if None in digests else [digests]
         if type(batches).__name__ == "BatchSampler" and takes_every_sample(batches.sampler):
-            shares.append((len(dataset), _digest(objects_held_by(dataset, 3))))
+            shares.append((len(dataset), _digest(dataset)))
         fix = _STREAM_FIX if isinstance(dataset, IterableDataset) else _FIX
         require_different("a wrapped DataLoader", shares, fix)
         self._is_due = False
 
 
-def _digest(values: Iterable[Any]) -> int | None:
+def _digest(held: Any) -> int | None:
     """Of some elements of each array, list, name or number. None if there are none of those."""
     found: list[Any] = []
-    for value in values:
+    for value in objects_held_by(held, _DEPTH, partial(parts_of, most=_ITEMS_COMPARED)):
         if isinstance(value, torch.Tensor | np.ndarray) and not getattr(value, "is_sparse", False):
             rows = value[:: len(value) // _ITEMS_COMPARED | 1] if value.ndim else value
             flat = rows.reshape(-1)
             found.append(flat[:: len(flat) // _VALUES_COMPARED | 1].tolist())
-        elif isinstance(value, list | tuple):
-            found.append(_digest(value[:: len(value) // _ITEMS_COMPARED | 1]))
-        elif isinstance(value, dict):
-            found.append(_digest(islice(value.values(), _ITEMS_COMPARED)))
-        elif isinstance(value, str | bytes | int | float | range | PathLike):
+        elif isinstance(value, (*SCALARS, range)):
             found.append(value)
-    return zlib.crc32(repr(found).encode()) if any(it is not None for it in found) else None
+    return zlib.crc32(repr(found).encode()) if found else None
