@@ -170,8 +170,13 @@ def test_labels_from_pandas(tmp_path):
     part = table.iloc[:0:-1]
     assert ImageFiles(part.path, part.y.astype("Int64")).targets == [2, 1]
     assert ImageFiles(part.path, part.id).targets == ["b", "a"]
-    with pytest.warns(FastpipeWarning, match="Is that the table's order"):
-        ImageFiles(tmp_path, table.y)
+    for source in (tmp_path, tmp_path / "*.png"):
+        with pytest.raises(ValueError, match=r"index has no file names.*set_index"):
+            ImageFiles(source, table.y)
+    for column in (table.id.array, pandas.Index(table.id)):  # these have no index to go by
+        assert ImageFiles(tmp_path, column).targets == ["c", "a", "b"]
+    write(tmp_path, "n/9.png", "n/10.png")
+    assert ImageFiles(tmp_path / "n", pandas.Series([1, 2], [9, 10]).to_dict()).targets == [2, 1]
 
 
 def test_a_selection_has_its_own_paths_and_targets(tiles):

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastpipe.errors import warn
 from fastpipe.formats.images.listing import FoundImages
 from fastpipe.stores.globs import natural_order
 from fastpipe.support.extras import is_from
@@ -22,8 +21,14 @@ def pair_labels(listing: FoundImages, labels: Any) -> NDArray[Any] | None:
     if labels is None:
         sizes = list((listing.class_sizes or {}).values())
         return np.arange(len(sizes), dtype=np.int64).repeat(sizes) if sizes else None
-    is_table = is_from(type(labels), "pandas")
-    if is_table and listing.listed is None and labels.index.inferred_type == "string":
+    if is_from(type(labels), "pandas") and hasattr(labels, "iloc") and listing.listed is None:
+        if labels.index.inferred_type != "string":
+            raise ValueError(
+                "labels is a pandas table whose index has no file names, so it is not clear which "
+                f"file in {listing.name} each row is for. Index it by the column of file names, "
+                'as in table.set_index("file")["label"], with .to_dict() after that if the names '
+                "are numbers. Or give a list of paths in the table's order."
+            )
         return _as_array(labels)[_places_by_name(listing, list(labels.index))]
     if isinstance(labels, Mapping):
         return _as_array(list(labels.values()))[_places_by_name(listing, list(labels))]
@@ -34,11 +39,6 @@ def pair_labels(listing: FoundImages, labels: Any) -> NDArray[Any] | None:
     if listing.listed:
         return values.compress(listing.listed, axis=0)
     _refuse_unpadded_numbers(listing.names)
-    if is_table:
-        warn(
-            f"The table's labels are paired with the files in sorted order, from {listing.names[0]}"
-            f" on. Is that the table's order? {_SAFE_WAYS}"
-        )
     return values
 
 
