@@ -5,36 +5,19 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path, PurePosixPath
 
-_CGROUPS = Path("/sys/fs/cgroup")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
+from fastpipe.support.cgroups import cpu_quota
 
 
 def usable_cores() -> int:
     """This rank's share of the cores, under CPU affinity and a container's quota."""
     allowed = _affinity(0)
     ranks, shared = next((found for found in _launchers() if found[0] > 1), (1, allowed))
-    quotas = (
-        *cgroup_limits("", "cpu.max"),
-        *cgroup_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
-    )
-    quota = min((time / period for time, period in quotas if time > 0), default=math.inf)
-    return max(1, math.ceil(min(allowed, shared // ranks, quota / ranks)))
+    return max(1, math.ceil(min(allowed, shared // ranks, cpu_quota() / ranks)))
 
 
 def ranks_on_machine() -> int:
     return next((ranks for ranks, _ in _launchers() if ranks > 1), 1)
-
-
-def cgroup_limits(controller: str, *files: str) -> Iterator[list[int]]:
-    """The numbers in these files, for this process's cgroup and each above it that sets a limit."""
-    own = _own_cgroup(controller)
-    for group in (own, *own.parents):
-        folder = _CGROUPS / controller / group
-        with suppress(OSError, ValueError):  # no such controller, or "max"
-            yield [int(word) for file in files for word in (folder / file).read_text().split()]
 
 
 def _launchers() -> Iterator[tuple[int, int]]:
@@ -90,12 +73,3 @@ def _affinity(process: int) -> int:
         return len(os.sched_getaffinity(process))
     except OSError:  # the parent has gone
         return 1
-
-
-def _own_cgroup(controller: str) -> PurePosixPath:
-    with suppress(OSError, ValueError):
-        for line in _OWN_CGROUPS.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controller in controllers.split(","):
-                return PurePosixPath(path.lstrip("/"))
-    return PurePosixPath()

@@ -1,7 +1,6 @@
 """The memory that loaders may take beyond their default: a quarter of the machine's, among all."""
 
 import getpass
-import math
 import os
 import tempfile
 import weakref
@@ -10,7 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from fastpipe.support.cpus import cgroup_limits, ranks_on_machine
+from fastpipe.support.cgroups import memory_limits
+from fastpipe.support.cpus import ranks_on_machine
 
 DEFAULT_MEMORY = 2 * 2**30
 
@@ -61,5 +61,4 @@ def _release(file: Path, process: int) -> None:
 
 
 def _machine_memory() -> int:
-    limits = (*cgroup_limits("", "memory.max"), *cgroup_limits("memory", "memory.limit_in_bytes"))
-    return int(min(psutil.virtual_memory().total, *(limit for (limit,) in limits), math.inf))
+    return int(min([psutil.virtual_memory().total, *(limit for limit, _ in memory_limits())]))

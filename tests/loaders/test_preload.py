@@ -237,10 +237,14 @@ def test_the_size_that_counts_is_the_one_after_the_transform(monkeypatch):
     assert small[0] == 99
 
 
-def test_a_containers_limit_counts(tmp_path, monkeypatch):
-    (tmp_path / "memory.max").write_text("5000\n")
-    (tmp_path / "memory.stat").write_text("anon 1000\nfile 3000\n")
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+@pytest.mark.parametrize("group", ["", "slurm/job"], ids=["a container's", "a job's"])
+def test_a_cgroups_limit_counts(tmp_path, monkeypatch, group):
+    (tmp_path / group).mkdir(parents=True, exist_ok=True)
+    (tmp_path / group / "memory.max").write_text("5000\n")
+    (tmp_path / group / "memory.stat").write_text("anon 1000\nfile 3000\n")
+    (tmp_path / "own").write_text(f"0::/{group}/task\n" if group else "0::/\n")
+    monkeypatch.setattr("fastpipe.support.cgroups._CGROUPS", tmp_path)
+    monkeypatch.setattr("fastpipe.support.cgroups._OWN_CGROUPS", tmp_path / "own")
     assert memory.free_memory(torch.device("cpu")) == 4000
 
 

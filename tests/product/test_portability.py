@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fastpipe.support import cpus
+from fastpipe.support import cgroups, cpus
 from fastpipe.support.sizes import parse_size, size_argument
 from tests.processes import run_fresh
 
@@ -71,7 +71,7 @@ def test_threads_respect_affinity_quotas_and_ranks(
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(cpus, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(cgroups, "_CGROUPS", tmp_path)
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
     if ranks:

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from fastpipe.support import cpus
+from fastpipe.support import cgroups, cpus
 
 SRUN = {"SLURM_JOB_ID": 1, "SLURM_STEP_ID": 0}
 
@@ -20,8 +20,8 @@ def machine(monkeypatch, tmp_path):
             os, "sched_getaffinity", lambda pid: range(parents if pid else own), raising=False
         )
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
-        monkeypatch.setattr(cpus, "_CGROUPS", tmp_path)
-        monkeypatch.setattr(cpus, "_OWN_CGROUPS", tmp_path / "own")
+        monkeypatch.setattr(cgroups, "_CGROUPS", tmp_path)
+        monkeypatch.setattr(cgroups, "_OWN_CGROUPS", tmp_path / "own")
 
     return set_up
 
