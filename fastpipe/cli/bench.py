@@ -11,8 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.table import Table
 
 from fastpipe.batches.nested import leaves, leaves_with_paths, path_name
 from fastpipe.datasets.chunked import ChunkDataset
@@ -33,7 +31,7 @@ from fastpipe.selfcheck.timing.naive import (
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
 from fastpipe.support.sizes import format_size
-from fastpipe.support.wording import rate
+from fastpipe.support.wording import aligned, rate
 
 _SYNTHETIC_FRAMES = 5000
 _SYNTHETIC_MEMORY = "384MiB"  # under half the data, so that the loader has to stream
@@ -61,22 +59,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    console = Console(markup=False, highlight=False, emoji=False)
     if arguments.store is not None:
-        return _compare(arguments.store, arguments, console)
+        return _compare(arguments.store, arguments)
     from fastpipe.reference.robot_store import make_robot_store
 
     arguments.memory = arguments.memory or _SYNTHETIC_MEMORY
     if not arguments.window and not arguments.keys:
         arguments.window = [("action", 50)]
     with tempfile.TemporaryDirectory(prefix="fastpipe-bench-") as folder:
-        console.print(f"Writing a synthetic store of {arguments.frames:,} frames, four cameras.")
+        print(f"Writing a synthetic store of {arguments.frames:,} frames, four cameras.")
         path = Path(folder, "robot.zarr")
         make_robot_store(path, arguments.frames, codec="blosc-lz4", chunk_frames=40)
-        return _compare(str(path), arguments, console)
+        return _compare(str(path), arguments)
 
 
-def _compare(store: str, arguments: argparse.Namespace, console: Console) -> int:
+def _compare(store: str, arguments: argparse.Namespace) -> int:
     windows = {name: range(rows) for name, rows in arguments.window or ()}
     dataset = ChunkDataset(store, arguments.keys, windows=windows)
     images = None
@@ -88,15 +85,15 @@ def _compare(store: str, arguments: argparse.Namespace, console: Console) -> int
         ChunkLoader, dataset, arguments.batch_size, shuffle=True, memory=arguments.memory
     )
     loader = ours()
-    console.print(repr(loader), soft_wrap=True)
-    console.print(f"Decoding path: {decoding_path()}")
-    baseline, label = (images, "Pillow DataLoader") if images else _baseline(dataset, console)
+    print(loader, flush=True)
+    print(f"Decoding path: {decoding_path()}")
+    baseline, label = (images, "Pillow DataLoader") if images else _baseline(dataset)
     with loader:
         difference = _first_difference(loader, baseline)
     if difference:
-        console.print(f"The loaders disagree on {difference}. Please report this.")
+        print(f"The loaders disagree on {difference}. Please report this.")
         return 1
-    console.print("Both loaders give the same samples.")
+    print("Both loaders give the same samples.")
     results = {}
 
     def run_one(name: str, make: Callable[[], Any], epochs: Any) -> None:
@@ -115,11 +112,11 @@ def _compare(store: str, arguments: argparse.Namespace, console: Console) -> int
         run_one(_FIRST, ours, "first")
         if results[_FIRST].epochs >= 1:
             run_one(_LATER, ours, "later")
-    _print_results(results, console)
+    _print_results(results)
     return 0
 
 
-def _baseline(dataset: ChunkDataset, console: Console) -> tuple[Any, str]:
+def _baseline(dataset: ChunkDataset) -> tuple[Any, str]:
     reason = "No general library reads this format"
     if (library := library_of(dataset)) is not None:
         try:
@@ -128,9 +125,7 @@ def _baseline(dataset: ChunkDataset, console: Console) -> tuple[Any, str]:
             reason = f"{library} cannot serve as the baseline ({type(error).__name__}: {error})"
         else:
             return NaiveDataset(dataset), "Naive DataLoader"
-    console.print(
-        f"{reason}, so the baseline is fastpipe's own ChunkDataset in a DataLoader.", soft_wrap=True
-    )
+    print(f"{reason}, so the baseline is fastpipe's own ChunkDataset in a DataLoader.")
     return dataset, "DataLoader"
 
 
@@ -161,34 +156,33 @@ def _same(ours: Any, expected: Any, of_images: bool) -> bool:
     return alike and np.array_equal(ours.numpy(), expected.numpy(), equal_nan=True)
 
 
-def _print_results(results: dict[str, Result], console: Console) -> None:
+def _print_results(results: dict[str, Result]) -> None:
     baselines = [item for item in results.items() if item[0] not in (_FIRST, _LATER)]
     best_name, best = max(baselines, key=lambda item: item[1].samples_per_second)
-    table = Table("Loader", box=None, pad_edge=False)
-    for heading in ("Samples/s", "CPU ms/sample", "Peak memory", "Epochs"):
-        table.add_column(heading, justify="right")
-    for name, result in results.items():
-        table.add_row(
+    table = [["Loader", "Samples/s", "CPU ms/sample", "Peak memory", "Epochs"]]
+    table += (
+        [
             name,
             rate(result.samples_per_second),
             f"{1000 * result.cpu_seconds_per_sample:.3f}",
             format_size(result.peak_bytes),
             f"{result.epochs:.2f}",
-        )
-    console.print("", table, "", sep="\n")
+        ]
+        for name, result in results.items()
+    )
+    print("", *aligned(table), "", sep="\n")
     first, later = (
         results[name].samples_per_second / best.samples_per_second if name in results else None
         for name in (_FIRST, _LATER)
     )
-    console.print(
+    print(
         f"On {usable_cores()} core(s), ChunkLoader's first epoch is {first:,.1f} x as fast as the "
-        f"best baseline ({best_name}).",
-        soft_wrap=True,
+        f"best baseline ({best_name})."
     )
     if later is None:
-        console.print("Later epochs were not reached. Raise --seconds to time them too.")
+        print("Later epochs were not reached. Raise --seconds to time them too.")
     else:
-        console.print(
+        print(
             f"Later epochs, which find some or all of the data decoded, are {later:,.1f} x as fast."
         )
 

@@ -28,7 +28,7 @@ from fastpipe.native import decoding_path
 from fastpipe.support.cpus import usable_cores
 from fastpipe.support.progress import progress_bar
 from fastpipe.support.sizes import format_size, size_argument
-from fastpipe.support.wording import duration, printable, printable_lines
+from fastpipe.support.wording import aligned, duration, printable, printable_lines
 
 _MOST_LISTED = 40
 _REMOTE_THREADS = 32
@@ -147,11 +147,8 @@ def _print_table(entries: list[_Listing]) -> None:
                 duration(cost.decode_seconds) if cost else "-",
                 "native" if array.described() else "tuned" if layout.is_tuned else "fallback",
             ]
-        cells = [path or "(array)", *cells, *[""] * (len(table[0]) - 1 - len(cells))]
-        table.append(list(map(printable, cells)))
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        table.append([path or "(array)", *cells, *[""] * (len(table[0]) - 1 - len(cells))])
+    print(*aligned(table, left=len(table[0])), sep="\n")
 
 
 def _report_samples(dataset: ChunkDataset, entries: list[_Listing]) -> list[str]:

@@ -1,7 +1,7 @@
-"""Durations, rates and speed-ups as text, and helpers for lines of progress."""
+"""Durations, rates, speed-ups and tables as text, and helpers for lines of progress."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 Log = Callable[[str], object]
 
@@ -46,3 +46,16 @@ def printable(text: object) -> str:
 def printable_lines(text: object) -> str:
     """Later lines are indented, so that none can pass for a message of its own."""
     return "\n  ".join(map(printable, str(text).split("\n")))
+
+
+def aligned(table: Iterable[Iterable[str]], left: int = 1) -> list[str]:
+    """A line for each row, with the first `left` columns flush left and the others flush right."""
+    rows = [list(map(printable, row)) for row in table]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if column < left else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]

@@ -28,7 +28,7 @@ before, modules = settings(), set(sys.modules)
 import fastpipe
 assert set(sys.modules) - modules == {"fastpipe"}
 from fastpipe import GPUPrefetcher, MultiCameraPipeline, PreloadedLoader, ChunkLoader, diagnose
-heavy = {"zarr", "nvidia.dali", "PIL", "fsspec", "rich", "fastpipe.reference"}
+heavy = {"zarr", "nvidia.dali", "PIL", "fsspec", "fastpipe.reference"}
 assert not heavy & (set(sys.modules) - modules)
 assert settings() == before
 """

@@ -3,7 +3,7 @@
 import textwrap
 
 from fastpipe.diagnosis.report.outline import FigureTable, Outline
-from fastpipe.support.wording import printable
+from fastpipe.support.wording import aligned, printable
 
 _WIDTH = 88
 _BAR = 12
@@ -30,16 +30,7 @@ def as_text(report: Outline) -> str:
 
 def table_lines(table: FigureTable, left: int = 1) -> list[str]:
     """The title, the headings and the rows, with the first `left` columns flush left."""
-    rows = [[printable(cell) for cell in row] for row in (table.headings, *table.rows)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [table.title]
-    for row in rows:
-        cells = (
-            cell.ljust(width) if column < left else cell.rjust(width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        lines.append(("  " + "  ".join(cells)).rstrip())
-    return lines
+    return [table.title, *(f"  {line}" for line in aligned([table.headings, *table.rows], left))]
 
 
 def _wrap(text: str, start: str = "") -> str:
