@@ -17,6 +17,15 @@ from fastpipe.selfcheck.workloads.planted import (
 )
 
 
+class BusySamples(CostlySamples):
+    """Each takes 40,000 turns of a Python loop to load."""
+
+    def __getitem__(self, index):
+        for _ in range(40_000):
+            pass
+        return super().__getitem__(index)
+
+
 def on_the_cpu(plant):
     return wraps(plant)(lambda folder: plant(torch.device("cpu")))
 
@@ -43,15 +52,14 @@ def lightning_batch_of_two(folder):
             return torch.optim.AdamW(self.parameters(), lr=1e-4)
 
     module = Module()
-    loader = DataLoader(CostlySamples((4, 16), spins=40_000), batch_size=2)
-    return PlantedLoop(
-        loader, module, {"device": "cpu"}, train(loader, module, torch.optim.AdamW).step
-    )
+    loader = DataLoader(BusySamples((4, 16)), batch_size=2)
+    module.plain_step = train(loader, module, torch.optim.AdamW).step  # for timing it by hand
+    return PlantedLoop(loader, module, {"device": "cpu"})
 
 
 def slow_repository(folder):
     """The same model as `fast_repository`, behind a dataset that works hard for each sample."""
-    return train(DataLoader(CostlySamples((512,), spins=40_000), batch_size=256), layers(512, 3))
+    return train(DataLoader(BusySamples((512,)), batch_size=256), layers(512, 3))
 
 
 def fast_repository(folder):

@@ -28,7 +28,7 @@ def seconds_per_step(batches, step, seconds):
 
 def gain_without_loader(loop, seconds):
     """Plain training with the loader, between two runs on a list. Shares no code with diagnose."""
-    step = loop.plain_step or loop.step
+    step = getattr(loop.step, "plain_step", loop.step)
     ready = cycle(list(islice(loop.loader, WORKER_TURN)))
     seconds_per_step(ready, step, seconds / 20)
     before = seconds_per_step(ready, step, seconds / 4)

@@ -85,7 +85,7 @@ def _compare(store: str, arguments: argparse.Namespace) -> int:
         ChunkLoader, dataset, arguments.batch_size, shuffle=True, memory=arguments.memory
     )
     loader = ours()
-    print(loader, flush=True)
+    print(loader)
     print(f"Decoding path: {decoding_path()}")
     baseline, label = (images, "Pillow DataLoader") if images else _baseline(dataset)
     with loader:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from fastpipe.datasets.keys import array_called, parse_keys
 from fastpipe.errors import StoreError
 from fastpipe.formats.protocol import Shapes, Source, ask_each
-from fastpipe.support.arguments import list_choices
+from fastpipe.support.arguments import comma_list, list_choices
 from fastpipe.support.extras import is_from
 
 _FEW_ROWS = 16  # as in a calibration, or a mean for each joint
@@ -143,5 +143,4 @@ def _per_frame(source: Source, shapes: Shapes, rows: int, padded: bool) -> list[
 
 
 def _listed(shapes: Shapes) -> str:
-    items = [f"{name!r} ({shape[0]} rows)" for name, shape in shapes.items()]
-    return ", ".join(items[:30]) + (f" and {len(items) - 30} more" if len(items) > 30 else "")
+    return comma_list([f"{name!r} ({shape[0]} rows)" for name, shape in shapes.items()])

@@ -8,8 +8,7 @@ from fastpipe.formats.codecs.images import MOST_PIXELS
 from fastpipe.formats.images.source import ImageSource
 from fastpipe.plan import Integers
 from fastpipe.plan.samples import SampleIndex
-from fastpipe.support.arguments import whole_number
-from fastpipe.support.fitting import check_fit
+from fastpipe.support.fitting import check_fit, frame_size
 
 
 class ImageFiles(ChunkDataset):
@@ -35,8 +34,10 @@ class ImageFiles(ChunkDataset):
         resize: int | tuple[int, int] | None = None,
         fit: str = "stretch",
     ) -> None:
-        size, fit = None if resize is None else _size(resize), check_fit(fit, resize)
-        self._source = ImageSource(source, labels, size, fit)
+        size = None if resize is None else frame_size(resize, "resize")
+        if size and size[0] * size[1] > MOST_PIXELS:
+            raise ValueError(f"resize={resize!r} is past the limit of {MOST_PIXELS:,} pixels")
+        self._source = ImageSource(source, labels, size, check_fit(fit, resize))
         self._lists: dict[str, tuple[SampleIndex, list[Any]]] = {}
         if self._source.classes:
             self.classes = self._source.classes
@@ -64,13 +65,3 @@ class ImageFiles(ChunkDataset):
         if name not in self._lists or self._lists[name][0] is not self.index:
             self._lists = self._lists | {name: (self.index, of_rows(self.index.anchors().rows))}
         return self._lists[name][1]
-
-
-def _size(resize: Any) -> tuple[int, int]:
-    sides = resize if isinstance(resize, tuple | list) else (resize, resize)
-    if len(sides) != 2:
-        raise TypeError(f"resize must be a side, or (height, width); got {resize!r}")
-    height, width = (whole_number(side, "each side in resize", least=1) for side in sides)
-    if height * width > MOST_PIXELS:
-        raise ValueError(f"resize={resize!r} is past the limit of {MOST_PIXELS:,} pixels")
-    return height, width

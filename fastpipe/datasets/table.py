@@ -18,6 +18,7 @@ from fastpipe.datasets.meaning import Coordinate, CoordinateReader, check_axes
 from fastpipe.errors import StoreError
 from fastpipe.formats import Source, StoredArray, cf
 from fastpipe.formats.abilities import Fetchable
+from fastpipe.formats.codecs.image_headers import JPEG_MAGIC
 from fastpipe.formats.converted import Cast, PadWithZeros, converted
 from fastpipe.formats.protocol import StoredEpisodes, ask_each
 from fastpipe.plan import Integers
@@ -26,7 +27,6 @@ from fastpipe.support.parallel import map_concurrently
 
 _DECODED = "decoded, which decode_cf=False undoes"
 _ALIGNED = "sources aligned, which may_differ='*' undoes"
-_JPEG_START = b"\xff\xd8\xff"
 
 _BySource = list[StoredEpisodes | None]
 
@@ -261,7 +261,7 @@ def _of_one_width(arrays: list[StoredArray]) -> list[StoredArray]:
     by_width = sorted((a for a in arrays if a.shape[0]), key=lambda array: array.shape[1])
     if len({array.shape[1] for array in arrays}) == 1 or not by_width:
         return arrays
-    if any(by_width[at].new_band(0)[0, :3].tobytes() != _JPEG_START for at in (0, -1)):
+    if any(by_width[at].new_band(0)[0, :3].tobytes() != JPEG_MAGIC for at in (0, -1)):
         return arrays
     width = max(array.shape[1] for array in arrays)
     pad = PadWithZeros(width)

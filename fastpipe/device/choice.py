@@ -23,7 +23,7 @@ def parse_device(device: DeviceLike) -> torch.device | None:
 
 def resolve_device(device: DeviceLike = None) -> torch.device:
     """The device itself, equal to the `.device` of the tensors on it. Call on the user's thread."""
-    chosen = parse_device(device) or torch.device(_accelerator())
+    chosen = parse_device(device) or torch.device(accelerator() or "cpu")
     if chosen.type == "cuda":
         return _cuda_device(chosen)
     if chosen.type == "cpu":
@@ -34,12 +34,10 @@ def resolve_device(device: DeviceLike = None) -> torch.device:
         raise _unavailable(chosen, str(error).splitlines()[0]) from None
 
 
-def _accelerator() -> str:
-    if torch.cuda.is_available():
-        return "cuda"
-    if torch.backends.mps.is_available():
-        return "mps"
-    return "xpu" if torch.xpu.is_available() else "cpu"
+def accelerator() -> str | None:
+    """The kind of device that this machine has, found without initialising it."""
+    backends = {"cuda": torch.cuda, "mps": torch.backends.mps, "xpu": torch.xpu}
+    return next((name for name, backend in backends.items() if backend.is_available()), None)
 
 
 def _cuda_device(chosen: torch.device) -> torch.device:

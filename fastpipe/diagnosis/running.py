@@ -12,6 +12,7 @@ from torch import nn
 
 from fastpipe.batches.tensors import tensors_in
 from fastpipe.device import DeviceLike, resolve_device
+from fastpipe.device.choice import accelerator
 from fastpipe.device.memory import free_memory
 from fastpipe.diagnosis.measure import environment, lightning
 from fastpipe.diagnosis.measure.batch_stream import BatchStream
@@ -156,6 +157,6 @@ def _device_in_use(model: nn.Module | None, batch: Any) -> torch.device:
             current = torch.cuda.current_device()
             if used:
                 return torch.device("cuda", current if current in used else used[0])
-        elif environment.accelerator() == "mps" and torch.mps.current_allocated_memory():
+        elif accelerator() == "mps" and torch.mps.current_allocated_memory():
             return resolve_device("mps")
     return torch.device("cpu")

@@ -14,6 +14,7 @@ from fastpipe.formats.zarr.writing import CODECS, NEWEST_FORMAT, create_array, o
 from fastpipe.reference.scene import CAMERAS, Scene
 from fastpipe.support.arguments import one_of, whole_number
 from fastpipe.support.cpus import usable_cores
+from fastpipe.support.fitting import frame_size
 from fastpipe.support.parallel import map_ahead
 from fastpipe.support.progress import progress_bar
 
@@ -42,8 +43,7 @@ def make_robot_store(
     Only an empty folder, or a store that this function made, is replaced.
     """
     frames = whole_number(frames, "frames", 1)
-    sides = image_size if isinstance(image_size, tuple | list) else (image_size, image_size)
-    height, width = (whole_number(side, "image_size", 4) for side in sides)
+    height, width = frame_size(image_size, "image_size", least=4)
     episode_frames = whole_number(episode_frames, "episode_frames", 1)
     chunk_frames = whole_number(chunk_frames, "chunk_frames", 1)
     one_of(codec, "codec", CODECS)

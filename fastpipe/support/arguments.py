@@ -2,10 +2,10 @@
 
 import difflib
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-_MOST_CHOICES_LISTED = 30
+_MOST_LISTED = 30
 
 
 def whole_number(value: Any, name: str, least: int | None = 0) -> int:
@@ -19,13 +19,17 @@ def whole_number(value: Any, name: str, least: int | None = 0) -> int:
     return number
 
 
+def comma_list(items: Sequence[str]) -> str:
+    """For a message, so a long list is cut short."""
+    more = len(items) - _MOST_LISTED
+    return ", ".join(items[:_MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+
+
 def list_choices(wrong: object, choices: Iterable[object]) -> str:
     """The end of an error message: the nearest choice, then all of them."""
     names = [str(choice) for choice in choices]
     nearest = difflib.get_close_matches(str(wrong), names, n=1)
-    listed = ", ".join(map(repr, names[:_MOST_CHOICES_LISTED])) or "none"
-    if len(names) > _MOST_CHOICES_LISTED:
-        listed += f" and {len(names) - _MOST_CHOICES_LISTED} more"
+    listed = comma_list([*map(repr, names)]) or "none"
     return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Choices: {listed}."
 
 

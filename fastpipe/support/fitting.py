@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from fastpipe.support.arguments import one_of
+from fastpipe.support.arguments import one_of, whole_number
 
 FITS = ("stretch", "cover", "contain")
 
@@ -15,10 +15,19 @@ class Fitted(NamedTuple):
     place: tuple[slice, slice]
 
 
-def check_fit(fit: Any, resize: object, name: str = "fit") -> str:
+def frame_size(value: Any, name: str, least: int = 1) -> tuple[int, int]:
+    """An argument that is (height, width), or the side of a square."""
+    sides = value if isinstance(value, tuple | list) else (value, value)
+    if len(sides) != 2:
+        raise TypeError(f"{name} must be a side, or (height, width); got {value!r}")
+    height, width = (whole_number(side, f"each side in {name}", least) for side in sides)
+    return height, width
+
+
+def check_fit(fit: Any, resize: object) -> str:
     """`fit`, which must be one of `FITS`, and means nothing without `resize`."""
-    if one_of(fit, name, FITS) != "stretch" and resize is None:
-        raise ValueError(f"{name}={fit!r} says how a frame meets resize, so give resize too")
+    if one_of(fit, "fit", FITS) != "stretch" and resize is None:
+        raise ValueError(f"fit={fit!r} says how a frame meets resize, so give resize too")
     return str(fit)
 
 

@@ -34,7 +34,7 @@ def parts_of(value: Any, most: int = sys.maxsize) -> list[Any]:
         parts += base.__getitem__(value, slice(None, None, base.__len__(value) // most | 1))
     elif issubclass(kind, GeneratorType):
         parts += inspect.getgeneratorlocals(value).values()
-    elif not parts and (issubclass(kind, Iterator) or getattr(kind, "__slots__", ())):
+    elif not parts and (issubclass(kind, Iterator) or getattr(kind, "__slots__", None)):
         parts = gc.get_referents(value)  # what map() or iter() reads, or the slots' values
     return parts
 

@@ -12,7 +12,6 @@ from fastpipe.batches.nested import path_name
 from fastpipe.batches.stacking import Stack, Stacker, assemble
 from fastpipe.datasets.bulk import workers
 from fastpipe.datasets.bulk.arrays import Arrays
-from fastpipe.support.arguments import whole_number
 from fastpipe.support.cached import cached_property
 
 # A flip with probability one half shows in two reads of 16 samples all but once in 65,536 times.
@@ -33,7 +32,7 @@ class SampleReader:
     """
 
     def __init__(self, source: Any, num_workers: int = 0, *, joins_lists: bool = False) -> None:
-        self._workers = whole_number(num_workers, "num_workers")
+        self._workers = num_workers
         self._arrays = Arrays.find(source)
         self._source, self._joins_lists = source, joins_lists
         self._forking = workers.can_fork()

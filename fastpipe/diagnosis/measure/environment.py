@@ -14,6 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import fastpipe
+from fastpipe.device.choice import accelerator
 from fastpipe.diagnosis.measure.measurements import BatchValue, Setting, Setup
 from fastpipe.support.cpus import usable_cores
 
@@ -64,12 +65,6 @@ def describe_setup(
         name: os.environ[name] for name in _VARIABLES if name in os.environ
     }
     return Setup(batch, loader, _model(model), _machine(device), _versions(), _flags(), environment)
-
-
-def accelerator() -> str | None:
-    """The kind of device that this machine has, found without initialising it."""
-    backends = {"cuda": torch.cuda, "mps": torch.backends.mps, "xpu": torch.xpu}
-    return next((name for name, backend in backends.items() if backend.is_available()), None)
 
 
 class AutocastListener(TorchFunctionMode):

@@ -118,13 +118,13 @@ def loader_with_workers(
         )
 
 
-def best_worker_count(dataset: Any, batch_size: int, shuffle: bool, seconds: float = 1) -> int:
-    """The fastest count, each tried for `seconds`. At least one, so loading overlaps the step."""
+def best_worker_count(dataset: Any, batch_size: int, shuffle: bool) -> int:
+    """The fastest count, each tried for a second. At least one, so loading overlaps the step."""
 
     def rate(workers: int) -> float:
         def make() -> Any:
             return loader_with_workers(dataset, batch_size, shuffle, workers)
 
-        return measure(make, seconds, lambda _: None).samples_per_second
+        return measure(make, 1, lambda _: None).samples_per_second
 
     return max(filter(None, worker_counts()), key=rate)

@@ -17,17 +17,14 @@ class PlantedLoop:
     loader: Any
     step: Any
     arguments: dict[str, Any] = field(default_factory=dict)  # for diagnose
-    plain_step: Any = None  # a function that trains, if `step` is a LightningModule
 
 
 class CostlySamples(Dataset[tuple[torch.Tensor, int]]):
-    """Random samples that take `sleep` seconds and `spins` turns of a Python loop to load."""
+    """Random samples that take `sleep` seconds to load."""
 
-    def __init__(
-        self, shape: tuple[int, ...], length: int = 100_000, sleep: float = 0, spins: int = 0
-    ) -> None:
+    def __init__(self, shape: tuple[int, ...], length: int = 100_000, sleep: float = 0) -> None:
         self.values = torch.randn(64, *shape)
-        self.length, self.sleep, self.spins = length, sleep, spins
+        self.length, self.sleep = length, sleep
 
     def __len__(self) -> int:
         return self.length
@@ -35,8 +32,6 @@ class CostlySamples(Dataset[tuple[torch.Tensor, int]]):
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         if self.sleep:
             time.sleep(self.sleep)
-        for _ in range(self.spins):
-            pass
         return self.values[index % 64], index % 10
 
 

@@ -16,6 +16,7 @@ from zlib_ng import zlib_ng
 
 from fastpipe.errors import warn
 from fastpipe.stores.local.folder import FolderStore
+from fastpipe.support.per_process import PerProcess
 
 # Another format would take another folder, so no release ever reads what it cannot understand.
 FOLDER = "fastpipe-cache-v1"
@@ -23,7 +24,7 @@ _ENTRY_NAME = re.compile(r"[0-9a-f]{38}(-\d+)?")
 _LEFT_FREE = 256 * 2**20  # of the disk, which a cache must not take from checkpoints and logs
 _BLOCK_BYTES = 4096  # a file takes whole blocks, which for small entries is most of their cost
 _RETRY_SECONDS = 300  # before a cache that was full is counted again
-_turns: dict[int, threading.Lock] = {}  # by process id, since a fork may copy one that is held
+_THREAD_LOCK: PerProcess[threading.Lock] = PerProcess()  # a fork may copy one that is held
 
 
 class DiskCache:
@@ -99,7 +100,7 @@ class DiskCache:
         if size + 8 > self._limit or time.time() < self._full_until:
             return False
         record = self._folder / "used"
-        with _turns.setdefault(os.getpid(), threading.Lock()):
+        with _THREAD_LOCK.get(threading.Lock):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._check_disk(size)
             with FileLock(self._folder / "lock").acquire(timeout=60, poll_interval=0.002):

@@ -22,7 +22,7 @@ from fastpipe.stores.zip.directory import Directory, ZipEntry, read_directory
 _HEADER = struct.Struct("<4s2xH6xI8xHH")
 _CRC_FOLLOWS = 0x8  # a flag: the header was written before the checksum was known
 _SIGNATURE = b"PK\x03\x04"
-_USUAL_EXTRA = 64
+_USUAL_EXTRA = 64  # bytes of the extra field, so that one read gets the header and the data
 _HEAD_BYTES = 4096
 _WITHOUT_SPILL = "unpack the zip, or make it with `zip -0`"
 _PIECE, _REMOTE_PIECE = 2**20, 4 * 2**20
@@ -45,7 +45,6 @@ class ZipStore(Store):
         self.name, self.is_remote = join(container.name, key), container.is_remote
         self.local_path = container.local_path and below(container.local_path, key)
         self._directory = directory
-        self._extra = 0  # the last header's extra field length, which the next usually has too
         self._checked: dict[str, _CheckedEntry] = {}  # those that may be read in parts
         self._is_intact = False
 
@@ -123,7 +122,6 @@ class ZipStore(Store):
             signature, flags, crc, name, extra = _HEADER.unpack_from(data)
             is_same = crc in (0, entry.crc) or flags & _CRC_FOLLOWS
             if signature == _SIGNATURE and name == len(entry.name) and is_same:
-                self._extra = extra
                 return int(_HEADER.size + name + extra)
         raise StoreError(
             f"the zip is damaged, or has changed: the entry {entry.name!r} is not where its "
