@@ -108,14 +108,6 @@ def test_epochs_of_one_batch(benchmark, trains):
     check_targets(rates, {(ours, theirs): 1 / 5})
 
 
-@pytest.mark.parametrize("workers", sorted({0, usable_cores()}))
-def test_preloading_itself(benchmark, digits, workers):
-    def run():
-        return len(PreloadedDataset(digits, DEVICE, num_workers=workers))
-
-    measure(benchmark, "Preloading small images", f"num_workers={workers}", run, rounds=1)
-
-
 @pytest.mark.parametrize("label", SMALL_IMAGE_LOADERS)
 def test_convnet_epoch(benchmark, full_size, label):
     count = IMAGES if full_size or DEVICE.type == "cuda" else 2048

@@ -12,6 +12,7 @@ import pytest
 
 import fastpipe
 from benchmarks.planted_loops import VERDICTS
+from benchmarks.workload import drain, record
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 WORKER_TURN = 4  # every planted loader's workers deliver a whole number of times in 4 batches
@@ -76,14 +77,10 @@ def test_planted_bottleneck(benchmark, plant, tmp_path, full_size, tally):
     assert median(predicted) == pytest.approx(median(measured), rel=0.2)
 
 
-@pytest.mark.parametrize("watched", [False, True], ids=["a list", "watch(a list)"])
-def test_watch(benchmark, watched):
-    batches = [None] * 20_000
-    loader = fastpipe.watch(batches, log=None) if watched else batches
-    benchmark.group = "watch, over batches that cost nothing"
-    benchmark.pedantic(lambda: sum(1 for _ in loader), rounds=10)
-    per_batch = benchmark.stats.stats.median / len(batches)
-    benchmark.extra_info["timed"] = False
-    benchmark.extra_info["label"] = "watch(a list)" if watched else "a list"
-    benchmark.extra_info["columns"] = {"Per batch": f"{per_batch * 1e6:.2f} us"}
+def test_watch(benchmark):
+    loader = fastpipe.watch([None] * 20_000, log=None)
+    benchmark.pedantic(drain, (loader,), rounds=10)
+    per_batch = benchmark.stats.stats.median / len(loader)
+    columns = {"Per batch": f"{per_batch * 1e6:.2f} µs"}
+    record(benchmark, "The cost of watch", "a list of batches", columns=columns, timed=False)
     assert per_batch < 20e-6

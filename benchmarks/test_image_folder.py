@@ -13,6 +13,7 @@ uncompressed, and get both flips and a rotation, which is bilinear only in fastp
 import os
 import subprocess
 import sys
+import warnings
 from contextlib import ExitStack
 from importlib.util import find_spec
 
@@ -29,6 +30,7 @@ CLASSES, PHOTOGRAPHS, TILES, TILE = 10, 2048, 8192, 96
 SIZES = {(500, 375): 8, (500, 333): 4, (375, 500): 3, (333, 500): 1, (300, 225): 1, (640, 480): 2}
 SIZES |= {(1024, 768): 1}
 BEST, ALONE = "DataLoader, best worker count", "DataLoader, no workers"
+SPDL, DALI = "SPDL", "DALI on the CPU"
 IN_PLACE, DECODED = "ImageFiles", "ImageFiles with resize and decoded_dir"
 
 
@@ -61,10 +63,15 @@ def scale(full_size):
     return 25 if full_size else 1
 
 
-def has_spdl():
-    """Its decoder needs FFmpeg's shared libraries from the system."""
+def absent_rivals():
+    """By label, what each lacks."""
+    absent = {} if find_spec("nvidia.dali") else {DALI: "it is not installed"}
     code = "import spdl.io.utils as it; it.get_ffmpeg_versions()"
-    return not subprocess.run([sys.executable, "-c", code], capture_output=True).returncode
+    if not find_spec("spdl"):
+        absent[SPDL] = "it is not installed"
+    elif subprocess.run([sys.executable, "-c", code], capture_output=True).returncode:
+        absent[SPDL] = "its decoder did not find FFmpeg's shared libraries"
+    return absent
 
 
 def run(benchmark, title, loaders):
@@ -83,8 +90,8 @@ def test_photographs(benchmark, store_folder, tmp_path, scale):
     folder = write_folder(store_folder / f"photographs-{count}", sizes, ".jpg", quality=90)
     stored = sum(entry.stat().st_size for at in os.scandir(folder) for entry in os.scandir(at))
     assert stored / count == pytest.approx(77_000, rel=0.05)
-    rivals = {BEST: "pillow"} | ({"SPDL": "spdl"} if has_spdl() else {})
-    rivals |= {"DALI on the CPU": "dali"} if find_spec("nvidia.dali") else {}
+    absent, everyone = absent_rivals(), {BEST: "pillow", SPDL: "spdl", DALI: "dali"}
+    rivals = {label: name for label, name in everyone.items() if label not in absent}
     counts = [cores, 2 * cores]
     loaders = {
         it: {"name": name, "folder": folder, "counts": counts} for it, name in rivals.items()
@@ -93,6 +100,9 @@ def test_photographs(benchmark, store_folder, tmp_path, scale):
     decoded = {"resize": 256, "memory": count * 256**2, "decoded_dir": str(tmp_path)}
     loaders[DECODED] = loaders[IN_PLACE] | decoded
     rates = run(benchmark, "JPEG photographs of mixed sizes", loaders)
+    if note := " ".join(f"{label} was not run: {why}." for label, why in absent.items()):
+        benchmark.extra_info["rows"][0]["note"] = note
+        warnings.warn(note, stacklevel=1)
     targets = {(IN_PLACE, rival): 1 for rival in rivals}
     check_targets(rates, targets | {(IN_PLACE, BEST): 1.7, (DECODED, BEST): 5})
 

@@ -5,12 +5,12 @@ of the memory. By themselves, they are read in turn by a plain loop. The step is
 the mix's own cost shows.
 """
 
-import time
 from itertools import chain
 
 import pytest
 import torch
 
+from benchmarks.contender import rate
 from benchmarks.workload import (
     BATCH,
     FRAMES,
@@ -44,11 +44,10 @@ def test_mix(benchmark, store_folder):
         WEIGHTED: lambda: weighted,
     }
 
-    def rate(epoch):
-        began = time.perf_counter()
-        return sum(len(batch["state"]) for batch in epoch()) / (time.perf_counter() - began)
-
-    contenders = {label: lambda epoch=epoch: rate(epoch) for label, epoch in epochs.items()}
+    contenders = {
+        label: lambda epoch=epoch: rate(len(batch["state"]) for batch in epoch())
+        for label, epoch in epochs.items()
+    }
     rounds = dict.fromkeys(epochs, 7) | {BY_HAND: 2}
     rates = race(benchmark, "Two loaders, batch 16 each", contenders, rounds, (JOINED, WEIGHTED))
     check_targets(rates, {(JOINED, ALONE): 0.95, (WEIGHTED, ALONE): 0.95})

@@ -7,8 +7,8 @@ three times `memory`. Its later epochs are timed.
 
 import re
 import time
+from functools import partial
 from itertools import islice
-from statistics import median
 
 import h5py
 import numpy as np
@@ -19,7 +19,15 @@ from PIL import Image
 from torch.utils.data import Dataset, TensorDataset
 
 import fastpipe
-from benchmarks.workload import BATCH, FRAMES, drain, record, robot_store, seconds
+from benchmarks.workload import (
+    BATCH,
+    FRAMES,
+    drain,
+    in_alternate_rounds,
+    record,
+    robot_store,
+    seconds,
+)
 from fastpipe.formats.cache import CACHE
 from fastpipe.reference.scene import Scene
 from fastpipe.selfcheck.timing.naive import loader_with_workers, worker_counts
@@ -138,15 +146,9 @@ def test_chunked_data(benchmark, chunked, readers, shuffle, target):
     report(benchmark, label, len(dataset), ratio, target, "at its best", **columns)
 
 
-def side_by_side(benchmark, ours, theirs, rounds=5):
-    own, other = [], []
-    benchmark.pedantic(
-        lambda: own.append(seconds(lambda: drain(ours))),
-        setup=lambda: other.append(seconds(lambda: drain(theirs))),
-        rounds=rounds,
-        warmup_rounds=1,
-    )
-    return median(other[1:]) / median(own[1:])
+def side_by_side(benchmark, ours, theirs):
+    rivals = {"torch": partial(drain, theirs)}
+    return in_alternate_rounds(benchmark, partial(drain, ours), rivals, rounds=5)["torch"]
 
 
 @pytest.mark.parametrize("kind", ["image files", "tensors"])
@@ -167,7 +169,7 @@ def test_data_that_gains_nothing_from_chunks(benchmark, request, kind):
 
 def test_threads_where_there_are_no_workers(benchmark, image_files):
     ours = fastpipe.DataLoader(image_files, 64, True, threads=usable_cores())
-    ratio = side_by_side(benchmark, ours, loader_with_workers(image_files, 64, True, 0), rounds=5)
+    ratio = side_by_side(benchmark, ours, loader_with_workers(image_files, 64, True, 0))
     report(
         benchmark, "96x96 JPEG files, on threads", len(image_files), ratio, 1.5, "with no workers"
     )

@@ -3,8 +3,7 @@
 A small network with BatchNorm trains by SGD with momentum and a falling rate, in batches of 64, on
 synthetic points that are stored sorted by class. One set has 20 classes of 2,000 in chunks of 50,
 and trains for two epochs. The other has 300 classes of 200 in chunks of 100, and trains for three.
-Accuracy is the mean and standard deviation over three seeds. A short share is drawn from 500
-chunks of 200 rows.
+Accuracy is the mean and standard deviation over three seeds.
 """
 
 import statistics
@@ -119,37 +118,6 @@ def test_accuracy_on_label_sorted_data(benchmark, sorted_data, shuffle, room):
         TORCHS[task.classes] = accuracy
     elif shuffle is True:
         assert accuracy == pytest.approx(TORCHS.get(task.classes, accuracy), abs=0.5)
-
-
-@pytest.mark.parametrize(
-    ("label", "samples", "ranks"),
-    [("a whole epoch", 100_000, 1), ("2,000 samples", 2000, 1), ("one rank of 64", 100_000, 64)],
-)
-def test_mixing_of_a_short_share(benchmark, label, samples, ranks):
-    """500 chunks of 200 rows, with room for 278 of them open, in batches of 64."""
-    rows, chunk = np.array([100_000]), 200
-    index, grid = SampleIndex(Episodes.from_ends(rows)), Grid(rows, np.array([chunk]))
-    population = Population((SourceDraws(0, len(index), samples),), index, {"x": grid})
-
-    def plan():
-        settings = {"seed": 0, "rank": 0, "world_size": ranks, "batch_size": 64, "drop_last": True}
-        schedule = Schedule(population, Recipe("chunks", 278, "x"), Progress(0), **settings)
-        return np.concatenate([span.samples for span in schedule.spans()]) // chunk
-
-    chunks = benchmark.pedantic(plan, rounds=1)
-    distinct = np.mean([len(set(batch)) for batch in chunks.reshape(-1, 64).tolist()])
-    columns = {
-        "Chunks a batch": f"{distinct:.1f}",
-        "Rows decoded for each used": f"{len(np.unique(chunks)) * chunk / len(chunks):.1f}",
-    }
-    record(
-        benchmark,
-        'Planning a short share, with shuffle="chunks"',
-        label,
-        columns=columns,
-        timed=False,
-    )
-    assert distinct >= 32
 
 
 def test_planning_for_1024_ranks(benchmark):

@@ -4,6 +4,8 @@ The step sleeps for as long as a GPU of the stated speed would take, and the tab
 of time that is spent waiting for a batch. A sleeping step leaves every core to the loader, while a
 real one takes a core to launch its kernels. Starting up is shown apart; later epochs' starts are
 counted.
+
+The loaders shuffle the four-camera store, in its zstd layout. `memory` holds a third of it.
 """
 
 import time
