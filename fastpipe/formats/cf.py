@@ -4,13 +4,13 @@ import base64
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastpipe.errors import StoreError
+from fastpipe.formats.cf_time import SECOND, SINCE, parse_time_units
 from fastpipe.formats.converted import converted
 from fastpipe.formats.protocol import Source, StoredArray
 from fastpipe.stores.base import join
@@ -31,22 +31,6 @@ NETCDF_FILLS = {
     "u8": 2**64 - 2,
 }
 NOT_A_TIME = np.iinfo(np.int64).min
-_SECOND = 10**9
-_NANOSECONDS = {
-    **dict.fromkeys(("nanosecond", "ns"), 1),
-    **dict.fromkeys(("microsecond", "us"), 10**3),
-    **dict.fromkeys(("millisecond", "msec", "ms"), 10**6),
-    **dict.fromkeys(("second", "sec", "s"), _SECOND),
-    **dict.fromkeys(("minute", "min"), 60 * _SECOND),
-    **dict.fromkeys(("hour", "hr", "h"), 3600 * _SECOND),
-    **dict.fromkeys(("day", "d"), 86400 * _SECOND),
-}
-_SINCE = re.compile(r"\s*(\w+)\s+since\s+(\d.*?)\s*", re.IGNORECASE)
-_MOMENT = re.compile(
-    r"(\d+)(?:-(\d+)(?:-(\d+))?)?(?:[T ]+(\d+)(?::(\d+)(?::(\d+(?:\.\d*)?))?)?)?"
-    r"\s*(?:Z|UTC|GMT|([+-]?)(\d\d?):?(\d\d)?)?"
-)
-_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
 _ADVICE = "Pass keys= to leave it out, or decode_cf=False for the stored values."
 
 Axes = tuple[str | None, ...]
@@ -82,7 +66,7 @@ class Variable(NamedTuple):
     @property
     def is_time(self) -> bool:
         is_duration = str(self.attributes.get("dtype")).startswith("timedelta64")
-        return is_duration or bool(_SINCE.fullmatch(str(self.attributes.get("units"))))
+        return is_duration or bool(SINCE.fullmatch(str(self.attributes.get("units"))))
 
     @property
     def units(self) -> str:
@@ -104,7 +88,7 @@ class Variable(NamedTuple):
         values = np.empty(stored.shape)
         replace(step, dtype=values.dtype, clock=None)(stored.reshape(-1), values.reshape(-1))
         if step.clock:
-            return (values * float(step.clock[0]) + float(step.clock[1])) / _SECOND, "seconds"
+            return (values * float(step.clock[0]) + float(step.clock[1])) / SECOND, "seconds"
         return values, self.units
 
     def with_units_of_bounds(self) -> "Variable":
@@ -365,22 +349,5 @@ def _calendar(variable: Variable) -> str:
 
 def _clock(variable: Variable) -> tuple[int, int] | None:
     """None unless it is a time that can be given as nanoseconds since 1970."""
-    if not variable.is_time:
-        return None
-    units, calendar = str(variable.attributes.get("units")), _calendar(variable)
-    since = _SINCE.fullmatch(units)
-    word, start = since.groups() if since else (units, "1970-1-1")  # else it is a duration
-    unit = _NANOSECONDS.get(word.lower()) or _NANOSECONDS.get(word.lower().removesuffix("s"))
-    moment = _MOMENT.fullmatch(start)
-    # An hour past 24 is a time without colons, such as T0630.
-    if not unit or not moment or int(moment[4] or 0) > 24 or calendar not in _CALENDARS:
-        return None
-    year, month, day = (int(part or 1) for part in moment.groups()[:3])
-    hour, minute, second = (Fraction(part or 0) for part in moment.groups()[3:6])
-    zone = (60 * int(moment[8] or 0) + int(moment[9] or 0)) * (-1 if moment[7] == "-" else 1)
-    first_of_month = np.datetime64(12 * (year - 1970) + month - 1, "M").astype("M8[D]")
-    days = int(first_of_month.astype(np.int64)) + day - 1
-    if calendar != "proleptic_gregorian" and (year, month, day) < (1582, 10, 15):
-        centuries = (year - (month < 3)) // 100  # a Julian date, as in "hours since 1-1-1"
-        days += centuries - centuries // 4 - 2
-    return unit, round((((days * 24 + hour) * 60 + minute - zone) * 60 + second) * _SECOND)
+    units = str(variable.attributes.get("units"))
+    return parse_time_units(units, _calendar(variable)) if variable.is_time else None

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 
 from fastpipe.batches.nested import Transform, leaves
-from fastpipe.datasets.bulk.workers import add_note
-from fastpipe.errors import warn
+from fastpipe.errors import add_note, warn
 from fastpipe.loaders.stored_transform import StoredTransform
 
 _SPATIAL = re.compile("Flip|Crop|Resize|Rotation|Affine|Perspective|Pad|Blur|Erasing|Elastic|Zoom")

@@ -200,7 +200,7 @@ EDITED = {
 
 @pytest.mark.parametrize("kind", EDITED)
 def test_an_edit_to_a_row_that_is_not_recomputed_is_noticed(tmp_path, out, monkeypatch, kind):
-    monkeypatch.setattr("fastpipe.convert.conversion._CHECKED_BATCHES", 1)
+    monkeypatch.setattr("fastpipe.convert.resuming._CHECKED_BATCHES", 1)
     values = [*range(12)]
 
     def write(stop):
@@ -240,7 +240,7 @@ def test_labels_that_only_move_change_the_stamp(out, before, after):
 
 @pytest.mark.parametrize(("chunk", "stored"), [(3, None), (3, b""), (11, b"")])
 def test_a_rerun_keeps_no_lost_or_damaged_chunk(tmp_path, out, monkeypatch, chunk, stored):
-    monkeypatch.setattr("fastpipe.convert.conversion._CHECKED_BATCHES", 2)
+    monkeypatch.setattr("fastpipe.convert.resuming._CHECKED_BATCHES", 2)
     fail(out)
     folder = tmp_path / "out.zarr.partial/store/data/0"
     file = folder / (f"c/{chunk}/0/0/0" if (folder / "c").exists() else f"{chunk}.0.0.0")

@@ -12,6 +12,7 @@ from fastpipe.batches.nested import path_name
 from fastpipe.batches.stacking import Stack, Stacker, assemble
 from fastpipe.datasets.bulk import workers
 from fastpipe.datasets.bulk.arrays import Arrays
+from fastpipe.datasets.bulk.samples import read_samples
 from fastpipe.support.cached import cached_property
 
 # A flip with probability one half shows in two reads of 16 samples all but once in 65,536 times.
@@ -108,7 +109,7 @@ def _check_is_map_style(source: Any) -> None:
 
 
 def _stacker_for(dataset: Any, joins_lists: bool) -> Stacker:
-    return Stacker(next(workers.read_samples(dataset, [0])), joins_lists)
+    return Stacker(next(read_samples(dataset, [0])), joins_lists)
 
 
 def _stacker_if_readable(dataset: Any, joins_lists: bool) -> Stacker | None:
@@ -119,7 +120,7 @@ def _stacker_if_readable(dataset: Any, joins_lists: bool) -> Stacker | None:
 
 
 def _read(stacker: Stacker, dataset: Any, indices: Sequence[int]) -> list[Stack]:
-    return stacker.stack(indices, workers.read_samples(dataset, indices))
+    return stacker.stack(indices, read_samples(dataset, indices))
 
 
 def _first_change(stacker: Stacker, dataset: Any, indices: Sequence[int]) -> str | None:

@@ -6,7 +6,7 @@ import multiprocessing
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -26,46 +26,6 @@ def can_fork() -> bool:
         and multiprocessing.get_start_method(allow_none=True) != "spawn"
         and not multiprocessing.current_process().daemon
     )
-
-
-def read_samples(dataset: Any, indices: Sequence[int]) -> Iterator[Any]:
-    samples = read_at_once(dataset, indices) if reads_at_once(dataset) else None
-    is_each = isinstance(samples, list) and len(samples) == len(indices)
-    yield from samples if is_each and samples else read_each(dataset, indices)
-
-
-def reads_at_once(dataset: Any) -> bool:
-    # Asked of the type: a wrapper that forwards attributes would skip its own `__getitem__`.
-    offers = bool(getattr(type(dataset), "__getitems__", None))
-    if offers and type(dataset).__getitems__ is Subset.__getitems__:
-        return reads_at_once(dataset.dataset)
-    return offers
-
-
-def read_each(dataset: Any, indices: Sequence[int]) -> Iterator[Any]:
-    """An error says which sample it is about."""
-    for index in indices:
-        try:
-            sample = dataset[index]
-        except Exception as error:
-            add_note(error, f"while reading dataset[{index}]")
-            raise
-        yield sample
-
-
-def read_at_once(dataset: Any, indices: Sequence[int]) -> Any:
-    try:
-        return dataset.__getitems__(list(indices))
-    except Exception as error:
-        add_note(error, f"while reading the samples {list(indices)}")
-        raise
-
-
-def add_note(error: Exception, note: str) -> None:
-    error.__dict__.setdefault("__notes__", []).append(note)
-    if sys.version_info < (3, 11) and error.__cause__ is None:  # its tracebacks show no notes
-        error.__cause__ = RuntimeError(note)
-        error.__cause__.__context__ = error.__context__
 
 
 class WorkerProcesses:

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from torch.utils.data import Subset, default_collate
 
 from fastpipe.batches.nested import map_leaves
-from fastpipe.datasets.bulk.workers import add_note, read_at_once, read_each, reads_at_once
+from fastpipe.datasets.bulk.samples import read_at_once, read_each, reads_at_once
 from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.device.streams import Streams
+from fastpipe.errors import add_note
 from fastpipe.formats.cache import CACHE
 from fastpipe.formats.decoded_dir import DecodedDir
 from fastpipe.loaders.generators import Generators

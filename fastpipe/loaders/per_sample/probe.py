@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fastpipe.datasets.bulk.workers import read_samples
+from fastpipe.datasets.bulk.samples import read_samples
 from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.formats.arrays.array import ReadOnlyNode
 from fastpipe.formats.arrays.selection import Places

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import default_collate
 
 from fastpipe.batches.nested import Transform, leaves_with_paths, path_name, replace_leaves
-from fastpipe.datasets.bulk.workers import add_note
+from fastpipe.errors import add_note
 
 
 def per_sample(function: Callable[[Any], Any]) -> Transform:
