@@ -5,14 +5,10 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
-from fastpipe.batches.nested import leaves, leaves_with_paths, path_name
+from fastpipe.batches.nested import leaves
 from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.image_files import ImageFiles
 from fastpipe.formats.cache import CACHE
@@ -20,6 +16,7 @@ from fastpipe.formats.codecs.images import read_header
 from fastpipe.formats.images.source import ImageSource
 from fastpipe.loaders.chunked import ChunkLoader
 from fastpipe.native import decoding_path
+from fastpipe.selfcheck.timing.agreement import first_difference
 from fastpipe.selfcheck.timing.measure import Result, measure
 from fastpipe.selfcheck.timing.naive import (
     NaiveDataset,
@@ -35,9 +32,7 @@ from fastpipe.support.wording import aligned, rate
 
 _SYNTHETIC_FRAMES = 5000
 _SYNTHETIC_MEMORY = "384MiB"  # under half the data, so that the loader has to stream
-_SAMPLES_COMPARED = 48
 _SIDE = 256  # of image files, unless the first is smaller
-_IMAGE_LEVELS = 4  # their mean difference from Pillow's, since a large JPEG is decoded small
 _FIRST, _LATER = "ChunkLoader, first epoch", "ChunkLoader, later epochs"
 
 
@@ -89,7 +84,7 @@ def _compare(store: str, arguments: argparse.Namespace) -> int:
     print(f"Decoding path: {decoding_path()}")
     baseline, label = (images, "Pillow DataLoader") if images else _baseline(dataset)
     with loader:
-        difference = _first_difference(loader, baseline)
+        difference = first_difference(loader, baseline)
     if difference:
         print(f"The loaders disagree on {difference}. Please report this.")
         return 1
@@ -127,33 +122,6 @@ def _baseline(dataset: ChunkDataset) -> tuple[Any, str]:
             return NaiveDataset(dataset), "Naive DataLoader"
     print(f"{reason}, so the baseline is fastpipe's own ChunkDataset in a DataLoader.")
     return dataset, "DataLoader"
-
-
-def _first_difference(loader: ChunkLoader, baseline: Any) -> str | None:
-    numbers = iter(list(islice(loader.sampler, _SAMPLES_COMPARED)))
-    for batch in loader:
-        values = _named_leaves(batch)
-        for place in range(min(map(len, values.values()))):
-            number = next(numbers, None)
-            if number is None:
-                return None
-            for name, expected in _named_leaves(baseline[number]).items():
-                if not _same(values[name][place], expected, isinstance(baseline, NaiveImages)):
-                    return f"{name} of sample {number}"
-    return None
-
-
-def _named_leaves(batch: Any) -> dict[str, Any]:
-    return {path_name(path): leaf for path, leaf in leaves_with_paths(batch)}
-
-
-def _same(ours: Any, expected: Any, of_images: bool) -> bool:
-    if not isinstance(ours, torch.Tensor):
-        return bool(ours == expected)
-    if of_images and ours.ndim:
-        return bool((ours.float() - expected).abs().mean() < _IMAGE_LEVELS)
-    alike = ours.dtype == expected.dtype
-    return alike and np.array_equal(ours.numpy(), expected.numpy(), equal_nan=True)
 
 
 def _print_results(results: dict[str, Result]) -> None:

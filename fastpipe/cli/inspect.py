@@ -2,25 +2,22 @@
 
 import argparse
 import json
-import math
-import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastpipe.datasets.chunked import ChunkDataset
 from fastpipe.datasets.discovery import find_array
-from fastpipe.datasets.fields import Column
+from fastpipe.diagnosis.advise.storage import advice_on_column, advice_on_groups
 from fastpipe.engine.advice import MANY_DECODINGS, describe_decoding, ways_to_decode_less
 from fastpipe.engine.budget import Demand, plan_with_spare_memory
 from fastpipe.engine.groups import one_group_per_column
 from fastpipe.errors import FastpipeWarning
 from fastpipe.formats import Source, StoredArray, open_sources
 from fastpipe.formats.abilities import Describable, Storage
-from fastpipe.formats.contiguous import ContiguousArray
 from fastpipe.formats.images.source import ImageSource
 from fastpipe.formats.survey import Cost, sample_cost, seconds_to_read_decoded, verify_bands
 from fastpipe.formats.zarr.written import ATTRIBUTE
@@ -33,10 +30,6 @@ from fastpipe.support.wording import aligned, duration, printable, printable_lin
 _MOST_LISTED = 40
 _REMOTE_THREADS = 32
 _TYPICAL_BATCH = 64
-_SLOW_BYTES_PER_SECOND = 300e6
-_SLOW_ROW_SECONDS = 100e-6
-_TINY_BAND_BYTES = 4096
-_MANY = 1000
 _READ_ERRORS = (OSError, ValueError, ImportError)
 
 
@@ -78,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"... and {len(holders) - len(entries):,} more arrays")
         print(f"\nDecoding path: {decoding_path()}")
         advice = [f"Cannot read {entry.error}" for entry in entries if entry.error]
-        advice += _episode_groups(sources[0], list(holders))
+        advice += advice_on_groups(sources[0], list(holders))
         if isinstance(sources[0], ImageSource):
             advice.append(
                 f"These are image files, in {len(sources[0].classes):,} class(es). The figures are "
@@ -183,7 +176,7 @@ def _report_samples(dataset: ChunkDataset, entries: list[_Listing]) -> list[str]
     )
     advice = []
     if ATTRIBUTE not in dataset.table.sources[0].attributes:  # else to_zarr has done what it can
-        advice = [line for column, cost in costs.items() for line in _advise(column, cost)]
+        advice = [line for column, cost in costs.items() for line in advice_on_column(column, cost)]
     if budget.decodings > MANY_DECODINGS:
         advice.append(ways_to_decode_less(demand, budget))
     return advice
@@ -199,39 +192,6 @@ def _report_decoded_dir(costs: list[Cost], rows: int) -> None:
         f"cut that about {gain:,.0f} times, if the disk keeps up" if gain >= 2 else "gain little"
     )
     print(f"With decoded_dir: {format_size(rows * row_bytes)} on disk, which would {effect}")
-
-
-def _advise(column: Column, cost: Cost | None) -> Iterator[str]:
-    array, name = column.arrays[0], column.name or "The array"
-    remedy = "fastpipe.to_zarr would write a copy that reads faster."
-    if cost is None:
-        return
-    seconds = cost.decode_seconds
-    if seconds > max(_SLOW_ROW_SECONDS, cost.decoded_bytes / _SLOW_BYTES_PER_SECOND):
-        yield (
-            f"{name} is slow to decode: {1 / seconds:,.0f} rows a second on one core. Data that "
-            f"fits `memory` pays that once, and so does decoded_dir=; or {remedy}"
-        )
-    is_tiny = array.band_rows * cost.decoded_bytes < _TINY_BAND_BYTES
-    has_chunks = not isinstance(array, ContiguousArray) and array.band_edges is None
-    if has_chunks and is_tiny and column.grid.band_count > _MANY:
-        yield f"{name} has {column.grid.band_count:,} tiny chunks, each a read of its own. {remedy}"
-    across = math.prod(
-        -(-n // max(1, c)) for n, c in zip(array.shape[1:], array.chunk_shape[1:], strict=True)
-    )
-    if has_chunks and across > 1:
-        yield f"{name} spreads each row over {across:,} chunks, which costs an extra copy. {remedy}"
-
-
-def _episode_groups(source: Source, paths: list[str]) -> list[str]:
-    groups = {path.rpartition("/")[0] for path in paths}
-    patterns = Counter(re.sub(r"\d+$", "*", group) for group in groups if group[-1:].isdigit())
-    return [
-        "If each numbered group is an episode, open them as "
-        f"{json.dumps(f'{source.name}/{pattern}', ensure_ascii=False)}."
-        for pattern, count in patterns.most_common(1)
-        if count > 1
-    ]
 
 
 def _verify(holders: dict[str, list[Source]], missing: str) -> int:
