@@ -166,7 +166,7 @@ def _finish(group: Any, keys: Any, ends: Integers | None, selection: Integers | 
 def _blocks(
     source: RowReader, columns: Columns, first: RowBlock, done: int
 ) -> Generator[RowBlock, None, None]:
-    """The rows that follow the `done` that are stored."""
+    """The rows from number `done` on. `first` holds the first batch, which is already computed."""
     if not done:
         yield first
         done = len(first[0])

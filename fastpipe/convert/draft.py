@@ -61,7 +61,7 @@ class Draft:
         finally:
             self._lock.release()
         if is_empty and self._discarded.exists():
-            (self.folder / _LOCK).touch()  # by which the next call knows the folder
+            (self.folder / _LOCK).touch()  # marks the folder as ours for the next call
             warn(f"Some old files are in use, and remain in {self.folder}. Delete it later.")
         elif is_empty:
             with suppress(OSError):  # another call has begun to use the folder

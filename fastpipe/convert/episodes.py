@@ -21,7 +21,7 @@ from fastpipe.support.arguments import list_choices
 def episode_finder(
     given: Any, source: RowReader, columns: Columns, store: Path
 ) -> Callable[[int], Integers] | None:
-    """Checks what it can now. The result gives the ends, once so many rows are in the store."""
+    """Checks `given`. Returns a function from the count of written rows to the episodes' ends."""
     if given is None or (isinstance(given, str) and given == "auto"):
         ends = source.episode_ends()
         return None if ends is None else lambda _: ends

@@ -74,7 +74,7 @@ class RowReader:
                 start = rows.stop
 
     def batch(self, start: int, stop: int = sys.maxsize) -> tuple[range, Any]:
-        """The first of those batches."""
+        """The first of `batches(start, stop)`."""
         (only,) = self.batches(start, min(stop, start + self.batch_size))
         return only
 

@@ -28,7 +28,7 @@ class Writer:
     ) -> None:
         self._arrays, self.rows, self._on_written = arrays, start, on_written
         self._threads = min(_MOST_THREADS, usable_cores())
-        self._blocks: list[RowBlock] = []  # they leave only once they are stored
+        self._blocks: list[RowBlock] = []  # each is removed only after it is written
         self._lock = threading.Lock()  # one round at a time, because two may share a chunk
 
     def write(self, blocks: Iterable[RowBlock]) -> None:

@@ -202,7 +202,7 @@ class ChunkDataset(Dataset[Any]):
                 f"The validation share must be 0, or lie between 0 and 1; got {ratio!r}"
             )
         episodes = self.index.episodes
-        if self.index.chosen is not None:  # else the validation set might get none of them
+        if self.index.chosen is not None:  # skip episodes with no selected sample
             episodes = episodes.select(np.flatnonzero(self.index.counts))
         held, groups = np.zeros(len(episodes.numbers), np.bool_), []
         if ratio and len(held) == 1:

@@ -63,7 +63,7 @@ def frame_arrays(
     holders = Counter(name for shapes in all_shapes for name in shapes)
 
     def by_vote(lists: Sequence[list[str]]) -> list[str]:
-        """In a short episode, an unrelated array may have the right length by chance."""
+        """The names that half of the sources choose. In one, a length may match by chance."""
         votes = Counter(name for names in lists for name in names)
         return [name for name, count in votes.items() if 2 * count >= holders[name]]
 
@@ -93,7 +93,7 @@ def _shapes(source: Source, ignored: Sequence[str]) -> Shapes:
 def _frames_and_rivals(
     source: Source, shapes: Shapes, rows: int | None, padded: bool
 ) -> tuple[list[str], list[str]]:
-    """The arrays with a row per frame, and the others that are too large to be side arrays."""
+    """The arrays with a row per frame, and their rivals: others that may hold frames too."""
     if not shapes:
         raise StoreError(f"{source.name} holds no array with rows")
     paths = {name: source.path_of(name) for name in shapes}

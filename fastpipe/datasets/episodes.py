@@ -173,7 +173,7 @@ def check_mask(mask: Any, each: str, *lengths: int) -> NDArray[np.bool_]:
 
 
 def split_together(items: Integers, ratio: float) -> list[Integers]:
-    """The places of the episodes, in the groups that each give their share to validation.
+    """The episodes' indices, in groups that are each split by `ratio`.
 
     `items` says from which item in the list of sources each episode comes.
     """
@@ -187,23 +187,23 @@ def split_together(items: Integers, ratio: float) -> list[Integers]:
 
 
 def held_out(count: int, ratio: float, seed: int | None) -> NDArray[np.bool_]:
-    """Of so many episodes or samples: the last ones, or with a seed some at random."""
+    """A mask of the validation set: the last ones, or with a seed a random choice."""
     held = np.zeros(count, np.bool_)
     if seed is None:
-        held[count - _held_out(count, ratio) :] = True
+        held[count - _held_out_count(count, ratio) :] = True
     else:
         # numpy's generator, so that a seed holds out the same episodes as in Diffusion Policy.
-        held[np.random.default_rng(seed).choice(count, _held_out(count, ratio), False)] = True
+        held[np.random.default_rng(seed).choice(count, _held_out_count(count, ratio), False)] = True
     return held
 
 
 def cut(episode: Episodes, ratio: float) -> tuple[Episodes, Episodes]:
     """A single episode without its last rows, and those."""
-    row = episode.ends - _held_out(episode.row_count, ratio)
+    row = episode.ends - _held_out_count(episode.row_count, ratio)
     return episode._replace(ends=row), episode._replace(starts=row)
 
 
-def _held_out(count: int, ratio: float) -> int:
+def _held_out_count(count: int, ratio: float) -> int:
     return min(max(1, round(count * ratio)), count - 1)
 
 

@@ -37,7 +37,7 @@ def _row_of(column: Column) -> str:
 
 
 def adjustments_of(dataset: Any) -> frozenset[str]:
-    """What defaults did to a dataset's samples, where their types and counts need not show it."""
+    """The changes that defaults made to the values or order, such as CF decoding, for a state."""
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     return frozenset(getattr(dataset, "default_adjustments", ()))

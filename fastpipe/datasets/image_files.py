@@ -61,7 +61,7 @@ class ImageFiles(ChunkDataset):
         return super().split(ratio, 0 if seed is None else seed)
 
     def _listed(self, name: str, of_rows: Callable[[Integers], list[Any]]) -> list[Any]:
-        """Made once, and again in a selection, which starts as a copy of its whole."""
+        """Cached for each index, since a selection is a shallow copy of the whole dataset."""
         if name not in self._lists or self._lists[name][0] is not self.index:
             self._lists = self._lists | {name: (self.index, of_rows(self.index.anchors().rows))}
         return self._lists[name][1]

@@ -1,4 +1,4 @@
-"""Joined sources must mean the same by their values, or be brought to."""
+"""Checks that joined sources agree on units, coordinates and rates, or aligns them."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -181,7 +181,7 @@ def _listed(coordinate: Coordinate) -> str:
 def _with_one_list_of_tasks(
     sources: Sequence[Source], arrays: Sequence[StoredArray]
 ) -> list[StoredArray]:
-    """A task keeps the number that it first had, unless an earlier source gave that to another."""
+    """Renumbers `task_index`, so that each task's text has one number in all sources."""
     texts: dict[int, str] = {}
     numbers: dict[str, int] = {}
     result, unused = [], 0

@@ -1,4 +1,4 @@
-"""What a source says an array's entries are: its axes, their coordinates, or its joints' names."""
+"""Reads an array's axis names, coordinates or joint names, so that they can be compared."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ class CoordinateReader:
         self._distinct: dict[tuple[str, bytes], NDArray[Any]] = {}
 
     def within_a_row(self, variable: Variable) -> dict[int, Coordinate]:
-        """By axis. Under -1 is the level, where the whole array lies at one."""
+        """By axis. The key -1 holds a scalar vertical coordinate, such as one pressure level."""
         if isinstance(variable.source, LeRobotSource):
             names = variable.source.entry_names(variable.path)
             is_whole = (len(names),) == variable.array.shape[1:] and not self._may_differ("names")

@@ -140,6 +140,7 @@ class _Summary:
 
     def add(self, batch: NDArray[Any]) -> None:
         kept_share = QUANTILE_BYTES / (self._total_rows * max(1, batch[:1].nbytes))
+        # Each row draws a fixed number from 0 to 1, and those below the share serve for quantiles.
         lots = mix(np.arange(self._rows, self._rows + len(batch), dtype=np.int64), 0) / 2.0**64
         lots[0] *= self._rows > 0  # so that at least one row is kept
         self._rows += len(batch)

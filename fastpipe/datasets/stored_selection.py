@@ -1,4 +1,4 @@
-"""The samples that a store was written for, where it also holds the rows between them."""
+"""Applies the selection of samples that `to_zarr` recorded in a store."""
 
 import numpy as np
 

@@ -80,9 +80,9 @@ class Table:
             sources, rows = self.sources, [rows[at] for at in order]
             self.adjustments |= {_ALIGNED}
         self.source_rows = np.array(rows, np.int64)
-        self._ruler = f"{length_of or names[0]!r} has"
+        self._row_count_from = f"{length_of or names[0]!r} has"
         if length_attribute is not None:
-            self._ruler = "length_attribute gives"
+            self._row_count_from = "length_attribute gives"
         for own in opened if length_of is None else ():
             check_axes(own.variables, has_windows)
         self.columns = {}
@@ -196,7 +196,7 @@ class Table:
         return variable.with_units_of_bounds()
 
     def _open(self, names: Sequence[str], with_times: bool = False) -> list[_Opened]:
-        """It goes source by source, and reads all that it needs of each, as few files stay open."""
+        """Finishes with each source before the next, since only a few files are kept open."""
         reader, is_joined = CoordinateReader(self._join.may_differ), len(self.sources) > 1
 
         def open_in(source: Source) -> _Opened:
@@ -218,10 +218,10 @@ class Table:
         for array, rows in zip(decoded, self.source_rows.tolist(), strict=True):
             if array.shape[0] < rows or (array.shape[0] > rows and not self._is_padded):
                 raise StoreError(
-                    f"{array.name} has {array.shape[0]} rows, but {self._ruler} {rows}. Pass keys= "
-                    "with arrays that have one row per frame. Streams at different rates must be "
-                    "resampled first. If they have one rate and start together, length_of= the "
-                    "shortest cuts the others."
+                    f"{array.name} has {array.shape[0]} rows, but {self._row_count_from} {rows}. "
+                    "Pass keys= with arrays that have one row per frame. Streams at different "
+                    "rates must be resampled first. If they have one rate and start together, "
+                    "length_of= the shortest cuts the others."
                 )
             if _row_type(array) != _row_type(first):
                 raise StoreError(

@@ -17,7 +17,8 @@ Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 
 # Below this the allocator reuses memory well. Above it, fresh pages cost more than the copy does.
 _SMALLEST_POOLED = 128 * 1024
-# What `weakref.finalize` would keep, at several times the cost.
+# For each array in use: its weak reference, its pool and its memory. `weakref.finalize` would do
+# the same, several times slower.
 _LENT: dict[int, tuple[object, deque[NDArray[Any]], NDArray[Any]]] = {}
 
 

@@ -22,7 +22,7 @@ DEFAULT_BYTES = 64 * 2**20
 _MOST_REMEMBERED = 2**16
 _MOST_READERS = 4096
 
-# Set by whoever wants to learn what a dataset reads. Readers call it with an array and the
+# A hook for tracing what a dataset reads. Readers call it with an array and the
 # places read along its first axes; the other axes are read whole.
 ON_READ: ContextVar[Callable[[StoredArray, Sequence[range | Integers]], None] | None] = ContextVar(
     "on_read", default=None
@@ -30,7 +30,7 @@ ON_READ: ContextVar[Callable[[StoredArray, Sequence[range | Integers]], None] | 
 
 
 class DecodedCache(LeastRecentlyUsed[NDArray[Any]]):
-    """Threads decode side by side, and wait for each other only over one and the same entry."""
+    """Threads decode in parallel, and wait for each other only if they want the same entry."""
 
     def __init__(self) -> None:
         self._claims: list[int] = []
@@ -52,7 +52,7 @@ class DecodedCache(LeastRecentlyUsed[NDArray[Any]]):
 
     @contextmanager
     def limited_to(self, nbytes: int, disk: DecodedDir | None = None) -> Iterator[None]:
-        """For a loader's pass. The greatest limit in force holds, and what is held stays after."""
+        """Sets the limit during a loader's pass. Of several, the largest holds. Entries stay."""
         self._claims.append(nbytes)
         self._disk, self._readers = disk or self._disk, {}
         self._set_limit()
@@ -70,7 +70,7 @@ class DecodedCache(LeastRecentlyUsed[NDArray[Any]]):
         self.shrink()
 
     def shrink(self) -> None:
-        """To a limit that has been lowered, so that the memory can serve something else."""
+        """Evicts down to the limit, and returns the freed memory to the system."""
         self.trim()
         if self.evictions and (malloc_trim := entry_point("_ctypes", "malloc_trim")):
             ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t)(malloc_trim)(0)
@@ -102,8 +102,8 @@ class DecodedCache(LeastRecentlyUsed[NDArray[Any]]):
     ) -> NDArray[Any]:
         """Read-only values. `room` is the size of cache that this reader needs.
 
-        Unless a loader's `memory` is in force, the entry counts only for its share of `room`. So a
-        few huge chunks fit, and go as soon as smaller ones have filled the usual limit.
+        Unless a loader's `memory` is in force, the entry's size is scaled down by the default limit
+        over `room`. So a few huge chunks fit, without raising the limit for small ones.
         """
         entry, self.reads = self.entry(name), self.reads + 1
         if entry.value is not None:

@@ -37,7 +37,7 @@ Axes = tuple[str | None, ...]
 
 
 class Variable(NamedTuple):
-    """A stored array, with what says how to read its values."""
+    """A stored array, with its axis names and CF attributes."""
 
     source: Source
     path: str
@@ -105,7 +105,7 @@ class Variable(NamedTuple):
 
 
 def is_encoded(variable: Variable) -> bool:
-    """Whether it says itself that its stored values mean something else."""
+    """Whether its attributes call for decoding: packing, fill values, times or text."""
     array, attributes = variable.array, variable.attributes
     if array.dtype.kind not in "iuf":
         return _holds_characters(variable)
@@ -145,7 +145,9 @@ def decoded(variables: Sequence[Variable], decode_cf: bool | None) -> list[Store
                 f"Joined sources disagree: only one of {steps[0].name} and {step.name} has "
                 f"time units in the standard calendar. {_ADVICE}"
             )
-    if all(step.dtype == a.dtype and step.is_idle for step, a in zip(steps, arrays, strict=True)):
+    if all(
+        step.dtype == a.dtype and step.is_identity for step, a in zip(steps, arrays, strict=True)
+    ):
         return arrays
     dtype = np.dtype(np.int64) if steps[0].clock else np.result_type(*{s.dtype for s in steps})
     return [converted(a, step, dtype, a.shape[1:]) for step, a in zip(steps, arrays, strict=True)]
@@ -212,7 +214,7 @@ class _Unpack:
         return cls(variable.array.name, stored, dtype, gaps, scale, offset, valid, clock)
 
     @property
-    def is_idle(self) -> bool:
+    def is_identity(self) -> bool:
         is_packed = self.scale is not None or self.offset is not None
         return not (self.gaps or self.valid or self.clock or is_packed)
 

@@ -57,7 +57,7 @@ class StoredArray(ABC):
 
     @property
     def chunk_shape(self) -> tuple[int, ...]:
-        """The least that can be decoded by itself."""
+        """The shape of the smallest part that can be decoded by itself."""
         return (self.band_rows, *self.shape[1:]) if self.shape else ()
 
     @cached_property
@@ -200,7 +200,7 @@ class Source(ABC):
         return None
 
     def selection(self) -> Integers | None:
-        """If only some rows anchor samples: each such row, beside its episode's nearest row."""
+        """For a stored selection, (n, 2): each anchor, and that anchor clamped to its episode."""
         return None
 
     def subsets(self) -> Mapping[str, NDArray[np.bool_]]:

@@ -107,5 +107,5 @@ async def in_thread(work: Callable[[], Result]) -> Result:
 
 
 def lock(name: Hashable) -> asyncio.Lock:
-    """The lock of that name. Hold it to fetch only once what many requests need."""
+    """The lock of that name, which keeps concurrent requests from fetching the same thing."""
     return _network().locks.setdefault(name, asyncio.Lock())

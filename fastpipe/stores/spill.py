@@ -33,7 +33,7 @@ class _SpillFile:
         self.places: dict[EntryName, _SpillPlace] = {}
 
     def has_room(self, name: EntryName, size: int) -> bool:
-        """A few entries of one file may take more, since every sample may read them all."""
+        """A few entries of one source get a higher limit, since each sample may read them all."""
         limit = min(MOST_BYTES, self.free * _SHARE_OF_FREE_SPACE)
         if len(self.places) < _ARRAYS_OF_A_SAMPLE and all(at[0] == name[0] for at in self.places):
             limit = self.free * _SHARE_FOR_A_SAMPLE
@@ -49,11 +49,11 @@ class _SpillState:
     def __init__(self) -> None:
         self.lock, self.has_warned = threading.Lock(), False
         self.current: _SpillFile | None = None
-        self.inflated: set[int] = set()  # the hash of each name so far
+        self.inflated: set[int] = set()  # hashes of the names unpacked so far
 
 
 class Spill:
-    """A full file is dropped, and a new one begun."""
+    """Reads parts of entries through the file. When that is full, a new one replaces it."""
 
     def __init__(self) -> None:
         self._state: PerProcess[_SpillState] = PerProcess()

@@ -1,4 +1,4 @@
-"""Large buffers, and those that each thread reuses: a fresh one must fault all its pages in."""
+"""Allocates large arrays, and a scratch buffer for each thread, which spares page faults."""
 
 import math
 import mmap

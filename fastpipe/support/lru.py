@@ -7,11 +7,11 @@ from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 _Value = TypeVar("_Value")
-_ENTRY_BYTES = 512  # Python's share of an entry
+_ENTRY_BYTES = 512  # the overhead of an entry's Python objects
 
 
 class CacheEntry(Generic[_Value]):
-    """Whoever finds it empty takes its lock and fills it, so that a value is made only once."""
+    """A value with a lock, so that threads which miss at the same time compute it only once."""
 
     __slots__ = ("lock", "nbytes", "value")
 
@@ -21,7 +21,7 @@ class CacheEntry(Generic[_Value]):
 
 
 class LeastRecentlyUsed(Generic[_Value]):
-    """For the life of a process, and safe on many threads. The newest entry always stays."""
+    """Thread-safe, and emptied in a forked child. The newest entry is never evicted."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit

@@ -40,10 +40,11 @@ def map_concurrently(
     when: bool = True,
     most: int = _MOST_THREADS + 1,
 ) -> list[Result]:
-    """`work` of each item, on `most` threads `when` that pays. Raises the first item's error.
+    """`work` of each item, on up to `most` threads, or serially if `when` is false.
 
     Unlike a thread pool, this may nest, and its threads end with the call and never hold up an
-    exit. The caller works too, so it makes progress even when no thread is free.
+    exit. The caller works too, so it makes progress even when no thread is free. If several items
+    fail, the earliest one's error is raised.
     """
     if len(items) < 2 or not when:
         return [work(item) for item in items]
@@ -115,7 +116,7 @@ def map_ahead(
         nonlocal is_over
         is_over = True
         jobs.put(None)
-        for thread in threads if timeout is None else ():  # else the work may be stuck
+        for thread in threads if timeout is None else ():  # after a time-out, a join could hang
             if thread is not threading.current_thread():
                 thread.join()
 

@@ -16,7 +16,7 @@ DEFAULT_MEMORY = 2 * 2**30
 
 
 class SpareMemory:
-    """Up to `wanted` bytes, until this object is dropped.
+    """A claim on up to `wanted` bytes, which is released when this object is collected.
 
     Each claim is an empty file whose name gives its process and its size, so that other programs
     see it. Those of processes that have ended do not count.

@@ -75,7 +75,7 @@ def _length(column: Any) -> int:
 
 
 def _with_array_lists(node: Any) -> Any:
-    """Turns lists into arrays: here a list has a row for each sample, and is no container."""
+    """Turns lists into arrays, since a list here is a column with a row for each sample."""
     if isinstance(node, Mapping):
         return {key: _with_array_lists(value) for key, value in node.items()}
     if isinstance(node, tuple | list) and node and all(type(v) in (str, bytes) for v in node):

@@ -81,7 +81,8 @@ class SampleReader:
         stacker = None
         if self._workers and self._forking:
             (stacker,) = self._run(_stacker_if_readable, [self._joins_lists])
-            # It may use a GPU, which a forked process cannot, so try threads. Other errors recur.
+            # If it failed, it may use a GPU, which a forked process cannot. So try threads, where
+            # any other error is raised again.
             self._forking = stacker is not None
         if stacker is None:
             (stacker,) = self._run(_stacker_for, [self._joins_lists])

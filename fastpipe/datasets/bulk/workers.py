@@ -20,7 +20,7 @@ Read = Callable[[Any, Any], Any]  # (dataset, task) -> result
 
 
 def can_fork() -> bool:
-    """A spawned worker cannot import a notebook's classes, and runs an unguarded script again."""
+    """Only forks serve: spawn cannot import a notebook's classes, and reruns a bare script."""
     return (
         sys.platform == "linux"
         and multiprocessing.get_start_method(allow_none=True) != "spawn"
@@ -101,7 +101,7 @@ def in_threads(
 
 
 def _keep_torch_on_this_thread() -> None:
-    """As in a worker process. Else each reader would stack batches on a team of its own.
+    """Limits this thread to one OpenMP thread, as torch does in a worker process.
 
     `torch.set_num_threads` would also change it for every thread that the user starts later.
     """
@@ -111,7 +111,7 @@ def _keep_torch_on_this_thread() -> None:
 
 
 def private_copy(dataset: Any) -> Any:
-    """Shares the dataset's values, but not its attributes."""
+    """A shallow copy, also of the datasets inside a Subset or a ConcatDataset."""
     if type(dataset) in (list, tuple, dict):
         return dataset
     try:
@@ -143,7 +143,7 @@ class _TaskFeed:
 
 
 def _start_worker(own: Callable[[int], Any] | None, number: int) -> None:
-    # Users' code looks here for its own dataset. The record refuses plain assignment.
+    # Users expect their own dataset in `get_worker_info().dataset`, which is read-only.
     info: Any = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)
     if own is not None:

@@ -20,7 +20,7 @@ from fastpipe.support.wording import Log
 
 _LONGEST_BLOCK = 0.12  # of the budget
 _STALL = 0.5  # a block counts as stalled if its steps take this much longer than usual
-_MOST_GROWTH = 3  # from one group of steps to the next; a full queue makes the first look free
+_MOST_GROWTH = 3  # from one group of steps to the next, since queued batches come at once
 
 
 class Elapsed(NamedTuple):

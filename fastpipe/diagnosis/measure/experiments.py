@@ -49,7 +49,7 @@ class Experiments:
         self._blocks: defaultdict[str, list[Block]] = defaultdict(list)
         self._unit = BLOCK * clock.budget
         self._ended = False  # on any rank
-        # Such a loader would still be working during the replays, so they wait until the end.
+        # A loader that fills its queue slowly would disturb the replays, so those then run last.
         self._fills_slowly = False
         self._rough_step = 0.0
         self._on_device: Replay | None = None

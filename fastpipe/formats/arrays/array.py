@@ -40,7 +40,7 @@ def file_stamp(path: str) -> Hashable:
 
 @lru_cache(maxsize=4096)
 def chunk_stamp(array: StoredArray, position: Position) -> Hashable:
-    """Remembered until something is opened: asking the disk costs as much as a read that hits."""
+    """Cached until the next `open_arrays`, since a stat costs as much as a cache hit."""
     file = array.file_of(position)
     return file and file_stamp(file)
 
@@ -60,7 +60,7 @@ class Tree(Protocol):
         """The node that an opening would give now."""
 
     def renew(self, node: "ReadOnlyNode") -> Any:
-        """Opens the source afresh and gives the node's successor, unless it has one already."""
+        """Reopens the source and gives the new node. None if that has been done already."""
 
 
 class ReadOnlyNode:
@@ -187,7 +187,7 @@ class CachedArray(ReadOnlyNode):
 
     @cached_property
     def _whole_axes(self) -> list[list[AxisPart]]:
-        """For all but the first, which may have millions of chunks."""
+        """The parts of each whole axis but the first, which may have millions of chunks."""
         return [*map(parts_of, map(range, self.shape[1:]), self._starts[1:])]
 
     @cached_property

@@ -68,7 +68,7 @@ def _as_array(labels: Any) -> NDArray[Any]:
 
 
 def _places_by_name(listing: FoundImages, keys: Sequence[Any]) -> list[int]:
-    """A key is a file's path, its name, or its name without the suffix: one way for all."""
+    """Keys are paths, file names, or names without the suffix, and all of the same kind."""
     places = {os.path.normpath(str(key)): at for at, key in enumerate(keys)}
     if len(places) < len(keys):
         raise ValueError("labels names a file more than once")

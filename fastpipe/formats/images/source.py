@@ -21,7 +21,7 @@ _OF_OTHER_FORMATS = (".npy", ".npz", ".h5", ".hdf5", ".nc", ".zarr", "zarr.json"
 
 class ImageFormat(Format):
     def open_folder(self, store: Store, path: str) -> list[Source] | None:
-        """Other datasets come with a few previews, so images must be a good part of the files."""
+        """Over a quarter of the files must be images, since other datasets hold a few previews."""
         if not isinstance(store, FolderStore):
             return None
         folder = os.path.normpath(join(store.name, path))

@@ -63,7 +63,7 @@ class DiskCache:
     def write(
         self, path: str, parts: Sequence[bytes | memoryview], slot: int = 0, slots: int = 1
     ) -> bool:
-        """Whether there was room. For a caller that checks the file's contents itself.
+        """Writes with no checksum, and returns whether there was room.
 
         A file may have several `slots` of one size, which are written one at a time.
         """
@@ -93,7 +93,7 @@ class DiskCache:
             (self._folder / _key(name)).unlink()
 
     def _reserve(self, path: Path, length: int) -> bool:
-        """Make the file at its full length, so that whoever counts next sees all of it."""
+        """Counts the file against the limit, and creates it at full length for later counts."""
         from filelock import FileLock
 
         size = _on_disk(length)
@@ -125,13 +125,13 @@ class DiskCache:
             raise OSError(errno.ENOSPC, "the disk is nearly full")
 
     def _evict(self, size: int) -> int:
-        """Count the space in use, and if `size` more does not fit, drop the longest unused."""
+        """Count the space in use, and if `size` more does not fit, evict the oldest."""
         entries = sorted(self._entries())
         used = 8 + sum(length for _, length, _ in entries)
         if used + size > self._limit:
             newest = time.time() - self._spared if self._spared else math.inf
             for last_used, length, path in entries:
-                # A tenth more goes, so that counting stays rare.
+                # Evict down to 90% of the limit, so that counting stays rare.
                 if used + size <= 0.9 * self._limit or last_used > newest:
                     break
                 with suppress(OSError):
