@@ -243,6 +243,8 @@ WHOLE = TensorDataset(torch.arange(100))
         (lambda rank: DataLoader(Subset(WHOLE, range(rank, 100, 2)), 4, True), False),
         (lambda rank: DataLoader(TensorDataset(torch.arange(100)[rank::2]), 4, True), False),
         (lambda rank: DataLoader([{"x": n} for n in range(rank, 100, 2)], 4), False),
+        (lambda rank: DataLoader(WHOLE + TensorDataset(torch.tensor([rank])), 4, True), False),
+        (lambda rank: DataLoader(WHOLE + TensorDataset(torch.tensor([7])), 4, True), True),
         (lambda rank: [torch.ones(1)] * 9, False),
     ],
 )
