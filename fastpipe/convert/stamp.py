@@ -43,7 +43,7 @@ def folders_read(dataset: Any) -> Iterator[Path]:
             found.update(source.local_path or "" for source in part.table.sources)
         elif isinstance(part, Source):
             found.add(part.local_path or "")
-        elif not isinstance(part, SCALARS) and is_from_a_format(part):
+        elif not isinstance(part, (*SCALARS, tuple)) and is_from_a_format(part):
             store = getattr(part, "store", part)
             found.add(str(getattr(store, "root", None) or getattr(store, "path", "")))
     return (Path(path).resolve() for path in map(os.path.expanduser, found) if os.path.isdir(path))
