@@ -19,8 +19,10 @@ class Situation(NamedTuple):
     """Where the pass stands when some batches are planned."""
 
     lookahead: Lookahead
-    delivered: int  # the time up to which every batch has been delivered
-    is_short: bool  # the threads have too little to do
+    # For each sample, ascending: a band that it is the first to need may take any slot that is
+    # out of use by this time.
+    free_by: Integers
+    is_urgent: bool  # the batches should be planned now, even if rows must be decoded again
     is_idle: bool  # no batch is under way, so waiting would free nothing
 
 
@@ -31,6 +33,7 @@ class Placement(NamedTuple):
     rows: Integers
     runs: Integers = NOTHING  # to be read into the arenas, in order of need
     needed_at: Integers = NOTHING  # for each run, the first of the samples that needs its band
+    free_at: Integers = NOTHING  # for each run, the time until which its slot is still in use
 
 
 class Cache:
@@ -40,7 +43,7 @@ class Cache:
     """
 
     reads_ahead = False  # whether planning far ahead may find rows to read
-    most_samples = 2**62  # that should be planned together
+    most_samples = 2**62  # that should make one request
 
     def __init__(self, group: Group, rows: int = 0) -> None:
         self.group = group

@@ -1,6 +1,7 @@
 """Sample numbers to the rows that they need, worked out for many batches at once."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,10 @@ class Batches(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.cuts) - 1
+
+    @property
+    def longest(self) -> int:
+        return max(end - start for start, end in pairwise(self.cuts))
 
     @property
     def samples(self) -> slice:

@@ -4,10 +4,13 @@ It runs on the consumer's thread. It holds the GIL wherever it runs, and there i
 for and needs no lock.
 """
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
+
+import numpy as np
 
 from fastpipe.engine.cache import Cache, Placement, Situation
 from fastpipe.engine.gather import Gatherer
@@ -44,11 +47,11 @@ class Planner:
         self._lookahead, self._coming, self._gatherer = lookahead, coming, gatherer
         self._waiting: deque[Batches] = deque()
         self.planned: deque[Request] = deque()
+        self._held: deque[Request] = deque()  # the last of those, whose slots are not free yet
         self._batches, self._jobs, self._at_once, self._is_tight = 0, 0, 1, False
 
     def plan(self, caches: Sequence[Cache], pace: Pace) -> list[Request]:
-        """The requests added to `planned`: none while there is enough to do."""
-        added: list[Request] = []
+        """Adds to `planned` unless there is enough to do. Gives the requests that may now start."""
         for count in range(_MOST_PLANNED):
             if not self._is_short(pace) and (
                 count >= _MOST_PLANS_PER_BATCH
@@ -60,8 +63,11 @@ class Planner:
             if not (requests := self._plan_some(caches, pace)):
                 break
             self.planned += requests
-            added += requests
-        return added
+            self._held += requests
+        starting = []
+        while self._held and self._held[0].free_at <= self.planned[0].batches.times.start:
+            starting.append(self._held.popleft())
+        return starting
 
     def retire_first(self) -> None:
         """It has been gathered, so its slots may be used again."""
@@ -74,7 +80,8 @@ class Planner:
         """Take back what is planned, and the rows whose reading may not have finished."""
         planned = self.planned
         waiting = deque([*(request.batches for request in planned), *self._waiting])
-        self.planned, self._waiting = deque(), waiting  # together, or Ctrl-C could lose a batch
+        # Together, or Ctrl-C could lose a batch.
+        self.planned, self._held, self._waiting = deque(), deque(), waiting
         for cache in caches:
             cache.withdraw([runs for r in planned for own, runs in r.runs if own is cache])
         self._batches, self._jobs, self._at_once = 0, 0, 1
@@ -86,17 +93,17 @@ class Planner:
         batches = self._waiting.popleft() if self._waiting else next(self._coming, None)
         while batches is not None:
             size = batches.cuts[1] - batches.cuts[0]
-            most = max(1, min(self._at_once, *(cache.most_samples // size for cache in caches)))
+            fitting = max(1, min(cache.most_samples for cache in caches) // size)
+            most = min(self._at_once, fitting * (1 if self.singly else _MOST_TOGETHER))
             if batches.size > most:
                 batches, rest = batches.split(most)
                 self._waiting.appendleft(rest)
-            count, first = batches.size, self.planned[0].batches if self.planned else batches
-            is_short, is_idle = self._is_short(pace), count == 1 and not self.planned
-            situation = Situation(self._lookahead, first.times.start, is_short, is_idle)
+            count, firsts = batches.size, self._first_batches(batches, fitting, pace)
+            situation = self._situation(batches, firsts, pace)
             if (placements := _place(caches, batches, situation)) is not None:
                 if count == self._at_once:
                     self._at_once = min(count + 1 if self._is_tight else 2 * count, _MOST_AT_ONCE)
-                return self._requests(batches, caches, placements, pace)
+                return self._requests(batches, firsts, caches, placements, pace)
             self._is_tight = True  # a failed try costs half as much as a plan, so grow slowly now
             if count == 1:
                 self._waiting.appendleft(batches)
@@ -104,14 +111,39 @@ class Planner:
             self._at_once = count * 2 // 3
         return []
 
+    def _first_batches(self, batches: Batches, most: int, pace: Pace) -> list[int]:
+        """Of each request that these batches make, and then their count."""
+        most = min(most, _MOST_BYTES_TOGETHER // (batches.longest * pace.sample_bytes))
+        count = -(-batches.size // (1 if self.singly else max(1, min(most, _MOST_TOGETHER))))
+        return [batches.size * number // count for number in range(count + 1)]
+
+    def _situation(self, batches: Batches, firsts: list[int], pace: Pace) -> Situation:
+        """A request may take slots that are in use until it is `depth` batches from its turn.
+
+        So a long plan needs no more memory than a short one. A remote request cannot wait so long.
+        """
+        times, is_idle = batches.times, batches.size == 1 and not self.planned
+        if self.singly:
+            delivered = self.planned[0].batches.times.start if self.planned else times.start
+            free_by = np.full(len(times), delivered)
+            return Situation(self._lookahead, free_by, self._is_short(pace), is_idle)
+        edges = [batches.located.time + batches.cuts[first] for first in firsts]
+        earlier = [r.batches.times.start for r in islice(reversed(self.planned), pace.depth)]
+        starts, lead = earlier[::-1] + edges, pace.depth * batches.longest
+        turns = [starts[max(0, bisect_right(starts, edge - lead) - 1)] for edge in edges[:-1]]
+        free_by = np.array(turns).repeat([end - start for start, end in pairwise(edges)])
+        return Situation(self._lookahead, free_by, True, is_idle)
+
     def _requests(
-        self, batches: Batches, caches: Sequence[Cache], placements: list[Placement], pace: Pace
+        self,
+        batches: Batches,
+        firsts: list[int],
+        caches: Sequence[Cache],
+        placements: list[Placement],
+        pace: Pace,
     ) -> list[Request]:
         cuts = [cut - batches.cuts[0] for cut in batches.cuts]
-        batch_bytes = max(end - start for start, end in pairwise(cuts)) * pace.sample_bytes
-        together = 1 if self.singly else min(_MOST_BYTES_TOGETHER // batch_bytes, _MOST_TOGETHER)
-        count = -(-batches.size // max(1, together))
-        firsts = [batches.size * number // count for number in range(count + 1)]
+        batch_bytes = batches.longest * pace.sample_bytes
         enough = pace.threads and -(-pace.threads // (pace.depth - 1))  # to busy every thread
         parts = max(1, min(batch_bytes // _SMALLEST_GATHERED_AHEAD, enough))
         pieces = _pieces(cuts, firsts, parts)
@@ -126,7 +158,7 @@ class Planner:
             requests.append(Request(some, fields, own, [], [], shares))
         self._batches += batches.size
         starts = [cuts[first] for first in firsts]
-        for cache, (_, runs, needed_at) in zip(caches, placements, strict=True):
+        for cache, (_, runs, needed_at, free_at) in zip(caches, placements, strict=True):
             edges = needed_at.searchsorted(starts).tolist() if len(runs) else []
             for request, (start, stop) in zip(requests, pairwise(edges), strict=False):
                 if stop > start:
@@ -134,6 +166,7 @@ class Planner:
                     jobs = make_jobs(cache, readers, own_runs, pace.threads, pace.memory)
                     request.jobs += jobs
                     request.runs.append((cache, own_runs))
+                    request.free_at = int(free_at[start:stop].max(initial=request.free_at))
                     self._jobs += len(jobs)
         return requests
 

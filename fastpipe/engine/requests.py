@@ -46,7 +46,8 @@ class Request:
     it is ready. Then, shortly before its turn, its values are gathered: from the caches, and for
     rows that no cache holds, from the source.
 
-    Its slots are not used again until it has been collected, so no job ever waits for another.
+    Its slots may be in use until `free_at`. It goes to the threads only once the batches before
+    that time have been collected, so no job ever waits for another.
     """
 
     batches: Batches
@@ -55,6 +56,7 @@ class Request:
     jobs: list[Job]
     runs: list[tuple[Cache, Integers]]  # what its jobs read into each cache
     shares: int  # how many threads divide the pieces; 0 leaves it to the consumer
+    free_at: int = 0
 
     # Set as the work proceeds.
     number: int = 0  # of its first batch

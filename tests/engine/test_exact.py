@@ -14,6 +14,7 @@ from torch.utils.data import Subset, WeightedRandomSampler
 
 from fastpipe import ChunkDataset, ChunkLoader, DataLoader, FastpipeWarning
 from fastpipe.engine import budget
+from fastpipe.engine.row_cache import RowCache
 from fastpipe.formats.zarr.array import ZarrArray
 from fastpipe.native import calls
 from fastpipe.support import spare_memory
@@ -257,3 +258,29 @@ def test_folders_that_cannot_serve_are_told_of(stores, tmp_path):
     np.save(tmp_path / "x.npy", DATA)
     with pytest.warns(FastpipeWarning, match="decoded_dir has no effect"):
         ChunkLoader(tmp_path / "x.npy", decoded_dir=tmp_path / "kept")
+
+
+@pytest.mark.parametrize(
+    ("shuffle", "offsets", "threads"),
+    [(True, [0], 1), (True, [0], 3), (True, [-2, 0], 2), ("chunks", [0], 2)],
+)
+def test_a_slot_used_twice_in_one_plan_waits_for_its_first_reader(
+    stores, monkeypatch, shuffle, offsets, threads
+):
+    waits, prepare = [], RowCache.prepare
+
+    def noting_waits(cache, batches, situation):
+        def place():
+            placement = call()
+            waits.append(placement.free_at.max(initial=0) > batches.times.start)
+            return placement
+
+        return (call := prepare(cache, batches, situation)) and place
+
+    monkeypatch.setattr(RowCache, "prepare", noting_waits)
+    settings = {"windows": {"x": offsets}, "pad": True, "memory": ROWS * ROW_BYTES // 2 - 4096}
+    loader = ChunkLoader(stores[40], 24, shuffle, seed=0, threads=threads, **settings)
+    list(islice(loader, 70))  # what it planned and never started must not count as read
+    rows = np.clip(np.array(list(loader.sampler))[:, None] + offsets, 0, ROWS - 1)
+    assert np.array_equal(torch.cat([batch["x"] for batch in loader]), DATA[rows])
+    assert any(waits)
