@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from fastpipe.batches.nested import leaves_with_paths, replace_leaves
-from fastpipe.batches.tensors import move_leaf
+from fastpipe.batches.tensors import as_bits, move_leaf
 from fastpipe.datasets.fields import Field
 from fastpipe.device import Allocate
 from fastpipe.device import streams as seam
@@ -23,8 +23,8 @@ from fastpipe.plan.windows import Window
 from fastpipe.support.cached import cached_property
 
 # Many kernels lack uint16 and float8, so those are gathered as integers of the same size.
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_GATHERED_AS_THEY_ARE = {*_BITS.values(), torch.float32, torch.float64, torch.bool, torch.float16}
+_GATHERED_AS_THEY_ARE = {torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64}
+_GATHERED_AS_THEY_ARE |= {torch.float16, torch.float32, torch.float64}
 # Row numbers go to the device for many batches at once, but never more than about this many.
 _MOST_ROWS_PLANNED = 2**20
 # On the host, fresh pages for a value this large cost more than gathering it does.
@@ -151,7 +151,7 @@ class DeviceTable:
             return lambda batch: plan.take_text(column, batch, blanks)
         dtype, row_shape, steps = column.dtype, column.shape[1:], plan.steps
         plain = dtype in _GATHERED_AS_THEY_ARE
-        bits = column if plain else column.view(_BITS.get(dtype.itemsize, dtype))
+        bits = column if plain else as_bits(column)
         select = self._selector(bits, plan, allocate)
         if plain and not (steps or blanks or field.as_fraction):
             return select
