@@ -69,10 +69,10 @@ def decoded(monkeypatch):
         finally:
             inside.job = False
 
-    def counting_one(array, band, fetched=None, new_band=StoredArray.new_band):
+    def counting_one(array, band, *rest, new_band=StoredArray.new_band):
         with lock:
             counts[array.name, band] += not getattr(inside, "job", False)
-        return new_band(array, band, fetched)
+        return new_band(array, band, *rest)
 
     CACHE.clear()
     monkeypatch.setattr(workers, "carry_out", counting)

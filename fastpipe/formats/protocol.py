@@ -21,7 +21,7 @@ from fastpipe.plan import Integers
 from fastpipe.stores.access import Access
 from fastpipe.stores.base import Store
 from fastpipe.stores.stored_file import StoredFile
-from fastpipe.support.allocation import aligned_empty
+from fastpipe.support.allocation import BAND, STORED, aligned_empty
 from fastpipe.support.cached import cached_property
 from fastpipe.support.parallel import map_concurrently
 
@@ -80,6 +80,11 @@ class StoredArray(ABC):
     ) -> None:
         """`out[targets] = the_band[places]`, with no more than a chunk decoded at a time."""
         sides = self.chunk_shape[1:]
+        if sides == self.shape[1:] and not self.dtype.hasobject:
+            values = self.new_band(band, fetched, BAND.empty)
+            wanted = STORED.empty((len(places), *sides), self.dtype)  # free again by now
+            out[targets] = values.take(places, 0, wanted, "clip")  # the default mode copies twice
+            return
         across = (range(-(-n // side)) for n, side in zip(self.shape[1:], sides, strict=True))
         for position in product(*across):
             cuts = (slice(at * n, at * n + n) for at, n in zip(position, sides, strict=True))
@@ -132,9 +137,11 @@ class StoredArray(ABC):
         first = band * self.band_rows
         return range(first, min(first + self.band_rows, (self.shape or (1,))[0]))
 
-    def new_band(self, band: int, fetched: Any = None) -> NDArray[Any]:
-        """One band, in fresh memory. A scalar counts as one row."""
-        out = aligned_empty((len(self.rows_of(band)), *self.shape[1:]), self.dtype)
+    def new_band(
+        self, band: int, fetched: Any = None, empty: Callable[..., NDArray[Any]] = aligned_empty
+    ) -> NDArray[Any]:
+        """One band, in memory from `empty`. A scalar counts as one row."""
+        out = empty((len(self.rows_of(band)), *self.shape[1:]), self.dtype)
         described = self.described() if fetched is None else None
         if not (described and calls.read_band(described, band, out)):
             self.read_band(band, out, fetched)

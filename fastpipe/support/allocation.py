@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_MOST_KEPT = 64 * 2**20
+_MOST_FROM_MALLOC, _MOST_KEPT = 2**18, 64 * 2**20
 _ALIGNMENT, _SMALLEST_ALIGNED = 64, 2**16
 _SMALLEST_MAPPED, _SMALLEST_IN_HUGE_PAGES = 2**16, 2**21
 _BYTE = np.dtype(np.uint8)
@@ -61,5 +61,11 @@ class Scratch(threading.local):
             self._buffer = lasting_empty((size + size // 8,), _BYTE).data  # stored sizes vary
         return self._buffer[:size]
 
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """The same as an array. malloc reuses small ones well enough, so those are not kept."""
+        size = math.prod(shape) * dtype.itemsize
+        return np.ndarray(shape, dtype, self.take(size) if size > _MOST_FROM_MALLOC else None)
 
-DECODED = Scratch()
+
+# For a chunk's stored bytes, for its values, and for a band from which some rows are wanted.
+STORED, DECODED, BAND = Scratch(), Scratch(), Scratch()

@@ -1,6 +1,7 @@
 """Valid stores give the right values."""
 
 import json
+import tracemalloc
 import warnings
 
 import numcodecs
@@ -278,6 +279,23 @@ def test_blosc_stays_off_its_global_context(tmp_path, monkeypatch):
     monkeypatch.setattr(numcodecs.blosc, "use_threads", True)
     monkeypatch.delattr(numcodecs.blosc, "decompress")  # would now take the global lock
     assert_same(read(tmp_path), data)
+
+
+@pytest.mark.parametrize("compressor", [None, numcodecs.Blosc(), numcodecs.Zstd()])
+def test_python_reads_rows_of_large_chunks_without_fresh_memory(tmp_path, monkeypatch, compressor):
+    monkeypatch.setattr(calls, "core", None)
+    data, places, targets = values((14, 2**17)), np.array([3, 0, 3, 1]), np.array([2, 3, 0, 1])
+    write_v2(tmp_path, data, (5, 2**17), compressor, dimension_separator=".")
+    array, out = open_array(tmp_path), np.zeros((3, 4, 2**17), np.uint8)
+    array.read_rows(2, places, out[2], targets)  # the last chunk is cut, so it needs every buffer
+    tracemalloc.start()
+    try:
+        for band in range(3):
+            array.read_rows(band, places, out[band], targets)
+        assert tracemalloc.get_traced_memory()[1] < 2**16
+    finally:
+        tracemalloc.stop()
+    assert_same(out[:, targets], data[places + np.array([[0], [5], [10]])])
 
 
 def test_each_shard_index_is_read_once_into_a_bounded_cache(tmp_path, monkeypatch):

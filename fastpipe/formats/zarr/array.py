@@ -173,34 +173,32 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
 
     def _read_chunk(self, position: Position, out: NDArray[Any], fetched: Fetched | None) -> bool:
         """Fill `out` from the chunk's first corner, and say whether the chunk is present."""
-        if fetched is None:
-            fetched = self._store.wait(
-                self.chunks.fetch_neighbours([position], self.decoder.stored)
-            )
+        stored = self.decoder.stored
+        data = self.chunks.read(position, stored) if fetched is None else fetched.get(position)
         try:
-            if (data := fetched.get(position)) is None:
+            if data is None:
                 out[...] = self._absent()
                 return False
             if self._may_be_pointer:
                 refuse_pointer(data)
-            # numpy skips this copy where the values were decoded in place.
-            copy_corner(self._decode(data, out), out)
+            self._decode(data, out)
             return True
         except (OSError, StoreError) as error:
             if self.is_remote and data is not None:
                 self._store.wait(self.chunks.forget(position))
             raise self._failed(error, position) from error
 
-    def _decode(self, data: memoryview, out: NDArray[Any]) -> NDArray[Any]:
-        """The chunk's values: in `out` if they fit it exactly, else until this thread's next."""
+    def _decode(self, data: memoryview, out: NDArray[Any]) -> None:
         decoder = self.decoder
         if not decoder.steps:
-            return decoder.decode(data)
+            copy_corner(decoder.decode(data), out)
+            return
         in_place = decoder.is_plain and out.nbytes == decoder.nbytes and out.flags.c_contiguous
-        room = out.reshape(-1).view(np.uint8).data if in_place else DECODED.take(decoder.nbytes)
-        if self._filters and calls.decode(self._filters, self.dtype.itemsize, data, room):
-            return decoder.to_values(room)
-        return decoder.decode(data, room)
+        room = out.ravel().view(np.uint8).data if in_place else DECODED.take(decoder.nbytes)
+        is_native = self._filters and calls.decode(self._filters, self.dtype.itemsize, data, room)
+        data = room if is_native else decoder.to_bytes(data, room)
+        if not (in_place and data is room):
+            copy_corner(decoder.to_values(data), out)
 
     def _failed(self, error: OSError | StoreError, position: Position) -> Exception:
         return self._store.wait(self.chunks.failed(error, position))

@@ -42,17 +42,27 @@ class Chunks:
         """The key of a chunk, or of its shard."""
         return self._key_format % (self.shards.split(position)[0] if self.shards else position)
 
+    def read(self, position: Position, size: Size) -> memoryview | None:
+        """A chunk's bytes, valid until this thread's next call. None if it is absent."""
+        store = self._store
+        if self.shards or self.metadata.may_be_nested or not isinstance(store, FolderStore):
+            return store.wait(self._fetch_neighbours([position], size)).get(position)
+        try:
+            return store.borrow(self._key_format % position, size.most)
+        except (OSError, StoreError) as error:
+            raise store.wait(self.failed(error, position)) from error
+
     async def fetch(self, positions: Iterable[Position], size: Size) -> Fetched:
         """The bytes of those chunks that are present, by as few requests as will do."""
         by_key: dict[str, list[Position]] = {}
         for position in positions:
             by_key.setdefault(self.key(position), []).append(position)
         found = await self._store.each(
-            lambda wanted: self.fetch_neighbours(wanted, size), [*by_key.values()]
+            lambda wanted: self._fetch_neighbours(wanted, size), [*by_key.values()]
         )
         return {position: data for part in found for position, data in part.items()}
 
-    async def fetch_neighbours(self, positions: list[Position], size: Size) -> Fetched:
+    async def _fetch_neighbours(self, positions: list[Position], size: Size) -> Fetched:
         """`fetch` for chunks that have one key."""
         try:
             if self.shards is not None:

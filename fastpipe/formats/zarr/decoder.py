@@ -49,7 +49,7 @@ class ChunkDecoder:
         rest = list(codecs)
         while rest and (inner := self._add_array_step(rest[0], spec)):
             spec, rest = inner, rest[1:]
-        self.to_values, self.stored = self._serializer(rest, spec)
+        self._deserialize, self.stored = self._serializer(rest, spec)
         self.steps: list[CodecStep] = []  # in the order of decoding
         for codec in rest:
             self.steps.insert(0, _bytes_step(codec, spec, self.stored))
@@ -58,16 +58,20 @@ class ChunkDecoder:
                 raise StoreError(f"its codecs may enlarge a chunk to {self.stored.most:,} bytes")
         self.is_tuned &= all(step.is_tuned for step in self.steps)
 
-    def decode(self, data: memoryview, room: memoryview | None = None) -> NDArray[Any]:
-        """The values, in any byte and axis order, perhaps as a view of `data` or `room`.
+    def decode(self, data: memoryview) -> NDArray[Any]:
+        return self.to_values(self.to_bytes(data))
 
-        `room` has `nbytes` bytes.
-        """
+    def to_bytes(self, data: memoryview, room: memoryview | None = None) -> memoryview:
+        """Undoes `steps`. The result may be `room`, which has `nbytes` bytes."""
         self.stored.check(len(data))
         for step in self.steps:
             fits = step is self.steps[-1] and step.decoded == (self.nbytes, True)
             data = step.run(data, room if fits else None)
-        values = self.to_values(data)
+        return data
+
+    def to_values(self, data: memoryview) -> NDArray[Any]:
+        """The values, in any byte and axis order, perhaps as a view of `data`."""
+        values = self._deserialize(data)
         for undo in self._array_steps:
             values = undo(values)
         return values

@@ -1,12 +1,13 @@
 """Reading local files. No descriptor outlives a call, so any number of stores may be open."""
 
 import os
+from collections.abc import Callable
 
 from fastpipe.support.allocation import new_buffer
 
 # Without O_NONBLOCK, a named pipe in a chunk's place would hang the open.
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
-_SMALL_BYTES = 2**14  # making a buffer and a file object costs more than reading this much
+_SMALL_BYTES = 2**17  # making a buffer and a file object costs more than reading this much
 
 
 def below(folder: str, key: str) -> str:
@@ -24,11 +25,13 @@ def fill(descriptor: int, offset: int, buffer: memoryview) -> int:
     return filled
 
 
-def read_fully(descriptor: int, offset: int, length: int) -> memoryview:
+def read_fully(
+    descriptor: int, offset: int, length: int, room: Callable[[int], memoryview] = new_buffer
+) -> memoryview:
     """`length` bytes, or as many as the file has."""
     if 0 < length <= _SMALL_BYTES:
         os.lseek(descriptor, offset, os.SEEK_SET)
         if len(data := os.read(descriptor, length)) == length:
             return memoryview(data)
-    buffer = new_buffer(length)
+    buffer = room(length)
     return buffer[: fill(descriptor, offset, buffer)]

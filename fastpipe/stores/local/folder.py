@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from fastpipe.stores.base import Reply, Store, Wanted
 from fastpipe.stores.local.files import READ_FLAGS, below, read_fully
 from fastpipe.stores.local.stamps import Stamp
+from fastpipe.support.allocation import STORED
 
 
 class FolderStore(Store):
@@ -31,6 +32,16 @@ class FolderStore(Store):
             stamp = Stamp.of(descriptor)
             data = read_fully(descriptor, *wanted.within(stamp.size))
             return Reply(data, stamp.size, stamp.version)
+        finally:
+            os.close(descriptor)
+
+    def borrow(self, key: str, limit: int) -> memoryview | None:
+        """As `read`, but quicker, and valid only until this thread's next call."""
+        if (descriptor := self._open(key)) is None:
+            return None
+        try:
+            span = Wanted(None, limit).within(os.fstat(descriptor).st_size)
+            return read_fully(descriptor, *span, STORED.take)
         finally:
             os.close(descriptor)
 
