@@ -2,6 +2,7 @@
 
 import colorsys
 import io
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -13,6 +14,7 @@ from PIL import Image
 
 from fastpipe import ChunkLoader, MultiCameraPipeline
 from fastpipe.cameras.backends import native_backend, tasks, torch_backend
+from fastpipe.device.transfer import Transfer
 from tests.cameras.pictures import by_pillow, draws_for, encode, gap, levels, pictures, run
 
 EXACT = 1e-3
@@ -116,11 +118,9 @@ def test_a_batch_worked_in_pieces_is_the_same(monkeypatch):
     monkeypatch.setattr(tasks, "_LEAST_TASK_PIXELS", 5 * 2 * 24 * 32)
     assert gap(run(batch, "cam*", threads=3, **arguments)["images"], whole) < 1e-6
     monkeypatch.setattr(native_backend, "kernel", None)
-    monkeypatch.setattr(torch_backend, "_CPU_BYTES", 3 * 2 * 24 * 32 * 12)
     assert gap(run(batch, "cam*", threads=3, **arguments)["images"], whole) < 1e-6
 
 
-@pytest.mark.skipif(not native_backend.kernel, reason="the native code is not built")
 @settings(max_examples=80)
 @given(
     size=st.tuples(st.integers(1, 12), st.integers(1, 12)),
@@ -139,7 +139,7 @@ def test_a_batch_worked_in_pieces_is_the_same(monkeypatch):
         },
     ),
 )
-def test_the_kernel_in_c_gives_torchs_pixels(size, channels, layout, arguments):
+def test_the_kernel_in_c_and_numpy_give_torchs_pixels(size, channels, layout, arguments):
     noise = torch.Generator().manual_seed(0)
     frames = torch.randint(256, (3, 2, *size, channels), generator=noise).byte()
     frames[..., 3:] = 255
@@ -147,13 +147,17 @@ def test_the_kernel_in_c_gives_torchs_pixels(size, channels, layout, arguments):
     arguments |= {"layout": layout, "crop": min(size), "mean": 0.3, "std": 0.5}
     with mock.patch.object(torch_backend, "_transform", None):
         found = run({"a": frames, "b": frames}, "*", **arguments)
-    with mock.patch.object(native_backend, "kernel", None):
-        torch.testing.assert_close(found, run({"a": frames, "b": frames}, "*", **arguments))
+        with mock.patch.object(native_backend, "kernel", None):
+            by_numpy = run({"a": frames, "b": frames}, "*", **arguments)
+    by_torch = partial(torch_backend.TorchBackend, Transfer(torch.device("cpu")))
+    with mock.patch("fastpipe.cameras.pipeline.NativeBackend", by_torch):
+        wanted = run({"a": frames, "b": frames}, "*", **arguments)
+    torch.testing.assert_close([found, by_numpy], [wanted, wanted])
 
 
 @pytest.mark.skipif(not native_backend.kernel, reason="the native code is not built")
-@pytest.mark.parametrize("turns", [{"rot90": True, "flip": True}, {"rotate": 180}])
-def test_it_does_so_for_results_that_are_written_in_pieces(turns, monkeypatch):
+@pytest.mark.parametrize("turns", [{"rot90": True, "jitter": 0.3}, {"flip": True}, {"rotate": 180}])
+def test_they_agree_for_results_that_are_written_in_pieces(turns, monkeypatch):
     noise = torch.Generator().manual_seed(0)
     batch = {"cam": torch.randint(256, (4, 290, 320, 3), generator=noise).byte()}
     found = run(batch, padding=9, crop=301, **turns)["cam"]

@@ -28,7 +28,8 @@ def decode_into(
         image = decode(frames, index, reduction)
         if image.shape[:2] != frames.sizes[index]:  # only a JPEG is reduced
             region[:, :2] //= reduction
-        resize_into(image[None], region, place)
+        # `image[None]` has a stride of 0, with which torch takes a slower path.
+        resize_into(image.reshape(1, *image.shape), region, place)
 
 
 def decode(

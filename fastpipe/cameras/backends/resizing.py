@@ -1,6 +1,7 @@
 """Brings frames to one size, as their `Regions` say: bilinear and antialiased, as in Pillow."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,16 +43,17 @@ def resize_levels(
 
 def resize_into(pixels: NDArray[np.uint8], regions: Regions, result: NDArray[np.uint8]) -> None:
     if kernel is None:
-        _interpolate(torch.from_numpy(pixels), regions, torch.from_numpy(result))
+        _interpolate(torch.from_numpy(pixels), regions, result)
     else:
         kernel.resize(np.ascontiguousarray(pixels), regions, result)
 
 
-def _interpolate(pixels: torch.Tensor, regions: Regions, result: torch.Tensor) -> None:
+def _interpolate(pixels: torch.Tensor, regions: Regions, result: Any) -> None:
+    """`result` is a tensor or an array. torch would start threads for a copy into a tensor."""
     if regions[:, 2, 1].min() == 1:  # torch would repeat the first row of so narrow a result
         on_device = pixels.new_tensor(regions, dtype=torch.float32)
         floats = resize_by_products(pixels, on_device, result.shape[1:3])
-        result.copy_(floats if result.is_floating_point() else floats.round_())
+        result[...] = floats if pixels.is_floating_point() else floats.round_()
         return
     count = len(regions) if (regions == regions[0]).all() else 1
     for first in range(0, len(regions), count):
@@ -59,10 +61,9 @@ def _interpolate(pixels: torch.Tensor, regions: Regions, result: torch.Tensor) -
         part = pixels[first : first + count, top : top + height, left : left + width]
         planes = functional.interpolate(part.movedim(3, 1), scaled, mode="bilinear", antialias=True)
         below, beside = result.shape[1] - down - scaled[0], result.shape[2] - across - scaled[1]
-        if any(margins := (0, 0, across, beside, down, below)):  # a negative one cuts
-            result[first : first + count] = functional.pad(planes.movedim(1, 3), margins)
-        else:
-            result[first : first + count] = planes.movedim(1, 3)
+        if any(margins := (across, beside, down, below)):  # a negative one cuts
+            planes = functional.pad(planes, margins)
+        result[first : first + count] = planes.movedim(1, 3)
 
 
 def resize_by_products(

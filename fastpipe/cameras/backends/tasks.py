@@ -8,13 +8,16 @@ from fastpipe.support.parallel import map_concurrently
 
 Task = Callable[[], None]
 _LEAST_TASK_PIXELS = 2**17  # less is not worth a thread
-_MOST_TASK_PIXELS = 2**21  # more would leave the cache between decoding and the other steps
+MOST_TASK_PIXELS = 2**21  # more would leave the cache between decoding and the other steps
 
 
-def split_samples(job: CameraJob, threads: int, later: int) -> list[range]:
+def split_samples(
+    job: CameraJob, threads: int, later: int, most: int = MOST_TASK_PIXELS
+) -> list[range]:
     """A job's samples, cut into one range for each task. `later` more jobs follow it.
 
-    Tasks grow smaller towards the end, so that the threads end a batch at about the same time.
+    Tasks have up to `most` pixels, and grow smaller towards the end, so that the threads end a
+    batch at about the same time.
     """
     samples, pixels = range(job.frames.samples), job.pixels / job.frames.samples
     if pixels * len(samples) <= _LEAST_TASK_PIXELS:
@@ -22,7 +25,7 @@ def split_samples(job: CameraJob, threads: int, later: int) -> list[range]:
     tasks, start = [], 0
     while start < len(samples):
         share = (len(samples) * (1 + later) - start) / (2 * threads)
-        count = math.ceil(max(min(share, _MOST_TASK_PIXELS / pixels), _LEAST_TASK_PIXELS / pixels))
+        count = math.ceil(max(min(share, most / pixels), _LEAST_TASK_PIXELS / pixels))
         tasks.append(samples[start : start + count])
         start += count
     return tasks

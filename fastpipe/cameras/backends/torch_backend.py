@@ -73,7 +73,7 @@ def _apply_geometry(
 ) -> torch.Tensor:
     if geometry.resamples:
         rows, columns = transfer.move([each[part] for each in geometry.grid])
-        return _resample(planes.float(), rows + columns, geometry)
+        return resample(planes.float(), rows + columns, geometry)
     if geometry.crops:
         planes = _crop(geometry, planes, geometry.corner[part], transfer)
     for chosen, axis in zip(geometry.reflections[:, part], (3, 2, None), strict=True):
@@ -83,7 +83,7 @@ def _apply_geometry(
     return planes
 
 
-def _resample(planes: torch.Tensor, grid: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+def resample(planes: torch.Tensor, grid: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     outside = "zeros" if geometry.reaches_outside else "border"
     return functional.grid_sample(planes, grid.permute(0, 2, 3, 1), "bilinear", outside, False)
 
