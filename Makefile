@@ -86,7 +86,7 @@ lerobot: .tools/lerobot/stamp
 
 .tools/lerobot/stamp: PACKAGES := "lerobot[dataset,accelerate-dep]==0.7.1" pytest \
 	--reinstall-package fastpipe --editable .
-.tools/lerobot/stamp: $(wildcard fastpipe/native/*.c fastpipe/native/core/*)
+.tools/lerobot/stamp: $(wildcard fastpipe/native/*/*.[ch])
 .tools/insitubatch/stamp: PACKAGES := insitubatch==0.2.0
 .tools/lerobot/stamp .tools/insitubatch/stamp: | $(VENV)/dev.stamp
 	$(INSTALL) uv
@@ -99,7 +99,7 @@ lerobot: .tools/lerobot/stamp
 	git archive $(RELEASE) | tar -x -C $(@D)/source
 	$(INSTALL) --no-deps --target $(@D) $(@D)/source
 
-$(VENV)/core.stamp: pyproject.toml setup.py requirements/constraints.txt $(wildcard fastpipe/native/*.c fastpipe/native/core/*)
+$(VENV)/core.stamp: pyproject.toml setup.py requirements/constraints.txt $(wildcard fastpipe/native/*/*.[ch])
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@echo "Installing fastpipe and torch into $(VENV). The first time, this takes some minutes."
 	$(INSTALL) --editable .

@@ -11,15 +11,12 @@ warnings = ["-Wall", "-Wextra", "-Wshadow", "-Wconversion", "-Werror"] if strict
 flags = ["-O3", "-std=gnu11", "-fvisibility=hidden", *warnings]
 extensions = [
     Extension(
-        name,
-        sorted(glob(f"{stem}.c")),
-        depends=glob(f"{stem}.h"),
+        f"fastpipe.native._{name}",
+        sorted(glob(f"fastpipe/native/{name}/*.c")),
+        depends=glob(f"fastpipe/native/{name}/*.h"),
         extra_compile_args=flags,
         optional=not strict,
     )
-    for name, stem in [
-        ("fastpipe.native._core", "fastpipe/native/core/*"),
-        ("fastpipe.native._pixels", "fastpipe/native/pixels"),
-    ]
+    for name in ("core", "pixels")
 ]
 setup(ext_modules=extensions if os.name == "posix" else [])
