@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -68,7 +68,7 @@ def _s3_options(client: Any) -> dict[str, Any]:
 class _Opener:
     def __init__(self, access: Access) -> None:
         self._access, self._recogniser = access, Recogniser(access)
-        self._resolve = cache(os.path.realpath)
+        self._store_at = cache(partial(FolderStore, resolve=cache(os.path.realpath)))
 
     def open_each(self, items: Sequence[Any]) -> list[Sequence[Source]]:
         if not items:
@@ -125,11 +125,11 @@ class _Opener:
         return self._folder(path) if os.path.isdir(path) else self._local(str(Path(path, inner)))
 
     def _folder(self, path: str) -> Sequence[Source]:
-        return self._recogniser.open_folder(FolderStore(path, self._resolve), "")
+        return self._recogniser.open_folder(self._store_at(path), "")
 
     def _in_folder(self, file: str) -> tuple[FolderStore, str]:
         folder, name = os.path.split(os.path.abspath(file))
-        return FolderStore(folder, self._resolve), name
+        return self._store_at(folder), name
 
     def _url(self, url: str, options: Mapping[str, Any]) -> Sequence[Source]:
         protocol = url.partition("://")[0]

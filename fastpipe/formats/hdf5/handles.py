@@ -7,13 +7,12 @@ survives a fork, and never stops anybody from opening the file in any mode.
 
 import atexit
 import gc
-import io
 import os
 import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -31,6 +30,9 @@ _LOCAL_BLOCK_BYTES, _REMOTE_BLOCK_BYTES, _MOST_BLOCKS = 2**13, 2**16, 1024
 _NAME = b"file object"
 _EXIT_SECONDS = 30
 H5PY_ERRORS = (OSError, KeyError, RuntimeError, TypeError, ValueError)
+# With the default driver, HDF5 would share the user's own handle of a file, and its stale cache.
+_STDIO = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+_STDIO.set_fapl_stdio()
 
 _lock = threading.RLock()
 _handles: OrderedDict[StoredFile, tuple[Any, "_BytesForH5py"]] = OrderedDict()
@@ -88,7 +90,7 @@ def borrowed(file: StoredFile, size: int) -> Iterator[Any]:
         try:
             with _explained():
                 if handle is None:
-                    handle = h5py.File(_open(Seekable(size, source)))
+                    handle = _open(Seekable(size, source))
                 yield handle
         finally:
             # Close it to break a cycle that the garbage collector cannot see: HDF5 refers to
@@ -104,12 +106,24 @@ def borrowed(file: StoredFile, size: int) -> Iterator[Any]:
 
 
 @contextmanager
-def opened_briefly(file: StoredFile) -> Iterator[Any]:
-    """A local file's FileID. It holds a descriptor, so that HDF5 reads with no Python of ours."""
-    with _lock, file.opened() as descriptor, open(descriptor, "rb", closefd=False) as reader:
+def opened_briefly(path: str) -> Iterator[Any]:
+    """A local file's FileID, which HDF5 reads with no Python of ours."""
+    with _lock:
         _refuse_if_exiting()
-        with closing(_open(reader)) as opened:
+        opened = h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, _STDIO)
+        try:
             yield opened
+        except BaseException:
+            h5py.File(opened).close()  # and the objects in it that a traceback keeps open
+            raise
+        h5py.h5i.dec_ref(opened)  # `close` would search all of h5py's objects
+
+
+def _open(file: Seekable) -> Any:
+    """As `h5py.File(file, "r")`, under the name by which `_close_all` finds it."""
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_fileobj_driver(h5py.h5fd.fileobj_driver, file)
+    return h5py.File(h5py.h5f.open(_NAME, h5py.h5f.ACC_RDONLY, access))
 
 
 def _refuse_if_exiting() -> None:
@@ -130,13 +144,6 @@ def _close_all() -> None:
                     h5py.h5i.dec_ref(held)
         finally:
             _lock.release()
-
-
-def _open(file: io.IOBase) -> Any:
-    """As `h5py.File(file, "r").id`, in half the time."""
-    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
-    access.set_fileobj_driver(h5py.h5fd.fileobj_driver, file)
-    return h5py.h5f.open(_NAME, h5py.h5f.ACC_RDONLY, access)
 
 
 @contextmanager

@@ -151,11 +151,11 @@ class GroupOfFile(Hdf5Source):
                     f'"{glob}[0-9]" for the names that end in a number.'
                 )
 
-    def _array_node(self, path: str) -> ArrayNode | None:
+    def _find_array(self, path: str) -> ArrayNode | None:
         """Without the observation after the last action, which no sample has."""
-        node = super()._array_node(path)
+        node = super()._find_array(path)
         if self._longer and node and node.shape and path.partition("/")[0] in self._longer:
-            actions = super()._array_node("actions") or super()._array_node("rewards")
+            actions = super()._find_array("actions") or super()._find_array("rewards")
             if actions and actions.shape[:1] == (node.shape[0] - 1,):
                 return node._replace(shape=(node.shape[0] - 1, *node.shape[1:]))
         return node

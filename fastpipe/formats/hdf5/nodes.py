@@ -78,7 +78,7 @@ def describe(file: Any, path: str, has_path: bool = False) -> GroupNode | ArrayN
     name = encoded(path)
     about = h5g.get_objinfo(file, name)
     if about.type == h5g.GROUP:
-        return _group(h5g.open(file, name), about.objno)
+        return _group(h5g.open(file, name) if path else file, about.objno)
     return _array(h5d.open(file, name), path, has_path) if about.type == h5g.DATASET else None
 
 
@@ -140,12 +140,12 @@ def _array(array: Any, path: str, has_path: bool) -> ArrayNode | None:
     if (shape := space.get_simple_extent_dims()) is None:
         return None
     dtype, is_plain = _type(array.get_type())
-    node = ArrayNode(shape + dtype.shape, dtype.base, is_plain, "contiguous")
+    node = ArrayNode(shape + dtype.shape, dtype.base, is_plain, "contiguous", start or 0)
     if h5a.get_num_attrs(array):
         node = _with_attributes(node, h5py.Dataset(array, readonly=True), path)
     # After a userblock, even an array that was never written has an offset.
     if start is not None and array.get_storage_size() >= math.prod(shape) * dtype.itemsize:
-        return node._replace(start=start)
+        return node
     settings = settings or array.get_create_plist()
     layout = settings.get_layout()
     if layout == h5d.CHUNKED:

@@ -30,6 +30,7 @@ class Hdf5Source(GroupSource):
         self.name, self._entry, self._is_as_stored = name, entry, is_as_stored
         self.is_array = isinstance(entry.node, ArrayNode)
         self._found: dict[str, TreeEntry | None] = {}
+        self._array_nodes: dict[str, ArrayNode | None] = {}
         file = entry.file.stored
         self.is_remote, self.local_path = file.store.is_remote, file.path or file.store.local_path
 
@@ -112,6 +113,11 @@ class Hdf5Source(GroupSource):
         return self._found[path]
 
     def _array_node(self, path: str) -> ArrayNode | None:
+        if path not in self._array_nodes:
+            self._array_nodes[path] = self._find_array(path)
+        return self._array_nodes[path]
+
+    def _find_array(self, path: str) -> ArrayNode | None:
         found = self._find(path)
         if found is None or not isinstance(node := found.node, ArrayNode):
             return None

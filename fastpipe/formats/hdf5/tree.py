@@ -51,7 +51,7 @@ class Hdf5File:
         self._linked: dict[str, Hdf5File] = {}
         self._lengths: dict[str, int] = {}
         if file.path is not None:
-            self._describe_ahead()
+            self._describe_ahead(file.path)
 
     @property
     def root(self) -> "TreeEntry":
@@ -79,11 +79,11 @@ class Hdf5File:
         with borrowed_by_path(self.stored) as handle:
             return describe(handle.id, path, has_path=True)
 
-    def _describe_ahead(self) -> None:
+    def _describe_ahead(self, local_path: str) -> None:
         """The first few nodes. Among thousands of files, each would be opened again for them."""
         paths = [""]
         # Damage is left for `node` to explain, if that node is ever wanted.
-        with suppress(*H5PY_ERRORS), opened_briefly(self.stored) as file:
+        with suppress(*H5PY_ERRORS), opened_briefly(local_path) as file:
             for path in paths:
                 node = self._nodes[path] = describe(file, path)
                 if isinstance(node, GroupNode) and len(paths) + len(node.links) <= _NODES_AHEAD:

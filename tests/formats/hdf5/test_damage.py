@@ -56,6 +56,16 @@ def test_a_damaged_chunk(path, storage, cause):
     assert [found is True for found in open_array(path, "x").verify(2)] == [True, False]
 
 
+def test_a_file_that_was_overwritten_under_the_users_own_handle(path, tmp_path):
+    for name, rows in ((path, 30), (tmp_path / "new.h5", 20)):
+        with h5py.File(name, "w") as file:
+            file["x"] = np.arange(rows)
+    with h5py.File(path, "r") as stale:
+        assert len(stale["x"]) == 30
+        path.write_bytes((tmp_path / "new.h5").read_bytes())
+        assert len(ChunkDataset(path)) == 20
+
+
 def test_a_file_that_is_being_written(path):
     with h5py.File(writers.robomimic(path), "a") as file:
         for source in (path, file):
