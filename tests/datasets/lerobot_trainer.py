@@ -94,7 +94,7 @@ def main(loader, log):
     lerobot_train._preprocess_dataset_batch = prepare_and_log
     lerobot_train.update_policy = update_and_log
     if loader == "fastpipe":
-        exec(LAUNCHER, {})
+        exec(LAUNCHER, {"__name__": "__main__"})
     else:
         lerobot_train.main()
     Path(f"{log}.{os.environ.get('RANK', 0)}").write_text(json.dumps(lines))
