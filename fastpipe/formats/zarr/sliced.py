@@ -1,7 +1,7 @@
 """Arrays of huge uncompressed chunks, read a slice at a time so that any budget holds them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,12 +38,6 @@ class SlicedArray(ZarrArray):
         self._row_bytes = math.prod(self.chunks.shape[1:]) * self.dtype.itemsize
         self._of_right_length: set[Position] = set()
 
-    def read_band(self, band: int, out: NDArray[Any], fetched: Fetched | None = None) -> None:
-        if fetched is None and self.is_remote:
-            [fetched] = self._store.wait(self._fetch([band]))
-        for position, rows, span in self._slices(int(band)):
-            self._fill_slice(position, span, self._part(out[rows], position), fetched)
-
     def chunk_map(self) -> ChunkMap | None:
         # The core would check a zip's entry in one piece.
         return super().chunk_map() if isinstance(self._store, FolderStore) else None
@@ -53,39 +47,30 @@ class SlicedArray(ZarrArray):
             (position[0] * self.band_rows // self.chunks.shape[0], *position[1:])
         )
 
-    def read_chunk(self, position: Position, fetched: Fetched | None = None) -> NDArray[Any]:
-        if self._band_is_chunk:
-            return self.new_band(position[0], fetched)
-        out = self.room_for_chunk(position)
-        for stored, rows, span in self._slices(position[0]):
-            if stored[1:] == position[1:]:
-                self._fill_slice(stored, span, out[rows], fetched)
-        return out
-
-    def _fill_slice(
-        self, position: Position, span: ByteRange, part: NDArray[Any], fetched: Fetched | None
-    ) -> None:
-        if fetched is None:
-            fetched = self._store.wait(self._fetch_slice(position, span))
-        try:
-            if (data := fetched.get(position)) is None:
-                part[...] = self._absent()
-            else:
-                values = np.frombuffer(data, self._stored_dtype)
-                copy_corner(values.reshape(-1, *self.chunks.shape[1:]), part)
-        except (OSError, StoreError) as error:
-            raise self._failed(error, position) from error
+    def _read_chunk(self, position: Position, out: NDArray[Any], fetched: Fetched | None) -> bool:
+        for stored, rows, span in self._slices([position]):
+            if (found := fetched) is None:
+                found = self._store.wait(self._fetch_slice(stored, span))
+            try:
+                if (data := found.get(stored)) is None:
+                    out[rows] = self._absent()
+                else:
+                    values = np.frombuffer(data, self._stored_dtype)
+                    copy_corner(values.reshape(-1, *self.chunks.shape[1:]), out[rows])
+            except (OSError, StoreError) as error:
+                raise self._failed(error, stored) from error
+        return data is not None
 
     async def _fetch(self, bands: Sequence[int]) -> list[Fetched]:
         async def fetch_band(band: int) -> Fetched:
-            slices = list(self._slices(int(band)))
+            slices = list(self._slices(self.chunks.in_band(int(band))))
             found = await self._store.each(lambda cut: self._fetch_slice(cut[0], cut[2]), slices)
             return {position: data for part in found for position, data in part.items()}
 
         return await self._store.each(fetch_band, bands)
 
     def verify(self, band: int) -> Iterator[bool | Exception]:
-        for position, _, span in self._slices(band):
+        for position, _, span in self._slices(self.chunks.in_band(band)):
             try:
                 found: bool | Exception = self._store.wait(self._read(position, span)) is not None
                 if not found:
@@ -100,16 +85,16 @@ class SlicedArray(ZarrArray):
         padded_bytes = math.prod(self.chunks.shape[1:]) * self.dtype.itemsize
         return max(1, _SLICE_BYTES // max(row_bytes, padded_bytes))
 
-    def _slices(self, band: int) -> Iterator[tuple[Position, slice, ByteRange]]:
-        """Each chunk that the band touches, with the band's rows and the chunk's bytes."""
-        first, chunk_rows = band * self.band_rows, self.chunks.shape[0]
-        end = min(first + self.band_rows, self.shape[0])
-        for number in range(first // chunk_rows, -(-end // chunk_rows)):
-            top = number * chunk_rows
-            start, stop = max(first, top), min(end, top + chunk_rows)
-            span = ((start - top) * self._row_bytes, (stop - start) * self._row_bytes)
-            for position in self.chunks.in_band(number):
-                yield position, slice(start - first, stop - first), span
+    def _slices(self, parts: Iterable[Position]) -> Iterator[tuple[Position, slice, ByteRange]]:
+        """Each stored chunk under these parts of a band, with the band's rows and its own bytes."""
+        chunk_rows = self.chunks.shape[0]
+        for band, *across in parts:
+            first, end = (rows := self.rows_of(band)).start, rows.stop
+            for number in range(first // chunk_rows, -(-end // chunk_rows)):
+                top = number * chunk_rows
+                start, stop = max(first, top), min(end, top + chunk_rows)
+                span = ((start - top) * self._row_bytes, (stop - start) * self._row_bytes)
+                yield (number, *across), slice(start - first, stop - first), span
 
     async def _fetch_slice(self, position: Position, span: ByteRange) -> Fetched:
         try:
