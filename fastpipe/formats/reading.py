@@ -58,11 +58,11 @@ class Reader:
             self._locks = [threading.Lock() for _ in range(_LOCKS)]
 
     def check_copies_again(self) -> None:
-        """Whether a source has changed is asked once for each band, until this is called."""
+        """Forgets the bands' keys in `decoded_dir`, so that a changed source is noticed."""
         self._keys = {}
 
     def for_core(self, runs: Integers) -> list[tuple[NDArray[np.uint64], Integers]]:
-        """The runs, each with the handles of where to look first: its copy, or else its source."""
+        """The runs with the core's handles: of the copies where a band may have one."""
         if self.disk is None:
             return [(self._stored.covering(runs), runs)]
         runs = runs.copy()
@@ -71,7 +71,7 @@ class Reader:
         return [(handles.covering(part), part) for handles, part in parts if len(part)]
 
     def read_in_python(self, runs: Integers, out: NDArray[Any], fetched: Any = None) -> None:
-        """The runs of one band."""
+        """Reads the runs of one band, through `decoded_dir` if they have a key."""
         source, band, first, count, to, key = runs[0].tolist()
         array = self.arrays[source]
         if len(runs) == 1 and not (first or key) and array.dtype == out.dtype:
@@ -87,10 +87,14 @@ class Reader:
             carry_out((), [Load(self, runs, out)], bytearray(1))
         else:
             with self._locks[(source + band) % _LOCKS]:  # another thread may be making the copy
-                out[targets] = _through_disk(self.disk, array, band, key, places)
+                if (found := self.disk.read_rows(array, band, key, places)) is None:
+                    found = (values := array.new_band(band))[places]
+                    if self.disk.key(array, band) == key:  # else it changed while being read
+                        self.disk.write(array, band, key, values)
+            out[targets] = found
 
     def read_files(self, runs: Integers, out: NDArray[Any], stop: bytearray) -> None:
-        """Any runs, where `are_files`. Each is one row."""
+        """For arrays whose rows are files. The runs may be of any bands, and have one row each."""
         for array, own in self._by_source(runs):
             if out.dtype.hasobject:
                 out[runs[own, TO]] = array.read_files(runs[own, BAND])
@@ -132,11 +136,11 @@ class Load(NamedTuple):
 def carry_out(
     takes: Sequence[Take], loads: Sequence[Load], stop: bytearray, fetched: Sequence[Any] = ()
 ) -> None:
-    """Ends early, with work undone, once `stop[0]` is set.
+    """Does the takes and the loads. Ends early, with work undone, once `stop[0]` is set.
 
-    `fetched` has the stored bytes of each band of a lone remote load.
+    `fetched` has the stored bytes of each band, where there is just one load, and that is remote.
     """
-    if fetched and loads[0].reader.disk is None:  # the core would only decline it
+    if fetched:  # remote bands are not for the core, and have no copies in `decoded_dir`
         reader, runs, out = loads[0]
         for (start, end), stored in zip(pairwise(band_cuts(runs)), fetched, strict=True):
             if out.size and not stop[0]:
@@ -155,23 +159,12 @@ def carry_out(
         if reader.are_files:
             reader.read_files(left, out, stop)
             continue
-        for number, (start, end) in enumerate(pairwise(band_cuts(left))):
+        for start, end in pairwise(band_cuts(left)):
             if not stop[0]:
-                reader.read_in_python(left[start:end], out, fetched[number] if fetched else None)
+                reader.read_in_python(left[start:end], out)
 
 
 def band_cuts(runs: Integers) -> list[int]:
     """Where each band's runs begin, and then their count."""
     changes = (runs[1:, :FIRST] != runs[:-1, :FIRST]).any(axis=1)
     return [0, *(np.flatnonzero(changes) + 1).tolist(), len(runs)] if len(runs) else [0]
-
-
-def _through_disk(
-    disk: DecodedDir, array: StoredArray, band: int, key: int, places: Integers
-) -> NDArray[Any]:
-    if (found := disk.read_rows(array, band, key, places)) is not None:
-        return found
-    values = array.new_band(band)
-    if disk.key(array, band) == key:  # else it changed while it was being read
-        disk.write(array, band, key, values)
-    return values[places]
