@@ -1,9 +1,11 @@
 """What is particular to Mix. test_promises.py has what it shares with every loader."""
 
 import json
+import threading
 from collections import namedtuple
 from itertools import count, islice
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -144,6 +146,30 @@ def test_a_look_between_epochs_leaves_dataloaders_with_one_iterator_where_they_w
     with mix.keeping_position():
         next(iter(mix))
     assert_same(batches + epochs(mix, 2), epochs(make()))
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_under_wrappers_workers_start_on_the_users_thread(monkeypatch, is_nested):
+    """A child that another thread forks inherits the locks of the step, and can hang."""
+    threads, start = [], DataLoader.__iter__
+
+    def noting(loader):
+        threads.append(threading.current_thread())
+        with mock.patch.object(loader, "num_workers", 0):  # real ones would only take longer
+            return start(loader)
+
+    def make():
+        short = shuffled_by_torch(100, 14, num_workers=1)
+        return Mix([counting(0, 40, 4), Mix([short], seed=0) if is_nested else short], seed=0)
+
+    monkeypatch.setattr(DataLoader, "__iter__", noting)
+    wrapped = GPUPrefetcher(GPUPrefetcher(make(), "cpu"), "cpu")
+    assert_same(epochs(wrapped), epochs(make()))
+    assert len(threads) > 6 and set(threads) == {threading.current_thread()}
+    before = set(threading.enumerate())
+    for taken in range(1, 10):  # some of these leave the threads waiting for the user's
+        assert len(list(islice(GPUPrefetcher(GPUPrefetcher(make(), "cpu"), "cpu"), taken))) == taken
+    assert set(threading.enumerate()) <= before
 
 
 def test_a_replay_memory_may_grow_and_a_stream_needs_no_length():

@@ -13,6 +13,7 @@ from fastpipe.device import Allocate
 from fastpipe.loaders.ranks import group_rank
 from fastpipe.loaders.samplers import draws_its_order, is_accelerates, is_stateful, samplers_of
 from fastpipe.loaders.stage import Mark, Pass, Stage
+from fastpipe.loaders.wrappers.ahead import on_users_thread
 from fastpipe.loaders.wrappers.wrapper import layers_of
 from fastpipe.plan.hashing import derive_key
 
@@ -77,7 +78,7 @@ class LoaderStream:
                     mark, batch = next(self._pass)
                 else:
                     with self._own_generators():
-                        mark, batch = next(self._open())
+                        mark, batch = next(self._open_within_pass())
             except StopIteration:
                 if self._is_closed or self._is_leading:
                     raise
@@ -107,6 +108,12 @@ class LoaderStream:
         self._is_closed = True
         if self._pass is not None:
             self._pass.close()
+
+    def _open_within_pass(self) -> Pass:
+        """Workers that a wrapper's thread forks inherit the locks of the step, and can hang."""
+        if self._is_nested or getattr(layers_of(self._stage)[-1], "num_workers", 0):
+            on_users_thread(self._open)
+        return self._pass or self._open()
 
     def _open(self) -> Pass:
         with self._lock:

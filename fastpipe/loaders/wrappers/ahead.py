@@ -43,6 +43,14 @@ def seconds_behind_device() -> float:
     return getattr(_THREAD, "seconds_behind_device", 0.0)
 
 
+def on_users_thread(call: Callable[[], object]) -> None:
+    """Have the thread that takes the batches run `call`, while it waits for one."""
+    if (worker := getattr(_THREAD, "worker", None)) is None:
+        call()
+    else:
+        worker.hand_back(call)
+
+
 class Feed:
     """Opens a wrapper's passes, each with a background thread and, on CUDA, a side stream.
 
@@ -135,7 +143,9 @@ class _Worker:
         self._stopped = False
         self._started = False
         self._asked: SimpleQueue[seam.DeviceEvent] = SimpleQueue()  # a device event for each `take`
-        self._results: SimpleQueue[tuple[Mark, Any] | BaseException] = SimpleQueue()
+        self._results: SimpleQueue[tuple[Mark, Any] | BaseException | Callable[[], object]]
+        self._results = SimpleQueue()
+        self._outcomes: SimpleQueue[BaseException | None] = SimpleQueue()  # of `hand_back`
         self._thread = threading.Thread(
             target=contextvars.copy_context().run,
             args=(self._run, torch.is_grad_enabled()),
@@ -156,6 +166,9 @@ class _Worker:
                 result = self._results.get(timeout=_POLL_SECONDS)
             except Empty:
                 continue
+            if callable(result):
+                self._run_handed_back(result)
+                continue
             if isinstance(result, BaseException):
                 self.stop()
                 try:
@@ -167,11 +180,28 @@ class _Worker:
             return result
         raise StopIteration
 
+    def hand_back(self, call: Callable[[], object]) -> None:
+        self._results.put(call)
+        if (error := self._outcomes.get()) is not None:
+            try:
+                raise error
+            finally:
+                del error
+
+    def _run_handed_back(self, call: Callable[[], object]) -> None:
+        try:
+            on_users_thread(call)  # this may be an outer wrapper's thread
+        except BaseException as error:
+            self._outcomes.put(error)
+        else:
+            self._outcomes.put(None)
+
     def stop(self) -> None:
         if self._stopped:
             return
         self._stopped = True
         self._asked.put(None)
+        self._outcomes.put(GeneratorExit())
         self._close_source()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(_JOIN_SECONDS)
@@ -193,6 +223,7 @@ class _Worker:
             self._source.close()
 
     def _run(self, grad_enabled: bool) -> None:
+        _THREAD.worker = self
         try:
             torch.set_grad_enabled(grad_enabled)
             self._transfer.start()
