@@ -26,7 +26,7 @@ from fastpipe.loaders.stage import Mark
 
 @dataclass(frozen=True)
 class CameraPlan:
-    """What a pass is to do."""
+    """The pipeline's arguments, as they stand when a pass begins."""
 
     patterns: list[str]
     follow: dict[str, str]
@@ -41,7 +41,7 @@ class CameraPlan:
 
 @dataclass
 class LargestBatch:
-    """Kept from pass to pass."""
+    """The size of the largest batch so far, which the pipeline keeps from pass to pass."""
 
     pixels: int = 0  # see `CameraJob.pixels`
 

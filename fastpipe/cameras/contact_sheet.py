@@ -136,7 +136,7 @@ def _batch_of_one(sample: Any) -> Leaves:
 
 
 def _holds_images(leaf: Any) -> bool:
-    """A window of states, (B, T, values), must not pass for a grey frame."""
+    """Whether it looks like frames. A window of states, (B, T, values), must not."""
     leaf = as_tensor(leaf)
     if not isinstance(leaf, torch.Tensor):
         listed = leaf.tolist() if isinstance(leaf, np.ndarray) else leaf

@@ -78,7 +78,7 @@ class MultiCameraPipeline(Wrapper):
         dtype: torch.float32, torch.float16 or torch.bfloat16.
         backend: "dali", "torch", or "auto": DALI on a CUDA device if it is installed, else torch.
         device: where batches go. None is the current accelerator, else the CPU.
-        threads: for decoding. None suits the machine.
+        threads: for the work on the CPU. None suits the machine.
         seed: with the epoch, the rank and the batch's position, it fixes every draw. None draws
             one from torch, and takes rank 0's.
     """

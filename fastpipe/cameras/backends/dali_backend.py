@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -34,7 +33,7 @@ class KeptGraphs:
     def __init__(self) -> None:
         # By process too: a forked child would hang in its parent's pipelines.
         self.idle: dict[tuple[int, torch.device], Graphs] = {}
-        # Once files have needed one of these steps it stays, or the graph would often be rebuilt.
+        # Blanking padded frames and resizing stay in the graph once needed, to spare rebuilding it.
         self.has_seen_padding = self.has_resized = False
 
     def release(self) -> None:
@@ -75,9 +74,7 @@ class DaliBackend:
         self._kept = kept
 
     def run(self, jobs: list[CameraJob], outputs: list[torch.Tensor]) -> None:
-        by_length: dict[
-            int, list[_BranchInput]
-        ] = {}  # a pipeline's inputs must all have one length
+        by_length: dict[int, list[_BranchInput]] = {}  # a pipeline's inputs have one length
         for feed in self._feeds(jobs, outputs):
             by_length.setdefault(len(feed.frames), []).append(feed)
         # Taken out while in use, so that two passes never share one, and a failed one is dropped.
@@ -101,9 +98,8 @@ class DaliBackend:
         try:
             results = pipeline.run(**inputs)  # given no stream, it returns once they are complete
         except RuntimeError as error:
-            _raise_for_damaged_frame(
-                [job for feed in feeds for job, _ in feed.work], self._files, error
-            )
+            for job in (job for feed in feeds for job, _ in feed.work):
+                _raise_for_damaged_frame(job.frames, self._files(job.frames), error)
             raise
         for feed, result in zip(feeds, results, strict=True):
             parts = self._as_torch(result).split([len(job.frames.sizes) for job, _ in feed.work])
@@ -172,7 +168,7 @@ class DaliBackend:
 
 
 def _as_ppm(frames: Frames, index: int) -> bytes:
-    """Bare pixels under a header, so that they can share a decoder with the batch's other files."""
+    """A frame as an uncompressed PPM file, which DALI decodes beside the batch's other files."""
     return b"P6 %d %d 255\n" % frames.sizes[index][::-1] + decode(frames, index).tobytes()
 
 
@@ -215,17 +211,14 @@ def _copy_clipped(job: CameraJob, source: torch.Tensor, place: torch.Tensor) -> 
         place.copy_(source)
 
 
-def _raise_for_damaged_frame(
-    jobs: list[CameraJob], files: Callable[[Frames], list[bytes]], error: RuntimeError
-) -> None:
+def _raise_for_damaged_frame(frames: Frames, files: list[bytes], error: RuntimeError) -> None:
     """DALI does not say which input failed, so decode the frames again, one by one."""
     dali = import_dali()
     probe = dali.Pipeline(batch_size=1, num_threads=1, device_id=None, prefetch_queue_depth=1)
     with probe:
         probe.set_outputs(decoder(dali, dali.fn.external_source(name="frame"), on_gpu=False))
-    for job in jobs:
-        for index, data in enumerate(files(job.frames)):
-            try:
-                probe.run(frame=[np.frombuffer(data, np.uint8)])
-            except RuntimeError:
-                raise job.frames.undecodable(index, "it is damaged or cut short") from error
+    for index, data in enumerate(files):
+        try:
+            probe.run(frame=[np.frombuffer(data, np.uint8)])
+        except RuntimeError:
+            raise frames.undecodable(index, "it is damaged or cut short") from error

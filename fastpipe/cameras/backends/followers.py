@@ -61,7 +61,7 @@ def _sources(job: CameraJob, height: int, width: int) -> tuple[Doubles, ...]:
 
 
 def _height_axis(name: str, value: Any, layout: str, job: CameraJob) -> int:
-    """Width comes next, and then at most an axis of channels."""
+    """Which axis is the height. The width follows it, and then perhaps the channels."""
     if not isinstance(value, torch.Tensor) or value.ndim < 3 or layout == "encoded":
         found = tuple(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
         raise TypeError(

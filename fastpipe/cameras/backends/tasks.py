@@ -8,7 +8,7 @@ from fastpipe.support.parallel import map_concurrently
 
 Task = Callable[[], None]
 _LEAST_TASK_PIXELS = 2**17  # less is not worth a thread
-MOST_TASK_PIXELS = 2**21  # more would leave the cache between decoding and the other steps
+MOST_TASK_PIXELS = 2**21  # more would not stay in the CPU's cache after decoding
 
 
 def split_samples(

@@ -2,7 +2,7 @@
 
 import torch
 
-_DARKEST_WHITE = 32  # fractions that all lie below this are depth, or are normalised already
+_DARKEST_WHITE = 32  # floats that reach this are levels; less may be depth, or normalised already
 _OVERSHOOT = 0.25  # the share of white by which resampling may leave the range
 
 
@@ -25,7 +25,7 @@ def infer_white(camera: str, pixels: torch.Tensor) -> float | None:
 
 
 def check_still_fractions(camera: str, frame: torch.Tensor) -> None:
-    """Levels pass for fractions if the first batch is nearly black."""
+    """A nearly black first batch of levels, 0 to 255, may have been taken for fractions."""
     if (most := float(frame.max())) >= _DARKEST_WHITE:
         raise ValueError(
             f"Camera {camera!r} began with values from 0 to 1, and now holds {most:.3g}. Give the "

@@ -91,7 +91,7 @@ def plan_job(
 ) -> CameraJob:
     """Check `settings` against the frames, and draw. With no seed, nothing is random.
 
-    Without `cuts_originals`, `resized_crop` is always drawn as it is after `resize`.
+    Without `cuts_originals`, as in states of version 1, `resized_crop` cuts from resized frames.
     """
     channels = _channels(frames, settings)
     count, crop, regions = len(frames.sizes), settings.crop, None
@@ -160,9 +160,7 @@ class JobPlanner:
         job, first = self._planned, (batch - self._batches.start) * count
         part = slice(first, first + count)
         geometry, mixing = job.geometry.part(part), job.mixing and job.mixing.part(part)
-        return CameraJob(
-            frames, job.settings, geometry, job.channels, job.jittered, job.scale, mixing
-        )
+        return replace(job, frames=frames, geometry=geometry, mixing=mixing)
 
 
 def _channels(frames: Frames, settings: Settings) -> int:

@@ -97,7 +97,7 @@ class SettingsTable:
 
 
 def _on_unit_scale(camera: str, settings: Settings) -> Settings:
-    """Many libraries give mean and std in levels, such as 127.5."""
+    """Brings a mean and std that are given in levels, such as 127.5, to the scale of 0 to 1."""
     mean, std, white = settings.mean, settings.std, settings.max_value or 255
     if white == 1 or max(mean + std) <= _LEAST_IN_LEVELS:
         return settings

@@ -30,7 +30,7 @@ def with_entry(state: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
 def without_entry(
     state: dict[str, Any], own: dict[str, Any], *, strict: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The wrapped loader's state, and `own` to go on with: given the saved seed if it has none."""
+    """The wrapped loader's state, and `own` with the saved version, and seed if it has none."""
     if not isinstance(state, Mapping) or _KEY not in state:
         return state, own  # saved by the loader alone, or for the loader to refuse
     entries = state[_KEY]

@@ -35,8 +35,8 @@ class Size(NamedTuple):
         return Size(2 * self.most + 2**20, False)
 
 
-# (data, its decoded size, room of exactly that size or None) to the decoded bytes. A decoder
-# may use the room, and then returns that very object. Whoever calls it checks the result's size.
+# Takes the data, its decoded size, and a buffer of that size or None; gives the decoded bytes. If
+# it fills the buffer, it returns that same object. The caller checks the result's size.
 Decoder = Callable[[memoryview, Size, memoryview | None], memoryview]
 
 

@@ -35,7 +35,7 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
     def __init__(
         self, store: Store, path: str, metadata: ArrayMetadata, missing: str, hierarchy: Hierarchy
     ) -> None:
-        """`missing` may also be "lost", for an array that was written whole."""
+        """`missing` may also be "lost": every chunk was written, so an absent one is an error."""
         self._hierarchy = hierarchy
         self._store, self._path, self._missing = store, path, missing
         self.name = join(store.name, path)
@@ -58,7 +58,7 @@ class ZarrArray(StoredArray, Fetchable, Describable, Verifiable):
         self._may_be_pointer = not nesting and self.decoder.stored == (SELF_SIZED_BYTES, True)
         self._band_is_chunk = bool(self.shape) and self.chunks.shape[1:] == self.shape[1:]
         self._other_axes = (0,) * (len(self.shape) - 1)
-        # Listing a remote array is dear, so that waits until a chunk turns out to be absent.
+        # Listing a remote array is slow, so it is checked only once a chunk is found absent.
         self._may_be_empty = self.is_remote
 
     def __reduce__(self) -> tuple[Any, ...]:

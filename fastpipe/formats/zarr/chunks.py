@@ -73,7 +73,7 @@ class Chunks:
             raise await self.failed(error, positions[0]) from error
 
     async def get(self, position: Position, wanted: Wanted) -> Reply | None:
-        """From a chunk of an array with no shards."""
+        """Bytes of an unsharded chunk. Its key is tried with "/" too, if that may be right."""
         metadata = self.metadata
         reply = await self._store.get(self._key_format % position, wanted)
         if reply is None and metadata.may_be_nested:
@@ -143,7 +143,7 @@ class Chunks:
         return None
 
     async def _from_shard(self, shards: Shards, positions: list[Position], size: Size) -> Fetched:
-        """An append writes a shard again, with its chunks not where its old index says."""
+        """Reads the index again if the shard has changed, since an append moves its chunks."""
         key, inner = self.key(positions[0]), [shards.split(p)[1] for p in positions]
         index = await shards.index(key)
         for attempt in range(_SHARD_TRIES):
@@ -153,7 +153,7 @@ class Chunks:
                 raise too_long(size.most)
             replies = await self._store.get_ranges(key, [*spans.values()])
             likeness = {reply is not None and index.about.is_like(reply) for reply in replies}
-            # Where nothing shows a change, a compressed chunk from the wrong place fails to decode.
+            # Without stamps, compressed chunks are trusted: from a stale index, none decodes.
             if likeness <= {True} or (False not in likeness and not size.is_exact):
                 return self._whole(key, spans, replies)
             for span in spans.values():

@@ -18,10 +18,10 @@ class GroupSource(Source):
 
     @abstractmethod
     def has_group(self, path: str) -> bool:
-        """Needs no listing."""
+        """Answers from the group's own metadata, without listing the store."""
 
     def may_hold(self, names: Sequence[str]) -> Sequence[str]:
-        """Those of the names that are worth a look."""
+        """The names, less any that are known cheaply to be absent."""
         return names
 
     def episodes(self) -> StoredEpisodes | None:

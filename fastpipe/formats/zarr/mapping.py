@@ -40,7 +40,7 @@ def map_chunks(store: Store, path: str, metadata: ArrayMetadata, chunks: Chunks)
 def identify_band(
     store: Store, path: str, metadata: ArrayMetadata, chunks: Chunks, band: int
 ) -> str | None:
-    """See `StoredArray.identity`. Vouching for a remote chunk would cost a request."""
+    """See `StoredArray.identity`. A remote band has none, since that would cost a request."""
     if store.local_path is None or [codec.name for codec in chunks.codecs] == ["bytes"]:
         return None
     positions = map(chunks.shards.split, chunks.in_band(band)) if chunks.shards else None

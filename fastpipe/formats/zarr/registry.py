@@ -22,7 +22,7 @@ _ITEM_FILTERS = {
     "fixedscaleoffset": ("dtype", "astype"),
     "quantize": ("dtype", "astype"),
 }
-ARRAY_FILTERS = frozenset({*_ITEM_FILTERS, "packbits", "bitround"})
+ARRAY_FILTERS = frozenset({*_ITEM_FILTERS, "packbits"})
 _ADDED_BYTES = {"adler32": 4, "crc32": 4, "fletcher32": 4, "jenkins_lookup3": 4, "shuffle": 0}
 _FOR_OBJECTS = ("json", "json2", "msgpack", "msgpack2", "vlen-array", "vlen-bytes", "vlen-utf8")
 

@@ -102,7 +102,7 @@ class ZarrSource(GroupSource):
         if not self.is_remote and not self.may_hold(["meta"]):
             return None
         path = join(self._path, EPISODE_ENDS)
-        if self._node(EPISODE_ENDS) is None and self._holds_data(path):  # windows would cross them
+        if self._node(EPISODE_ENDS) is None and self._holds_data(path):  # windows would cross ends
             raise StoreError(
                 f"{self.name}/{EPISODE_ENDS} holds chunks, but no metadata in the store's format. "
                 "Copy it again in full, or pass the ends, or None, as episodes=."
@@ -110,7 +110,7 @@ class ZarrSource(GroupSource):
         return super().episodes()
 
     def may_hold(self, names: Sequence[str]) -> Sequence[str]:
-        """One listing costs less than a look for each name."""
+        """By listing the group, which costs less than trying each name's metadata files."""
         if self.is_array:
             return []
         try:
