@@ -111,7 +111,7 @@ class LoaderStream:
 
     def _open_within_pass(self) -> Pass:
         """Workers that a wrapper's thread forks inherit the locks of the step, and can hang."""
-        if self._is_nested or getattr(layers_of(self._stage)[-1], "num_workers", 0):
+        if self._is_nested or getattr(layers_of(self._stage)[-1], "num_workers", None):
             on_users_thread(self._open)
         return self._pass or self._open()
 
