@@ -2,13 +2,14 @@
 
     python -m benchmarks.soak --minutes 15
 
-It takes turns among every format, both loaders, and with and without `decoded_dir`. Every sample
-is checked against what was written, and every finished epoch must have held each sample once.
-Fails if memory, threads or file descriptors grow.
+It takes turns among every format, both loaders, both orders and Mix, with and without
+`decoded_dir`. Every sample is checked against what was written, and every epoch must come in the
+order of an undisturbed one. Fails at a hang, or if memory, threads or file descriptors grow.
 """
 
 import argparse
 import errno
+import faulthandler
 import gc
 import itertools
 import json
@@ -30,10 +31,12 @@ import numcodecs
 import numpy as np
 import psutil
 import torch
+from PIL import Image
 
 import fastpipe
 from fastpipe.engine import gather, workers
 from fastpipe.formats import cache
+from fastpipe.formats.images.file_list import FileList
 from tests.formats import lerobot_sets
 from tests.formats.helpers import (
     BYTES,
@@ -46,7 +49,7 @@ from tests.formats.helpers import (
     zip_folder,
 )
 
-LENGTHS, HORIZON = (130, 200, 90, 160, 201, 119), 8
+LENGTHS, HORIZON = (70, 100, 40, 80, 101, 59), 8
 ENDS = np.cumsum(LENGTHS)
 FAILING = multiprocessing.Value("b", False, lock=False)  # worker processes see it too
 FAULTS = random.SystemRandom()
@@ -66,9 +69,49 @@ class Truth:
         ahead = rows + torch.arange(HORIZON)
         assert torch.equal(batch["action"], self.action[ahead.clamp(first, last)])
         assert torch.equal(batch["action_is_pad"], ahead > last)
-        frames = (batch["cam"] * 255).round().movedim(-3, -1).byte()
-        assert torch.equal(frames, self.frames[(rows + torch.tensor([-1, 0])).clamp(first, last)])
-        return rows[:, 0].tolist()
+        around = (rows + torch.tensor([-1, 0])).clamp(first, last)
+        assert torch.equal(as_stored(batch["cam"]), self.frames[around])
+
+    def loader(self, way, batch_size, shuffle, **options):
+        options["memory"] = self.frames.nbytes // 3
+        if way in ("threads", "processes"):
+            options |= {"threads": 2} if way == "threads" else {"num_workers": 2}
+            return fastpipe.DataLoader(OwnDataset(self), batch_size, shuffle, **options)
+        keys = {"cam": self.camera, "action": "action"}
+        windows = {"cam": [-1, 0], "action": range(HORIZON)}
+        dataset = fastpipe.ChunkDataset(
+            self.source, keys, windows=windows, pad=True, episodes=ENDS, with_index=True
+        )
+        return fastpipe.ChunkLoader(dataset, batch_size, shuffle, **options)
+
+
+class ImageTruth:
+    """PNG and JPEG files, labelled with their rows, and what Pillow reads from them."""
+
+    def __init__(self, folder):
+        folder.mkdir()
+        self.paths = [folder / f"{row}.{'png' if row % 3 else 'jpg'}" for row in range(ENDS[-1])]
+        for path, pixels in zip(self.paths, values((ENDS[-1], 32, 32, 3), most=256), strict=True):
+            Image.fromarray(pixels).save(path)
+        self.frames = torch.from_numpy(np.stack([Image.open(path) for path in self.paths]))
+
+    def check(self, batch):
+        assert torch.equal(as_stored(batch["cam"]), self.frames[batch["row_index"]])
+
+    def loader(self, way, batch_size, shuffle, **options):
+        resize = 32 if way == "pixels" else None
+        return fastpipe.ChunkLoader(
+            fastpipe.ImageFiles(self.paths, range(len(self.paths)), resize=resize),
+            batch_size,
+            shuffle,
+            memory=self.frames.nbytes // 3,
+            transform=lambda batch: {"cam": batch[0], "row_index": batch[1]},
+            **options,
+        )
+
+
+def as_stored(frames):
+    return (frames * 255).round().movedim(-3, -1).byte()
 
 
 class OwnDataset(torch.utils.data.Dataset):
@@ -109,6 +152,7 @@ def write_sources(folder):
     (folder / "npy").mkdir()
     np.save(folder / "npy/cam", frames), np.save(folder / "npy/action", action)
     truths = [Truth(source, "cam", frames, action) for source in [*found, folder / "npy"]]
+    action = -action  # a Mix joins these with the others, and must not confuse them
     with h5py.File(folder / "demos.hdf5", "w") as file:
         for demo, rows in enumerate(map(slice, ENDS - LENGTHS, ENDS)):
             file.create_dataset(f"data/demo_{demo}/cam", data=frames[rows], compression="gzip")
@@ -122,48 +166,86 @@ def write_sources(folder):
     return [*truths, Truth(folder / "lerobot", camera, arrays[camera][:], arrays["action"][:])]
 
 
-def make_stack(truth, way, batch_size, decoded_dir):
-    memory = truth.frames.nbytes // 3
-    if way in ("threads", "processes"):
-        count = {"threads": 2} if way == "threads" else {"num_workers": 2}
-        loader = fastpipe.DataLoader(
-            OwnDataset(truth), batch_size, True, memory=memory, seed=0, **count
-        )
-    else:
-        keys = {"cam": truth.camera, "action": "action"}
-        windows = {"cam": [-1, 0], "action": range(HORIZON)}
-        dataset = fastpipe.ChunkDataset(
-            truth.source, keys, windows=windows, pad=True, episodes=ENDS, with_index=True
-        )
-        kept = {"decoded_dir": decoded_dir, "cache_size": "20MiB"} if way == "decoded_dir" else {}
-        loader = fastpipe.ChunkLoader(dataset, batch_size, True, memory=memory, **kept)
-    cameras = fastpipe.MultiCameraPipeline(loader, "cam", device="cpu")
-    return fastpipe.watch(fastpipe.GPUPrefetcher(cameras, "cpu"), log=None)
+class Case:
+    """One loader, or a Mix of two. Each part is a truth, a way to read it, and loader options."""
+
+    def __init__(self, *parts, is_weighted=False):
+        self.parts, self.is_weighted = parts, is_weighted
+
+    def stack(self, batch_size, shuffle):
+        # A second loader has larger batches, so that it runs out within a joined epoch.
+        loaders = [
+            truth.loader(way, batch_size + 5 * number, shuffle, **options)
+            for number, (truth, way, options) in enumerate(self.parts)
+        ]
+        weights = [*map(len, loaders)] if self.is_weighted else None
+        loader = fastpipe.Mix(loaders, weights=weights) if loaders[1:] else loaders[0]
+        cameras = fastpipe.MultiCameraPipeline(loader, "cam", device="cpu")
+        return fastpipe.watch(fastpipe.GPUPrefetcher(cameras, "cpu"), log=None)
+
+    def checked(self, batch):
+        """Each sample's loader and row."""
+        numbers = batch.get("source_index", torch.zeros_like(batch["row_index"]))
+        for number in numbers.unique().tolist():
+            self.parts[number][0].check({key: it[numbers == number] for key, it in batch.items()})
+        return [*zip(numbers.tolist(), batch["row_index"].tolist(), strict=True)]
 
 
-def run_epoch(truth, make, draw, events):
-    """One epoch, in as many stretches as the breaks and errors make of it."""
-    stack, seen = make(), []
-    stack.set_epoch(draw.randrange(1000))
-    while len(seen) < ENDS[-1]:
+def write_cases(folder):
+    arrays, images = write_sources(folder), ImageTruth(folder / "images")
+    kept = {"decoded_dir": folder / "decoded", "cache_size": "20MiB"}
+    ways = [("arrays", {}), ("arrays", kept), ("threads", {}), ("processes", {})]
+    of_arrays = [(truth, *way) for truth in arrays for way in ways]
+    of_images = [(images, "bytes", {}), (images, "pixels", {}), (images, "pixels", kept)]
+    lz4, single, shards, _, npy, hdf5, video = arrays
+    joined = [
+        [(lz4, "arrays", {}), (hdf5, "arrays", kept)],
+        [(shards, "threads", kept), (npy, "processes", {})],
+    ]
+    weighted = [
+        [(video, "arrays", {}), (images, "bytes", {})],
+        [(images, "pixels", kept), (single, "threads", {})],
+    ]
+    return [
+        *map(Case, of_arrays + of_images),
+        *(Case(*parts) for parts in joined),
+        *(Case(*parts, is_weighted=True) for parts in weighted),
+    ]
+
+
+def run_epoch(case, shuffle, draw, events):
+    """One epoch undisturbed, and again in as many stretches as breaks and errors make of it."""
+    make = partial(case.stack, draw.choice([7, 32]), shuffle)
+    seed, epoch = draw.randrange(2**32), draw.randrange(1000)
+
+    def start():
+        torch.manual_seed(seed)
+        stack = make()
+        stack.set_epoch(epoch)
+        return stack
+
+    expected = [case.checked(batch) for batch in start()]
+    rows = [row for number, row in itertools.chain(*expected) if number == 0]
+    assert sorted(rows) == list(range(ENDS[-1])), "an epoch must hold each sample once"
+    stack, done = start(), 0
+    while done < len(expected):
         FAILING.value = True
         try:
-            for batch in itertools.islice(stack, draw.choice([1, 10, 60, None])):
-                seen += truth.check(batch)
-                events["batches"] += 1
+            for batch in itertools.islice(stack, draw.choice([1, 5, 30, None])):
+                assert case.checked(batch) == expected[done], "the order changed"
+                done += 1
         except OSError as error:
             assert "planted" in str(error)
             events["read errors"] += 1
         else:
-            events["breaks"] += len(seen) < ENDS[-1]
+            events["breaks"] += done < len(expected)
         FAILING.value = False
         state = json.loads(json.dumps(stack.state_dict()))
         if draw.random() < 0.5:  # as after a kill; the old stack is left to the collector
-            stack = make()
+            stack = make()  # with another seed, which the state replaces
             events["restarts"] += 1
         stack.load_state_dict(state)
-    assert sorted(seen) == list(range(ENDS[-1]))
-    events["epochs"] += 1
+    events.update(epochs=2, batches=2 * done)
 
 
 def unreliable(work, chance):
@@ -186,24 +268,23 @@ def resources():
 
 def soak(folder, minutes):
     draw, events, readings = random.Random(0), Counter(), []
-    cases = list(
-        itertools.product(write_sources(folder), ["chunks", "decoded_dir", "threads", "processes"])
-    )
+    cases = list(itertools.product(write_cases(folder), [True, "chunks"]))
     deadline = time.monotonic() + 60 * minutes
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         for owner, name, chance in [
             (workers, "carry_out", 3e-3),
             (gather, "carry_out", 3e-3),
             (cache.DecodedCache, "get", 1e-4),
+            (FileList, "read", 1e-3),
         ]:
             stack.enter_context(
                 mock.patch.object(owner, name, unreliable(getattr(owner, name), chance))
             )
         # A reading follows each whole turn, so that like is compared with like.
         while time.monotonic() < deadline or len(readings) < 4:
-            for truth, way in cases:
-                make = partial(make_stack, truth, way, draw.choice([7, 32]), folder / "decoded")
-                run_epoch(truth, make, draw, events)
+            for case, shuffle in cases:
+                faulthandler.dump_traceback_later(120, exit=True)
+                run_epoch(case, shuffle, draw, events)
             readings.append(resources())
     print(", ".join(f"{count:,} {name}" for name, count in events.items()))
     quarter = len(readings) // 4
