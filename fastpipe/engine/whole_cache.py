@@ -33,6 +33,9 @@ class WholeCache(Cache):
         self._present = np.zeros(int(band_offsets[-1]), np.bool_)
         self._absent = len(self._present)
         self._last_bands, self._together = last, _bands_per_request(group)
+        if any(arena.dtype.hasobject for arena in self.arenas):
+            # That strings fit is only an estimate, which is checked as batches are delivered.
+            self.most_samples = self._absent // 64
 
     def prepare(self, batches: Batches, situation: Situation) -> Callable[[], Placement]:
         return partial(self._place, batches.located.rows(self.group)[batches.samples])
@@ -62,6 +65,8 @@ class WholeCache(Cache):
         self._present[self._flags(bands)] = are_present
         self._absent += -len(bands) if are_present else len(bands)
         self.reads_ahead = self._absent > 0
+        if not self._absent:
+            self.most_samples = Cache.most_samples
 
     def _absent_among(self, sets: Integers, needed_at: Integers) -> tuple[Integers, Integers]:
         """The absent bands of these sets of `_together` bands, and when each is needed."""
