@@ -431,7 +431,7 @@ def test_ranks_whose_probes_would_differ_lose_no_sample(tmp_path):
     assert sorted(seen) == list(range(3000))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="torch's OpenMP may be hidden elsewhere")
+@pytest.mark.skipif(sys.platform == "darwin", reason="torch's OpenMP may be hidden there")
 def test_reading_threads_start_no_teams_and_leave_the_users_threads_theirs():
     def count(_):
         return torch.get_num_threads()

@@ -7,13 +7,13 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, get_worker_info
 
-from fastpipe.native.calls import entry_point
 from fastpipe.support.parallel import map_ahead
 
 Read = Callable[[Any, Any], Any]  # (dataset, task) -> result
@@ -106,8 +106,10 @@ def _keep_torch_on_this_thread() -> None:
     `torch.set_num_threads` would also change it for every thread that the user starts later.
     """
     torch.get_num_threads()  # a thread's first use of torch sets its count
-    if address := entry_point("torch._C", "omp_set_num_threads"):
-        ctypes.CFUNCTYPE(None, ctypes.c_int)(address)(1)
+    with suppress(OSError, AttributeError):  # torch was built without OpenMP
+        # Windows does not find a function through the libraries that link to it.
+        library = "libiomp5md.dll" if sys.platform == "win32" else torch._C.__file__
+        ctypes.CDLL(library).omp_set_num_threads(1)
 
 
 def private_copy(dataset: Any) -> Any:
