@@ -19,6 +19,7 @@ FRESH = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() 
 if FRESH == "forkserver":
     multiprocessing.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "zarr"])
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+needs_torchrun = pytest.mark.skipif(sys.platform == "win32", reason="torchrun lacks libuv here")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 

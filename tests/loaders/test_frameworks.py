@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from fastpipe import GPUPrefetcher, Mix
 from tests.loaders.stages import STAGES, assert_same, make_stage, numbers
+from tests.processes import LOOPBACK, needs_torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -190,6 +191,7 @@ def test_accelerate_steps_the_optimiser_at_an_epochs_last_batch(make):
     assert not accelerator.gradient_state.in_dataloader
 
 
+@needs_torchrun
 def test_torchrun_with_ddp_lightning_and_accelerate(stores, tmp_path):
     pytest.importorskip("lightning"), pytest.importorskip("accelerate")
     store = stores(75, 4)
@@ -198,7 +200,7 @@ def test_torchrun_with_ddp_lightning_and_accelerate(stores, tmp_path):
     subprocess.run(
         [sys.executable, *launch, "-m", "tests.loaders.ranks", store, tmp_path],
         cwd=Path(__file__).parents[2],
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+        env=os.environ | LOOPBACK,
         check=True,
         timeout=300,
     )

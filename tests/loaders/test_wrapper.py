@@ -2,7 +2,6 @@
 
 import json
 import random
-import sys
 from itertools import islice
 from pathlib import Path
 
@@ -212,7 +211,6 @@ def test_wrapping_leaves_the_order_as_it_was():
     assert take(prefetched(loader)) == bare
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems start workers slowly")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_shuffle_resumes_whether_or_not_persistent_workers_ran():
     def build(**workers):

@@ -1,5 +1,4 @@
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ from fastpipe.reference import DiTPolicy, TrainingStep, make_robot_store, train
 from fastpipe.reference.__main__ import main
 from fastpipe.reference.checkpoint import load_checkpoint
 from fastpipe.reference.features import cached_features
-from tests.processes import LOOPBACK, run_fresh
+from tests.processes import LOOPBACK, needs_torchrun, run_fresh
 from tests.reference.small import random_batch, small_policy
 
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint_version_1.pt"
@@ -189,13 +188,13 @@ def test_the_command_trains_and_explains_mistakes(tmp_path, store, capsys):
         assert message in capsys.readouterr().err
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="gloo over the loopback interface")
+@needs_torchrun
 def test_torchrun_caches_once_and_its_checkpoint_resumes_alone(tmp_path, store, capsys):
     arguments = [str(store), "--small", "--batch-size", "4", "--device", "cpu"]
     arguments += ["--cache-dir", str(tmp_path / "cache"), "--checkpoint", str(tmp_path / "run.pt")]
     agent = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)  # as torchrun's is
     environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": agent.port, **LOOPBACK}
-    environment["TORCHELASTIC_USE_AGENT_STORE"] = True
+    environment |= {"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RESTART_COUNT": 0}
     codes, outputs = run_fresh(
         "-m", "fastpipe.reference", *arguments, "--steps", "6", ranks=2, environment=environment
     )

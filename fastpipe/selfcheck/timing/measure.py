@@ -102,6 +102,6 @@ def _cpu_seconds() -> float:
 def _over_workers(read: Callable[[psutil.Process], float]) -> float:
     total = 0.0
     for worker in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):  # it has just ended, or may not be read
+        with contextlib.suppress(psutil.Error, OSError):  # it has ended, or may not be read
             total += read(worker)
     return total
