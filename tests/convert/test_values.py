@@ -190,7 +190,7 @@ def test_freezing_randomness_is_refused_unless_allowed(tmp_path):
 @pytest.mark.parametrize("hide", [lambda m: m, lambda m: m.forward, lambda m: lambda x: m(x)])
 @pytest.mark.parametrize("layer", [torch.nn.Dropout, lambda: torch.nn.BatchNorm1d(2, eps=1e-12)])
 def test_a_module_in_training_mode_is_refused_before_it_runs(tmp_path, layer, hide):
-    model, rows = torch.nn.Sequential(layer()), torch.full((4, 2), 3.0)
+    model, rows = torch.nn.Sequential(layer()), torch.full((40, 2), 3.0)
     with pytest.raises(ValueError, match=r"Call \.eval\(\)"):
         to_zarr(rows, tmp_path / "a.zarr", transform=hide(model))
     assert_same_samples(to_zarr(rows, tmp_path / "a.zarr", transform=hide(model.eval())), rows)

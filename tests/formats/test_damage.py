@@ -265,7 +265,7 @@ def test_metadata_that_is_no_document(tmp_path, text, message):
 
 
 def test_image_codecs_name_their_extra(tmp_path, monkeypatch):
-    write_v2(tmp_path, DATA, (1, 24, 32, 3), CODECS["jpeg2k"])
+    write_v2(tmp_path, DATA, (1, 23, 32, 3), CODECS["jpeg2k"])  # no other test made this decoder
     monkeypatch.setitem(sys.modules, "imagecodecs", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[images\]"'):
         open_array(tmp_path)

@@ -282,12 +282,15 @@ def test_blosc_stays_off_its_global_context(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("compressor", [None, numcodecs.Blosc(), numcodecs.Zstd()])
-def test_python_reads_rows_of_large_chunks_without_fresh_memory(tmp_path, monkeypatch, compressor):
+def test_python_reads_rows_of_large_chunks_without_fresh_memory(
+    tmp_path, monkeypatch, traceable, compressor
+):
     monkeypatch.setattr(calls, "core", None)
     data, places, targets = values((14, 2**17)), np.array([3, 0, 3, 1]), np.array([2, 3, 0, 1])
     write_v2(tmp_path, data, (5, 2**17), compressor, dimension_separator=".")
     array, out = open_array(tmp_path), np.zeros((3, 4, 2**17), np.uint8)
-    array.read_rows(2, places, out[2], targets)  # the last chunk is cut, so it needs every buffer
+    for band in (0, 2):  # the last chunk is cut, so it needs one more buffer
+        array.read_rows(band, places, out[band], targets)
     tracemalloc.start()
     try:
         for band in range(3):
