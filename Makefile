@@ -32,14 +32,15 @@ test: $(VENV)/dev.stamp
 test-python: $(VENV)/dev.stamp
 	FASTPIPE_NATIVE=0 FASTPIPE_STRICT_BUILD= $(PYTEST) $(STORAGE_TESTS) tests/loaders/test_saved_states.py
 
-# The core's property tests, on a copy built with AddressSanitizer and UBSan. Needs gcc.
+# The tests of the C code, on a copy built with AddressSanitizer and UBSan. Needs gcc.
 test-sanitized: $(VENV)/dev.stamp
 	rm -rf build/sanitized
 	CFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -g" \
 		$(BIN)/python -m pip install --quiet --no-deps --target build/sanitized .
 	cp -r tests build/sanitized && cd build/sanitized && FASTPIPE_STRICT_BUILD=1 FASTPIPE_EXAMPLES=1000 \
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(abspath $(BIN))/python -m pytest -q -s -c /dev/null tests/native
+		ASAN_OPTIONS=detect_leaks=0 $(abspath $(BIN))/python -m pytest -q -s -c /dev/null \
+		tests/native tests/cameras/test_pixels.py tests/cameras/test_photographs.py -k 'not dali and not backends'
 
 # Ray Train and the Hugging Face Trainer, on two workers. Needs Linux, for a network of their own.
 test-frameworks: $(VENV)/dev.stamp
