@@ -70,8 +70,7 @@ def train(loader, ranks, folder, options):
     return [json.loads(Path(f"{folder}.{rank}").read_text()) for rank in range(ranks)]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_the_launcher_trains_evaluates_and_resumes_as_lerobot_train_does(root, tmp_path, ranks):
+def train_both(root, ranks, tmp_path, *more):
     options = (
         f"--dataset.repo_id=me/pick --dataset.root={root} --dataset.eval_split=0.3 "
         f"--policy.type=tiny --policy.frames=2 --policy.drop_n_last_frames={DROPPED} "
@@ -79,10 +78,20 @@ def test_the_launcher_trains_evaluates_and_resumes_as_lerobot_train_does(root, t
         f"--save_freq={SAVED} --eval_steps=10 --max_eval_samples=18 --num_workers=0 "
         "--trackio.enable=false"
     ).split()
-    theirs, ours = (
-        train(loader, ranks, tmp_path / loader, [*options, f"--output_dir={tmp_path / loader}"])
-        for loader in ("lerobot", "fastpipe")
-    )
+    for loader in ("lerobot", "fastpipe"):
+        folder = tmp_path / loader
+        yield train(loader, ranks, folder, [*options, *more, f"--output_dir={folder}"])
+
+
+def test_the_launcher_leaves_image_transforms_in_the_trainers_workers(root, tmp_path):
+    more = "--dataset.image_transforms.enable=true", "--num_workers=2", "--steps=10"
+    theirs, ours = train_both(root, 1, tmp_path, *more)
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_launcher_trains_evaluates_and_resumes_as_lerobot_train_does(root, tmp_path, ranks):
+    theirs, ours = train_both(root, ranks, tmp_path)
     assert ranks > 1 or ours == theirs
     epoch, evaluation = -(-len(TRAINED) // (BATCH * ranks)), 4 // ranks  # in steps
     for own, other in zip(ours, theirs, strict=True):
