@@ -53,8 +53,13 @@ def fastpipe(store, keys, windows, batch, memory, shuffle=True, first_epoch=Fals
             yield from (len(batch[keys[0]]) for batch in loader)
 
     loader = make()
+    while first_epoch:
+        from benchmarks.workload import touch_memory
+
+        touch_memory()
+        yield rate(opening_too())
     while True:
-        yield rate(opening_too() if first_epoch else (len(batch[keys[0]]) for batch in loader))
+        yield rate(len(batch[keys[0]]) for batch in loader)
 
 
 def camera_pipeline(kind):

@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
 PAGE, CHART = ROOT / "docs/benchmarks.md", ROOT / "docs/loader_speed.png"
 MARKER = "<!-- `make bench` writes all that follows. -->"
 FIRST_FILES = [
+    "defaults",
     "loader",
     "large_frames",
     "shuffle",
@@ -29,7 +30,7 @@ FIRST_FILES = [
     "cameras",
     "device",
 ]
-CHARTED = "Four cameras: Zarr v3, zstd, 40 frames a chunk"
+CHARTED = "With default settings: four cameras in Zarr, zstd"
 
 
 def introductions():

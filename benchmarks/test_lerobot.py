@@ -32,7 +32,7 @@ import pyarrow.parquet as pq
 import pytest
 from av.video.reformatter import VideoReformatter
 
-from benchmarks.workload import drain, record, seconds
+from benchmarks.workload import drain, record, seconds, touch_memory
 from fastpipe import ChunkLoader, LeRobotDataset
 from fastpipe.support.cpus import usable_cores
 from tests.formats import lerobot_sets as sets
@@ -165,7 +165,7 @@ def timestamps(cameras, frames):
 
 @pytest.fixture
 def compare(benchmark, lerobot, footage, cameras, frames):
-    def run(label, episodes=2, rounds=2, resize=None, rivals=(), **arguments):
+    def run(label, episodes=2, rounds=2, resize=None, **arguments):
         """Our rate over each rival's: the median of alternate rounds."""
         root = footage(episodes, cameras)
         times = timestamps(cameras, frames)
@@ -178,7 +178,7 @@ def compare(benchmark, lerobot, footage, cameras, frames):
         theirs = {"root": root, "workers": workers, "delta_timestamps": times, "resize": resize}
         rivals = {
             "LeRobot": lambda: lerobot("rate", seconds=RIVAL_SECONDS, **theirs),
-            **dict(rivals),
+            "Decoding in order": lambda: decoding_in_order(cameras),
         }
         own, others = [], {name: [] for name in rivals}
 
@@ -214,20 +214,17 @@ def decoded_dir(store_folder):
 
 @CASES
 def test_no_disk_cache(compare, cameras):
-    floor = {"Decoding in order": lambda: decoding_in_order(cameras)}
     episodes, rounds = (4, 5) if cameras == 1 else (2, 2)  # one frame lies close to the floor
-    ratios = compare("No disk cache", episodes, rounds, rivals=floor)
+    ratios = compare("No disk cache", episodes, rounds)
     assert ratios["LeRobot"] >= 1.7 and ratios["Decoding in order"] >= 0.85, ratios
 
 
 @CASES
-def test_decoded_dir(compare, decoded_dir):
-    assert compare("decoded_dir", decoded_dir=decoded_dir)["LeRobot"] >= 12
-
-
-@CASES
-def test_decoded_dir_resized(compare, decoded_dir):
-    assert compare("decoded_dir, 224x224", resize=SMALL, decoded_dir=decoded_dir)["LeRobot"] >= 50
+@pytest.mark.parametrize(("resize", "least"), [(None, 8), (SMALL, 35)])
+def test_decoded_dir(compare, decoded_dir, resize, least):
+    label = "decoded_dir" + ", 224x224" * bool(resize)
+    ratios = compare(label, rounds=3, resize=resize, decoded_dir=decoded_dir)
+    assert ratios["Decoding in order"] >= least, ratios
 
 
 @pytest.mark.parametrize(("augments", "episodes", "steps"), [(False, 1000, 90), (True, 8, 12)])
@@ -256,7 +253,7 @@ def test_lerobot_train(benchmark, lerobot, footage, tmp_path, augments, episodes
         rows.append({"label": label, "rate": 8 / parts.sum(), "columns": {"Wait for data": wait}})
     title = "lerobot-train" + " with its default image transforms" * augments
     record(benchmark, title, "", rows=rows)
-    assert augments or rows[1]["rate"] >= rows[0]["rate"], rows
+    assert rows[1]["rate"] >= rows[0]["rate"], rows
 
 
 def test_opening(benchmark, lerobot, footage):
@@ -268,6 +265,7 @@ def test_opening(benchmark, lerobot, footage):
 
     def run_rival():  # its first round fills its cache of the tables, and is not counted
         theirs.append(min(lerobot("first_batch", root=root, workers=n) for n in (0, 2)))
+        touch_memory()
 
     benchmark.pedantic(first_batch, setup=run_rival, rounds=5, warmup_rounds=1)
     rival = median(theirs[1:])

@@ -6,7 +6,7 @@ twentieth of the data where a chunk is one frame. The 60,000 small images come i
 
 The DataLoader's Dataset indexes `array[i]`. tensorstore makes batched index reads with the same
 cache budget. Both shuffle exactly, as `shuffle=True` does. insitubatch shuffles within blocks that
-are sized to `memory`, so its like is `shuffle="chunks"`. Default `memory` holds all of this data.
+are sized to `memory`, so its like is `shuffle="chunks"`.
 Decoding alone reads and decodes each chunk once in the native core, and makes no batches. Ours is
 timed over whole epochs, and the slower ones over stretches of some seconds.
 
@@ -70,7 +70,7 @@ TARGETS |= {(EXACT, OLD): 0.8}
 MORE_ROWS = {
     "lz4-40": {FIRST, CHUNKS, OLD},
     "blosc-zstd-100": {INSITUBATCH, CHUNKS},
-    "zstd-40": {INSITUBATCH, FIRST, WEIGHTED, CHUNKS, DEFAULT},
+    "zstd-40": {INSITUBATCH, FIRST, WEIGHTED, CHUNKS},
     "zstd-1": {FIRST},
     "sharded": {CHUNKS},
     "small": {DEFAULT, OLD_DEFAULT},

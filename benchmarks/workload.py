@@ -23,6 +23,7 @@ MEMORY = 512 * 2**20
 BATCH = 32
 FRAME_BYTES = 4 * 128 * 128 * 3
 SMALL_IMAGES = 60_000
+_TOUCHED_BYTES = 3 * 2**30
 
 
 def robot_store(folder, layout, frames):
@@ -84,6 +85,11 @@ def unpadded_dataset(store):
 def drain(batches):
     for _ in batches:
         pass
+
+
+def touch_memory():
+    """A virtual machine's host takes free pages back, and is slow to give them again."""
+    np.ones(_TOUCHED_BYTES, np.uint8)
 
 
 def seconds(function):
