@@ -12,7 +12,7 @@ timed over whole epochs, and the slower ones over stretches of some seconds.
 
 A step of tiny operations lets go of the GIL thousands of times, so it is the one that a loader's
 threads disturb most. Its waiting is the time in `next()`, and the time that it is blocked besides.
-Time in Python is all CPU time outside the native core, so the GIL is held for less than that.
+Time in Python is all CPU time outside calls to the native core, and stands for time with the GIL.
 """
 
 import statistics
