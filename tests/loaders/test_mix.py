@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from collections import namedtuple
 from itertools import count, islice
 from pathlib import Path
@@ -170,6 +171,17 @@ def test_under_wrappers_workers_start_on_the_users_thread(monkeypatch, is_nested
     for taken in range(1, 10):  # some of these leave the threads waiting for the user's
         assert len(list(islice(GPUPrefetcher(GPUPrefetcher(make(), "cpu"), "cpu"), taken))) == taken
     assert set(threading.enumerate()) <= before
+
+
+def test_a_pass_that_waits_to_start_workers_leaves_another_its_order():
+    def make():
+        return Mix([counting(0, 40, 4), shuffled_by_torch(100, 14, num_workers=1)], seed=0)
+
+    left = iter(wrapped := GPUPrefetcher(mix := make(), "cpu"))
+    list(islice(left, len(mix.loaders[1]) - 1))
+    time.sleep(0.3)  # for its thread to reach the end of the short loader
+    wrapped.set_epoch(0)
+    assert_same(list(wrapped), list(make()))
 
 
 def test_a_replay_memory_may_grow_and_a_stream_needs_no_length():

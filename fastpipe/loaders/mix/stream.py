@@ -68,8 +68,7 @@ class LoaderStream:
         source = layers_of(self._stage)[-1]
         draws_later = unseeded_in(self._stage) or not is_stateful(source)  # ours are stateful
         if self._pass is None and (self._is_nested or self.place.batches or not draws_later):
-            with self._own_generators():
-                self._open()
+            self._open_seeded()
 
     def take(self) -> tuple[Mark, Any]:
         for _ in range(2):  # one pass may have nothing left
@@ -77,8 +76,7 @@ class LoaderStream:
                 if self._pass is not None:
                     mark, batch = next(self._pass)
                 else:
-                    with self._own_generators():
-                        mark, batch = next(self._open_within_pass())
+                    mark, batch = self._take_first()
             except StopIteration:
                 if self._is_closed or self._is_leading:
                     raise
@@ -109,11 +107,16 @@ class LoaderStream:
         if self._pass is not None:
             self._pass.close()
 
-    def _open_within_pass(self) -> Pass:
+    def _take_first(self) -> tuple[Mark, Any]:
         """Workers that a wrapper's thread forks inherit the locks of the step, and can hang."""
         if self._is_nested or getattr(layers_of(self._stage)[-1], "num_workers", None):
-            on_users_thread(self._open)
-        return self._pass or self._open()
+            on_users_thread(self._open_seeded)  # the wait may be long, so it holds no generators
+        with self._own_generators():
+            return next(self._pass or self._open())
+
+    def _open_seeded(self) -> None:
+        with self._own_generators():
+            self._open()
 
     def _open(self) -> Pass:
         with self._lock:
