@@ -8,6 +8,7 @@ from itertools import islice, zip_longest
 import pytest
 import torch
 import torch.distributed as dist
+from PIL import Image
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -230,6 +231,22 @@ class MeantForAll(Stream):
 WHOLE = TensorDataset(torch.arange(100))
 
 
+def collated(values, collate):
+    return DataLoader(values, 4, collate_fn=collate)
+
+
+def as_images(values):
+    return [Image.new("L", (2, 2), value) for value in values]
+
+
+def among_constants(values):
+    return [torch.tensor(values if place == 1 else 0) for place in range(40)]
+
+
+def as_text(values):
+    return {"names": [[str(value)] for value in values]}
+
+
 @pytest.mark.parametrize(
     ("make", "is_refused"),
     [
@@ -238,6 +255,10 @@ WHOLE = TensorDataset(torch.arange(100))
         (lambda rank: DataLoader(WHOLE, 4, sampler=range(99, 0, -1)), True),
         (lambda rank: DataLoader(Stream(0, 1), 4), True),
         (lambda rank: DataLoader(Stream(rank, 2), 4), False),
+        (lambda rank: collated(Stream(rank, 2), as_images), False),
+        (lambda rank: collated(Stream(rank, 2), among_constants), False),
+        (lambda rank: collated(Stream(rank, 2), as_text), False),
+        (lambda rank: collated(Stream(0, 1), as_text), True),
         (lambda rank: DataLoader(MeantForAll(0, 1), 4), False),
         (lambda rank: DataLoader(WHOLE, 4, sampler=DistributedSampler(WHOLE, 1, 0)), False),
         (lambda rank: DataLoader(Subset(WHOLE, range(rank, 100, 2)), 4, True), False),

@@ -6,7 +6,7 @@ datasets too, since each rank may shuffle or augment in its own way.
 """
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -53,7 +53,7 @@ class OverlapCheck:
         def show(batch: Any) -> Callable[[], None] | None:
             if len(digests) == wanted:
                 return None
-            digests.append(_digest(leaves(batch)))
+            digests.append(_digest(leaves(batch), _some_items))
             return partial(self._compare, digests) if len(digests) == wanted else None
 
         return show
@@ -62,16 +62,25 @@ class OverlapCheck:
         dataset, batches = self._loader.dataset, self._loader.batch_sampler
         shares: list[object] = [] if None in digests else [digests]
         if type(batches).__name__ == "BatchSampler" and takes_every_sample(batches.sampler):
-            shares.append((len(dataset), _digest(dataset)))
+            shares.append((len(dataset), _digest([dataset], _some_parts)))
         fix = _STREAM_FIX if isinstance(dataset, IterableDataset) else _FIX
         require_different("a wrapped DataLoader", shares, fix)
         self._is_due = False
 
 
-def _digest(held: Any) -> int | None:
+def _some_parts(value: Any) -> list[Any]:
+    return parts_of(value, _ITEMS_COMPARED)
+
+
+def _some_items(value: Any) -> list[Any]:
+    """Other objects stay closed, since unlike images or tables may have the same attributes."""
+    return _some_parts(value) if isinstance(value, list | tuple | dict) else []
+
+
+def _digest(held: Iterable[Any], inside: Callable[[Any], list[Any]]) -> int | None:
     """Of some elements of each array, list, name or number. None if there are none of those."""
     found: list[Any] = []
-    for value in objects_held_by(held, _DEPTH, partial(parts_of, most=_ITEMS_COMPARED)):
+    for value in (part for each in held for part in objects_held_by(each, _DEPTH, inside)):
         if isinstance(value, torch.Tensor | np.ndarray) and not getattr(value, "is_sparse", False):
             rows = value[:: len(value) // _ITEMS_COMPARED | 1] if value.ndim else value
             flat = rows.reshape(-1)
