@@ -1,7 +1,7 @@
 """Samplers, through which training code and frameworks name the epoch."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
@@ -75,10 +75,28 @@ def fixes_its_epoch(batches: Any) -> bool:
     sampler = batches.sampler if type(batches) is BatchSampler else batches
     method = getattr(type(sampler), "__iter__", None)
     is_torchs = getattr(method, "__module__", "").startswith("torch.utils.data")
-    is_lazy = inspect.isgeneratorfunction(method) or hasattr(sampler, "__next__")
-    if inspect.isfunction(method):  # without `iter(indices)`, it may return a generator
-        is_lazy |= "iter" not in method.__code__.co_names
-    return (is_torchs and not isinstance(sampler, BatchSampler)) or not is_lazy
+    if is_torchs and not isinstance(sampler, BatchSampler):
+        return True
+    if inspect.isgeneratorfunction(method) or hasattr(sampler, "__next__"):
+        return False
+    if not inspect.isfunction(method):
+        return True
+    # It must return `iter(indices)`, and nothing that it names may yield those one by one.
+    code = method.__code__
+    if "iter" not in code.co_names or any(
+        inspect.iscode(it) and it.co_flags & inspect.CO_GENERATOR for it in code.co_consts
+    ):
+        return False
+    named = (inspect.getattr_static(sampler, name, None) for name in code.co_names)
+    return not any(
+        inspect.isgeneratorfunction(it) or (_may_be_sampler(it) and not fixes_its_epoch(it))
+        for it in named
+    )
+
+
+def _may_be_sampler(value: Any) -> bool:
+    """Tensors, tables and datasets can be iterated too, but they can also be indexed."""
+    return isinstance(value, Iterable) and not hasattr(value, "__getitem__")
 
 
 def takes_every_sample(sampler: Any) -> bool:

@@ -16,6 +16,7 @@ from fastpipe import ChunkDataset, ChunkLoader, DataLoader, FastpipeWarning
 from fastpipe.engine import budget
 from fastpipe.engine.row_cache import RowCache
 from fastpipe.formats.zarr.array import ZarrArray
+from fastpipe.loaders.samplers import fixes_its_epoch
 from fastpipe.native import calls
 from fastpipe.support import spare_memory
 from tests.datasets.stores import numbered, write_metadata, write_store
@@ -98,6 +99,26 @@ class AdaptiveExpression(Adaptive):
 
     def __iter__(self):
         return (sample for sample in self.picks())
+
+
+def passing_on(method, inner=None):
+    return type("Own", (), {"__iter__": method, "picks": Adaptive.__iter__, "inner": inner})()
+
+
+@pytest.mark.parametrize(
+    ("sampler", "is_fixed"),
+    [
+        (passing_on(lambda self: iter(self.picks())), False),
+        (passing_on(lambda self: iter(self.pick() for _ in range(9))), False),
+        (passing_on(lambda self: iter(self.inner), Adaptive()), False),
+        (passing_on(lambda self: iter(self.inner), iter([1, 2])), False),
+        (passing_on(lambda self: iter(self.inner), torch.utils.data.RandomSampler([0])), True),
+        (passing_on(lambda self: iter([n for n in self.inner if n]), [1, 2]), True),
+        (passing_on(lambda self: iter(self.inner.tolist()), torch.arange(9)), True),
+    ],
+)
+def test_iter_does_not_hide_a_sampler_that_chooses_as_it_goes(sampler, is_fixed):
+    assert fixes_its_epoch(sampler) == is_fixed
 
 
 @pytest.mark.parametrize(
