@@ -9,6 +9,7 @@ import os
 import runpy
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -24,8 +25,14 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 def open_files():
-    process = psutil.Process()
-    return len(process.open_files()) if sys.platform == "win32" else process.num_fds()
+    if sys.platform != "win32":
+        return psutil.Process().num_fds()
+    count = 0
+    for descriptor in range(8192):  # psutil's list ends threads by force there, which can hang
+        with suppress(OSError):
+            os.get_inheritable(descriptor)
+            count += 1
+    return count
 
 
 def run_fresh(*arguments, ranks=1, environment=(), folder=None):

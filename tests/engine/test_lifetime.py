@@ -13,7 +13,6 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import torch
 
@@ -23,6 +22,7 @@ from fastpipe.engine import planner, workers
 from fastpipe.engine.workers import Workers
 from fastpipe.formats import reading
 from tests.datasets.stores import numbered, write_store
+from tests.processes import open_files
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*To be faster")
 WIDTH = 8192  # so that batches are recycled, and gathered on the threads
@@ -100,13 +100,12 @@ def test_pin_memory_pins_where_it_can(store):
 
 
 def test_abandoned_iterators_leave_threads_and_files_flat(store):
-    process, loader = psutil.Process(), streaming(store, False, threads=3)
-    count_files = process.num_handles if sys.platform == "win32" else process.num_fds
+    loader = streaming(store, False, threads=3)
     gc.collect()
-    threads, files = threading.active_count(), count_files()
+    threads, files = threading.active_count(), open_files()
     for _ in range(200):
         next(iter(loader))
-    assert threading.active_count() <= threads and count_files() <= files
+    assert threading.active_count() <= threads and open_files() <= files
     assert_epoch_is_right(loader)
 
 

@@ -9,8 +9,9 @@ import sys
 import zlib
 
 import numpy as np
-import psutil
 import pytest
+
+from tests.processes import open_files
 
 pytest.importorskip("av")
 pytest.importorskip("pyarrow")
@@ -117,7 +118,7 @@ def test_a_file_with_other_keyframes_than_the_sampled_ones_is_read_rightly(tmp_p
 
 def test_files_are_indexed_once_when_needed_and_none_stays_open(tmp_path, monkeypatch):
     root = write_dataset(tmp_path, "v2.1", lengths=[6] * 24)
-    indexed, index = [], cameras.index_packets
+    indexed, index, before = [], cameras.index_packets, open_files()
     monkeypatch.setattr(cameras, "index_packets", lambda f: indexed.append(f.key) or index(f))
     everything(ChunkDataset(root, ["action"]))
     assert not indexed
@@ -127,7 +128,7 @@ def test_files_are_indexed_once_when_needed_and_none_stays_open(tmp_path, monkey
         assert sorted(rows_spelled(everything(dataset, shuffle=True)[CAMERA])) == list(range(144))
     assert len(indexed) == len(set(indexed)) == 24
     assert len(decoders._POOL.get(decoders._DecoderPool)._idle) <= 16
-    assert not [file for file in psutil.Process().open_files() if str(root) in file.path]
+    assert open_files() <= before
 
 
 @pytest.mark.parametrize("filmed", [{}, {7: [21, 22], 8: [24, 25, 26, 200]}], ids=["sound", "not"])

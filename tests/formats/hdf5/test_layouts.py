@@ -9,7 +9,6 @@ from pathlib import Path
 
 import h5py
 import numpy as np
-import psutil
 import pytest
 import torch
 
@@ -25,7 +24,7 @@ from fastpipe import (
 from fastpipe.formats import open_sources
 from tests.formats.hdf5 import writers
 from tests.formats.hdf5.writers import LENGTHS, frames, rows
-from tests.processes import FRESH
+from tests.processes import FRESH, open_files
 
 pytestmark = pytest.mark.filterwarnings("error::fastpipe.FastpipeWarning")
 ENDS = np.cumsum(LENGTHS).tolist()
@@ -234,9 +233,9 @@ def test_cache_dir_spares_the_second_download(server, tmp_path):
 
 def test_it_holds_no_descriptor_and_no_lock(tmp_path):
     folder = writers.aloha(tmp_path / "task", compress=False)
-    dataset = ChunkDataset(folder)
+    before, dataset = open_files(), ChunkDataset(folder)
     everything(dataset)
-    assert not [file for file in psutil.Process().open_files() if file.path.endswith(".hdf5")]
+    assert open_files() <= before
     for options in ({"swmr": True}, {"locking": False}, {"mode": "r+"}):
         h5py.File(folder / "episode_11.hdf5", **options).close()
 
