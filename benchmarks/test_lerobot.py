@@ -253,7 +253,8 @@ def test_lerobot_train(benchmark, lerobot, footage, tmp_path, augments, episodes
         rows.append({"label": label, "rate": 8 / parts.sum(), "columns": {"Wait for data": wait}})
     title = "lerobot-train" + " with its default image transforms" * augments
     record(benchmark, title, "", rows=rows)
-    assert rows[1]["rate"] >= rows[0]["rate"], rows
+    least = 0.9 if augments else 1  # with transforms, the launcher keeps the trainer's loader
+    assert rows[1]["rate"] >= least * rows[0]["rate"], rows
 
 
 def test_opening(benchmark, lerobot, footage):

@@ -2,10 +2,11 @@
 
 The step sleeps for as long as a GPU of the stated speed would take, and the tables give the share
 of time that is spent waiting for a batch. A sleeping step leaves every core to the loader, while a
-real one takes a core to launch its kernels. Starting up is shown apart; later epochs' starts are
-counted.
+real one takes a core to launch its kernels.
 
 The loaders shuffle the four-camera store, in its zstd layout. `memory` holds a third of it.
+Starting up is shown apart, and later epochs' starts are counted. It lasts for a batch from each
+worker, or for ChunkLoader's first 20 batches, which between them need nearly every chunk.
 """
 
 import time
@@ -22,6 +23,7 @@ from benchmarks.workload import (
     record,
     robot_store,
     seconds,
+    touch_memory,
     unpadded_dataset,
 )
 from fastpipe import ChunkLoader, GPUPrefetcher, PreloadedLoader
@@ -61,17 +63,17 @@ def test_waiting(benchmark, request, store, full_size, rate, kind):
         loader = ChunkLoader(dataset, BATCH, shuffle=True, memory=MEMORY)
         loader = GPUPrefetcher(loader) if kind == "prefetch" else loader
 
-    # Starting up happens once, so it is shown apart. The start of each later epoch is counted.
     burst = getattr(loader, "num_workers", 0) or 1
     batches = with_epoch_starts(loader)
-    start_up = seconds(lambda: drain(islice(batches, burst)))
+    touch_memory()
+    start_up = seconds(lambda: drain(islice(batches, 20 if "Chunk" in LABELS[kind] else burst)))
     # A loader that cannot keep up shows it sooner.
     duration = 60 if full_size else 1.5 if kind in ("naive", "tuned") else 3.5
     samples, share = benchmark.pedantic(feed, (batches, rate, duration, burst), rounds=1)
     batches.close()
 
     group = f"A step that sleeps in place of a GPU, at {rate:,} samples/s"
-    columns = {"Waiting for data": f"{share:.1%}", "First batch": f"{start_up:.2f} s"}
+    columns = {"Waiting for data": f"{share:.1%}", "Starting up": f"{start_up:.2f} s"}
     record(benchmark, group, LABELS[kind], samples, columns=columns)
 
 
