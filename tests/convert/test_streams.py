@@ -1,4 +1,5 @@
 import shutil
+import threading
 import tracemalloc
 from itertools import islice
 
@@ -9,6 +10,7 @@ import zarr
 from torch.utils.data import DataLoader, IterableDataset
 
 from fastpipe import ChunkDataset, ChunkLoader, FastpipeWarning, StoreError, to_zarr
+from fastpipe.convert import writer
 from tests.convert.datasets import Pictures, assert_same_samples, snapshot
 
 pytestmark = pytest.mark.filterwarnings(
@@ -126,18 +128,28 @@ def test_a_failed_stream_changes_nothing(tmp_path, out, robot, small_chunks, err
 
 
 @pytest.mark.parametrize("kind", [stream, list])
-def test_what_a_killed_stream_leaves_neither_opens_nor_is_kept(tmp_path, out, small_chunks, kind):
+def test_what_a_killed_stream_leaves_neither_opens_nor_is_kept(
+    tmp_path, out, small_chunks, kind, monkeypatch
+):
+    turn, write_round = threading.Lock(), writer.Writer._write_round
+
+    def in_turn(*arguments):
+        with turn:  # Windows cannot replace a file that is being copied
+            write_round(*arguments)
+
     def copying(samples):
         """The copy is what a kill at that moment would leave."""
         yield from samples
         while not list(tmp_path.glob("first.partial/store/data/0/[c0]*")):
             yield samples[0]
-        with pytest.raises(StoreError, match="unfinished"):
+        with turn, pytest.raises(StoreError, match="unfinished"):
             ChunkDataset(tmp_path / "first.partial/store")
         assert not (tmp_path / "first").exists()
         unsettled = shutil.ignore_patterns("*.partial")
-        shutil.copytree(tmp_path / "first.partial", f"{out}.partial", ignore=unsettled)
+        with turn:
+            shutil.copytree(tmp_path / "first.partial", f"{out}.partial", ignore=unsettled)
 
+    monkeypatch.setattr(writer.Writer, "_write_round", in_turn)
     to_zarr(copying(list(stream(Pictures(45)))), tmp_path / "first", batch_size=5)
     other = list(stream(Pictures(9, seed=1)))
     assert_same_samples(to_zarr(kind(other), out), other)

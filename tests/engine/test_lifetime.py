@@ -202,15 +202,12 @@ def test_closing_a_wrapped_loader_stops_its_threads(store):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize("interrupted", ["closing a pass", "taking over from it"])
 def test_ctrl_c_while_threads_stop_spoils_no_pass(store, monkeypatch, request, interrupted):
-    loader, calls, entered = (
-        streaming(store, False, threads=2),
-        iter(range(10**6)),
-        threading.Event(),
-    )
+    loader, entered = streaming(store, False, threads=2), threading.Event()
     main, finished = threading.current_thread(), threading.Event()
 
     def slow(takes, loads, stop, fetched):
-        if next(calls) != 2:
+        # By band, since threads may start in any order, and the first batch must not wait here.
+        if entered.is_set() or 2 not in loads[0].runs[:, 1]:
             reading.carry_out(takes, loads, stop, fetched)
             return
         entered.set()
