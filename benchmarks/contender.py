@@ -52,12 +52,13 @@ def fastpipe(store, keys, windows, batch, memory, shuffle=True, first_epoch=Fals
         with make() as loader:
             yield from (len(batch[keys[0]]) for batch in loader)
 
-    loader = make()
-    while first_epoch:
+    if first_epoch:
         from benchmarks.workload import touch_memory
 
-        touch_memory()
-        yield rate(opening_too())
+        while True:
+            touch_memory()
+            yield rate(opening_too())
+    loader = make()
     while True:
         yield rate(len(batch[keys[0]]) for batch in loader)
 

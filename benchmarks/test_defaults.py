@@ -3,7 +3,8 @@
 These loaders are given `shuffle=True` and nothing to tune. The data and samples are those of the
 sections on Zarr, HDF5 and LeRobot below, and rivals are at their best worker count. Default
 `memory` holds each of these datasets whole, and a rival's cache gets 2 GiB too. A first epoch
-includes opening the data. The other sections show what happens when the data does not fit.
+includes opening the data, and `fastpipe.DataLoader` has a worker for each core. The other sections
+show what happens when the data does not fit.
 """
 
 from contextlib import ExitStack

@@ -220,11 +220,11 @@ def test_no_disk_cache(compare, cameras):
 
 
 @CASES
-@pytest.mark.parametrize(("resize", "least"), [(None, 8), (SMALL, 35)])
-def test_decoded_dir(compare, decoded_dir, resize, least):
+@pytest.mark.parametrize(("resize", "over_lerobot", "over_floor"), [(None, 12, 8), (SMALL, 50, 35)])
+def test_decoded_dir(compare, decoded_dir, resize, over_lerobot, over_floor):
     label = "decoded_dir" + ", 224x224" * bool(resize)
     ratios = compare(label, rounds=3, resize=resize, decoded_dir=decoded_dir)
-    assert ratios["Decoding in order"] >= least, ratios
+    assert ratios["LeRobot"] >= over_lerobot and ratios["Decoding in order"] >= over_floor, ratios
 
 
 @pytest.mark.parametrize(("augments", "episodes", "steps"), [(False, 1000, 90), (True, 8, 12)])

@@ -35,6 +35,11 @@ def open_files():
     return count
 
 
+def open_paths():
+    """Empty on Windows, where only `open_files` is safe."""
+    return [] if sys.platform == "win32" else [file.path for file in psutil.Process().open_files()]
+
+
 def run_fresh(*arguments, ranks=1, environment=(), folder=None):
     """As `python *arguments`, once for each rank. Returns the exit codes, and what each printed."""
     context, arguments = multiprocessing.get_context(FRESH), [*map(str, arguments)]

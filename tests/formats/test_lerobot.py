@@ -11,7 +11,7 @@ import zlib
 import numpy as np
 import pytest
 
-from tests.processes import open_files
+from tests.processes import open_files, open_paths
 
 pytest.importorskip("av")
 pytest.importorskip("pyarrow")
@@ -129,6 +129,7 @@ def test_files_are_indexed_once_when_needed_and_none_stays_open(tmp_path, monkey
     assert len(indexed) == len(set(indexed)) == 24
     assert len(decoders._POOL.get(decoders._DecoderPool)._idle) <= 16
     assert open_files() <= before
+    assert not [path for path in open_paths() if str(root) in path]
 
 
 @pytest.mark.parametrize("filmed", [{}, {7: [21, 22], 8: [24, 25, 26, 200]}], ids=["sound", "not"])

@@ -24,7 +24,7 @@ from fastpipe import (
 from fastpipe.formats import open_sources
 from tests.formats.hdf5 import writers
 from tests.formats.hdf5.writers import LENGTHS, frames, rows
-from tests.processes import FRESH, open_files
+from tests.processes import FRESH, open_files, open_paths
 
 pytestmark = pytest.mark.filterwarnings("error::fastpipe.FastpipeWarning")
 ENDS = np.cumsum(LENGTHS).tolist()
@@ -236,6 +236,7 @@ def test_it_holds_no_descriptor_and_no_lock(tmp_path):
     before, dataset = open_files(), ChunkDataset(folder)
     everything(dataset)
     assert open_files() <= before
+    assert not [path for path in open_paths() if path.endswith(".hdf5")]
     for options in ({"swmr": True}, {"locking": False}, {"mode": "r+"}):
         h5py.File(folder / "episode_11.hdf5", **options).close()
 
